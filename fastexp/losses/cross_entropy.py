@@ -1,0 +1,54 @@
+"""Cross entropy of each position against the target at the same position."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce, within, working_dtype
+from fastexp.support.errors import ArgumentError
+
+
+def cross_entropy_loss(
+    logits: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets."""
+    check_options(label_smoothing, reduction)
+    targets, input_lengths, target_lengths = check_sentences(logits, targets, input_lengths, target_lengths)
+    if not input_lengths.equal(target_lengths):
+        raise ArgumentError("input_lengths must equal target_lengths: cross entropy does not align, as AXE does.")
+    width = min(logits.shape[1], targets.shape[1])
+    real = within(target_lengths, width)
+    costs = F.cross_entropy(
+        logits[:, :width].flatten(0, 1).to(working_dtype(logits)),
+        targets[:, :width].where(real, -100).flatten(),
+        label_smoothing=label_smoothing,
+        reduction="none",
+    )
+    return reduce(costs.view(real.shape).sum(1), target_lengths, reduction)
+
+
+class CrossEntropyLoss(nn.Module):
+    """`cross_entropy_loss` as a module."""
+
+    head = "tokens"
+
+    def __init__(self, *, label_smoothing: float = 0.0, reduction: Reduction = "mean") -> None:
+        super().__init__()
+        check_options(label_smoothing, reduction)
+        self.label_smoothing = label_smoothing
+        self.reduction = reduction
+
+    def forward(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
+        return cross_entropy_loss(
+            logits,
+            targets,
+            input_lengths,
+            target_lengths,
+            label_smoothing=self.label_smoothing,
+            reduction=self.reduction,
+        )

@@ -1,0 +1,94 @@
+"""What losses over padded sentences share: their input checks and their reductions."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor
+
+from fastexp.support.errors import ArgumentError, check_choice, check_range
+
+Lengths = Tensor | Sequence[int]
+Reduction = Literal["mean", "sentence_mean", "sum", "none"]
+
+
+class Sentences(NamedTuple):
+    """Checked labels, as int64 on the logits' device."""
+
+    targets: Tensor  # (B, N), with the padding replaced by a valid id
+    input_lengths: Tensor  # (B,)
+    target_lengths: Tensor  # (B,)
+
+
+def within(lengths: Tensor, width: int) -> Tensor:
+    """(B, width) mask that is true before each sentence's end."""
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
+def working_dtype(logits: Tensor) -> torch.dtype:
+    """Sums of costs need at least float32."""
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def check_options(label_smoothing: float, reduction: str) -> None:
+    check_range("label_smoothing", label_smoothing, at_least=0, below=1)
+    check_choice("reduction", reduction, get_args(Reduction))
+
+
+def check_sentences(
+    logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths, blank: int | None = None
+) -> Sentences:
+    if logits.ndim != 3 or not logits.is_floating_point():
+        raise ArgumentError(f"logits must be floats of shape (B, M, V), not {logits.dtype} {tuple(logits.shape)}.")
+    _, n_positions, vocab_size = logits.shape
+    check_range("blank", blank, at_least=0, below=vocab_size)
+    targets = _integers("targets", targets, logits, ndim=2)
+    input_lengths = _integers("input_lengths", input_lengths, logits, ndim=1)
+    target_lengths = _integers("target_lengths", target_lengths, logits, ndim=1)
+
+    n_targets = targets.shape[1]
+    real = within(target_lengths, n_targets)
+    _refuse(
+        "input_lengths",
+        input_lengths,
+        (input_lengths < 1) | (input_lengths > n_positions),
+        f"it must lie between 1 and the {n_positions} positions of logits",
+    )
+    _refuse(
+        "target_lengths",
+        target_lengths,
+        (target_lengths < 0) | (target_lengths > n_targets),
+        f"it must lie between 0 and the {n_targets} columns of targets",
+    )
+    outside = (targets < 0) | (targets >= vocab_size)
+    _refuse("targets", targets, real & outside, f"the vocabulary has the ids 0 to {vocab_size - 1}")
+    if blank is not None:
+        _refuse("targets", targets, real & (targets == blank), "that is the blank, which is never a target")
+    return Sentences(targets.where(real, 0), input_lengths, target_lengths)
+
+
+def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction) -> Tensor:
+    """Reduce (B,) per-sentence losses. "mean" is per target token, which is the scale of cross entropy."""
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    if reduction == "sentence_mean":
+        return losses.sum() / max(len(losses), 1)
+    return losses.sum() / target_lengths.sum().clamp(min=1)
+
+
+def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
+    values = torch.as_tensor(values, device=logits.device)
+    if values.numel() and (values.is_floating_point() or values.dtype == torch.bool):
+        raise ArgumentError(f"{name} must be integers, not {values.dtype}.")
+    if values.ndim != ndim or len(values) != len(logits):
+        expected = f"({len(logits)}, N)" if ndim == 2 else f"({len(logits)},)"
+        raise ArgumentError(f"{name} must have shape {expected} to match logits, not {tuple(values.shape)}.")
+    return values.long()
+
+
+def _refuse(name: str, values: Tensor, bad: Tensor, reason: str) -> None:
+    if bad.any():
+        where = bad.nonzero()[0].tolist()
+        raise ArgumentError(f"{name}{where} is {values[tuple(where)].item()}: {reason}.")

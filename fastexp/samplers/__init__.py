@@ -1,0 +1,7 @@
+"""Batch samplers. Each is a `batch_sampler` for a DataLoader, whose batches follow from its seed and `set_epoch`."""
+
+from fastexp.samplers.sequential import SequentialSampler
+from fastexp.samplers.shuffle import ShuffleSampler
+from fastexp.samplers.token_budget import TokenBudgetSampler
+
+__all__ = ["SequentialSampler", "ShuffleSampler", "TokenBudgetSampler"]

@@ -1,0 +1,49 @@
+"""The errors that are a user's to fix, and the checks that raise them."""
+
+import difflib
+import math
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """A mistake in data, config or arguments. The message names the cause; commands show no traceback for it."""
+
+
+class ArgumentError(InputError):
+    """A bad argument. The message starts with its name, so that the builder can turn that into a config key."""
+
+
+def check_range(
+    name: str,
+    value: float | None,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuse a number that is not finite or lies outside the bounds. None, meaning "unset", passes."""
+    if value is None:
+        return
+    bounds = {
+        f"at least {at_least}": None if at_least is None else value >= at_least,
+        f"above {above}": None if above is None else value > above,
+        f"at most {at_most}": None if at_most is None else value <= at_most,
+        f"below {below}": None if below is None else value < below,
+    }
+    rules = {rule: holds for rule, holds in bounds.items() if holds is not None}
+    if not all(rules.values()):
+        raise ArgumentError(f"{name} must be {' and '.join(rules)}, not {value}.")
+    if not math.isfinite(value):
+        raise ArgumentError(f"{name} must be finite, not {value}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}; not {value!r}.{suggest(value, choices)}")
+
+
+def suggest(typed: object, known: Iterable[str]) -> str:
+    """A sentence to append to a message if `typed` looks like a misspelling, otherwise nothing."""
+    close = difflib.get_close_matches(str(typed).lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

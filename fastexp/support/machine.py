@@ -1,0 +1,61 @@
+"""The hardware and software that a measurement came from."""
+
+import math
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PACKAGES = ("fastexp", "torch", "numpy", "numba", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
+CPU_INFO = Path("/proc/cpuinfo")
+CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """Physical cores, or fewer where the scheduler, a container or OMP_NUM_THREADS says so."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # No such file, or a quota of "max".
+        quota, period = map(int, CPU_QUOTA.read_text().split())
+        limits.append(math.ceil(quota / period))
+    if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
+        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+    return max(min(limits), 1)
+
+
+def hardware() -> dict[str, Any]:
+    lines = CPU_INFO.read_text().splitlines() if CPU_INFO.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": names[0] if names else platform.processor() or platform.machine(),
+        "cores": os.cpu_count(),
+        "memory_gb": round(psutil.virtual_memory().total / (1 << 30)),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def git_commit() -> str | None:
+    """The commit of the current folder, followed by "-dirty" if tracked files have changed."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def describe_machine() -> str:
+    return "; ".join(", ".join(f"{key} {value}" for key, value in facts.items()) for facts in (hardware(), versions()))

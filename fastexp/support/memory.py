@@ -1,0 +1,53 @@
+"""Peak memory of a process and its workers, in MiB."""
+
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+MIB = 1 << 20
+PROC_STATUS = Path("/proc/self/status")
+
+
+def own_peak_rss_mb() -> float:
+    """The most resident memory that this process has held since it started."""
+    if PROC_STATUS.exists():  # On Linux, ru_maxrss would start from the size of the parent.
+        for line in PROC_STATUS.read_bytes().splitlines():
+            if line.startswith(b"VmHWM:"):
+                return int(line.split()[1]) / 1024
+    if sys.platform == "win32":
+        return float(psutil.Process().memory_info().peak_wset) / MIB
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+
+
+class PeakMemory:
+    """This process's own peak, plus the most that its children were seen to hold for themselves.
+
+    Forked workers share most pages with their parent, so adding their resident sizes would count those twice.
+    """
+
+    def __init__(self, interval_s: float = 2.0) -> None:
+        self._interval_s = interval_s
+        self._next_sample = 0.0
+        self._children_mb = 0.0
+
+    def sample_children(self, *, force: bool = False) -> None:
+        if not force and time.monotonic() < self._next_sample:
+            return
+        private_bytes = 0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                try:
+                    private_bytes += child.memory_full_info().uss
+                except psutil.AccessDenied:  # macOS shows another process's pages to root only.
+                    private_bytes += child.memory_info().rss
+        self._children_mb = max(self._children_mb, private_bytes / MIB)
+        self._next_sample = time.monotonic() + self._interval_s
+
+    @property
+    def peak_rss_mb(self) -> float:
+        return own_peak_rss_mb() + self._children_mb

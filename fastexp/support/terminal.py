@@ -1,0 +1,98 @@
+"""What a command shows while it works: log lines, progress bars and short errors, all on standard error."""
+
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from fastexp.support.errors import InputError
+
+log = logging.getLogger("fastexp")
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+PLAIN_PROGRESS_EVERY_S = 30.0
+EXIT_INTERRUPTED = 130
+
+
+class _TerminalHandler(logging.Handler):
+    """Prints above a live progress bar, and leaves tracebacks to the log file."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            console.print(f"Error: {record.getMessage()}", style="red")
+        elif record.levelno >= logging.WARNING:
+            console.print(f"Warning: {record.getMessage()}", style="yellow")
+        else:
+            console.print(record.getMessage())
+
+
+@contextmanager
+def logging_to(path: Path | None = None) -> Iterator[None]:
+    """Send the log to the terminal and, with tracebacks, to `path`."""
+    handlers: list[logging.Handler] = [_TerminalHandler(logging.INFO)]
+    if path is not None:
+        handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    before = log.handlers, log.propagate, log.level
+    log.handlers, log.propagate = handlers, False
+    log.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        log.handlers, log.propagate, level = before
+        log.setLevel(level)
+        for handler in handlers:
+            handler.close()
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Wrap a command, so that a user's mistake ends it with one message and a non-zero exit status."""
+    with logging_to():
+        try:
+            yield
+        except (InputError, OSError) as error:
+            log.error(describe_mistake(error))
+            sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(EXIT_INTERRUPTED)
+
+
+def describe_mistake(error: InputError | OSError) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
+@contextmanager
+def progress(title: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
+    """Yield `advance(count, status)`, which moves a bar on a terminal, and elsewhere logs a line now and then."""
+    if console.is_terminal:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+        )
+        with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
+            task = bar.add_task(title, total=total, status="")
+            yield lambda count, status: bar.update(task, advance=count, status=status)
+        return
+
+    done, last_line = 0, time.monotonic()
+
+    def advance(count: int, status: str) -> None:
+        nonlocal done, last_line
+        done += count
+        if time.monotonic() - last_line > PLAIN_PROGRESS_EVERY_S:
+            last_line = time.monotonic()
+            log.info(f"{title}: {done:,}{f' of {total:,}' if total else ''}  {status}".rstrip())
+
+    yield advance

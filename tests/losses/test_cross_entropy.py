@@ -1,0 +1,20 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastexp import InputError
+from fastexp.losses import CrossEntropyLoss
+
+
+def test_equals_torch_over_the_real_tokens():
+    torch.manual_seed(0)
+    logits, targets, lengths = torch.randn(3, 5, 7), torch.randint(7, (3, 4)), torch.tensor([4, 1, 2])
+    real = torch.arange(4) < lengths[:, None]
+    expected = F.cross_entropy(logits[:, :4][real], targets[real], label_smoothing=0.1)
+    loss = CrossEntropyLoss(label_smoothing=0.1)(logits, targets.where(real, -100), lengths, lengths)
+    torch.testing.assert_close(loss, expected)
+
+
+def test_unequal_lengths_are_refused():
+    with pytest.raises(InputError, match="input_lengths must equal target_lengths"):
+        CrossEntropyLoss()(torch.zeros(1, 3, 4), torch.ones(1, 3, dtype=torch.long), [3], [2])
