@@ -119,5 +119,5 @@ class Task(Protocol):
     def score(self, inferred: Sequence[Any]) -> Scores:
         """The metrics of a whole split, from `infer` of all its batches in order."""
 
-    def predict(self, source: Path, output: Path) -> None:
+    def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Read raw input, and write the predictions."""

@@ -3,13 +3,17 @@
 import math
 import os
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import psutil
+
+from fastexp.support.errors import check_choice
 
 PACKAGES = ("fastexp", "torch", "numpy", "numba", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
 CPU_INFO = Path("/proc/cpuinfo")
@@ -59,3 +63,12 @@ def git_commit() -> str | None:
 
 def describe_machine() -> str:
     return "; ".join(", ".join(f"{key} {value}" for key, value in facts.items()) for facts in (hardware(), versions()))
+
+
+def default_cache_dir() -> Path:
+    return platformdirs.user_cache_path("fastexp", appauthor=False)
+
+
+def check_device(name: str, device: str) -> None:
+    if not re.fullmatch(r"cuda:\d+", device):
+        check_choice(name, device, ("auto", "cpu", "cuda"))

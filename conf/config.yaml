@@ -1,0 +1,6 @@
+# The dataset chooses its own model, sampler, loss and optimizer. An experiment may change any of them.
+defaults:
+  - base
+  - _self_
+  - dataset: translation
+  - experiment: null

@@ -1,0 +1,35 @@
+# @package _global_
+# python -m fastexp.train dataset=translation dataset.path=FOLDER
+defaults:
+  - /model: nat
+  - /sampler: token_budget
+  - /loss: axe
+  - /optimizer: adamw
+  - _self_
+
+dataset:
+  _target_: fastexp.datasets.TranslationDataset
+  path: null
+  store: null
+  limit: null
+  source: de
+  target: en
+  vocab_size: 4000
+  character_coverage: 1.0
+  max_length: 256
+
+task:
+  _target_: fastexp.datasets.TranslationTask
+  length_weight: 0.1
+  length_stretch: null
+  merge_repeats: false
+  bleu_tokenizer: 13a
+
+trainer:
+  default_epochs: 12
+  clip_norm: 1.0
+
+schedule:
+  warmup_steps: 100
+  decay: linear
+  decay_fraction: 0.5

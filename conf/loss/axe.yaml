@@ -1,0 +1,5 @@
+_target_: fastexp.losses.AXELoss
+impl: ${impl}
+backend: auto
+delta: 2.0
+label_smoothing: 0.0

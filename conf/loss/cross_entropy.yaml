@@ -1,0 +1,2 @@
+_target_: fastexp.losses.CrossEntropyLoss
+label_smoothing: 0.0

@@ -1,0 +1,7 @@
+_target_: fastexp.models.NATransformer
+width: 128
+ffn_width: 256
+n_heads: 4
+encoder_layers: 2
+decoder_layers: 2
+dropout: 0.0

@@ -1,0 +1,2 @@
+_target_: fastexp.samplers.SequentialSampler
+batch_size: 48

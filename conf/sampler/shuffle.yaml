@@ -1,0 +1,2 @@
+_target_: fastexp.samplers.ShuffleSampler
+batch_size: 48

@@ -1,0 +1,5 @@
+_target_: fastexp.samplers.TokenBudgetSampler
+impl: ${impl}
+max_tokens: 1000
+max_sentences: null
+multiple: 8

@@ -1,0 +1,34 @@
+"""Compare finished runs. The exit status is 0 only if all finished, and every verdict is identical or equivalent."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from fastexp.report.report import COMPARISON_FILE, compare_folders
+from fastexp.report.terminal import show
+from fastexp.support.terminal import command, log
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m fastexp.compare", description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a run's folder, or a sweep's")
+    parser.add_argument(
+        "--output",
+        type=Path,
+        metavar="DIR",
+        help=f"where to write {COMPARISON_FILE}; without this, only a single sweep's own is brought up to date",
+    )
+    arguments = parser.parse_intermixed_args()
+    with command():
+        report = compare_folders(arguments.folders)
+        show(report)
+        if not report.pairs:
+            log.info("\nThere is no verdict, since no two of the runs differ in impl alone.")
+        first, *others = arguments.folders
+        if output := arguments.output or (not others and (first / COMPARISON_FILE).exists() and first):
+            report.write(output)
+        sys.exit(0 if report.passed else 1)
+
+
+if __name__ == "__main__":
+    main()

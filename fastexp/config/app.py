@@ -1,0 +1,156 @@
+"""The command line, through Hydra."""
+
+import argparse
+import copy
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from yaml import YAMLError
+
+from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
+from fastexp.config.options import CONF_DIR
+from fastexp.config.saved import freeze, resolve
+from fastexp.config.schema import Config
+from fastexp.support.errors import InputError, suggest
+from fastexp.support.nodes import find_pairs
+from fastexp.support.terminal import log
+
+FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    config: dict[str, Any]
+    overrides: list[str]
+    in_sweep: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    is_local: bool
+
+
+class SweepCallback(Callback):
+    """Tells the command where a sweep went, and refuses a bad value before the first job rather than in the last."""
+
+    started: ClassVar[Sweep | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        try:
+            for variant in _single_changes(config):
+                parse_config(resolve(variant))
+        except InputError as error:
+            if "HydraConfig was not set" not in str(error):  # A ${hydra:...} value exists only inside a job.
+                log.error(str(error))
+                sys.exit(1)  # Hydra would turn an exception into a warning.
+        is_local = "slurm" not in config.hydra.launcher._target_.lower()
+        SweepCallback.started = Sweep(Path(config.hydra.sweep.dir).absolute(), is_local)
+
+
+def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
+    """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
+
+    def task(composed: DictConfig) -> float | None:
+        settings = HydraConfig.get()
+        folder = Path(settings.runtime.output_dir)
+        with chdir(settings.runtime.cwd):
+            try:
+                config = freeze(composed)
+            except InputError:
+                if not any(folder.iterdir()):
+                    folder.rmdir()
+                raise
+            overrides = OmegaConf.to_container(settings.overrides.task)  # type: ignore[arg-type]
+            return run(Job(folder, config, list(map(str, overrides or [])), settings.mode == RunMode.MULTIRUN))
+
+    ConfigStore.instance().store(name="schema", node=Config)
+    SweepCallback.started = None
+    with _hydra_environment():
+        try:
+            hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
+        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            raise _explain(error) from error
+    return SweepCallback.started
+
+
+@contextmanager
+def _hydra_environment() -> Iterator[None]:
+    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
+    check_help = getattr(argparse.ArgumentParser, "_check_help", None)
+    sys.argv = [argv[0], *_tidy_arguments(argv[1:])]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, instead of printing them and exiting.
+    if check_help:  # From Python 3.14, this rejects one of Hydra's help texts.
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        sys.argv = argv
+        if full_error is None:
+            del os.environ["HYDRA_FULL_ERROR"]
+        if check_help:
+            argparse.ArgumentParser._check_help = check_help  # type: ignore[attr-defined]
+
+
+def _tidy_arguments(arguments: list[str]) -> list[str]:
+    """Hydra wants its overrides side by side, and refuses the customary `+` of an experiment that has a default."""
+    overrides, flags = [], []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if re.match(r"~|[^-].*=", argument) and previous not in FLAGS_WITH_VALUES:
+            overrides.append(re.sub(r"^\+experiment=", "experiment=", argument))
+        else:
+            flags.append(argument)
+    return overrides + flags
+
+
+def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
+    """The config of a sweep without its swept keys, and then with each value of each of them alone."""
+    yield config
+    for override in OverridesParser.create().parse_overrides(OmegaConf.to_container(config.hydra.overrides.task)):  # type: ignore[arg-type]
+        if override.is_choice_sweep() and override.key_or_group not in config.hydra.runtime.choices:
+            for value in override.sweep_iterator():
+                variant = copy.deepcopy(config)
+                try:
+                    OmegaConf.update(variant, override.key_or_group, override._convert_value(value), force_add=True)
+                except OmegaConfBaseException as error:
+                    raise InputError(describe_omegaconf_error(error)) from error
+                yield variant
+
+
+def _explain(error: Exception) -> InputError:
+    """Hydra's errors, without the search paths and the advice to add a `+`."""
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        hint = suggest(option, error.options)
+        return InputError(f"There is no {group}={option}.{hint} The options are: {', '.join(error.options)}.")
+    if isinstance(error, OverrideParseException):
+        return InputError(
+            f"Cannot read the override {error.override}. Write key=value; a value that holds , = ( [ ~ or "
+            "non-ASCII letters needs inner quotes, as in \"dataset.path='/a,b'\"."
+        )
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if isinstance(cause, ConfigAttributeError | ConfigKeyError) and isinstance(cause.parent_node, DictConfig):
+        key, node = str(cause.full_key), cause.parent_node
+        if key.endswith(".impl"):
+            root: Any = OmegaConf.to_container(node._get_root())
+            return not_a_pair(key.removesuffix(".impl"), find_pairs(root))
+        return unknown_key(key, map(str, node))
+    if isinstance(cause, OmegaConfBaseException):
+        return InputError(describe_omegaconf_error(cause))
+    return InputError(str(error).partition("Config search path")[0].strip())

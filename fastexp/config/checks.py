@@ -1,0 +1,85 @@
+"""The start-up checks that need no component imported, and so no torch."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fastexp.config.schema import IMPLS, Config
+from fastexp.support.errors import InputError, check_choice, check_range, suggest
+from fastexp.support.nodes import COMPONENTS, find_pairs
+
+
+def parse_config(tree: Mapping[str, Any]) -> Config:
+    """Check a resolved config and give it types. Hydra lets any key through that is written with a `+`."""
+    _check_keys(tree, Config(), "")
+    sections = {key: value for key, value in tree.items() if key not in COMPONENTS}
+    try:
+        typed = OmegaConf.merge(OmegaConf.structured(Config), _escaped(sections), dict.fromkeys(COMPONENTS))
+        config = cast(Config, OmegaConf.to_object(typed))
+    except OmegaConfBaseException as error:
+        raise InputError(describe_omegaconf_error(error)) from error
+
+    check_range("seed", config.seed, at_least=0, below=2**63)
+    check_choice("impl", config.impl, IMPLS)
+    for section in (config.schedule, config.trainer, config.check, config.compare):
+        section.check()
+    for group in COMPONENTS:
+        node = tree.get(group)
+        if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+            raise InputError(
+                f"{group} must be a YAML file with a _target_, not {node!r}. "
+                f"A saved run.yaml has no groups to choose from: change its keys, as in {group}.KEY=VALUE."
+            )
+        setattr(config, group, node)
+    for part, impl in find_pairs(tree).items():
+        check_choice(f"{part}.impl", impl, IMPLS)
+    if isinstance(lr := config.optimizer.get("lr"), int | float):
+        check_range("optimizer.lr", lr, at_least=0)
+    return config
+
+
+def check_something_is_checked(tree: Mapping[str, Any]) -> None:
+    pairs = find_pairs(tree)
+    if "checked" not in pairs.values() and (tree["impl"] == "checked" or tree["check"]["settles"]):
+        reason = f"each pair has another impl ({', '.join(pairs)})" if pairs else "no part of this run is a pair"
+        raise InputError(f"impl=checked has nothing to check: {reason}.")
+
+
+def unknown_key(key: str, known: Iterable[str]) -> InputError:
+    parent, dot, name = key.rpartition(".")
+    names = [other for other in known if not other.startswith("_") and other != "hydra"]
+    hint = suggest(name, names).replace("mean ", f"mean {parent}{dot}")
+    return InputError(f"Unknown key {key}.{hint} {parent or 'The top level'} has: {', '.join(names) or 'no keys'}.")
+
+
+def not_a_pair(part: str, pairs: Iterable[str]) -> InputError:
+    others = ", ".join(pair for pair in pairs if pair != part) or "none"
+    return InputError(f"{part}.impl cannot be set: this {part} has one implementation. The run's pairs are: {others}.")
+
+
+def describe_omegaconf_error(error: OmegaConfBaseException) -> str:
+    problem = str(error).splitlines()[0].rstrip(".")
+    return f"{error.full_key}: {problem}." if error.full_key else f"{problem}."
+
+
+def escape(text: str) -> str:
+    """Keep OmegaConf from resolving, a second time, a value that holds "${"."""
+    return text.replace("${", r"\${")
+
+
+def _escaped(node: Any) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _escaped(value) for key, value in node.items()}
+    return escape(node) if isinstance(node, str) else node
+
+
+def _check_keys(node: Mapping[str, Any], defaults: Any, prefix: str) -> None:
+    known = [field.name for field in fields(defaults)]
+    for key, value in node.items():
+        if key not in known:
+            raise unknown_key(f"{prefix}{key}", known)
+        if is_dataclass(section := getattr(defaults, key)) and isinstance(value, Mapping):
+            _check_keys(value, section, f"{prefix}{key}.")

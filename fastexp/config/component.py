@@ -1,0 +1,114 @@
+"""Checking a config node against its constructor, and building it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from inspect import Parameter
+from typing import Any
+
+from hydra.utils import get_object
+
+from fastexp.config.annotations import check_type
+from fastexp.config.checks import not_a_pair, unknown_key
+from fastexp.protocols import Side
+from fastexp.support.errors import ArgumentError, InputError
+from fastexp.support.nodes import flatten
+
+
+@dataclass(frozen=True)
+class Component:
+    """A node with a `_target_`, and the facts that its constructor receives without the config naming them."""
+
+    key: str
+    node: Mapping[str, Any]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def target(self) -> Callable[..., Any]:
+        try:
+            target: Callable[..., Any] = get_object(self.node["_target_"])
+        except (ImportError, ValueError) as error:
+            raise InputError(
+                f"{self.key}._target_: cannot import {self.node['_target_']} ({error.__cause__ or error}). "
+                "Your own module must be installed, or lie in the current folder."
+            ) from error
+        if not callable(target):
+            raise InputError(f"{self.key}._target_: {self.node['_target_']} is not a class.")
+        return target
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return {
+            name: parameter
+            for name, parameter in self._signature.parameters.items()
+            if parameter.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        }
+
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.target, eval_str=True)
+        except (NameError, AttributeError, TypeError):  # An annotation that exists only for type checkers.
+            return inspect.signature(self.target)
+
+    @property
+    def is_checked(self) -> bool:
+        return any(key.split(".")[-1] == "impl" and value == "checked" for key, value in flatten(self.node).items())
+
+    @property
+    def missing(self) -> list[str]:
+        """The required arguments that neither the config nor the facts give."""
+        required = (name for name, parameter in self.parameters.items() if parameter.default is Parameter.empty)
+        return [name for name in required if name not in self.node and name not in self.facts]
+
+    def given(self, facts: Mapping[str, Any]) -> "Component":
+        """With those of `facts` that the constructor names. A value in the config takes precedence."""
+        named = {name: facts[name] for name in self.parameters if name in facts and name not in self.node}
+        return replace(self, facts={**self.facts, **named})
+
+    def check(self, pairs: list[str]) -> None:
+        """Refuse unknown keys and values of the wrong type. `pairs` are the run's, for the message."""
+        takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
+        for name, value in self._arguments.items():
+            parameter = self.parameters.get(name)
+            if parameter is None and not takes_any:
+                if name == "impl":
+                    raise not_a_pair(self.key, pairs)
+                raise unknown_key(f"{self.key}.{name}", self.parameters)
+            if _is_component(value):
+                Component(f"{self.key}.{name}", value).check(pairs)
+            elif parameter is not None and name != "impl" and value is not parameter.default:
+                check_type(f"{self.key}.{name}", value, parameter.annotation)
+
+    def build(self, checked_as: Side = "optimized") -> Any:
+        """A component never sees `impl="checked"`: it gets `checked_as` instead."""
+        if self.missing:
+            raise InputError(
+                f"{self.key}: {self.node['_target_']} needs {', '.join(self.missing)}, which neither the config nor "
+                f"the dataset gives. Set +{self.key}.{self.missing[0]}=VALUE."
+            )
+        arguments = {name: self._build_value(name, value, checked_as) for name, value in self._arguments.items()}
+        try:
+            return self.target(**self.facts, **arguments)
+        except ArgumentError as error:
+            raise InputError(f"{self.key}.{error}") from error
+        except InputError:
+            raise
+        except ValueError as error:
+            raise InputError(f"{self.key}: {self.node['_target_']} refused its arguments: {error}") from error
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in self.node.items() if name != "_target_"}
+
+    def _build_value(self, name: str, value: Any, checked_as: Side) -> Any:
+        if _is_component(value):
+            return Component(f"{self.key}.{name}", value).build(checked_as)
+        if isinstance(value, Mapping):
+            return {key: self._build_value(key, item, checked_as) for key, item in value.items()}
+        return checked_as if name == "impl" and value == "checked" else value
+
+
+def _is_component(value: Any) -> bool:
+    return isinstance(value, Mapping) and "_target_" in value

@@ -1,0 +1,59 @@
+"""Turning a composed config into one that gives the same run at any later time, from any folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, escape, parse_config
+from fastexp.support.errors import InputError
+from fastexp.support.machine import default_cache_dir, usable_cores
+
+FOLLOWS_IMPL = "${impl}"
+
+
+def freeze(composed: DictConfig) -> dict[str, Any]:
+    """Check the config, and resolve its clock, environment, paths and threads.
+
+    `${impl}` stays, or a later `impl=` would reach no component.
+    """
+    tree = resolve(composed)
+    parse_config(tree)
+    check_something_is_checked(tree)
+    tree["cache_dir"] = tree["cache_dir"] or default_cache_dir()
+    tree["trainer"]["threads"] = tree["trainer"]["threads"] or usable_cores()
+    paths = {"cache_dir": tree, "path": tree["dataset"], "store": tree["dataset"], "settles": tree["check"]}
+    for key, node in paths.items():
+        if node.get(key) == "":  # Most likely an unset shell variable, which must not mean the current folder.
+            raise InputError(f"{'check' if key == 'settles' else 'dataset'}.{key} is empty. Give a path, or null.")
+        if isinstance(node.get(key), str | int | Path):
+            node[key] = str(Path(str(node[key])).expanduser().absolute())
+    frozen: dict[str, Any] = _keep_links(tree, OmegaConf.to_container(composed))
+    return frozen
+
+
+def resolve(composed: DictConfig) -> dict[str, Any]:
+    """The config as plain values, without Hydra's own node."""
+    try:
+        values = {str(key): composed[key] for key in composed if key != "hydra"}
+        return {
+            key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value)
+            else value
+            for key, value in values.items()
+        }
+    except OmegaConfBaseException as error:
+        raise InputError(describe_omegaconf_error(error)) from error
+
+
+def _keep_links(resolved: Any, written: Any) -> Any:
+    if isinstance(resolved, Mapping):
+        written = written if isinstance(written, Mapping) else {}
+        return {key: _keep_links(value, written.get(key)) for key, value in resolved.items()}
+    if isinstance(resolved, list):
+        return [_keep_links(value, None) for value in resolved]
+    if written == FOLLOWS_IMPL:
+        return FOLLOWS_IMPL
+    return escape(resolved) if isinstance(resolved, str) else resolved

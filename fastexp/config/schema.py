@@ -1,0 +1,99 @@
+"""Every key outside the components, with its default and its range. docs/configuration.md explains them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from fastexp.support.errors import InputError, check_choice, check_range
+from fastexp.support.machine import check_device
+
+IMPLS = ("reference", "optimized", "checked")
+
+
+@dataclass
+class TrainerConfig:
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    default_epochs: int = 1
+    clip_norm: float | None = None
+    validate_every: int | None = None
+    checkpoint_every: int | None = None
+    device: str = "auto"
+    precision: str = "float32"
+    threads: int | None = None
+    workers: int = 0
+    ranks: int = 1
+    deterministic: bool = True
+    isolate: bool = True
+
+    @property
+    def epoch_limit(self) -> int | None:
+        return self.default_epochs if self.max_steps is None and self.max_epochs is None else self.max_epochs
+
+    def check(self) -> None:
+        for key in ("max_steps", "max_epochs", "default_epochs", "validate_every", "checkpoint_every"):
+            check_range(f"trainer.{key}", getattr(self, key), at_least=1)
+        check_range("trainer.clip_norm", self.clip_norm, above=0)
+        check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
+        check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
+        check_choice("trainer.precision", self.precision, ("float32", "bfloat16"))
+        check_device("trainer.device", self.device)
+        if self.ranks != 1:
+            raise InputError(f"trainer.ranks must be 1, not {self.ranks}: a run trains in one process.")
+
+
+@dataclass
+class ScheduleConfig:
+    warmup_steps: int = 0
+    decay: str = "none"
+    decay_fraction: float = 1.0
+
+    def check(self) -> None:
+        check_range("schedule.warmup_steps", self.warmup_steps, at_least=0)
+        check_choice("schedule.decay", self.decay, ("none", "linear", "cosine", "inverse_sqrt"))
+        check_range("schedule.decay_fraction", self.decay_fraction, above=0, at_most=1)
+
+
+@dataclass
+class CheckConfig:
+    every: int = 1
+    rtol: float | None = None
+    atol: float | None = None
+    settles: str | None = None
+    until: int | None = None
+
+    def check(self) -> None:
+        check_range("check.every", self.every, at_least=1)
+        check_range("check.rtol", self.rtol, at_least=0)
+        check_range("check.atol", self.atol, at_least=0)
+        check_range("check.until", self.until, at_least=1)
+        if self.until is not None and self.settles is None:
+            raise InputError("check.until is for a job that settles another, named by check.settles.")
+
+
+@dataclass
+class CompareConfig:
+    settle: bool = True
+    budget_s: float = 300.0
+
+    def check(self) -> None:
+        check_range("compare.budget_s", self.budget_s, at_least=0)
+
+
+@dataclass
+class Config:
+    seed: int = 0
+    impl: str = "optimized"
+    cache_dir: str | None = None
+    # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
+    dataset: Any = MISSING
+    task: Any = MISSING
+    model: Any = MISSING
+    sampler: Any = MISSING
+    loss: Any = MISSING
+    optimizer: Any = MISSING
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    check: CheckConfig = field(default_factory=CheckConfig)
+    compare: CompareConfig = field(default_factory=CompareConfig)

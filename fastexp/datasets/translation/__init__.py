@@ -1,0 +1,1 @@
+"""Non-autoregressive translation of line-aligned text."""

@@ -1,0 +1,37 @@
+"""Two made-up languages, which a small model learns in seconds, and whose words do not line up one to one."""
+
+import random
+from pathlib import Path
+
+SIZES = {"train": 2000, "valid": 200, "test": 200}
+WORDS_PER_CLASS = 40
+
+
+def write_demo(folder: Path, source: str, target: str) -> None:
+    """The source puts adjectives first and the verb last. The target does neither, and may add an article."""
+    generator = random.Random(0)
+
+    def pick(options: str | list[tuple[str, str]]) -> int:
+        return int(generator.random() * len(options))  # Only random() is the same in every version of Python.
+
+    def word(consonants: str, vowels: str) -> str:
+        return "".join(consonants[pick(consonants)] + vowels[pick(vowels)] for _ in range(3))
+
+    nouns, adjectives, verbs = (
+        [(word("bdgkmnrz", "aeiu"), word("fhlpstvw", "aeoy")) for _ in range(WORDS_PER_CLASS)] for _ in range(3)
+    )
+
+    def phrase() -> tuple[list[str], list[str]]:
+        noun = nouns[pick(nouns)]
+        described = [adjectives[pick(adjectives)] for _ in range(int(generator.random() * 3))]
+        article = ["lo"] * (generator.random() < 0.2)
+        return [*(a for a, _ in described), noun[0]], [*article, noun[1], *(b for _, b in described)]
+
+    def sentence() -> tuple[str, str]:
+        subject, verb, thing = phrase(), verbs[pick(verbs)], phrase()
+        return " ".join([*subject[0], *thing[0], verb[0]]), " ".join([*subject[1], verb[1], *thing[1]])
+
+    for split, size in SIZES.items():
+        pairs = [sentence() for _ in range(size)]
+        for side, language in enumerate((source, target)):
+            (folder / f"{split}.{language}").write_bytes("".join(f"{pair[side]}.\n" for pair in pairs).encode())

@@ -1,0 +1,53 @@
+"""Reading text a line at a time, as people really save it."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from io import BufferedIOBase
+from pathlib import Path
+
+from fastexp.support.errors import InputError
+
+MAX_LINE_BYTES = 1 << 20
+GZIP_MAGIC = b"\x1f\x8b"
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines of UTF-8 text, plain or gzipped, without a BOM or white space at their ends.
+
+    Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
+    """
+    number = 0
+    with ExitStack() as stack:
+        raw = stack.enter_context(path.open("rb"))
+        file: BufferedIOBase = stack.enter_context(gzip.open(raw)) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+        try:
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                number += 1
+                if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
+                    yield _decode(line, path, number).strip()
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise InputError(f"{path}: the gzip data is cut short or damaged after line {number} ({error}).") from error
+
+
+def _decode(line: bytes, path: Path, number: int) -> str:
+    if len(line) > MAX_LINE_BYTES:
+        raise InputError(
+            f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
+            "Put one sentence on each line, ended by LF or CRLF."
+        )
+    if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+    try:
+        text = line.decode()
+    except UnicodeDecodeError as error:
+        column = len(line[: error.start].decode()) + 1
+        raise InputError(
+            f"{path}, line {number}, column {column}: the byte 0x{line[error.start]:02x} is not valid UTF-8. "
+            "Save the file as UTF-8."
+        ) from error
+    if (column := text.find("\0") + 1) > 0:
+        raise InputError(f"{path}, line {number}, column {column}: a NUL byte, as in UTF-16. Save the file as UTF-8.")
+    return text

@@ -1,0 +1,151 @@
+"""How the two sides of each kind of part are compared.
+
+Each comparison depends on its keyword inputs alone, so the file that is saved at a mismatch can replay it.
+"""
+
+import copy
+from itertools import dropwhile
+from typing import Any, Protocol, get_args
+
+import torch
+from torch import Tensor, nn
+
+from fastexp.config.component import Component
+from fastexp.engine.device import Device
+from fastexp.engine.draws import Draw, Position, draws
+from fastexp.engine.loader import read_batch
+from fastexp.engine.parts import build_optimizer, build_seeded
+from fastexp.parity import EXACT, Tolerance, generators
+from fastexp.parity.calls import Outcome, compare_calls
+from fastexp.parity.values import find_difference
+from fastexp.protocols import Side
+
+SIDES: tuple[Side, Side] = get_args(Side)
+
+
+class Comparison(Protocol):
+    reference: Any
+
+    def __call__(self, **inputs: Any) -> Outcome: ...
+
+
+def declared_tolerance(part: Any, override: Tolerance, default: Tolerance | None = None) -> Tolerance:
+    declared = getattr(part, "tolerance", None)
+    return override.otherwise(declared if isinstance(declared, Tolerance) else default or Tolerance())
+
+
+class SamplerComparison:
+    """Follows two samplers of its own, since loader workers keep the live one some steps ahead."""
+
+    def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
+        self.reference, self._candidate = (build_seeded(component, seed, side) for side in SIDES)
+        self._seed = seed
+        self._step = -1
+
+    def __call__(self, *, n_items: int, position: tuple[int, int, int]) -> Outcome:
+        start = Position(*position)
+        if len(self.reference) != len(self._candidate):
+            return Outcome(f"its length is {len(self._candidate)}, but {len(self.reference)} in the reference")
+        if self._step < 0 or start.epoch != self._epoch or start.step < self._step:
+            self._draws = [draws(sampler, n_items, self._seed, start) for sampler in (self.reference, self._candidate)]
+        self._step, self._epoch = start.step + 1, start.epoch
+        expected, found = (next(dropwhile(lambda draw: draw.step < self._step, side)) for side in self._draws)
+        if difference := find_difference("indices", expected.indices, found.indices, EXACT):
+            return Outcome(difference)
+        if expected.ends_epoch != found.ends_epoch:
+            return Outcome(
+                f"the epoch ends here only in the {'reference' if expected.ends_epoch else 'optimized'} form"
+            )
+        return Outcome()
+
+
+class DatasetComparison:
+    def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
+        self.reference, candidate = datasets = [component.build(side) for side in SIDES]
+        for dataset in datasets:
+            dataset.prepare()
+        self._splits = [dataset.open("train") for dataset in datasets]
+        self._seed = seed
+        self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
+        facts = [{"items": len(split), **dataset.info} for dataset, split in zip(datasets, self._splits, strict=True)]
+        self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
+
+    def __call__(self, *, draw: tuple[Any, ...]) -> Outcome:
+        if self._info_difference:
+            return Outcome(self._info_difference)
+        expected, found = (read_batch(split, self._seed, Draw(*draw)) for split in self._splits)
+        return Outcome(find_difference("batch", expected, found, self._tolerance))
+
+
+class ModuleComparison:
+    """For a loss or a model. In a run, `candidate` is then replaced by the live module."""
+
+    def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
+        self.reference, self.candidate = (build_seeded(component, seed, side) for side in SIDES)
+        self._tolerance = declared_tolerance(self.candidate, tolerance)
+        weights = self.reference.state_dict(), self.candidate.state_dict()
+        self._start_difference = find_difference("the initial state_dict", *weights, self._tolerance)
+
+    def __call__(
+        self,
+        *,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        weights: dict[str, Tensor] | None,
+        generator_state: dict[str, Any],
+        device: str,
+        precision: str,
+    ) -> Outcome:
+        if self._start_difference:
+            return Outcome(self._start_difference)
+        where = Device.named(device, precision)
+        if weights is not None:
+            self.candidate.to(where.where).load_state_dict(weights)
+        generators.set_state(generator_state)
+        with where.autocast():
+            call = where.move((args, kwargs))
+            return compare_calls(self.reference.to(where.where), self.candidate, *call, self._tolerance)  # type: ignore[call-arg]
+
+
+class OptimizerComparison:
+    """Each side takes one step on copies of the weights, the gradients and the live optimizer's state."""
+
+    reference = None
+
+    def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
+        self._component = component
+        self._tolerance = declared_tolerance(component.target, tolerance)
+
+    def __call__(
+        self, *, weights: list[list[Tensor]], gradients: list[list[Tensor | None]], state: dict[str, Any]
+    ) -> Outcome:
+        expected, found = (self._updates(side, weights, gradients, state) for side in SIDES)
+        for k, weight in enumerate(weight for group in weights for weight in group):
+            rtol, atol = self._tolerance.for_dtype(weight.dtype)
+            rounding = torch.finfo(weight.dtype).eps * float(weight.norm()) if rtol else 0  # of the new weights
+            allowed = Tolerance(rtol, rounding if self._tolerance.atol is None else atol)
+            if difference := find_difference(f"the update of parameter {k}", expected[k], found[k], allowed):
+                return Outcome(difference)
+        return Outcome()
+
+    def _updates(
+        self, side: Side, weights: list[list[Tensor]], gradients: list[list[Tensor | None]], state: dict[str, Any]
+    ) -> list[Tensor]:
+        copies = [[nn.Parameter(weight.clone()) for weight in group] for group in weights]
+        optimizer = build_optimizer(self._component, [{"params": group} for group in copies], side)
+        optimizer.load_state_dict(copy.deepcopy(state))
+        flat = [[item for group in nested for item in group] for nested in (copies, gradients, weights)]  # type: ignore[attr-defined]
+        for parameter, gradient, _ in zip(*flat, strict=True):
+            parameter.grad = None if gradient is None else gradient.clone()
+        with generators.forked():
+            optimizer.step()
+        return [parameter.detach() - weight for parameter, _, weight in zip(*flat, strict=True)]
+
+
+COMPARISONS: dict[str, Any] = {
+    "sampler": SamplerComparison,
+    "dataset": DatasetComparison,
+    "loss": ModuleComparison,
+    "model": ModuleComparison,
+    "optimizer": OptimizerComparison,
+}

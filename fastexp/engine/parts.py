@@ -1,0 +1,118 @@
+"""Building a run's parts, in the order dataset, loss, model, and refusing those that do not fit together."""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastexp.config.component import Component
+from fastexp.config.options import built_in_options
+from fastexp.config.schema import Config
+from fastexp.engine.device import Device
+from fastexp.engine.seeds import Stream, seed_generators
+from fastexp.protocols import Dataset, Sampler, Side, Split, Task
+from fastexp.support.errors import InputError
+from fastexp.support.nodes import COMPONENTS, find_pairs
+
+SPLIT_FACTS = ("lengths", "labels", "block_size")
+
+if TYPE_CHECKING:
+
+    class TaskModule(nn.Module, Task): ...  # type: ignore[misc]
+
+else:
+    TaskModule = nn.Module
+
+
+@dataclass(frozen=True)
+class Parts:
+    components: dict[str, Component]
+    """How each part was built, so that it can be built again."""
+    dataset: Dataset
+    train: Split
+    head: str
+    sampler: Sampler
+    task: TaskModule
+    optimizers: list[Optimizer]
+
+
+def check_parts(config: Config) -> str:
+    """Everything that can be refused before the data is touched. Returns the head that the loss needs."""
+    components = {group: Component(group, getattr(config, group)) for group in COMPONENTS}
+    pairs = list(find_pairs(vars(config)))
+    for component in components.values():
+        component.check(pairs)
+    if components["task"].is_checked:
+        raise InputError("task.impl cannot be checked. Make a pair of the task's model or its loss instead.")
+
+    heads = components["task"].target.heads  # type: ignore[attr-defined]
+    offered = getattr(components["dataset"].target, "split_facts", SPLIT_FACTS)
+    _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
+    _check_fit(components["sampler"], lambda sampler: set(sampler.missing) & set(SPLIT_FACTS) <= set(offered))
+    return str(getattr(components["loss"].target, "head", heads[0]))
+
+
+def build_parts(config: Config, dataset_component: Component, dataset: Dataset, head: str, device: Device) -> Parts:
+    train = dataset.open("train")
+    facts = {**dataset.info, "head": head, "seed": config.seed}
+    offered = getattr(dataset, "split_facts", SPLIT_FACTS)
+    split_facts = {name: getattr(train, name) for name in offered if hasattr(train, name)}
+    components = {
+        "dataset": dataset_component,
+        "sampler": Component("sampler", config.sampler).given({**facts, **split_facts, "n_items": len(train)}),
+        "loss": Component("loss", config.loss).given(facts),
+        "model": Component("model", config.model).given(facts),
+        "optimizer": Component("optimizer", config.optimizer),
+    }
+    sampler = build_seeded(components["sampler"], config.seed)
+    loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
+    loss.register_forward_hook(_check_loss_is_scalar)
+    task = Component("task", config.task).given({**facts, "model": model, "loss": loss}).build().to(device.where)
+    optimizers = task.optimizers(lambda parameters: build_optimizer(components["optimizer"], parameters))
+    return Parts(components, dataset, train, head, sampler, task, optimizers)
+
+
+def build_seeded(component: Component, seed: int, checked_as: Side = "optimized") -> Any:
+    """Both sides of a pair start from the same generator state, whatever was built before them."""
+    stream = {"loss": Stream.LOSS_WEIGHTS, "model": Stream.MODEL_WEIGHTS, "sampler": Stream.SAMPLER}[component.key]
+    seed_generators(seed, stream)
+    built = component.build(checked_as)
+    return _Callable(built) if component.key == "loss" and not isinstance(built, nn.Module) else built
+
+
+def build_optimizer(component: Component, parameters: Iterable[Any], checked_as: Side = "optimized") -> Optimizer:
+    optimizer: Optimizer = component.given({"params": parameters}).build(checked_as)
+    return optimizer
+
+
+def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
+    if not fits(chosen):
+        options = [name for name, node in built_in_options(chosen.key).items() if fits(Component(chosen.key, node))]
+        raise InputError(
+            f"The {chosen.key} {chosen.node['_target_']} does not fit this dataset. "
+            f"These do: {', '.join(f'{chosen.key}={name}' for name in options) or 'no built-in one'}."
+        )
+
+
+def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
+    if not isinstance(output, Tensor) or output.numel() != 1:
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
+
+
+class _Callable(nn.Module):
+    """A loss that is a plain object, as a module."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        self.tolerance = getattr(function, "tolerance", None)
+
+    def __copy__(self) -> "_Callable":
+        return _Callable(copy.copy(self.function))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)

@@ -1,0 +1,41 @@
+"""Predicting from a checkpoint alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from fastexp.config.component import Component
+from fastexp.engine import checkpoints
+from fastexp.engine.device import Device
+from fastexp.engine.parts import TaskModule
+from fastexp.support.errors import InputError
+
+
+def predict(
+    checkpoint: Path, source: Path, output: Path, overrides: Sequence[str], device: str, batch_size: int | None
+) -> None:
+    task = load_task(checkpoint, Device.named(device), overrides)
+    with torch.no_grad():
+        task.predict(source, output, batch_size)
+
+
+def load_task(checkpoint: Path, device: Device, overrides: Sequence[str] = ()) -> TaskModule:
+    """The task with its trained model and without its loss. `overrides` are like "task.merge_repeats=true"."""
+    saved = checkpoints.load(checkpoint)
+    if "weights" not in saved:
+        raise InputError(f"{checkpoint} is not a checkpoint.")
+    if wrong := [override for override in overrides if not override.startswith("task.") or "=" not in override]:
+        raise InputError(f"Only the task's keys can change after training, as task.KEY=VALUE; not {wrong[0]}.")
+    changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
+    config = saved["config"]
+    facts = {**saved["info"], "head": saved["head"], "seed": config["seed"]}
+
+    component = Component("task", config["task"] | changes.get("task", {}))
+    component.check([])
+    model = Component("model", config["model"]).given(facts).build()
+    task: TaskModule = component.given({**facts, "model": model, "loss": None}).build()
+    task.load_state_dict({name: value for name, value in saved["weights"].items() if not name.startswith("loss.")})
+    return task.to(device.where).eval()

@@ -1,0 +1,102 @@
+"""What a run writes as it goes: its steps, validations, checkpoints and measurements."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastexp.config.schema import Config
+from fastexp.engine import checkpoints
+from fastexp.engine.draws import Draw, Position
+from fastexp.engine.parts import Parts
+from fastexp.engine.stopwatch import Stopwatch
+from fastexp.protocols import Scores
+from fastexp.run_folder import STEP_PHASES, RunFolder
+from fastexp.support.files import to_json
+from fastexp.support.memory import PeakMemory
+from fastexp.support.terminal import log
+
+
+class Recorder:
+    def __init__(self, folder: RunFolder, config: Config, parts: Parts, watch: Stopwatch) -> None:
+        self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
+        self._memory = PeakMemory()
+        self._steps = self._timed_samples = 0
+        self._timed_s = 0.0
+        self._metrics: dict[str, float] = {}
+        self._signatures: dict[str, str] = {}
+        self._best_step: int | None = None
+        self._best_merit = -math.inf
+
+    def step(self, draw: Draw, values: Mapping[str, float]) -> None:
+        times = {phase: seconds for phase, seconds in self._watch.lap().items() if phase in STEP_PHASES}
+        if self._steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
+            self._timed_samples, self._timed_s = 0, 0.0
+        self._steps += 1
+        self._timed_samples += len(draw.indices)
+        self._timed_s += sum(times.values())
+        where = {"step": draw.step, "epoch": draw.epoch + 1}
+        batch = {"batch": draw.digest, "samples": len(draw.indices)}
+        _append(self._folder.steps_file, {**where, **values, **batch, "time_s": times})
+        if self._config.trainer.workers:
+            self._memory.sample_children(force=self._steps < 4 or draw.ends_epoch)
+
+    def validation(self, position: Position, scores: Scores) -> None:
+        """Keeps the weights if they are the best so far. A tie goes to the later ones, which have trained longer."""
+        _append(self._folder.validation_file, {"step": position.step, **scores.values})
+        metric, maximize = self._parts.task.monitor
+        value = scores.values[metric]
+        merit = -math.inf if math.isnan(value) else value if maximize else -value
+        is_best = merit >= self._best_merit
+        log.info(f"Step {position.step:,}: {self._headline('val', scores)}{'  (best)' * is_best}")
+        if is_best:
+            self._best_step, self._best_merit = position.step, merit
+            self._keep("val", scores)
+            with self._watch.phase("checkpoint"):
+                checkpoints.save(self._folder.checkpoint_file("best"), self._for_prediction(position))
+
+    def test(self, scores: Scores) -> None:
+        log.info(f"The best checkpoint, of step {self._best_step:,}: {self._headline('test', scores)}")
+        self._keep("test", scores)
+
+    def checkpoint(self, position: Position) -> None:
+        with self._watch.phase("checkpoint"):
+            optimizers = [optimizer.state_dict() for optimizer in self._parts.optimizers]
+            content = {**self._for_prediction(position), "optimizers": optimizers}
+            checkpoints.save(self._folder.checkpoint_file("last"), content)
+
+    def summary(self) -> dict[str, Any]:
+        task = self._parts.task
+        parts = {"dataset": self._parts.dataset, "sampler": self._parts.sampler, "model": task.model, "loss": task.loss}
+        return {
+            "steps": self._steps,
+            "metrics": self._metrics,
+            "headline_metrics": list(task.headline_metrics),
+            "monitor": f"val/{task.monitor.metric}",
+            "signatures": self._signatures,
+            "best_step": self._best_step,
+            "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,
+            "peak_rss_mb": self._memory.peak_rss_mb,
+            "backends": {name: part.backend_used for name, part in parts.items() if hasattr(part, "backend_used")},
+        }
+
+    def _for_prediction(self, position: Position) -> dict[str, Any]:
+        return {
+            **position._asdict(),
+            "weights": self._parts.task.state_dict(),
+            "config": {"model": self._config.model, "task": self._config.task, "seed": self._config.seed},
+            "head": self._parts.head,
+            "info": self._parts.dataset.info,
+        }
+
+    def _keep(self, split: str, scores: Scores) -> None:
+        self._metrics |= {f"{split}/{name}": value for name, value in scores.values.items()}
+        self._signatures |= scores.signatures
+
+    def _headline(self, split: str, scores: Scores) -> str:
+        return "  ".join(f"{split}/{name} {scores.values[name]:.4g}" for name in self._parts.task.headline_metrics)
+
+
+def _append(path: Path, record: Mapping[str, Any]) -> None:
+    with path.open("ab") as file:
+        file.write(to_json(record).encode() + b"\n")

@@ -1,0 +1,39 @@
+"""The end of a sweep: settling drift, and the report."""
+
+from omegaconf import DictConfig, OmegaConf
+
+from fastexp.config.app import Job, Sweep
+from fastexp.config.checks import escape
+from fastexp.engine.launch import launch
+from fastexp.report.report import compare_folders
+from fastexp.report.settling import Settlement
+from fastexp.report.terminal import show
+from fastexp.support.terminal import log
+
+
+def conclude(sweep: Sweep) -> bool:
+    """Print the report and write comparison.json. Returns whether every job finished and every verdict passes."""
+    report = compare_folders([sweep.folder])
+    needed = [
+        pair.verdict.settlement
+        for pair in report.pairs
+        if pair.verdict.settlement and sweep.is_local and pair.candidate.config["compare"]["settle"]
+    ]
+    for settlement in needed:
+        log.info(f"\nThe curves drift from step {settlement.drift_step}. Settling that with a checked job.")
+        launch("train", _job(settlement))
+    if needed:
+        report = compare_folders([sweep.folder])
+    report.write(sweep.folder)
+    show(report)
+    return report.passed
+
+
+def _job(settlement: Settlement) -> Job:
+    config = OmegaConf.load(settlement.candidate.config_file)
+    assert isinstance(config, DictConfig)
+    del config["defaults"]
+    for key, value in settlement.changes.items():
+        OmegaConf.update(config, key, escape(value) if isinstance(value, str) else value)
+    tree = {str(key): value for key, value in OmegaConf.to_container(config).items()}  # type: ignore[union-attr]
+    return Job(settlement.folder, tree, settlement.overrides, in_sweep=True)

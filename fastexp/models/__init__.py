@@ -1,0 +1,5 @@
+"""Models."""
+
+from fastexp.models.nat import NATransformer
+
+__all__ = ["NATransformer"]

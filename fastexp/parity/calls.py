@@ -1,0 +1,132 @@
+"""Calling two modules on equal inputs, weights and generator states, and comparing outputs and gradients."""
+
+import copy
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fastexp.parity import generators
+from fastexp.parity.tolerance import Tolerance
+from fastexp.parity.values import coarsest_dtype, find_difference
+from fastexp.support.trees import leaves, map_leaves
+
+JITTER = 1e-9
+NOISE_FLOOR = 0.01
+"""A gradient that is zero in theory holds rounding from the others, so it may be off by this share of what the
+largest may."""
+
+
+class Outcome(NamedTuple):
+    difference: str | None = None
+    is_tie: bool = False
+    """The difference is in gradients only, and is gone in float64: rounding flipped a discrete choice."""
+
+
+class _Trace(NamedTuple):
+    output: Any
+    gradients: dict[str, Tensor]
+
+
+def compare_calls(
+    reference: nn.Module, candidate: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], tolerance: Tolerance
+) -> Outcome:
+    """Both sides run on the candidate's weights. The candidate, the inputs and the generators are left untouched."""
+    weights = {**dict(candidate.named_parameters()), **dict(candidate.named_buffers())}
+    shared = {name for name, _ in (*reference.named_parameters(), *reference.named_buffers())} & weights.keys()
+    reference.train(candidate.training)
+    fresh_reference = copy.copy(reference)  # Shallow copies keep a module's own attributes, such as counters, apart.
+
+    def trace_both(reference: nn.Module, precise: bool) -> tuple[_Trace, _Trace]:
+        call = (weights, args, kwargs)
+        own_weights, own_args, own_kwargs = _in_float64(call) if precise else call
+        reference_weights = {name: own_weights[name] for name in own_weights if name in shared}
+        return (
+            _trace(reference, reference_weights, own_args, own_kwargs),
+            _trace(copy.copy(candidate), own_weights, own_args, own_kwargs),
+        )
+
+    expected, found = trace_both(reference, precise=False)
+    autocast = [torch.empty(0, dtype=torch.get_autocast_dtype(device)) for device in _autocast_devices()]
+    dtype = coarsest_dtype([args, kwargs, expected.output, autocast])
+    if difference := find_difference("output", expected.output, found.output, tolerance, dtype):
+        return Outcome(difference)
+    difference = _gradient_difference(expected, found, tolerance, dtype)
+    all_finite = all(g.to_dense().isfinite().all() for trace in (expected, found) for g in trace.gradients.values())
+    if difference is None or not all_finite or tolerance.for_dtype(dtype) == (0, 0):
+        return Outcome(difference)
+
+    try:
+        with _without_autocast():
+            expected, found = trace_both(fresh_reference, precise=True)
+    except (RuntimeError, TypeError, ValueError) as error:
+        return Outcome(f"{difference}; a retry in float64, which would tell a tie, raised {error!r}")
+    # The tolerance of float32, since either side may narrow to it internally.
+    persists = find_difference("output", expected.output, found.output, tolerance, torch.float32)
+    return Outcome(difference, is_tie=not (persists or _gradient_difference(expected, found, tolerance, torch.float32)))
+
+
+def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
+    """The output, and the gradients of inputs and parameters under fixed random upstream weights."""
+    args, kwargs = map_leaves(Tensor, _detached, (args, kwargs))
+    weights = {name: _detached(w) if w.requires_grad else w.clone() for name, w in weights.items()}
+    named = [*leaves(args, "input"), *leaves(kwargs, "input"), *weights.items()]
+    sources = {name: value for name, value in named if isinstance(value, Tensor) and value.requires_grad}
+    with generators.forked(), torch.enable_grad():
+        output = functional_call(module, weights, *map_leaves(Tensor, Tensor.clone, (args, kwargs)))
+        generator = torch.Generator().manual_seed(0)
+        floats = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+        weighted = [(leaf, _upstream(leaf, generator)) for leaf in floats]
+        weighted = [(leaf, upstream) for leaf, upstream in weighted if leaf.requires_grad]
+        gradients = [torch.zeros_like(source) for source in sources.values()] if not weighted else []
+        if weighted and sources:
+            outputs, upstreams = zip(*weighted, strict=True)
+            with _without_autocast():
+                gradients = [*torch.autograd.grad(outputs, [*sources.values()], upstreams, materialize_grads=True)]
+    return _Trace(map_leaves(Tensor, Tensor.detach, output), dict(zip(sources, gradients, strict=True)))
+
+
+def _gradient_difference(expected: _Trace, found: _Trace, tolerance: Tolerance, dtype: torch.dtype) -> str | None:
+    rtol, atol = tolerance.for_dtype(dtype)
+    norms = (float(gradient.to_dense().double().nan_to_num(0, 0, 0).norm()) for gradient in expected.gradients.values())
+    floored = Tolerance(rtol, max(atol, NOISE_FLOOR * rtol * max(norms, default=0)))
+    for name, gradient in expected.gradients.items():
+        if difference := find_difference(f"the gradient of {name}", gradient, found.gradients[name], floored):
+            return difference
+    return None
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _upstream(output: Tensor, generator: torch.Generator) -> Tensor:
+    """Of either sign and never near zero, in steps that every floating type holds exactly."""
+    steps = torch.randint(-64, 64, output.shape, generator=generator) + 0.5
+    return (steps / 64 + steps.sign() * (0.5 - 1 / 128)).to(output)
+
+
+def _in_float64(tree: Any) -> Any:
+    """Widened, and jittered to break exact ties."""
+    generator = torch.Generator().manual_seed(0)
+
+    def widen(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64).to(tensor.device)
+        return (tensor.detach().double() * (1 + JITTER * noise)).requires_grad_(tensor.requires_grad)
+
+    return map_leaves(Tensor, widen, tree)
+
+
+def _autocast_devices() -> list[str]:
+    return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+
+
+def _without_autocast() -> ExitStack:
+    stack = ExitStack()
+    for device in _autocast_devices():
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack

@@ -1,0 +1,38 @@
+"""How close is the same."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Two tensors agree if norm(candidate - reference) <= rtol * norm(reference) + atol.
+
+    Norms, because single elements near zero differ by any ratio in correct code. None takes the dtype's default.
+    A pair declares its own as the class attribute `tolerance`.
+    """
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def otherwise(self, fallback: "Tolerance") -> "Tolerance":
+        return Tolerance(
+            fallback.rtol if self.rtol is None else self.rtol, fallback.atol if self.atol is None else self.atol
+        )
+
+    def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
+        filled = self.otherwise(DEFAULTS.get(dtype, DEFAULTS[torch.float32]))
+        return filled.rtol or 0.0, filled.atol or 0.0
+
+
+EXACT = Tolerance(0.0, 0.0)
+
+# Correct float32 rewrites differ by about 1e-7, and by 1e-5 in deep models. Half precision gets one rounding step
+# (four for float16), which still tells a gradient that is 1% too large.
+DEFAULTS = {
+    torch.float64: Tolerance(1e-9, 1e-12),
+    torch.float32: Tolerance(1e-4, 1e-6),
+    torch.float16: Tolerance(2**-8, 1e-4),
+    torch.bfloat16: Tolerance(2**-7, 1e-4),
+}

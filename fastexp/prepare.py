@@ -1,0 +1,23 @@
+"""python -m fastexp.prepare [key=value ...]: only build the dataset's store, and print where it is."""
+
+import sys
+
+from fastexp.config.app import Job, run_jobs
+from fastexp.engine.launch import launch
+from fastexp.support.terminal import command
+
+
+def prepare(job: Job) -> None:
+    result = launch("prepare", job)
+    if result["status"] != "finished":
+        sys.exit(1)
+    print(result["data"]["store"])
+
+
+def main() -> None:
+    with command():
+        run_jobs(prepare)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Which runs are compared with which."""
+
+from fastexp.report.runs import Run, differences
+
+
+def pair_up(runs: list[Run], *, both_named: bool = False) -> list[tuple[Run, Run]]:
+    """(baseline, candidate) pairs. Runs that differ only in `impl` form a group, compared with its baseline.
+
+    A run that is alone in its group is paired, to be called incomparable, only where a comparison was plainly meant:
+    with another lone run of another `impl`, or when `both_named` says that the user named just these two.
+    """
+    groups: list[list[Run]] = []
+    for run in runs:
+        group = next((group for group in groups if not differences(group[0], run)), None)
+        if group is None:
+            groups.append([run])
+        else:
+            group.append(run)
+    pairs = [pair for group in groups for pair in _within(group)]
+
+    lone = sorted((group[0] for group in groups if len(group) == 1), key=_references, reverse=True)
+    for k, candidate in enumerate(lone):
+        if baselines := [run for run in lone[:k] if both_named or differing_parts(run, candidate)]:
+            pairs.append((min(baselines, key=lambda run: len(differences(run, candidate))), candidate))
+    return sorted(pairs, key=lambda pair: runs.index(pair[1]))
+
+
+def differing_parts(a: Run, b: Run) -> list[str]:
+    return [part for part, side in a.sides.items() if b.sides.get(part, side) != side]
+
+
+def _references(run: Run) -> tuple[int, int, bool]:
+    impls = list(run.impls.values())
+    return impls.count("reference"), -impls.count("checked"), run.config["impl"] == "reference"
+
+
+def _within(group: list[Run]) -> list[tuple[Run, Run]]:
+    """Of several possible baselines, a candidate gets the one with its own threads, workers and hardware."""
+    most = max(map(_references, group))
+    baselines = sorted((run for run in group if _references(run) == most), key=lambda run: not run.finished)
+    candidates = [run for run in group if run not in baselines]
+    if not candidates:
+        return [(baselines[0], run) for run in baselines[1:]]
+    pairs = [(max(baselines, key=lambda other: other.machine == run.machine), run) for run in candidates]
+    unused = [run for run in baselines[1:] if all(run is not baseline for baseline, _ in pairs)]
+    return pairs + [(baselines[0], run) for run in unused]

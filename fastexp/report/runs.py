@@ -1,0 +1,113 @@
+"""Finished and unfinished runs, as a report sees them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.run_folder import RESULT_FILE, STEP_PHASES, RunFolder
+from fastexp.support.errors import InputError
+from fastexp.support.nodes import find_pairs, flatten
+
+MACHINE_KEYS = ("trainer.threads", "trainer.workers", "trainer.device", "trainer.isolate")
+"""They change a run's speed, and at most its rounding. Runs that differ in them are compared, with a flag."""
+INCIDENTAL_KEYS = ("cache_dir", "dataset.path", "dataset.store", "trainer.checkpoint_every", "check", "compare")
+"""They do not change what is computed. The data is told by its fingerprint instead of its path."""
+MAX_WARMUP_STEPS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    folder: RunFolder
+    config: dict[str, Any]
+    result: dict[str, Any]
+
+    @property
+    def finished(self) -> bool:
+        return bool(self.result["status"] == "finished")
+
+    @property
+    def is_settling_job(self) -> bool:
+        return self.config["check"]["settles"] is not None
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.result["data"] and self.result["data"]["fingerprint"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def impls(self) -> dict[str, str]:
+        return find_pairs(self.config)
+
+    @cached_property
+    def sides(self) -> dict[str, str]:
+        """Which side of each pair trained."""
+        return {part: "reference" if impl == "reference" else "optimized" for part, impl in self.impls.items()}
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Everything that must be equal for two runs to be compared, but for their data."""
+        ignored = {*MACHINE_KEYS, *INCIDENTAL_KEYS}
+        return {
+            key: value
+            for key, value in flatten(self.config).items()
+            if key not in ignored and key.split(".")[0] not in ignored and key.split(".")[-1] != "impl"
+        }
+
+    @cached_property
+    def machine(self) -> dict[str, Any]:
+        flat = flatten(self.config)
+        chosen = {key: flat[key] for key in MACHINE_KEYS if key != "trainer.device"}
+        return {**chosen, "device": self.result.get("device"), "hardware": self.result["hardware"]}
+
+    @cached_property
+    def steps(self) -> list[dict[str, Any]]:
+        steps = self.folder.read_steps()
+        if self.finished and len(steps) != self.result["steps"]:
+            raise InputError(f"{self.folder.steps_file} has {len(steps)} of the run's {self.result['steps']} steps.")
+        return steps
+
+    @cached_property
+    def phase_times(self) -> NDArray[np.float64]:
+        """(steps, STEP_PHASES) seconds, without the first steps, which compile kernels and warm caches."""
+        warmup = min(max(len(self.steps) // 5, 1), MAX_WARMUP_STEPS)
+        rows = [[step["time_s"].get(phase, 0.0) for phase in STEP_PHASES] for step in self.steps[warmup:]]
+        return np.array(rows, np.float64).reshape(-1, len(STEP_PHASES))
+
+    def curve(self, name: str) -> NDArray[np.float64]:
+        return np.array([step[name] for step in self.steps], np.float64)
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """The training runs in or under the folders, each once, with a sweep's jobs in the order of their numbers."""
+    runs: dict[Path, Run] = {}
+    for root in folders:
+        if not root.is_dir():
+            raise InputError(f"{root} is not a folder.")
+        found = [RunFolder(file.parent.resolve()) for file in root.rglob(RESULT_FILE)]
+        found = [folder for folder in found if folder.config_file.exists()]
+        found.sort(key=lambda folder: [(len(name), name) for name in folder.path.parts])
+        loaded = [Run(folder, folder.read_config(), folder.read_result()) for folder in found]
+        if not (trained := [run for run in loaded if run.result["command"] == "train"]):
+            raise InputError(f"{root} holds no training run: no folder in it has one's run.yaml and {RESULT_FILE}.")
+        runs |= {run.folder.path: run for run in trained}
+    return list(runs.values())
+
+
+def differences(a: Run, b: Run) -> list[str]:
+    """What, other than `impl`, sets two runs apart."""
+    swapped = [key for key in a.settings if key.endswith("._target_") and a.settings[key] != b.settings.get(key)]
+    groups = tuple(key.removesuffix("_target_") for key in swapped)
+    keys = [key for key in {**a.settings, **b.settings} if key in swapped or not key.startswith(groups)]
+    values = {key: (a.settings.get(key, "unset"), b.settings.get(key, "unset")) for key in keys}
+    found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y]
+    return found if same_data(a, b) else [*found, "their data"]
+
+
+def same_data(a: Run, b: Run) -> bool:
+    if a.fingerprint and b.fingerprint:
+        return a.fingerprint == b.fingerprint
+    return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))

@@ -1,0 +1,64 @@
+"""How much faster a candidate's steps are, and how sure that is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from fastexp.report.runs import Run
+
+CONFIDENCE = 0.95
+MAX_BLOCKS = 8
+
+
+@dataclass(frozen=True)
+class Speedup:
+    median: float
+    low: float
+    high: float
+    over: Literal["seeds", "steps"]
+    n: int
+
+
+def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
+    """From (baseline, candidate) pairs that differ in their seeds, or from one. None if there are too few steps.
+
+    Ratios of times are taken as log-normal: the median is their geometric mean, and the interval is Student's. The
+    steps of one pair are summed in a few blocks first, because neighbours share the machine's mood, and because a
+    cost that comes once an epoch must count.
+    """
+    from scipy.special import stdtrit
+
+    times = [[run.phase_times.sum(1) for run in pair] for pair in pairs]
+    n_steps = min(len(side) for pair in times for side in pair)
+    if n_steps < (1 if len(pairs) > 1 else 2):
+        return None
+    if len(pairs) == 1:
+        times = list(
+            map(list, zip(*(np.array_split(side, min(n_steps, MAX_BLOCKS)) for side in times[0]), strict=True))
+        )
+    logs = np.log([baseline.sum() / candidate.sum() for baseline, candidate in times])
+    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
+    median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
+    if len(pairs) > 1:
+        return Speedup(median, low, high, "seeds", len(pairs))
+    return Speedup(median, low, high, "steps", n_steps)
+
+
+def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str]:
+    """Why the two runs' times and memory may not be comparable."""
+    flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
+    if any(_overlap(run, other) for run in (baseline, candidate) for other in runs):
+        flags.append("Jobs overlapped in time, and may have slowed each other.")
+    if "checked" in (*baseline.impls.values(), *candidate.impls.values()):
+        flags.append("The times include checking.")
+    if not (baseline.config["trainer"]["isolate"] and candidate.config["trainer"]["isolate"]):
+        flags.append("With trainer.isolate=false, a job's peak memory includes that of earlier jobs.")
+    return flags
+
+
+def _overlap(a: Run, b: Run) -> bool:
+    if a is b or "started" not in a.result or "started" not in b.result:
+        return False
+    return bool(a.result["started"] < b.result["ended"] and b.result["started"] < a.result["ended"])

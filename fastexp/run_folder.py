@@ -1,0 +1,98 @@
+"""The files of a run. The engine writes them, and reports read them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from omegaconf import OmegaConf
+
+from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write, check_format, read_json, write_json
+
+FORMAT = 1
+RESULT_FILE = "result.json"
+CONFIG_HEADER = "# To run this again: python -m fastexp.train --config-dir FOLDER --config-name run\n"
+
+STEP_PHASES = ("data", "forward", "backward", "optimizer", "check")
+
+Status = Literal["running", "finished", "failed", "killed", "interrupted"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "run.yaml"
+
+    @property
+    def result_file(self) -> Path:
+        return self.path / RESULT_FILE
+
+    @property
+    def steps_file(self) -> Path:
+        return self.path / "steps.jsonl"
+
+    @property
+    def validation_file(self) -> Path:
+        return self.path / "validation.jsonl"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def mismatch_file(self) -> Path:
+        return self.path / "mismatch.pt"
+
+    def checkpoint_file(self, which: Literal["best", "last"]) -> Path:
+        return self.path / "checkpoints" / f"{which}.pt"
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        with atomic_write(self.config_file) as file:
+            file.write((CONFIG_HEADER + OmegaConf.to_yaml({"defaults": ["base", "_self_"], **config})).encode())
+
+    def read_config(self) -> dict[str, Any]:
+        """With every `${impl}` resolved."""
+        from yaml import YAMLError
+
+        try:
+            config = OmegaConf.to_container(OmegaConf.load(self.config_file), resolve=True)
+        except (YAMLError, ValueError) as error:
+            raise InputError(f"{self.config_file} is damaged: {error}") from error
+        if not isinstance(config, dict) or "trainer" not in config:
+            raise InputError(f"{self.config_file} is damaged: it is not a whole config.")
+        return {str(key): value for key, value in config.items() if key != "defaults"}
+
+    def start_result(self, **entries: Any) -> None:
+        """Every result has these keys, however early the run ends."""
+        unknown = dict.fromkeys(("samples_per_s", "peak_rss_mb", "prepare", "weights_sha256", "data", "checks"))
+        nothing_yet = {"error": None, "steps": 0, "metrics": {}, "time_s": {}, **unknown, "backends": {}}
+        write_json(self.result_file, {"format": FORMAT, "status": "running", **nothing_yet, **entries})
+
+    def read_result(self) -> dict[str, Any]:
+        result = read_json(self.result_file)
+        check_format(self.result_file, result.get("format"), FORMAT)
+        return result
+
+    def update_result(self, **entries: Any) -> None:
+        write_json(self.result_file, self.read_result() | entries)
+
+    def end(self, status: Status, error: str | None = None) -> None:
+        """The first process to say how a run ended knows best."""
+        if self.read_result()["status"] == "running":
+            self.update_result(status=status, error=error)
+
+    def read_steps(self) -> list[dict[str, Any]]:
+        """A last line that a kill cut short is left out."""
+        if not self.steps_file.exists():
+            return []
+        steps = []
+        for number, line in enumerate(self.steps_file.read_bytes().split(b"\n")[:-1], 1):
+            try:
+                steps.append(json.loads(line))
+            except ValueError as error:
+                raise InputError(f"{self.steps_file}, line {number} is damaged: {error}.") from error
+        return steps

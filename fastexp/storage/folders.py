@@ -1,0 +1,44 @@
+"""Folders that are made once, however many jobs want them."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fastexp.support.terminal import log
+
+
+def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
+    """Unless `path` exists, have `fill` write it under another name, then rename it. Returns whether this call did."""
+    if path.exists():
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info(f"Waiting for another job to finish {path}")
+        lock.acquire()
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        if path.exists():
+            return False
+        shutil.rmtree(partial, ignore_errors=True)  # A killed job may have left one.
+        partial.mkdir()
+        fill(partial)
+        _flush(partial)
+        partial.rename(path)
+        return True
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        lock.release()
+
+
+def _flush(folder: Path) -> None:
+    """Without this, a power cut could leave the new name with files that never reached the disk."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())

@@ -1,0 +1,40 @@
+"""Values nested in tuples, lists and dicts."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with the way to it, such as "[0].targets"."""
+    if isinstance(tree, Mapping):
+        children = [(f"[{key!r}]", value) for key, value in tree.items()]
+    elif isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        children = [(f".{name}", value) for name, value in zip(tree._fields, tree, strict=True)]
+    elif isinstance(tree, tuple | list):
+        children = [(f"[{index}]", value) for index, value in enumerate(tree)]
+    elif is_dataclass(tree):
+        children = [(f".{field.name}", getattr(tree, field.name)) for field in fields(tree)]
+    else:
+        yield path, tree
+        return
+    for step, child in children:
+        yield from leaves(child, path + step)
+
+
+def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
+    """A copy of the tree, with `change` applied to the leaves of one kind."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_leaves(kind, change, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        children = [map_leaves(kind, change, value) for value in tree]
+        return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
+    if is_dataclass(tree) and not isinstance(tree, type):
+        return replace(
+            tree, **{f.name: map_leaves(kind, change, getattr(tree, f.name)) for f in fields(tree) if f.init}
+        )
+    return tree

@@ -1,0 +1,37 @@
+"""python -m fastexp.train [-m] [key=value ...]: one run, or a sweep that ends with its verdicts."""
+
+import math
+import sys
+
+from fastexp.config.app import Job, run_jobs
+from fastexp.engine.launch import launch
+from fastexp.engine.sweep import conclude
+from fastexp.report.report import compare_folders
+from fastexp.report.terminal import show
+from fastexp.support.terminal import command, log
+
+
+def train(job: Job) -> float:
+    """Returns the monitored validation metric, for Hydra's optimising sweepers."""
+    if job.in_sweep:
+        log.info(f"\nJob {job.folder.name}: {' '.join(job.overrides)}")
+    result = launch("train", job)
+    if result["status"] != "finished":
+        return math.nan if job.in_sweep else sys.exit(1)
+    if not job.in_sweep:
+        show(compare_folders([job.folder]))
+        log.info(f"\nThe run is in {job.folder}")
+    objective = result["metrics"].get(result["monitor"])
+    return math.nan if objective is None else float(objective)
+
+
+def main() -> None:
+    with command():
+        if sweep := run_jobs(train):
+            passed = conclude(sweep)
+            log.info(f"\nThe sweep is in {sweep.folder}")
+            sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
