@@ -69,7 +69,14 @@ class RunFolder:
     def start_result(self, **entries: Any) -> None:
         """Every result has these keys, however early the run ends."""
         unknown = dict.fromkeys(("samples_per_s", "peak_rss_mb", "prepare", "weights_sha256", "data", "checks"))
-        nothing_yet = {"error": None, "steps": 0, "metrics": {}, "time_s": {}, **unknown, "backends": {}}
+        nothing_yet: dict[str, Any] = {
+            "error": None,
+            "steps": 0,
+            "metrics": {},
+            "time_s": {},
+            **unknown,
+            "backends": {},
+        }
         write_json(self.result_file, {"format": FORMAT, "status": "running", **nothing_yet, **entries})
 
     def read_result(self) -> dict[str, Any]:
@@ -83,7 +90,8 @@ class RunFolder:
     def end(self, status: Status, error: str | None = None) -> None:
         """The first process to say how a run ended knows best."""
         if self.read_result()["status"] == "running":
-            self.update_result(status=status, error=error)
+            n_steps = self.steps_file.read_bytes().count(b"\n") if self.steps_file.exists() else 0
+            self.update_result(status=status, error=error, steps=n_steps)
 
     def read_steps(self) -> list[dict[str, Any]]:
         """A last line that a kill cut short is left out."""

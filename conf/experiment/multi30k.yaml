@@ -11,4 +11,4 @@ dataset:
   target: en
 
 trainer:
-  default_epochs: 5
+  default_epochs: 3

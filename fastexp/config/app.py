@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -77,8 +77,7 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
                 if not any(folder.iterdir()):
                     folder.rmdir()
                 raise
-            overrides = OmegaConf.to_container(settings.overrides.task)  # type: ignore[arg-type]
-            return run(Job(folder, config, list(map(str, overrides or [])), settings.mode == RunMode.MULTIRUN))
+            return run(Job(folder, config, _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN))
 
     ConfigStore.instance().store(name="schema", node=Config)
     SweepCallback.started = None
@@ -119,10 +118,15 @@ def _tidy_arguments(arguments: list[str]) -> list[str]:
     return overrides + flags
 
 
+def _as_typed(overrides: Any) -> list[str]:
+    """Iterating over Hydra's list would resolve any `${...}` in it."""
+    return cast(list[str], OmegaConf.to_container(overrides, resolve=False))
+
+
 def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
     """The config of a sweep without its swept keys, and then with each value of each of them alone."""
     yield config
-    for override in OverridesParser.create().parse_overrides(OmegaConf.to_container(config.hydra.overrides.task)):  # type: ignore[arg-type]
+    for override in OverridesParser.create().parse_overrides(_as_typed(config.hydra.overrides.task)):
         if override.is_choice_sweep() and override.key_or_group not in config.hydra.runtime.choices:
             for value in override.sweep_iterator():
                 variant = copy.deepcopy(config)

@@ -75,7 +75,9 @@ class Component:
             if parameter is None and not takes_any:
                 if name == "impl":
                     raise not_a_pair(self.key, pairs)
-                raise unknown_key(f"{self.key}.{name}", self.parameters)
+                optional = [key for key, other in self.parameters.items() if other.default is not Parameter.empty]
+                settable = [key for key in self.parameters if key in self.node or key in optional]
+                raise unknown_key(f"{self.key}.{name}", settable)
             if _is_component(value):
                 Component(f"{self.key}.{name}", value).check(pairs)
             elif parameter is not None and name != "impl" and value is not parameter.default:

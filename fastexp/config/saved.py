@@ -29,7 +29,7 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
         if node.get(key) == "":  # Most likely an unset shell variable, which must not mean the current folder.
             raise InputError(f"{'check' if key == 'settles' else 'dataset'}.{key} is empty. Give a path, or null.")
         if isinstance(node.get(key), str | int | Path):
-            node[key] = str(Path(str(node[key])).expanduser().absolute())
+            node[key] = str(Path(str(node[key])).expanduser().resolve())
     frozen: dict[str, Any] = _keep_links(tree, OmegaConf.to_container(composed))
     return frozen
 

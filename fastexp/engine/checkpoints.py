@@ -42,7 +42,7 @@ def weights_sha256(module: nn.Module) -> str:
 def _pack(value: Any) -> Any:
     """`weights_only` admits tensors and plain containers, but no NumPy array and no named tuple."""
     if isinstance(value, np.ndarray):
-        return {ARRAY_KEY: torch.from_numpy(np.require(value, requirements="CW"))}
+        return {ARRAY_KEY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, Mapping) and not hasattr(value, "_metadata"):  # A state_dict must keep that attribute.

@@ -40,16 +40,16 @@ class SamplerComparison:
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         self.reference, self._candidate = (build_seeded(component, seed, side) for side in SIDES)
         self._seed = seed
-        self._step = -1
+        self._epoch: int | None = None
 
     def __call__(self, *, n_items: int, position: tuple[int, int, int]) -> Outcome:
         start = Position(*position)
         if len(self.reference) != len(self._candidate):
             return Outcome(f"its length is {len(self._candidate)}, but {len(self.reference)} in the reference")
-        if self._step < 0 or start.epoch != self._epoch or start.step < self._step:
+        if start.epoch != self._epoch:
+            self._epoch = start.epoch
             self._draws = [draws(sampler, n_items, self._seed, start) for sampler in (self.reference, self._candidate)]
-        self._step, self._epoch = start.step + 1, start.epoch
-        expected, found = (next(dropwhile(lambda draw: draw.step < self._step, side)) for side in self._draws)
+        expected, found = (next(dropwhile(lambda draw: draw.offset < start.offset, side)) for side in self._draws)
         if difference := find_difference("indices", expected.indices, found.indices, EXACT):
             return Outcome(difference)
         if expected.ends_epoch != found.ends_epoch:
@@ -134,7 +134,7 @@ class OptimizerComparison:
         copies = [[nn.Parameter(weight.clone()) for weight in group] for group in weights]
         optimizer = build_optimizer(self._component, [{"params": group} for group in copies], side)
         optimizer.load_state_dict(copy.deepcopy(state))
-        flat = [[item for group in nested for item in group] for nested in (copies, gradients, weights)]  # type: ignore[attr-defined]
+        flat = [[item for group in nested for item in group] for nested in (copies, gradients, weights)]
         for parameter, gradient, _ in zip(*flat, strict=True):
             parameter.grad = None if gradient is None else gradient.clone()
         with generators.forked():

@@ -8,6 +8,7 @@ import torch
 
 from fastexp.config.schema import TrainerConfig
 from fastexp.support.errors import InputError
+from fastexp.support.terminal import log
 from fastexp.support.trees import map_leaves
 
 
@@ -24,7 +25,10 @@ class Device:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with this.
         torch.use_deterministic_algorithms(trainer.deterministic, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        return cls.named(trainer.device, trainer.precision)
+        device = cls.named(trainer.device, trainer.precision)
+        if device.precision == "bfloat16" and device.where.type == "cpu" and not _cpu_has_bfloat16():
+            log.warning("This CPU has no bfloat16 instructions, so that precision is many times slower than float32.")
+        return device
 
     @classmethod
     def named(cls, name: str, precision: str = "float32") -> "Device":
@@ -51,3 +55,7 @@ class Device:
     def synchronize(self) -> None:
         if self.where.type == "cuda":
             torch.cuda.synchronize(self.where)
+
+
+def _cpu_has_bfloat16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -21,7 +21,7 @@ SPLIT_FACTS = ("lengths", "labels", "block_size")
 
 if TYPE_CHECKING:
 
-    class TaskModule(nn.Module, Task): ...  # type: ignore[misc]
+    class TaskModule(nn.Module, Task): ...
 
 else:
     TaskModule = nn.Module

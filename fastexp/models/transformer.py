@@ -57,8 +57,8 @@ class Layer(nn.Module):
         x = x + self.dropout(self.self_attention(normed, normed, mask))
         if self.cross_attention is not None and self.cross_norm is not None:
             x = x + self.dropout(self.cross_attention(self.cross_norm(x), context, context_mask))
-        x = x + self.dropout(self.feed_forward(x))
-        return x
+        output: Tensor = x + self.dropout(self.feed_forward(x))
+        return output
 
 
 class Stack(nn.Module):

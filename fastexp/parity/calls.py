@@ -1,6 +1,7 @@
 """Calling two modules on equal inputs, weights and generator states, and comparing outputs and gradients."""
 
 import copy
+import math
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.func import functional_call
 
 from fastexp.parity import generators
 from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import coarsest_dtype, find_difference
+from fastexp.parity.values import coarsest_dtype, find_difference, norm
 from fastexp.support.trees import leaves, map_leaves
 
 JITTER = 1e-9
@@ -54,8 +55,8 @@ def compare_calls(
     if difference := find_difference("output", expected.output, found.output, tolerance, dtype):
         return Outcome(difference)
     difference = _gradient_difference(expected, found, tolerance, dtype)
-    all_finite = all(g.to_dense().isfinite().all() for trace in (expected, found) for g in trace.gradients.values())
-    if difference is None or not all_finite or tolerance.for_dtype(dtype) == (0, 0):
+    finite = (gradient.isfinite().all() for trace in (expected, found) for gradient in trace.gradients.values())
+    if difference is None or not all(finite) or tolerance.for_dtype(dtype) == (0, 0):
         return Outcome(difference)
 
     try:
@@ -85,12 +86,13 @@ def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...],
             outputs, upstreams = zip(*weighted, strict=True)
             with _without_autocast():
                 gradients = [*torch.autograd.grad(outputs, [*sources.values()], upstreams, materialize_grads=True)]
-    return _Trace(map_leaves(Tensor, Tensor.detach, output), dict(zip(sources, gradients, strict=True)))
+    dense = {name: gradient.to_dense() for name, gradient in zip(sources, gradients, strict=True)}
+    return _Trace(map_leaves(Tensor, Tensor.detach, output), dense)
 
 
 def _gradient_difference(expected: _Trace, found: _Trace, tolerance: Tolerance, dtype: torch.dtype) -> str | None:
     rtol, atol = tolerance.for_dtype(dtype)
-    norms = (float(gradient.to_dense().double().nan_to_num(0, 0, 0).norm()) for gradient in expected.gradients.values())
+    norms = filter(math.isfinite, map(norm, expected.gradients.values()))
     floored = Tolerance(rtol, max(atol, NOISE_FLOOR * rtol * max(norms, default=0)))
     for name, gradient in expected.gradients.items():
         if difference := find_difference(f"the gradient of {name}", gradient, found.gradients[name], floored):

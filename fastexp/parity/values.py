@@ -1,5 +1,6 @@
 """Finding the first difference between two nested values."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,6 +37,10 @@ def find_difference(
     return None
 
 
+def norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+
+
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value.detach().to_dense()
@@ -51,6 +56,8 @@ def _compare_tensors(path: str, reference: Tensor, candidate: Tensor, rtol: floa
     if reference.is_complex() and candidate.is_complex():
         reference, candidate = torch.view_as_real(reference), torch.view_as_real(candidate)
     inexact = reference.is_floating_point() and candidate.is_floating_point()
+    if inexact and rtol and norm(candidate - reference) <= rtol * norm(reference) + atol < math.inf:
+        return None  # Nearly always. What follows takes many passes, and is right for NaN and infinity too.
     # A float that stands for an integer is widened too, or ids that passed through float32 would compare equal.
     wide = torch.float64 if reference.is_floating_point() or candidate.is_floating_point() else torch.int64
     a, b = reference.to(wide), candidate.to(wide)

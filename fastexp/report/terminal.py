@@ -30,7 +30,7 @@ def show(report: Report) -> None:
     _print_lines(console, _remarks(report, names))
 
     if report.pairs:
-        rows = ([names[p.baseline], names[p.candidate], _verdict(p), _speedup(p), _memory(p)] for p in report.pairs)
+        rows = [(names[p.baseline], names[p.candidate], _verdict(p), _speedup(p), _memory(p)) for p in report.pairs]
         console.print()
         console.print(_table(["baseline", "candidate", "verdict", "speed-up (95% interval)", "peak memory"], rows, 4))
         said = ((pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags])
@@ -52,7 +52,7 @@ def _costs(runs: Sequence[Run], names: dict[Run, str]) -> Table:
     timed = [run for run in runs if len(run.phase_times)]
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in timed)]
     rows = []
-    for run in (run for run in runs if run.result["steps"]):
+    for run in (run for run in runs if run.result["steps"] and run.result["peak_rss_mb"]):  # Not the killed.
         means = 1e3 * run.phase_times.mean(0) if run in timed else None
         times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
         prepare = run.result["prepare"]

@@ -94,10 +94,8 @@ def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run]) 
 def describe_checks(checks: dict[str, Any]) -> str:
     spans = " and ".join(f"{first}-{last}" if first < last else f"{first}" for first, last in checks["steps"])
     sparse = f", one in every {checks['every']}" if checks["every"] > 1 else ""
-    pairs = " and ".join(
-        f"the {part} ({pair['checks']} checks, {pair['ties']} ties)" for part, pair in checks["pairs"].items()
-    )
-    return f"both sides of {pairs} agree at steps {spans}{sparse}"
+    pairs = "; ".join(f"{part}: {pair['checks']} checks, {pair['ties']} ties" for part, pair in checks["pairs"].items())
+    return f"both sides agree at steps {spans}{sparse} ({pairs})"
 
 
 def _repeats(checked: Run, candidate: Run, step: int) -> bool:

@@ -45,5 +45,6 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def suggest(typed: object, known: Iterable[str]) -> str:
     """A sentence to append to a message if `typed` looks like a misspelling, otherwise nothing."""
-    close = difflib.get_close_matches(str(typed).lower(), list(known), n=1)
+    word, names = str(typed).lower(), list(known)
+    close = difflib.get_close_matches(word, names, n=1) or [name for name in names if len(word) > 2 and word in name]
     return f" Did you mean {close[0]}?" if close else ""

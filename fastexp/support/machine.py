@@ -66,7 +66,7 @@ def describe_machine() -> str:
 
 
 def default_cache_dir() -> Path:
-    return platformdirs.user_cache_path("fastexp", appauthor=False)
+    return Path(os.environ.get("FASTEXP_CACHE_DIR") or platformdirs.user_cache_path("fastexp", appauthor=False))
 
 
 def check_device(name: str, device: str) -> None:

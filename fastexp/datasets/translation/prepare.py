@@ -110,7 +110,7 @@ def _write_split(store: StoreWriter, split: str, pairs: Selection, vocabulary: V
 
     problems = {
         "empty": "pair(s) with an empty side skipped",
-        "long": f"pair(s) too long for dataset.max_length={max_length} {'translated in parts' if scored else 'skipped'}",
+        "long": f"pair(s) over dataset.max_length={max_length} {'translated in parts' if scored else 'skipped'}",
         "unknown": "token(s) unknown to the vocabulary",
     }
     summary = ", ".join(f"{counts[problem]:,} {text}" for problem, text in problems.items() if counts[problem])

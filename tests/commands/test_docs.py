@@ -1,0 +1,39 @@
+"""The examples in the docs run, and the docs name every key."""
+
+import re
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from fastexp.config.schema import Config
+from fastexp.support.nodes import COMPONENTS, flatten
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_own_loss_example(cli, monkeypatch):
+    (code,), (config,), (command,) = (blocks("docs/own-parts.md", language) for language in ("python", "yaml", "sh"))
+    Path("my_loss.py").write_text(code)
+    Path("my_conf/loss").mkdir(parents=True)
+    Path("my_conf/loss/mine.yaml").write_text(config)
+    monkeypatch.syspath_prepend(cli.folder)
+    sweep = cli.nat(*shlex.split(command.partition("fastexp.train")[2])).succeeded()
+    assert sweep.pair["verdict"] in ("identical", "equivalent")
+
+
+def test_the_axe_example():
+    names = {}
+    exec(*blocks("docs/translation.md", "python"), names)
+    assert names["logits"].grad[1, :3].any()
+    assert not names["logits"].grad[1, 3:].any()
+
+
+@pytest.mark.parametrize("key", [key for key in flatten(asdict(Config())) if key not in COMPONENTS])
+def test_every_key_is_documented(key):
+    assert f"`{key}`" in (ROOT / "docs/configuration.md").read_text(encoding="utf-8")

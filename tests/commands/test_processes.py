@@ -1,0 +1,90 @@
+"""The commands as users run them, with a process for each job."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fastexp.run_folder import RunFolder
+from fastexp.support import memory
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
+    data = [f"dataset.path={shared / 'data/translation/multi30k'}", "dataset.limit=500", "dataset.vocab_size=500"]
+    settings = ["trainer.max_steps=8", "model.dropout=0.1", f"cache_dir={cli.folder / 'cache'}"]
+    sweep = cli.nat("-m", "impl=reference,optimized", *data, *settings, fresh=True).succeeded()
+    first, second = sweep.result("0"), sweep.result("1")
+    assert (sweep.pair["verdict"], sweep.pair["flags"]) == ("equivalent", [])
+    assert first["prepare"] == second["prepare"] | {"cached": False}
+    assert second["prepare"]["cached"]
+    assert first["prepare"]["peak_rss_mb"] < first["peak_rss_mb"] / 2  # Its process never loaded torch.
+
+    again = cli.train("--config-dir", sweep.folder / "1", "--config-name", "run", "trainer.workers=2", fresh=True)
+    assert again.succeeded().result()["weights_sha256"] == second["weights_sha256"]
+    flipped = cli.train("--config-dir", sweep.folder / "1", "--config-name", "run", "impl=reference")
+    assert flipped.succeeded().result()["weights_sha256"] == first["weights_sha256"]
+
+
+def test_each_job_has_its_own_peak_memory(cli):
+    sweep = cli.nat("-m", "model.ffn_width=20000,16", "trainer.max_steps=1", fresh=True).succeeded()
+    assert sweep.result("0")["peak_rss_mb"] > sweep.result("1")["peak_rss_mb"] + 100
+
+
+def test_peak_memory_without_proc(monkeypatch):
+    with_proc = memory.own_peak_rss_mb()
+    monkeypatch.setattr(memory, "PROC_STATUS", Path("/absent"))
+    assert with_proc * 0.9 <= memory.own_peak_rss_mb() < with_proc + 2000
+
+
+def test_a_bad_file_is_reported_once_from_the_preparing_process(cli):
+    (cli.folder / "train.de").write_text("a\nb\n")
+    (cli.folder / "train.en").write_text("a\n")
+    run = cli.nat(f"dataset.path={cli.folder}", fresh=True).refused("train.de has 2 lines", "train.en has 1")
+    assert run.err.count("Error") == 1
+    assert "train.de has 2 lines" in run.result()["error"]
+
+
+@posix_only
+def test_a_sweep_outlives_a_killed_job(cli):
+    sweep = cli.toy("-m", "loss.impl=optimized,reference", "loss.fault=kill", "loss.at=3", fresh=True).refused(
+        "SIGKILL"
+    )
+    assert [sweep.result(job)["status"] for job in "01"] == ["killed", "finished"]
+    assert len(sweep.steps("0")) == sweep.result("0")["steps"] == 2
+    assert sweep.pair["verdict"] == "incomparable"
+
+
+@posix_only
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", "interrupted"), ("SIGKILL", "killed")])
+def test_a_job_ends_with_its_command(cli, name, status):
+    overrides = ["dataset=toy", "loss.fault=hang", "hydra.run.dir=run"]
+    line = [sys.executable, "-m", "fastexp.train", "--config-dir", Path(__file__).parents[1] / "conf", *overrides]
+    command = subprocess.Popen(
+        line, stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    wait_until(lambda: Path("hanging").exists() and Path("hanging").read_text())
+    worker = psutil.Process(int(Path("hanging").read_text()))
+    command.send_signal(getattr(signal, name))
+    assert b"Traceback" not in command.communicate(timeout=60)[1]
+    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert command.returncode != 0
+    assert RunFolder(Path("run")).read_result()["status"] == status
+
+
+def test_library_parts_load_neither_hydra_nor_zarr():
+    program = "import sys, fastexp.losses, fastexp.samplers; print({'hydra', 'zarr', 'omegaconf'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -1,0 +1,130 @@
+import shlex
+
+import pytest
+
+BOTH = ("-m", "impl=reference,optimized")
+LOSS = ("-m", "loss.impl=reference,optimized")
+# A gap far below the tolerance, and a rate at which the toy model is chaotic.
+DRIFTING = (
+    "loss.gap=2e-6",
+    "optimizer.lr=1.5",
+    "trainer.clip_norm=2",
+    "trainer.max_steps=150",
+    "trainer.validate_every=150",
+)
+
+
+def test_the_built_in_pairs_are_equivalent(cli):
+    sweep = cli.nat(*BOTH, "trainer.max_steps=8").succeeded()
+    pair = sweep.pair
+    assert (pair["baseline"], pair["candidate"], pair["verdict"]) == ("0", "1", "equivalent")
+    assert 0 < pair["speedup"]["low"] <= pair["speedup"]["median"] <= pair["speedup"]["high"]
+    assert all(word in sweep.out for word in ["equivalent", "95% interval", "backward", "peak MB", "val/bleu"])
+
+
+def test_the_two_samplers_are_identical(cli):
+    assert cli.nat("-m", "sampler.impl=optimized,reference").succeeded().pair["verdict"] == "identical"
+
+
+def test_a_users_right_rewrite_passes(cli):
+    sweep = cli.nat("-m", "loss=plain", "loss.impl=reference,optimized,checked").succeeded()
+    assert [(pair["baseline"], pair["verdict"]) for pair in sweep.pairs] == [("0", "equivalent")] * 2
+
+
+@pytest.mark.parametrize(
+    ("planted", "component", "step"),
+    [
+        (["loss=leading_blanks", "loss.delta=0.5"], "loss", 1),
+        (["loss=large_gradient"], "loss", 1),
+        (["sampler=faulty"], "sampler", 3),
+    ],
+)
+def test_planted_bugs_are_different(cli, planted, component, step):
+    sweep = cli.nat(*BOTH, *planted)
+    pair = sweep.pair
+    assert (sweep.code, pair["verdict"], pair["component"], pair["step"]) == (1, "different", component, step)
+    assert f"step {step}" in pair["reason"]
+    assert component in pair["reason"]
+    assert pair["speedup"] is None
+
+
+def test_a_mismatch_in_a_checked_job_is_different(cli):
+    pair = cli.toy("-m", "loss.impl=reference,checked", "loss.fault=scale", "loss.at=5").pair
+    assert (pair["verdict"], pair["step"]) == ("different", 5)
+
+
+def test_drift_is_settled_by_a_checked_job_that_is_no_entry(cli):
+    sweep = cli.toy(*LOSS, *DRIFTING).succeeded()
+    assert sweep.pair["verdict"] == "equivalent"
+    assert all(words in sweep.pair["reason"] for words in ["drift from step", "steps 1-150"])
+    assert sweep.result("1/settle")["weights_sha256"] == sweep.result("1")["weights_sha256"]
+
+
+def test_unsettled_drift_prints_the_command_that_settles_it(cli):
+    folder = cli.folder / "a, b=é"
+    sweep = cli.toy(*LOSS, *DRIFTING, "compare.settle=false", f"hydra.sweep.dir='{folder}'")
+    sweep.folder = folder
+    assert (sweep.code, sweep.pair["verdict"]) == (1, "unsettled")
+    command = sweep.out.partition("python -m fastexp.train ")[2].splitlines()[0]
+    cli.run("train", *shlex.split(command)).succeeded()
+    cli.run("compare", folder).succeeded()
+    assert sweep.pair["verdict"] == "equivalent"
+
+
+def test_a_short_settling_job_also_checks_the_trained_weights(cli):
+    def settle(*faults):
+        common = ["trainer.max_steps=400", "trainer.validate_every=400", "optimizer.lr=0.002", "compare.budget_s=0"]
+        # The tolerance lets the gap through, while the curves part at once.
+        return cli.toy(*LOSS, *common, "loss.gap=5e-4", "check.rtol=1e-3", *faults)
+
+    assert "steps 1-101 and 401-500" in settle().succeeded().pair["reason"]
+    pair = settle("loss.fault=once_trained", "loss.at=3").pair
+    assert pair["verdict"] == "different"
+    assert pair["step"] > 400
+
+
+def test_a_failed_job_makes_its_pair_incomparable_and_the_rest_go_on(cli):
+    sweep = cli.toy("-m", "loss.fault=raise,null", "loss.impl=reference,optimized")
+    assert sweep.code == 1
+    assert [pair["verdict"] for pair in sweep.pairs] == ["incomparable", "identical"]
+    assert "KeyError" in sweep.pairs[0]["reason"]
+
+
+def test_a_sweep_of_other_keys_ends_with_metrics_and_no_verdict(cli):
+    sweep = cli.nat("-m", "loss=axe,cross_entropy").succeeded()
+    assert sweep.pairs == []
+    assert all(word in sweep.out for word in ["loss=axe", "loss=cross_entropy", "val/bleu"])
+
+
+def test_seeds_give_the_interval(cli):
+    pairs = cli.toy(*LOSS, "seed=0,1,2").succeeded().pairs
+    assert [(pair["baseline"], pair["candidate"]) for pair in pairs] == [("0", "3"), ("1", "4"), ("2", "5")]
+    assert {(pair["speedup"]["over"], pair["speedup"]["n"]) for pair in pairs} == {("seeds", 3)}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [("seed=1", "seed"), ("dataset.name=other", "data"), ("optimizer.lr=0.01", "lr")]
+)
+def test_compare_says_what_else_differs(cli, change, named):
+    a, b = cli.toy("impl=reference"), cli.toy(change)
+    compared = cli.run("compare", a.folder, b.folder, "--output", cli.folder / "out")
+    compared.folder = cli.folder / "out"
+    assert (compared.code, compared.pair["verdict"], compared.pair["baseline"]) == (1, "incomparable", "../run0")
+    assert named in compared.pair["reason"]
+
+
+def test_compare_needs_no_torch_and_follows_a_moved_sweep(cli):
+    moved = cli.toy(*LOSS, *DRIFTING).folder.rename(cli.folder / "moved")
+    compared = cli.run("compare", moved, fresh=True, env={"PYTHONPROFILEIMPORTTIME": "1"}).succeeded()
+    assert "equivalent" in compared.out
+    assert "| torch" not in compared.err
+
+
+def test_compare_refuses_what_is_no_whole_run(cli):
+    cli.run("compare", "absent").refused("absent is not a folder")
+    cli.run("compare", cli.folder).refused("holds no training run")
+    run = cli.toy()
+    (run.folder / "steps.jsonl").write_text("")
+    cli.run("compare", run.folder).refused("has 0 of the run's 6 steps")
+    (run.folder / "result.json").write_text('{"format": 99}')
+    cli.run("compare", run.folder).refused("format 99", "Upgrade")

@@ -1,0 +1,2 @@
+_target_: planted.LargeGradient
+impl: ${impl}

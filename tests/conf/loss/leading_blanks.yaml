@@ -1,0 +1,3 @@
+_target_: planted.LeadingBlanksPayDelta
+impl: ${impl}
+delta: 2.0

@@ -1,0 +1,5 @@
+_target_: toy.Loss
+impl: ${impl}
+fault: null
+at: 1
+gap: 0.0

@@ -1,0 +1,3 @@
+_target_: toy.Model
+impl: ${impl}
+fault: null

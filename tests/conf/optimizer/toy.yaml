@@ -1,0 +1,4 @@
+_target_: toy.Optimizer
+impl: ${impl}
+lr: 0.05
+fault: false

@@ -1,0 +1,3 @@
+_target_: planted.FaultySampler
+impl: ${impl}
+fault: swap

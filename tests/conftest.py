@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+
+import pytest
+import torch
+
+TESTS = Path(__file__).parent
+SMALL_NAT = [
+    "model.width=16",
+    "model.ffn_width=16",
+    "model.n_heads=2",
+    "model.encoder_layers=1",
+    "model.decoder_layers=1",
+    "dataset.vocab_size=120",
+    "dataset.limit=100",
+    "schedule.warmup_steps=2",
+]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    """Tests run side by side, where threads would only fight, and must not touch the user's cache."""
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("FASTEXP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("FASTEXP_SHARED", TESTS.parents[1] / "shared")).resolve()
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"No real data in {folder} (FASTEXP_SHARED)")
+    return folder
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+    folder: Path | None = None
+
+    def result(self, job=""):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not strict JSON")
+
+        return json.loads((self.folder / job / "result.json").read_text(), parse_constant=refuse)
+
+    def steps(self, job=""):
+        return [json.loads(line) for line in (self.folder / job / "steps.jsonl").read_text().splitlines()]
+
+    @property
+    def pairs(self):
+        return json.loads((self.folder / "comparison.json").read_text())["pairs"]
+
+    @property
+    def pair(self):
+        (pair,) = self.pairs
+        return pair
+
+    def succeeded(self):
+        assert self.code == 0, self.out + self.err
+        return self
+
+    def refused(self, *words):
+        assert self.code not in (0, None), self.out + self.err
+        assert "Traceback" not in self.err
+        assert all(word in self.err for word in words), self.err
+        return self
+
+
+class Commands:
+    """Runs fastexp's commands in a folder that holds a user's own modules and configs.
+
+    They run in this process, which is quick, unless `fresh` asks for real processes.
+    """
+
+    def __init__(self, folder, capsys, monkeypatch):
+        self.folder, self._capsys, self._monkeypatch = folder, capsys, monkeypatch
+        self._numbers = count()
+        for name in ("planted.py", "toy.py"):
+            shutil.copy(TESTS / name, folder)
+        monkeypatch.chdir(folder)
+
+    def run(self, command, *arguments, fresh=False, env=None):
+        arguments = list(map(str, arguments))
+        if fresh:
+            line = [sys.executable, "-m", f"fastexp.{command}", *arguments]
+            done = subprocess.run(line, capture_output=True, text=True, env=os.environ | (env or {}), timeout=300)
+            return Outcome(done.returncode, done.stdout, done.stderr)
+        self._monkeypatch.setattr(sys, "argv", [command, *arguments])
+        self._capsys.readouterr()
+        try:
+            code = import_module(f"fastexp.{command}").main() or 0
+        except SystemExit as stop:
+            code = stop.code
+        return Outcome(code, *self._capsys.readouterr())
+
+    def train(self, *arguments, command="train", fresh=False, env=None):
+        folder = self.folder / f"run{next(self._numbers)}"
+        where = f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}"
+        own = [] if "--config-dir" in arguments else ["--config-dir", TESTS / "conf"]
+        outcome = self.run(command, *own, where, f"trainer.isolate={fresh}", *arguments, fresh=fresh, env=env)
+        outcome.folder = folder
+        return outcome
+
+    def nat(self, *arguments, **options):
+        """A tiny translation model on the demo data, for 4 steps unless told otherwise."""
+        named = {str(argument).partition("=")[0] for argument in arguments}
+        small = [override for override in [*SMALL_NAT, "trainer.max_steps=4"] if override.split("=")[0] not in named]
+        return self.train(*small, *arguments, **options)
+
+    def toy(self, *arguments, **options):
+        return self.train("dataset=toy", *arguments, **options)
+
+
+@pytest.fixture
+def cli(tmp_path, capsys, monkeypatch):
+    return Commands(tmp_path, capsys, monkeypatch)

@@ -1,0 +1,81 @@
+import pytest
+
+import fastexp
+
+
+def test_checking_every_part_leaves_training_bit_identical(cli):
+    plain, checked = cli.toy().succeeded(), cli.toy("impl=checked").succeeded()
+    assert checked.result()["weights_sha256"] == plain.result()["weights_sha256"]
+    assert [step["loss"] for step in checked.steps()] == [step["loss"] for step in plain.steps()]
+    checks = checked.result()["checks"]
+    counts = {part: pair["checks"] for part, pair in checks["pairs"].items()}
+    assert (counts, checks["steps"]) == (dict.fromkeys(["dataset", "loss", "model", "optimizer"], 6), [[1, 6]])
+
+
+def test_translation_checked_equals_optimized_over_epochs_with_workers(cli):
+    common = ["trainer.max_steps=7", "model.dropout=0.1"]
+    checked = cli.nat(*common, "impl=checked", "trainer.workers=2").succeeded()
+    assert checked.steps()[-1]["epoch"] > 1
+    assert checked.result()["weights_sha256"] == cli.nat(*common).result()["weights_sha256"]
+
+
+def test_check_every(cli):
+    run = cli.nat("impl=checked", "check.every=3", "trainer.max_steps=8").succeeded()
+    assert [step["step"] for step in run.steps() if "check" in step["time_s"]] == [1, 4, 7]
+    assert "steps 1-7, one in every 3" in run.out
+
+
+@pytest.mark.parametrize(
+    ("faults", "component", "step", "words"),
+    [
+        (["loss.fault=scale", "loss.at=4"], "loss", 4, "output is"),
+        (["loss.fault=nan_loss", "loss.at=2"], "loss", 2, "output is nan"),
+        (["model.fault=frozen"], "model", 1, "the gradient of readout["),
+        (["model.fault=start"], "model", 1, "the initial state_dict['readout']"),
+        (["optimizer.fault=true"], "optimizer", 1, "the update of parameter"),
+        (["dataset.fault=true", "sampler=sequential", "sampler.batch_size=4"], "dataset", 4, "batch['targets'][1] is"),
+    ],
+)
+def test_a_mismatch_names_component_step_and_element(cli, faults, component, step, words):
+    run = cli.toy("impl=checked", *faults).refused(f"the {component} differ at step {step}", words)
+    result = run.result()
+    assert (result["status"], result["steps"]) == ("failed", step - 1)
+    assert (result["checks"]["mismatch"]["component"], result["checks"]["mismatch"]["step"]) == (component, step)
+
+
+@pytest.mark.parametrize(
+    "faults", [["loss.fault=scale"], ["model.fault=frozen"], ["optimizer.fault=true"], ["dataset.fault=true"]]
+)
+def test_the_saved_inputs_replay_the_mismatch(cli, faults):
+    run = cli.toy("impl=checked", *faults).refused("fastexp.replay")
+    assert fastexp.replay(run.folder / "mismatch.pt") == run.result()["checks"]["mismatch"]["difference"]
+
+
+def test_replay_passes_once_the_code_is_fixed(cli, monkeypatch):
+    run = cli.nat("sampler=faulty", "impl=checked").refused("sampler differ at step 3", "indices[0]")
+    assert "indices[0]" in fastexp.replay(run.folder / "mismatch.pt")
+    monkeypatch.delattr("planted.FaultySampler.__iter__")
+    assert fastexp.replay(run.folder / "mismatch.pt") is None
+
+
+def test_a_sampler_that_ends_its_epoch_early(cli):
+    cli.nat("sampler=faulty", "sampler.fault=drop_last", "impl=checked", "trainer.max_steps=20").refused("epoch ends")
+
+
+def test_the_tolerance_can_be_overridden(cli):
+    cli.toy("loss.impl=checked", "loss.fault=scale", "check.rtol=0.02").succeeded()
+    cli.toy("loss.impl=checked", "loss.gap=1e-5").succeeded()
+    cli.toy("loss.impl=checked", "loss.gap=1e-5", "check.rtol=0", "check.atol=0").refused("loss differ at step 1")
+
+
+def test_a_few_ties_are_counted_and_many_are_a_mismatch(cli, monkeypatch):
+    def with_ties(steps):
+        calls = iter(range(1, 101))
+        tie, agreement = fastexp.parity.calls.Outcome("the gradient differs", True), fastexp.parity.calls.Outcome()
+        monkeypatch.setattr(
+            "fastexp.engine.comparisons.compare_calls", lambda *_: tie if next(calls) in steps else agreement
+        )
+        return cli.toy("loss.impl=checked", "trainer.max_steps=100", "trainer.validate_every=100")
+
+    assert with_ties({1, 2, 30, 40, 50}).succeeded().result()["checks"]["pairs"]["loss"]["ties"] == 5
+    with_ties({1, 2, 30, 40, 50, 60}).refused("step 60", "too often for ties")

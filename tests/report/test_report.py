@@ -1,0 +1,120 @@
+"""Reports of run folders that are written by hand, so that times and curves are known."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+
+from fastexp.config.schema import Config
+from fastexp.report.report import compare_folders
+from fastexp.report.terminal import show
+from fastexp.run_folder import RunFolder
+
+
+@pytest.fixture
+def make_run(tmp_path):
+    def make(name, impl, times=(1.0,) * 20, *, sampler=None, losses=None, seed=0, threads=1, **result):
+        folder = RunFolder(tmp_path / name)
+        config = asdict(Config(seed=seed, dataset={}, task={}, model={}, optimizer={}))
+        config |= {"loss": {"impl": impl}, "sampler": {"impl": sampler or "optimized"}}
+        config["trainer"]["threads"] = threads
+        folder.write_config(config)
+        losses = losses or [1.0] * len(times)
+        steps = [
+            {"loss": loss, "grad_norm": 1.0, "batch": str(k), "time_s": {"forward": seconds}}
+            for k, (loss, seconds) in enumerate(zip(losses, times, strict=True))
+        ]
+        folder.steps_file.write_text("".join(json.dumps(step) + "\n" for step in steps))
+        facts = {"command": "train", "overrides": [], "hardware": {}, "device": "cpu", "steps": len(steps)}
+        costs = {"peak_rss_mb": 1, "prepare": {"time_s": 1, "peak_rss_mb": 1}}
+        folder.start_result(**{**facts, **costs, "status": "finished", "weights_sha256": name, **result})
+
+    return make
+
+
+def pairs(folder):
+    return {(p.baseline.folder.path.name, p.candidate.folder.path.name): p for p in compare_folders([folder]).pairs}
+
+
+def checks(mismatch=None):
+    return {"pairs": {"loss": {"checks": 20, "ties": 0}}, "every": 1, "steps": [[1, 20]], "mismatch": mismatch}
+
+
+def test_the_speed_up_leaves_out_the_warm_up(make_run, tmp_path):
+    make_run("a", "reference", [3.0] * 20)
+    make_run("b", "optimized", [100.0] + [1.0] * 19)
+    speedup = pairs(tmp_path)["a", "b"].speedup
+    assert (speedup.low, speedup.median, speedup.high) == pytest.approx((3, 3, 3))
+
+
+def test_the_interval_over_seeds_is_students(make_run, tmp_path):
+    for seed, seconds in enumerate([1.0, 2.0, 4.0]):
+        make_run(f"a{seed}", "reference", [seconds] * 20, seed=seed)
+        make_run(f"b{seed}", "optimized", seed=seed)
+    speedup = pairs(tmp_path)["a1", "b1"].speedup
+    margin = 2 ** (4.3027 / 3**0.5)
+    assert (speedup.low, speedup.median, speedup.high) == pytest.approx((2 / margin, 2, 2 * margin), rel=1e-3)
+
+
+def test_too_few_steps_give_no_speed_up(make_run, tmp_path):
+    make_run("a", "reference", [1.0, 1.0])
+    make_run("b", "optimized", [1.0, 1.0])
+    assert pairs(tmp_path)["a", "b"].speedup is None
+
+
+def test_the_baseline_has_the_most_reference_parts(make_run, tmp_path):
+    make_run("a", "optimized", sampler="reference")
+    make_run("b", "reference", sampler="reference")
+    make_run("c", "optimized")
+    assert list(pairs(tmp_path)) == [("b", "a"), ("b", "c")]
+
+
+def test_like_threads_are_paired_and_unlike_ones_flagged(make_run, tmp_path):
+    for name, impl, threads in [
+        ("a", "reference", 1),
+        ("b", "reference", 2),
+        ("c", "optimized", 2),
+        ("d", "optimized", 4),
+    ]:
+        make_run(name, impl, threads=threads)
+    flags = {names: pair.flags for names, pair in pairs(tmp_path).items()}
+    assert flags == {("b", "c"): [], ("a", "d"): ["The runs differ in trainer.threads."]}
+
+
+def test_overlapping_jobs_are_flagged(make_run, tmp_path):
+    make_run("a", "reference", started=0, ended=10)
+    make_run("b", "optimized", started=9, ended=12)
+    assert "overlapped" in pairs(tmp_path)["a", "b"].flags[0]
+
+
+def test_a_shorter_run_has_other_batches(make_run, tmp_path):
+    make_run("a", "reference")
+    make_run("b", "optimized", [1.0] * 19)
+    verdict = pairs(tmp_path)["a", "b"].verdict
+    assert (verdict.name, verdict.step) == ("different", 20)
+
+
+def test_a_checked_run_of_other_code_settles_nothing(make_run, tmp_path):
+    drifting = [1.0] * 10 + [2.0] * 10
+    make_run("a", "reference")
+    make_run("b", "optimized", losses=drifting)
+    make_run("c", "checked", checks=checks())
+    assert pairs(tmp_path)["a", "b"].verdict.name == "unsettled"
+    make_run("d", "checked", losses=drifting, checks=checks())
+    assert pairs(tmp_path)["a", "b"].verdict.name == "equivalent"
+
+
+def test_a_mismatch_outweighs_curves_that_agree(make_run, tmp_path):
+    make_run("a", "reference")
+    make_run("b", "optimized")
+    make_run("c", "checked", status="failed", checks=checks({"component": "loss", "step": 3, "difference": "x"}))
+    assert pairs(tmp_path)["a", "b"].verdict.name == "different"
+
+
+def test_users_text_is_not_markup(make_run, tmp_path, capsys):
+    make_run("a", "reference", overrides=["x=[bold]:smile:"])
+    make_run("b", "optimized", status="failed", error="[/red] broke")
+    show(compare_folders([tmp_path]))
+    out = capsys.readouterr().out
+    assert "x=[bold]:smile:" in out
+    assert "[/red] broke" in out
