@@ -26,7 +26,7 @@ task:
   bleu_tokenizer: 13a
 
 trainer:
-  default_epochs: 12
+  default_epochs: 10
   clip_norm: 1.0
 
 schedule:

@@ -3,8 +3,9 @@
 import random
 from pathlib import Path
 
-SIZES = {"train": 2000, "valid": 200, "test": 200}
-WORDS_PER_CLASS = 40
+SIZES = {"train": 600, "valid": 100, "test": 100}
+WORDS_PER_CLASS = 30
+CLAUSES = 3
 
 
 def write_demo(folder: Path, source: str, target: str) -> None:
@@ -27,11 +28,12 @@ def write_demo(folder: Path, source: str, target: str) -> None:
         article = ["lo"] * (generator.random() < 0.2)
         return [*(a for a, _ in described), noun[0]], [*article, noun[1], *(b for _, b in described)]
 
-    def sentence() -> tuple[str, str]:
+    def clause() -> tuple[str, str]:
         subject, verb, thing = phrase(), verbs[pick(verbs)], phrase()
         return " ".join([*subject[0], *thing[0], verb[0]]), " ".join([*subject[1], verb[1], *thing[1]])
 
     for split, size in SIZES.items():
-        pairs = [sentence() for _ in range(size)]
+        pairs = [[clause() for _ in range(CLAUSES)] for _ in range(size)]
         for side, language in enumerate((source, target)):
-            (folder / f"{split}.{language}").write_bytes("".join(f"{pair[side]}.\n" for pair in pairs).encode())
+            lines = (", ".join(part[side] for part in pair) + ".\n" for pair in pairs)
+            (folder / f"{split}.{language}").write_bytes("".join(lines).encode())
