@@ -28,6 +28,8 @@ class Prepared:
     """A digest of the prepared data. Runs are compared only if theirs are equal."""
     splits: dict[str, int]
     """The number of items in "train", "val" and, where there is one, "test"."""
+    inputs: str | None = None
+    """A digest of the raw files and the settings. Two sides that make other data of equal inputs are different."""
     store: str | None = None
     time_s: float = 0.0
     """What it cost to build the store, whenever that was."""
@@ -35,7 +37,9 @@ class Prepared:
     cached: bool = True
     synthetic: bool = False
     notes: list[str] = field(default_factory=list)
-    """Whatever the user must be told, such as what was skipped or held out."""
+    """Whatever the user must be warned of, such as what was skipped or held out."""
+    facts: list[str] = field(default_factory=list)
+    """Whatever else is worth a line in the log."""
 
 
 class Split(Protocol):
@@ -48,6 +52,8 @@ class Split(Protocol):
 
 
 class Dataset(Protocol):
+    """It may also have `export(folder)`, for `prepare export=DIR`."""
+
     split_facts: Collection[str]
     """The attributes of the training split that a sampler may ask for: `lengths`, `labels`, `block_size`."""
 
@@ -95,7 +101,10 @@ class Monitor(NamedTuple):
 
 
 class Task(Protocol):
-    """An `nn.Module` that holds its `model` and `loss` under those names. For prediction it gets no loss."""
+    """An `nn.Module` that holds its `model` and `loss` under those names. For prediction it gets no loss.
+
+    It may set `sparse_gradients`, so that optimizers which cannot take those are refused at the start.
+    """
 
     heads: Sequence[str]
     """The model outputs that it can train and decode. A loss that declares no `head` gets the first."""

@@ -1,4 +1,3 @@
-_target_: torch.optim.SGD
+_target_: fastexp.optimizers.SGD
+impl: ${impl}
 lr: 0.1
-momentum: 0.0
-weight_decay: 0.0

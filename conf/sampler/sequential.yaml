@@ -1,2 +1,2 @@
 _target_: fastexp.samplers.SequentialSampler
-batch_size: 48
+batch_size: 128

@@ -12,6 +12,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, usable_cores
 
 FOLLOWS_IMPL = "${impl}"
+PATH_KEYS = ("cache_dir", "export", "dataset.path", "dataset.store", "check.settles")
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:
@@ -24,12 +25,13 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
     check_something_is_checked(tree)
     tree["cache_dir"] = tree["cache_dir"] or default_cache_dir()
     tree["trainer"]["threads"] = tree["trainer"]["threads"] or usable_cores()
-    paths = {"cache_dir": tree, "path": tree["dataset"], "store": tree["dataset"], "settles": tree["check"]}
-    for key, node in paths.items():
-        if node.get(key) == "":  # Most likely an unset shell variable, which must not mean the current folder.
-            raise InputError(f"{'check' if key == 'settles' else 'dataset'}.{key} is empty. Give a path, or null.")
-        if isinstance(node.get(key), str | int | Path):
-            node[key] = str(Path(str(node[key])).expanduser().resolve())
+    for key in PATH_KEYS:
+        section, _, name = key.rpartition(".")
+        node = tree[section] if section else tree
+        if node.get(name) == "":  # Most likely an unset shell variable, which must not mean the current folder.
+            raise InputError(f"{key} is empty. Give a path, or null.")
+        if isinstance(node.get(name), str | int | Path):
+            node[name] = str(_absolute(Path(str(node[name])).expanduser()))
     frozen: dict[str, Any] = _keep_links(tree, OmegaConf.to_container(composed))
     return frozen
 
@@ -46,6 +48,11 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
         }
     except OmegaConfBaseException as error:
         raise InputError(describe_omegaconf_error(error)) from error
+
+
+def _absolute(path: Path) -> Path:
+    """A link to a file keeps its own name, which says what its exports and its siblings are called."""
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
 def _keep_links(resolved: Any, written: Any) -> Any:

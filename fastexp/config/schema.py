@@ -86,6 +86,7 @@ class Config:
     seed: int = 0
     impl: str = "optimized"
     cache_dir: str | None = None
+    export: str | None = None
     # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
     dataset: Any = MISSING
     task: Any = MISSING

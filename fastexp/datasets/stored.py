@@ -3,14 +3,14 @@
 import inspect
 import time
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from fastexp.protocols import Prepared
-from fastexp.storage import Store, StoreWriter, create_once
+from fastexp.storage import Digests, Store, StoreWriter, create_once
 from fastexp.support.errors import ArgumentError, InputError, check_range
-from fastexp.support.files import check_format, digest_file, digest_json
+from fastexp.support.files import check_format, digest_json
 from fastexp.support.machine import default_cache_dir
 from fastexp.support.memory import own_peak_rss_mb
 from fastexp.support.terminal import log
@@ -23,7 +23,7 @@ class RawFiles(NamedTuple):
 
 
 class StoredDataset(ABC):
-    """`settings` are the subclass's arguments that shape the store."""
+    """`settings` are the subclass's arguments that shape the store. Each `builder` gets a store of its own."""
 
     kind: ClassVar[str]
     format: ClassVar[int]
@@ -37,6 +37,7 @@ class StoredDataset(ABC):
         limit: int | None,
         cache_dir: str | Path | None,
         settings: dict[str, Any],
+        builder: str | None = None,
     ) -> None:
         check_range("limit", limit, at_least=1)
         if path is not None and store is not None:
@@ -45,7 +46,9 @@ class StoredDataset(ABC):
         self.limit = limit
         self._given_store = None if store is None else Path(store).expanduser()
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
+        self._digests = Digests(self._cache_dir / "digests")
         self._settings = settings
+        self._builder = builder
         self._built = False
 
     @abstractmethod
@@ -54,72 +57,88 @@ class StoredDataset(ABC):
     @abstractmethod
     def _find_files(self, path: Path) -> RawFiles: ...
 
+    def _read_ahead(self) -> float:
+        """Work that precedes the store, perhaps before the files' digests are known. Returns its seconds."""
+        return 0.0
+
     @abstractmethod
     def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
         """Write the arrays and the info, and return the size of each split."""
 
     def is_prepared(self) -> bool:
-        return self._given_store is not None or self._cached_store.exists()
+        if self._given_store is not None:
+            return True
+        return all(map(self._digests.if_known, self._raw_files.by_role.values())) and self._cached_store.exists()
 
     def prepare(self) -> Prepared:
         manifest = self.store.manifest
         splits = {split: min(size, self.limit or size) for split, size in manifest["splits"].items()}
-        cut = splits != manifest["splits"]  # Only a given store can be larger than the limit.
+
+        def with_cut(digest: str) -> str:  # Only a given store can be larger than the limit.
+            return digest if splits == manifest["splits"] else digest_json([digest, splits])
+
         return Prepared(
-            fingerprint=digest_json([manifest["fingerprint"], splits]) if cut else manifest["fingerprint"],
+            fingerprint=with_cut(manifest["fingerprint"]),
             splits=splits,
+            inputs=with_cut(manifest["inputs"]),
             store=str(self.store.path),
             time_s=manifest["time_s"],
             peak_rss_mb=manifest["peak_rss_mb"],
             cached=not self._built,
             synthetic=manifest["synthetic"],
             notes=[*([] if self._given_store else self._raw_files.notes), *manifest["notes"]],
+            facts=manifest["facts"],
         )
 
     @cached_property
     def store(self) -> Store:
         if self._given_store is not None:
             return self._open_given(self._given_store)
-        self._built = create_once(self._cached_store, self._build)
+        if not self.is_prepared():
+            log.info(f"Preparing {self.path or 'synthetic demo data'}")
+            earlier_s = self._read_ahead()
+            self._built = create_once(self._cached_store, partial(self._build, earlier_s))
         return Store(self._cached_store)
 
     @cached_property
-    def _raw_files(self) -> RawFiles:
+    def _raw_path(self) -> Path:
         if self.path is None:
             demo = self._cache_dir / "demo" / f"{self.kind}-{digest_json([self.format, self._settings])[:16]}"
             create_once(demo, self._write_demo)
-            return self._find_files(demo)
+            return demo
         if not self.path.exists():
             raise InputError(f"dataset.path does not exist: {self.path}")
-        return self._find_files(self.path)
+        return self.path
 
     @cached_property
+    def _raw_files(self) -> RawFiles:
+        return self._find_files(self._raw_path)
+
+    @cached_property
+    def _inputs(self) -> str:
+        digests = {role: self._digests.of(path) for role, path in self._raw_files.by_role.items()}
+        return digest_json([self.format, digests, self._settings, self.limit, self.path is None])
+
+    @property
     def _cached_store(self) -> Path:
-        self._stamps_when_digested = self._stamps()
-        digests = {role: digest_file(path) for role, path in self._raw_files.by_role.items()}
-        key = digest_json([self.format, digests, self._settings, self.limit, self.path is None])
-        return self._cache_dir / "stores" / f"{self.kind}-{key}.zarr"
+        return self._cache_dir / "stores" / f"{'-'.join(filter(None, [self.kind, self._builder, self._inputs]))}.zarr"
 
-    def _stamps(self) -> dict[Path, tuple[int, int]]:
-        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in self._raw_files.by_role.values()}
-
-    def _build(self, folder: Path) -> None:
-        log.info(f"Preparing {self.path or 'synthetic demo data'}")
-        writer = StoreWriter(folder)
-        start = time.perf_counter()
-        splits = self._fill(writer, self._raw_files.by_role)
-        for path, stamp in self._stamps().items():
-            if stamp != self._stamps_when_digested[path]:
-                raise InputError(f"{path} changed while it was being read. Run again once it is complete.")
-        writer.close(
-            kind=self.kind,
-            kind_format=self.format,
-            settings=self._settings,
-            splits=splits,
-            synthetic=self.path is None,
-            time_s=time.perf_counter() - start,
-            peak_rss_mb=own_peak_rss_mb(),
-        )
+    def _build(self, earlier_s: float, folder: Path) -> None:
+        with StoreWriter(folder) as writer:
+            start = time.perf_counter()
+            splits = self._fill(writer, self._raw_files.by_role)
+            writer.flush()
+            self._digests.check_unchanged()
+            writer.describe(
+                kind=self.kind,
+                kind_format=self.format,
+                inputs=self._inputs,
+                settings=self._settings,
+                splits=splits,
+                synthetic=self.path is None,
+                time_s=earlier_s + time.perf_counter() - start,
+                peak_rss_mb=own_peak_rss_mb(),
+            )
 
     def _open_given(self, path: Path) -> Store:
         """The store's own settings stand in for those left at their defaults. Any other must agree with it."""

@@ -62,13 +62,14 @@ class SamplerComparison:
 class DatasetComparison:
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         self.reference, candidate = datasets = [component.build(side) for side in SIDES]
-        for dataset in datasets:
-            dataset.prepare()
+        fingerprints = {dataset.prepare().fingerprint for dataset in datasets}
         self._splits = [dataset.open("train") for dataset in datasets]
         self._seed = seed
         self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
         facts = [{"items": len(split), **dataset.info} for dataset, split in zip(datasets, self._splits, strict=True)]
         self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
+        if self._tolerance == EXACT and len(fingerprints) > 1:
+            self._info_difference = self._info_difference or "their stores do not hold equal arrays"
 
     def __call__(self, *, draw: tuple[Any, ...]) -> Outcome:
         if self._info_difference:

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from fastexp.support.sparse import merged
+
 
 def clip_gradients(parameters: Iterable[nn.Parameter], max_norm: float | None) -> float:
     """Scale the gradients down to `max_norm`, if that is set, and return their norm from before."""
     values: list[Tensor] = []
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()  # Repeated rows add up before they are squared.
+            parameter.grad = merged(parameter.grad)  # Repeated rows add up before they are squared.
             values.append(parameter.grad.values())
         elif parameter.grad is not None:
             values.append(parameter.grad)

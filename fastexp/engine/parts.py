@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
@@ -52,14 +52,19 @@ def check_parts(config: Config) -> str:
     offered = getattr(components["dataset"].target, "split_facts", SPLIT_FACTS)
     _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
     _check_fit(components["sampler"], lambda sampler: set(sampler.missing) & set(SPLIT_FACTS) <= set(offered))
-    return str(getattr(components["loss"].target, "head", heads[0]))
+    head = str(getattr(components["loss"].target, "head", heads[0]))
+    _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
+    if getattr(components["task"].target, "sparse_gradients", False):
+        _check_fit(components["optimizer"], _takes_sparse_gradients)
+    return head
 
 
 def build_parts(config: Config, dataset_component: Component, dataset: Dataset, head: str, device: Device) -> Parts:
     train = dataset.open("train")
     facts = {**dataset.info, "head": head, "seed": config.seed}
     offered = getattr(dataset, "split_facts", SPLIT_FACTS)
-    split_facts = {name: getattr(train, name) for name in offered if hasattr(train, name)}
+    asked = Component("sampler", config.sampler).parameters  # Labels may be too many to read unless they are needed.
+    split_facts = {name: getattr(train, name) for name in offered if name in asked and hasattr(train, name)}
     components = {
         "dataset": dataset_component,
         "sampler": Component("sampler", config.sampler).given({**facts, **split_facts, "n_items": len(train)}),
@@ -95,6 +100,12 @@ def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
             f"The {chosen.key} {chosen.node['_target_']} does not fit this dataset. "
             f"These do: {', '.join(f'{chosen.key}={name}' for name in options) or 'no built-in one'}."
         )
+
+
+def _takes_sparse_gradients(optimizer: Component) -> bool:
+    """Only of torch's own is it known which do not."""
+    is_torchs = optimizer.target.__module__.startswith("torch.optim.")
+    return not is_torchs or optimizer.target in (optim.SGD, optim.Adagrad)
 
 
 def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:

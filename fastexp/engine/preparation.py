@@ -1,12 +1,17 @@
 """Preparing the data in a process of its own, so that its time and memory are measured apart from training."""
 
+from pathlib import Path
+
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
-from fastexp.engine.processes import run_stage
-from fastexp.protocols import Dataset, Prepared
+from fastexp.engine.processes import Stage, run_stage
+from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
+from fastexp.support.errors import InputError
 from fastexp.support.nodes import find_pairs
 from fastexp.support.terminal import log
+
+DATA_KEYS = ("fingerprint", "inputs", "store", "splits", "synthetic", "notes", "facts")
 
 
 class AlreadyReported(Exception):
@@ -14,32 +19,64 @@ class AlreadyReported(Exception):
 
 
 def dataset_component(config: Config) -> Component:
-    component = Component("dataset", config.dataset).given({"cache_dir": config.cache_dir})
+    component = Component("dataset", config.dataset).given(
+        {"cache_dir": config.cache_dir, "threads": config.trainer.threads}
+    )
     component.check(list(find_pairs(vars(config))))
     return component
 
 
 def prepare(folder: RunFolder, config: Config) -> None:
-    _record(dataset_component(config).build().prepare(), folder)
-
-
-def find_or_prepare(dataset: Dataset, folder: RunFolder, config: Config) -> Prepared:
-    if config.trainer.isolate and not dataset.is_prepared():
-        if not run_stage("prepare", folder):
-            raise AlreadyReported
-        return dataset.prepare()
+    """The whole of `python -m fastexp.prepare`."""
+    component = dataset_component(config)
+    dataset = component.build()
+    if config.export and not hasattr(dataset, "export"):
+        raise InputError(f"export cannot be set: {config.dataset['_target_']} has nothing to export.")
     prepared = dataset.prepare()
     _record(prepared, folder)
+    if component.is_checked:
+        _prepare_apart("reference-store", component.build("reference"), folder, config)
+        if component.build("reference").prepare().fingerprint != prepared.fingerprint:
+            raise InputError("The two sides of the dataset differ: their stores do not hold equal arrays.")
+        log.info("The two sides' stores hold equal arrays.")
+    if config.export:
+        dataset.export(Path(config.export))
+
+
+def build_store(folder: RunFolder, config: Config, side: Side) -> None:
+    prepared = dataset_component(config).build(side).prepare()
+    if side == "optimized":
+        _record(prepared, folder)
+
+
+def find_or_prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config) -> Prepared:
+    was_recorded = _prepare_apart("store", dataset, folder, config)
+    prepared = dataset.prepare()
+    if not was_recorded:
+        _record(prepared, folder)
+    if component.is_checked:  # A store remembers its cost, so this one must not be built beside torch either.
+        _prepare_apart("reference-store", component.build("reference"), folder, config)
     return prepared
+
+
+def _prepare_apart(stage: Stage, dataset: Dataset, folder: RunFolder, config: Config) -> bool:
+    """Whether a process was started for it."""
+    if not config.trainer.isolate or dataset.is_prepared():
+        return False
+    if not run_stage(stage, folder):
+        raise AlreadyReported
+    return True
 
 
 def _record(prepared: Prepared, folder: RunFolder) -> None:
     folder.update_result(
         prepare={key: getattr(prepared, key) for key in ("time_s", "peak_rss_mb", "cached")},
-        data={key: getattr(prepared, key) for key in ("fingerprint", "store", "splits", "synthetic", "notes")},
+        data={key: getattr(prepared, key) for key in DATA_KEYS},
     )
     sizes = ", ".join(f"{size:,} {split}" for split, size in prepared.splits.items())
     origin = "already prepared" if prepared.cached else f"prepared in {prepared.time_s:.1f} s"
     log.info(f"{'Synthetic demo data' if prepared.synthetic else 'Data'}: {sizes}; {origin}")
+    for fact in prepared.facts:
+        log.info(fact)
     for note in prepared.notes:
         log.warning(note)

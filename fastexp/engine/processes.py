@@ -14,7 +14,8 @@ import psutil
 from fastexp.run_folder import RunFolder
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
-Stage = Literal["prepare", "train"]
+Stage = Literal["train", "prepare", "store", "reference-store"]
+"""The two commands, and building a store for either."""
 PARENT_POLL_S = 0.5
 GRACE_S = 10
 

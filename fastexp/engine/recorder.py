@@ -68,6 +68,7 @@ class Recorder:
     def summary(self) -> dict[str, Any]:
         task = self._parts.task
         parts = {"dataset": self._parts.dataset, "sampler": self._parts.sampler, "model": task.model, "loss": task.loss}
+        parts["optimizer"] = self._parts.optimizers[0]
         return {
             "steps": self._steps,
             "metrics": self._metrics,

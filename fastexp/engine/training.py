@@ -24,11 +24,13 @@ TRAINED_STEPS = 100
 
 
 def train(folder: RunFolder, config: Config) -> None:
+    if config.export:
+        raise InputError("export is for `python -m fastexp.prepare`.")
     head = check_parts(config)
     device = Device.set_up(config.trainer)
     component = dataset_component(config)
     dataset = component.build()
-    prepared = find_or_prepare(dataset, folder, config)
+    prepared = find_or_prepare(component, dataset, folder, config)
 
     watch, started = Stopwatch(device.synchronize), time.time()
     with watch.phase("setup"):

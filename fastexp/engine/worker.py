@@ -8,7 +8,7 @@ from typing import cast
 
 import fastexp
 from fastexp.config.checks import parse_config
-from fastexp.engine.preparation import AlreadyReported, prepare
+from fastexp.engine.preparation import AlreadyReported, build_store, prepare
 from fastexp.engine.processes import Stage, exit_with_parent
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
@@ -22,6 +22,8 @@ def work(stage: Stage, folder: RunFolder) -> bool:
             config = parse_config(folder.read_config())
             if stage == "prepare":
                 prepare(folder, config)
+            elif stage != "train":
+                build_store(folder, config, "optimized" if stage == "store" else "reference")
             else:
                 from fastexp.engine.training import train  # Preparing is measured without torch.
 

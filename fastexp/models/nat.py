@@ -21,6 +21,8 @@ class NATransformer(nn.Module):
         max_length: The longest source, and the longest length that can be predicted.
     """
 
+    heads = ("tokens_and_blanks", "tokens")
+
     def __init__(
         self,
         vocab_size: int,

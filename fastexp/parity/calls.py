@@ -36,18 +36,19 @@ def compare_calls(
 ) -> Outcome:
     """Both sides run on the candidate's weights. The candidate, the inputs and the generators are left untouched."""
     weights = {**dict(candidate.named_parameters()), **dict(candidate.named_buffers())}
-    shared = {name for name, _ in (*reference.named_parameters(), *reference.named_buffers())} & weights.keys()
+    # A candidate that lays its weights out in another way says how they map to the reference's.
+    as_reference = getattr(candidate, "as_reference", dict)
+    known = {name for name, _ in (*reference.named_parameters(), *reference.named_buffers())}
+    if unmatched := dict(reference.named_parameters()).keys() - as_reference(weights).keys():
+        return Outcome(f"the parameter {min(unmatched)} exists only in the reference form")
     reference.train(candidate.training)
     fresh_reference = copy.copy(reference)  # Shallow copies keep a module's own attributes, such as counters, apart.
 
     def trace_both(reference: nn.Module, precise: bool) -> tuple[_Trace, _Trace]:
-        call = (weights, args, kwargs)
-        own_weights, own_args, own_kwargs = _in_float64(call) if precise else call
-        reference_weights = {name: own_weights[name] for name in own_weights if name in shared}
-        return (
-            _trace(reference, reference_weights, own_args, own_kwargs),
-            _trace(copy.copy(candidate), own_weights, own_args, own_kwargs),
-        )
+        own_weights, *call = _in_float64((weights, args, kwargs)) if precise else (weights, args, kwargs)
+        shared = {name: weight for name, weight in as_reference(own_weights).items() if name in known}
+        expected, found = _trace(reference, shared, *call), _trace(copy.copy(candidate), own_weights, *call)
+        return expected, found._replace(gradients=as_reference(found.gradients))
 
     expected, found = trace_both(reference, precise=False)
     autocast = [torch.empty(0, dtype=torch.get_autocast_dtype(device)) for device in _autocast_devices()]
@@ -95,7 +96,7 @@ def _gradient_difference(expected: _Trace, found: _Trace, tolerance: Tolerance, 
     norms = filter(math.isfinite, map(norm, expected.gradients.values()))
     floored = Tolerance(rtol, max(atol, NOISE_FLOOR * rtol * max(norms, default=0)))
     for name, gradient in expected.gradients.items():
-        if difference := find_difference(f"the gradient of {name}", gradient, found.gradients[name], floored):
+        if difference := find_difference(f"the gradient of {name}", gradient, found.gradients.get(name), floored):
             return difference
     return None
 

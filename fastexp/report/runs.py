@@ -109,5 +109,6 @@ def differences(a: Run, b: Run) -> list[str]:
 
 def same_data(a: Run, b: Run) -> bool:
     if a.fingerprint and b.fingerprint:
-        return a.fingerprint == b.fingerprint
+        inputs = a.result["data"]["inputs"]
+        return a.fingerprint == b.fingerprint or (inputs is not None and inputs == b.result["data"]["inputs"])
     return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))

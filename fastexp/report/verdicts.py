@@ -50,6 +50,12 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
             error = run.result["error"] or "It is still at work, or died with its command."
             return Verdict("incomparable", f"The {role}'s status is {run.result['status']}: {error}")
 
+    if baseline.fingerprint != candidate.fingerprint:
+        if "dataset" not in groups:
+            return Verdict("incomparable", "The same files were prepared into other data, perhaps by other versions.")
+        if "dataset" in parts:  # A pair inside the dataset, such as its features, may agree only within a tolerance.
+            return Verdict("different", "From the same files, the dataset's sides built other arrays.", "dataset", 1)
+
     batches = zip_longest(*([step["batch"] for step in run.steps] for run in (baseline, candidate)))
     if step := next((step for step, (a, b) in enumerate(batches, 1) if a != b), None):
         unrepeatable = "" if "sampler" in groups else ", though both runs have the same one"

@@ -1,5 +1,8 @@
 """The seed and the epoch, from which every sampler's order follows."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
 import numpy as np
 
 from fastexp.support.errors import check_range
@@ -17,3 +20,23 @@ class EpochSampler:
 
     def _generator(self) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.epoch,)))
+
+
+class ShufflingSampler(EpochSampler, ABC):
+    """Every item once an epoch, in batches of one size but for one."""
+
+    def __init__(self, n_items: int, batch_size: int, *, seed: int = 0) -> None:
+        super().__init__(seed)
+        check_range("n_items", n_items, at_least=0)
+        check_range("batch_size", batch_size, at_least=1)
+        self.n_items = n_items
+        self.batch_size = batch_size
+
+    def __len__(self) -> int:
+        return -(-self.n_items // self.batch_size)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self._batches(self._generator())
+
+    @abstractmethod
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]: ...

@@ -1,9 +1,12 @@
 """Writing a store in a stream, without knowing its size."""
 
 import math
+import os
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -13,18 +16,42 @@ from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chun
 from fastexp.support.files import digest_json
 
 CHUNK_BYTES = 1 << 22
+CHUNKS_IN_FLIGHT = 4
+
+
+class _Disk:
+    """Writes chunks in the background, so that waiting for the disk overlaps with making the next ones."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(CHUNKS_IN_FLIGHT)
+        self._pending: deque[Future[str]] = deque()
+
+    def write(self, path: Path, chunk: NDArray[Any]) -> Future[str]:
+        """The chunk must not change afterwards. The result is its digest."""
+        if len(self._pending) == CHUNKS_IN_FLIGHT:
+            self._pending.popleft().result()
+        self._pending.append(self.pool.submit(self._write, path, chunk))
+        return self._pending[-1]
+
+    @staticmethod
+    def _write(path: Path, chunk: NDArray[Any]) -> str:
+        with path.open("wb") as file:
+            file.write(chunk.data)
+            file.flush()
+            os.fsync(file.fileno())
+        return xxhash.xxh3_128_hexdigest(chunk.data)
 
 
 class RowWriter:
     """An array that grows by rows. It holds one chunk in memory."""
 
-    def __init__(self, folder: Path, dtype: DTypeLike, row_shape: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, dtype: DTypeLike, row_shape: tuple[int, ...], disk: _Disk) -> None:
         folder.mkdir(parents=True)
-        self._folder = folder
+        self._folder, self._disk = folder, disk
         stored = np.dtype(dtype).newbyteorder("<")
         self._chunk = np.empty((max(CHUNK_BYTES // (stored.itemsize * math.prod(row_shape)), 1), *row_shape), stored)
         self._n_rows = 0
-        self._digests: list[str] = []
+        self._digests: list[Future[str]] = []
 
     def __len__(self) -> int:
         return self._n_rows
@@ -37,7 +64,7 @@ class RowWriter:
             np.copyto(self._chunk[start : start + len(taken)], taken, casting="safe")
             self._n_rows += len(taken)
             if start + len(taken) == len(self._chunk):
-                self._write(self._chunk)
+                self._write_chunk()
 
     def close(self) -> ArrayLayout:
         left = self._n_rows % len(self._chunk)
@@ -45,40 +72,54 @@ class RowWriter:
             self._chunk = self._chunk[: max(left, 1)]
         if left:
             self._chunk[left:] = 0  # Zarr's chunks are always whole.
-            self._write(self._chunk)
+            self._write_chunk()
         shape = (self._n_rows, *self._chunk.shape[1:])
-        return ArrayLayout(shape, self._chunk.dtype.str, len(self._chunk), tuple(self._digests))
+        return ArrayLayout(shape, self._chunk.dtype.str, len(self._chunk), tuple(d.result() for d in self._digests))
 
-    def _write(self, chunk: NDArray[Any]) -> None:
-        chunk_path(self._folder, len(self._digests), chunk.ndim).write_bytes(chunk.data)
-        self._digests.append(xxhash.xxh3_128_hexdigest(chunk.data))
+    def _write_chunk(self) -> None:
+        path = chunk_path(self._folder, len(self._digests), self._chunk.ndim)
+        self._digests.append(self._disk.write(path, self._chunk))
+        self._chunk = np.empty_like(self._chunk)
 
 
 class StoreWriter:
-    """Fills an empty folder. Give it to `create_once`, which makes the result atomic."""
+    """Fills an empty folder: add arrays, `flush`, then `describe`. `create_once` makes the result atomic."""
 
     def __init__(self, folder: Path) -> None:
         import zarr  # Only writing needs it, and it takes a third of a second.
 
         self.info: dict[str, Any] = {}
-        """Facts of the data, as JSON. They are part of the fingerprint."""
+        """What models and tasks need to know of the data, as JSON. It is part of the fingerprint."""
         self.notes: list[str] = []
-        """What every run on this store must tell the user."""
-        self._folder = folder
+        """What every run on this store must warn the user of."""
+        self.facts: list[str] = []
+        """What every run reports that is no cause for concern."""
+        self.origin: dict[str, Any] = {}
+        """Where the rows came from, as JSON. It is no part of the fingerprint."""
+        self.folder = folder
+        """Scratch files may lie here for a while. A kill then leaves none outside the unfinished store."""
         self._root = zarr.create_group(folder, zarr_format=3)
+        self._disk = _Disk()
         self._arrays: dict[str, RowWriter] = {}
+        self._layouts: dict[str, ArrayLayout] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._disk.pool.shutdown(cancel_futures=True)
 
     def array(self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> RowWriter:
-        self._arrays[name] = RowWriter(self._folder / name, dtype, row_shape)
+        self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape, self._disk)
         return self._arrays[name]
 
     def put(self, name: str, values: NDArray[Any]) -> None:
         self.array(name, values.dtype, values.shape[1:]).append(values)
 
-    def close(self, **entries: Any) -> None:
-        """Write Zarr's metadata, and the manifest with `entries` added."""
-        layouts = {name: writer.close() for name, writer in self._arrays.items()}
-        for name, layout in layouts.items():
+    def flush(self) -> None:
+        """Finish the arrays, and write Zarr's metadata for them."""
+        for name, writer in self._arrays.items():
+            layout = self._layouts[name] = writer.close()
             self._root.create_array(
                 name,
                 shape=layout.shape,
@@ -87,11 +128,14 @@ class StoreWriter:
                 compressors=None,
                 chunk_key_encoding={"name": "default", "separator": "."},
             )
-        content = {"arrays": {name: asdict(layout) for name, layout in layouts.items()}, "info": self.info}
+
+    def describe(self, **entries: Any) -> None:
+        """Write the manifest, with `entries` added."""
+        content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": self.info}
+        about = {"notes": self.notes, "facts": self.facts, "origin": self.origin, **entries}
         self._root.attrs[MANIFEST_ATTRIBUTE] = {
             "format": FORMAT,
             "fingerprint": digest_json(content),
-            "notes": self.notes,
-            **entries,
+            **about,
             **content,
         }

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -48,3 +48,8 @@ def suggest(typed: object, known: Iterable[str]) -> str:
     word, names = str(typed).lower(), list(known)
     close = difflib.get_close_matches(word, names, n=1) or [name for name in names if len(word) > 2 and word in name]
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def listing(names: Sequence[str], at_most: int = 8) -> str:
+    more = f" and {len(names) - at_most:,} more" if len(names) > at_most else ""
+    return ", ".join(names[:at_most]) + more

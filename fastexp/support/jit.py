@@ -1,17 +1,49 @@
-"""How every numba kernel is compiled."""
+"""How every numba kernel is compiled, and the one instruction that numba lacks."""
 
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+CACHE_LINE_BYTES = 64
+# NumPy's rules for dividing by zero need no branch, so that loops with a division can be vectorised.
+OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
     """Compile on first use. Kernels are serial, because numba's own threads kill forked loader workers."""
     try:
-        return cast(Callable[P, R], numba.njit(function, nogil=True, cache=True))
+        return cast(Callable[P, R], numba.njit(function, cache=True, **OPTIONS))
     except RuntimeError:  # No folder for the cache is writable.
-        return cast(Callable[P, R], numba.njit(function, nogil=True))
+        return cast(Callable[P, R], numba.njit(function, **OPTIONS))
+
+
+def _define_prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_every_level, as_data = word(0), word(3), word(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), for_reading, into_every_level, as_data])
+        return context.get_dummy_value()
+
+    return numba.void(numba.intp), generate
+
+
+_prefetch = intrinsic(_define_prefetch)
+
+
+@kernel
+def prefetch_row(table: NDArray[Any], row: int) -> None:
+    """A hint to start loading a row into the cache. It cannot fault, and changes nothing."""
+    start = np.intp(table.ctypes.data) + row * table.strides[0]
+    for offset in range(0, table.strides[0], CACHE_LINE_BYTES):
+        _prefetch(start + offset)

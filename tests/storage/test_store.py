@@ -26,7 +26,8 @@ def fill(folder, pieces=7):
         rows.append(piece)
     store.put("zeros", np.zeros(100, np.float32))
     store.put("nothing", np.zeros((0, 2), np.uint8))
-    store.close()
+    store.flush()
+    store.describe()
 
 
 @pytest.fixture

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from fastexp.datasets.stored import RawFiles
 from fastexp.datasets.translation.text import read_lines
-from fastexp.support.errors import InputError
+from fastexp.support.errors import InputError, listing
 
 SPLIT_NAMES = {"train": ("train",), "val": ("valid", "val", "dev", "validation"), "test": ("test",)}
-SHOWN_FILES = 8
 
 
 def find_corpus(folder: Path, source: str, target: str) -> RawFiles:
@@ -48,8 +47,7 @@ def find_corpus(folder: Path, source: str, target: str) -> RawFiles:
 
 
 def _listing(files: list[Path]) -> str:
-    more = f" and {len(files) - SHOWN_FILES} more" if len(files) > SHOWN_FILES else ""
-    return ", ".join(path.name for path in files[:SHOWN_FILES]) + more or "no files"
+    return listing([path.name for path in files]) or "no files"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""Synthetic click logs with the shape of Kaggle's: its column sizes, Zipf-distributed ids, and its missing rates."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+CARDINALITIES = np.array(
+    [
+        *(1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8351593, 3194),
+        *(27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572),
+    ]
+)
+MISSING_IDS = np.zeros(26)
+MISSING_IDS[[2, 3, 11, 15, 20, 23]], MISSING_IDS[5], MISSING_IDS[[18, 19, 24, 25]], MISSING_IDS[21] = 0.03, 0.13, 0.48, 0.82
+BLOCK_ROWS = 50_000
+
+
+def zipf_ranks(generator: np.random.Generator, n_rows: int, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """(n_rows, columns) ranks from 1, with exponent 1.1."""
+    uniform = generator.random((n_rows, len(sizes)))
+    ranks: NDArray[np.int64] = ((1 + uniform * ((sizes + 1.0) ** -0.1 - 1)) ** -10).astype(np.int64)
+    return ranks.clip(1, sizes)
+
+
+def write_days(folder: Path, real_rows: Path, n_days: int, n_rows: int, max_ids: int = 2**32) -> list[Path]:
+    """Dense values are drawn from the same column of `real_rows`, a raw Kaggle file. Days that exist are kept."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    real = np.array([line.split("\t")[1:14] for line in real_rows.read_text().splitlines()[:1999]])
+    dense = [pa.array([int(x) if x else None for x in column]) for column in real.T]
+    options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"day_{day}" for day in range(n_days)]
+    for day, path in enumerate(paths):
+        if path.exists():
+            continue
+        generator = np.random.default_rng(day)
+        with (partial := folder / ".partial").open("wb") as file:
+            for start in range(0, n_rows, BLOCK_ROWS):
+                n = min(BLOCK_ROWS, n_rows - start)
+                columns = [pa.array((generator.random(n) < 0.25).astype(np.int8))]
+                columns += [column.take(generator.integers(len(real), size=n)) for column in dense]
+                ranks = zipf_ranks(generator, n, np.minimum(CARDINALITIES, max_ids))
+                for ids, missing in zip(_scramble(ranks + (np.arange(26) << 25)).T, MISSING_IDS, strict=True):
+                    digits = np.frombuffer(ids.astype(">u4").tobytes().hex().encode(), "S8")
+                    columns.append(pa.array(digits, pa.string(), mask=generator.random(n) < missing))
+                pyarrow.csv.write_csv(pa.table(columns, names=list(map(str, range(40)))), file, options)
+        partial.rename(path)
+    return paths
+
+
+def _scramble(values: NDArray[np.int64]) -> NDArray[np.uint32]:
+    """A bijection on 32 bits that leaves no pattern for a hash table to profit from."""
+    x = values.astype(np.uint32)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        x = (x ^ x >> 15) * np.uint32(multiplier)
+    return x ^ x >> 16

@@ -1,0 +1,133 @@
+"""A DLRM training step with Adagrad: the embeddings beside 26 tables and fbgemm, and the whole beside its MLPs."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from itertools import cycle
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.criteo_data import CARDINALITIES, zipf_ranks
+from benchmarks.harness import interleaved_times, median_ratio, spread_ms, target
+from fastexp.models import DLRM
+from fastexp.models.dlrm import fused
+from fastexp.optimizers import Adagrad
+from fastexp.protocols import Side
+from fastexp.support.machine import describe_machine
+
+BATCH_SIZE, LR = 2048, 0.01
+SIZES = np.minimum(CARDINALITIES, 400_000)
+MLPS = {16: ([512, 256, 64], [512, 256]), 64: ([512, 256], [512, 512, 256])}
+
+Step = Callable[[Tensor], object]
+
+
+def training(forward: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer) -> Step:
+    labels = (torch.rand(BATCH_SIZE) < 0.25).float()
+
+    def step(ids: Tensor) -> None:
+        F.binary_cross_entropy_with_logits(forward(ids), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def whole_step(dim: int, impl: Side) -> Step:
+    model = DLRM(SIZES.tolist(), embedding_dim=dim, bottom=MLPS[dim][0], top=MLPS[dim][1], impl=impl)
+    dense = torch.rand(BATCH_SIZE, 13)
+    return training(lambda ids: model(dense, ids), Adagrad(model.parameters(), LR, impl=impl))
+
+
+def mlps_alone(dim: int) -> Step:
+    model = DLRM([1] * len(SIZES), embedding_dim=dim, bottom=MLPS[dim][0], top=MLPS[dim][1])
+    dense, dots = torch.rand(BATCH_SIZE, 13), torch.rand(BATCH_SIZE, 351) / 100
+    return training(lambda _: model.top(torch.cat([model.bottom(dense), dots], 1))[:, 0], Adagrad(model.parameters(), LR))
+
+
+def separate_tables(dim: int, upstream: Tensor) -> Step:
+    tables = nn.ModuleList(nn.EmbeddingBag(size, dim, mode="sum", sparse=True) for size in SIZES)
+    optimizer, offsets = torch.optim.Adagrad(tables.parameters(), LR), torch.arange(BATCH_SIZE)
+
+    def step(ids: Tensor) -> None:
+        rows = [table(column, offsets) for table, column in zip(tables, ids.T.contiguous(), strict=True)]
+        torch.stack(rows, 1).backward(upstream)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def fbgemm_tables(dim: int, upstream: Tensor) -> Step:
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_table_batched_embeddings_ops_common import ComputeDevice, EmbeddingLocation
+    from fbgemm_gpu.split_table_batched_embeddings_ops_training import SplitTableBatchedEmbeddingBagsCodegen
+
+    specs = [(int(size), dim, EmbeddingLocation.HOST, ComputeDevice.CPU) for size in SIZES]
+    tables = SplitTableBatchedEmbeddingBagsCodegen(specs, optimizer=EmbOptimType.EXACT_ADAGRAD, learning_rate=LR)
+    offsets = torch.arange(len(SIZES) * BATCH_SIZE + 1)
+    return lambda ids: tables(ids.T.flatten(), offsets).backward(upstream.flatten(1))
+
+
+def joined_table(dim: int, upstream: Tensor) -> Step:
+    """The two halves of the optimized model's fused pass that touch the table, and its update."""
+    weight, embedded = nn.Parameter(torch.randn(SIZES.sum(), dim)), torch.zeros(BATCH_SIZE, dim)
+    starts, sizes = torch.tensor(SIZES.cumsum() - SIZES), torch.tensor(SIZES)
+    optimizer, gradients = Adagrad([weight], LR), F.pad(upstream, (0, 0, 1, 0))
+
+    def step(ids: Tensor) -> None:
+        rows = fused.join_ids(ids, starts, sizes)
+        fused.look_up(embedded, weight, rows)
+        weight.grad = fused.table_gradient(gradients, rows, weight.shape)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def run(dim: int, rounds: int) -> bool:
+    torch.manual_seed(0)
+    generator, upstream = np.random.default_rng(0), torch.randn(BATCH_SIZE, len(SIZES), dim)
+    batches = [torch.tensor(zipf_ranks(generator, BATCH_SIZE, SIZES) * 2654435761 % SIZES) for _ in range(rounds + 1)]
+    steps = {
+        "embeddings: 26 tables": separate_tables(dim, upstream),
+        "embeddings: fbgemm": fbgemm_tables(dim, upstream),
+        "embeddings: optimized": joined_table(dim, upstream),
+        "whole step: reference": whole_step(dim, "reference"),
+        "whole step: optimized": whole_step(dim, "optimized"),
+        "floor: the two MLPs": mlps_alone(dim),
+    }
+
+    def on_fresh_batches(step: Step) -> Callable[[], object]:
+        stream = cycle(batches)
+        return lambda: step(next(stream))
+
+    times = interleaved_times({name: on_fresh_batches(step) for name, step in steps.items()}, rounds)
+    print(f"\nD = {dim}, batch {BATCH_SIZE}, {torch.get_num_threads()} threads: median ms (quartiles)")
+    for name, values in times.items():
+        print(f"  {name:24} {spread_ms(values):>28}")
+    separate, fbgemm, joined, reference, optimized, _ = times.values()
+    return all(
+        [
+            target("embeddings against 26 tables", median_ratio(separate, joined), at_least=2.5),
+            target("embeddings against fbgemm", median_ratio(fbgemm, joined), at_least=1),
+            target("whole step against the reference", median_ratio(reference, optimized), at_least=1.35),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    rounds = parser.parse_args().rounds
+    print(describe_machine())
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    results = [run(dim, rounds) for dim in MLPS]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

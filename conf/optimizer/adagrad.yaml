@@ -1,0 +1,4 @@
+_target_: fastexp.optimizers.Adagrad
+impl: ${impl}
+lr: 0.02
+eps: 1.0e-8

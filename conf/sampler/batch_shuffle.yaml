@@ -1,0 +1,2 @@
+_target_: fastexp.samplers.BatchShuffleSampler
+batch_size: 128

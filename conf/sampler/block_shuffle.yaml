@@ -1,0 +1,3 @@
+_target_: fastexp.samplers.BlockShuffleSampler
+batch_size: 128
+window: 32

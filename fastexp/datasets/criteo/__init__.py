@@ -1,0 +1,1 @@
+"""Criteo click logs, for DLRM."""

@@ -1,0 +1,185 @@
+"""The Criteo dataset."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from fastexp.datasets.criteo import reference
+from fastexp.datasets.criteo.demo import write_demo
+from fastexp.datasets.criteo.export import export_store
+from fastexp.datasets.criteo.inputs.sources import Source, find_sources, unlabelled
+from fastexp.datasets.criteo.output import Output
+from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
+from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, check_split
+from fastexp.datasets.stored import RawFiles, StoredDataset
+from fastexp.protocols import Side
+from fastexp.storage import StoreWriter
+from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
+from fastexp.support.machine import usable_cores
+
+if TYPE_CHECKING:
+    from fastexp.datasets.criteo.split import CriteoSplit
+
+
+class CriteoDataset(StoredDataset):
+    """Click logs with contiguous ids. Each `impl` builds a store of its own, and their arrays are equal.
+
+    Args:
+        path: One file, or a folder with a file for each day. None makes demo data.
+        split: Fractions of the rows, or numbers of days, for training, validation and test. None trains on all days
+            but the last and halves that one, or cuts a lone file 8:1:1.
+        frequency_threshold: Ids that are rarer in the training rows share one index. One value, or one a column.
+        id_modulus: Raw ids are first reduced modulo this, which caps each table.
+        remap: False keeps the raw ids.
+        dense_transform: None is "log1p", or "torchrec" under that `compat`.
+        separate_missing: Whether a missing value is told from a zero.
+        shuffle: Whether the training rows are stored in a random order.
+        compat: "torchrec" gives the arrays of its preprocessing scripts.
+    """
+
+    kind = "criteo"
+    format = 1
+    split_facts = ("labels", "block_size")
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        *,
+        split: Sequence[float] | None = None,
+        frequency_threshold: int | Sequence[int] = 3,
+        id_modulus: int | None = None,
+        remap: bool = True,
+        dense_transform: DenseTransform | None = None,
+        separate_missing: bool = False,
+        shuffle: bool = False,
+        shuffle_seed: int = 0,
+        skip_bad_rows: bool = False,
+        compat: Literal["torchrec"] | None = None,
+        impl: Side = "optimized",
+        limit: int | None = None,
+        store: str | Path | None = None,
+        cache_dir: str | Path | None = None,
+        threads: int | None = None,
+    ) -> None:
+        check_choice("impl", impl, get_args(Side))
+        check_choice("compat", compat or "torchrec", ["torchrec"])
+        check_choice("dense_transform", dense_transform or "log1p", get_args(DenseTransform))
+        check_range("id_modulus", id_modulus, at_least=1, below=2**32)
+        check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
+        check_range("threads", threads, at_least=1)
+        if separate_missing and (compat or not remap):
+            raise ArgumentError("separate_missing needs remapped ids, and torchrec has no such thing to be like.")
+        self.impl = impl
+        self._thresholds = _thresholds(frequency_threshold)
+        self._leniency = Leniency(empty_label_is_zero=compat is not None, skip_bad_rows=skip_bad_rows)
+        self._threads = threads or usable_cores()
+        self.backend_used = "python" if impl == "reference" else "numba"
+        settings = {
+            "split": _checked_split(split),
+            "frequency_threshold": frequency_threshold if isinstance(frequency_threshold, int) else [*self._thresholds],
+            "id_modulus": id_modulus,
+            "remap": remap,
+            "dense_transform": dense_transform,
+            "separate_missing": separate_missing,
+            "shuffle": shuffle,
+            "shuffle_seed": shuffle_seed,
+            "skip_bad_rows": skip_bad_rows,
+            "compat": compat,
+        }
+        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl)
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        stored = self.store.manifest["info"]
+        facts = {"table_sizes": stored["table_sizes"], "encoding": stored["encoding"], "n_dense": N_DENSE}
+        return {**facts, "vocabulary": self.store["vocabulary/ids"].read()}
+
+    def open(self, split: str) -> CriteoSplit:
+        from fastexp.datasets.criteo.split import CriteoSplit  # It needs torch, and preparing does not.
+
+        if self.store["labels"].read(0, 1)[0] == NO_LABEL:
+            raise unlabelled(self.path or self.store.path)
+        if "val" not in self.store.manifest["splits"]:
+            raise InputError(f"{self.path or self.store.path} has too few rows to train and validate.")
+        return CriteoSplit(self.store, split, self.limit)
+
+    def export(self, folder: Path) -> None:
+        """Write torchrec's three npy files for each day, and the vocabulary as CSV."""
+        if (
+            self.path is not None
+            and folder.resolve() == (self.path if self.path.is_dir() else self.path.parent).resolve()
+        ):
+            raise InputError(f"export is {folder}, which holds the raw files. Choose another folder.")
+        stems = self.store.manifest["origin"]["stems"] if self._given_store else [day.stem for day in self._sources]
+        export_store(self.store, stems, folder)
+
+    def _write_demo(self, folder: Path) -> None:
+        write_demo(folder)
+
+    @cached_property
+    def _found(self) -> tuple[list[Source], list[str]]:
+        # torchrec converts Kaggle's unlabelled test.txt too, so that alone may be prepared for an export.
+        return find_sources(self._raw_path, allow_unlabelled=self._settings["compat"] is not None)
+
+    @property
+    def _sources(self) -> list[Source]:
+        return self._found[0]
+
+    def _find_files(self, path: Path) -> RawFiles:
+        days, notes = self._found
+        check_split(self._settings["split"], len(days))
+        return RawFiles(
+            {f"{k}/{part}": file for k, day in enumerate(days) for part, file in enumerate(day.paths)}, notes
+        )
+
+    def _read_ahead(self) -> float:
+        if self.impl == "reference":
+            reference.check_fits_in_memory(self._sources, self.limit)
+            return 0.0
+        from fastexp.datasets.criteo.optimized import pipeline, spool  # The reference is measured without numba.
+
+        pipeline.compile_kernels(with_shuffle=self._settings["shuffle"])
+        start, folder = time.perf_counter(), self._cache_dir / "parsed"
+        self._spools = spool.spool_all(self._sources, self._leniency, folder, self._digests, self._threads)
+        return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
+
+    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
+        given = self._settings
+        transform = None if self._sources[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
+        settings = Settings(
+            Encoding(transform, given["separate_missing"], given["id_modulus"], given["remap"]),
+            self._thresholds,
+            given["split"],
+            given["shuffle_seed"] if given["shuffle"] else None,
+            like_torchrec=given["compat"] is not None,
+            limit=self.limit,
+        )
+        output = Output(store, settings)
+        if self.impl == "reference":
+            return reference.prepare(output, self._sources, settings, self._leniency)
+        from fastexp.datasets.criteo.optimized import pipeline
+
+        return pipeline.prepare(output, self._sources, self._spools, settings, store.folder, self._threads)
+
+
+def _thresholds(given: int | Sequence[int]) -> tuple[int, ...]:
+    values = (given,) * N_IDS if isinstance(given, int) else tuple(given)
+    if len(values) != N_IDS or any(type(value) is not int or not 0 <= value < 2**32 for value in values):
+        raise ArgumentError(f"frequency_threshold must be a whole number from 0, or {N_IDS} of them; not {given}.")
+    return values
+
+
+def _checked_split(split: Sequence[float] | None) -> list[float] | None:
+    if split is None:
+        return None
+    is_valid = len(split) == 3 and all(isinstance(part, int | float) and part >= 0 for part in split) and split[0] > 0
+    if not is_valid or not (abs(sum(split) - 1) < 1e-6 or all(isinstance(part, int) for part in split)):
+        raise ArgumentError(
+            f"split must be three fractions that add up to 1, or three numbers of days, for training (above 0), "
+            f"validation and test; not {list(split)}."
+        )
+    return [float(part) for part in split] if abs(sum(split) - 1) < 1e-6 else list(split)

@@ -1,0 +1,38 @@
+"""Telling the fields' roles from their names."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastexp.datasets.criteo.rows import FIRST_DENSE, FIRST_ID, IGNORED, LABEL, N_DENSE, N_IDS
+from fastexp.support.errors import InputError
+
+LABEL_NAMES = ("label", "labels", "clicked", "click", "target", "y")
+NUMBERED = {
+    FIRST_DENSE: (re.compile(r"(?:i|int|dense)[ _]?(\d{1,2})"), N_DENSE, "dense"),
+    FIRST_ID: (re.compile(r"(?:c|cat|sparse)[ _]?(\d{1,2})"), N_IDS, "id"),
+}
+NAMES_THAT_MAKE_A_HEADER = 10
+STANDARD_NAMES = ("label", *(f"I{k + 1}" for k in range(N_DENSE)), *(f"C{k + 1}" for k in range(N_IDS)))
+
+
+def roles_of(names: Sequence[str], path: Path) -> tuple[int, ...] | None:
+    """The role of each column, in any order and letter case, numbered from 0 or 1. None if this is no header."""
+    lowered = [name.lower() for name in names]
+    numbers = {
+        first: {place: int(match[1]) for place, name in enumerate(lowered) if (match := pattern.fullmatch(name))}
+        for first, (pattern, _, _) in NUMBERED.items()
+    }
+    if sum(map(len, numbers.values())) < NAMES_THAT_MAKE_A_HEADER or any(name.isdecimal() for name in names):
+        return None
+    roles = [LABEL if name in LABEL_NAMES else IGNORED for name in lowered]
+    if roles.count(LABEL) > 1:
+        raise InputError(f"{path}: several columns could be the label. Keep one of {', '.join(LABEL_NAMES)}.")
+    for first, (_, count, kind) in NUMBERED.items():
+        base = 0 if 0 in numbers[first].values() else 1
+        if sorted(numbers[first].values()) != list(range(base, base + count)):
+            found = ", ".join(names[place] for place in numbers[first]) or "none"
+            raise InputError(f"{path}: the header must name {count} {kind} columns, each once, but has {found}.")
+        for place, number in numbers[first].items():
+            roles[place] = first + number - base
+    return tuple(roles)

@@ -1,0 +1,126 @@
+"""Finding the click logs in a folder, and telling each one's form by its content."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from fastexp.datasets.criteo.inputs.arrays import NPY_MAGIC, PARQUET_MAGIC, ArrayLayout, sniff_npy, sniff_parquet
+from fastexp.datasets.criteo.inputs.columns import LABEL_NAMES
+from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
+from fastexp.datasets.criteo.rows import IGNORED, LABEL
+from fastexp.support.errors import InputError, listing
+
+TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
+ENDINGS = re.compile(r"(\.(txt|tsv|csv|parquet|pq))?(\.gz)?$", re.IGNORECASE)
+EVALUATION_NAMES = {"val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
+
+
+@dataclass(frozen=True)
+class Source:
+    """One day: a file, or the labels, dense and sparse files of a triplet."""
+
+    stem: str
+    paths: tuple[Path, ...]
+    layout: TextLayout | ArrayLayout
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    @property
+    def labelled(self) -> bool:
+        return LABEL in self.layout.roles
+
+    @property
+    def transformed(self) -> bool:
+        return isinstance(self.layout, ArrayLayout) and self.layout.transformed
+
+    @property
+    def n_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+
+def open_source(path: Path) -> Source:
+    if not path.is_file():
+        raise InputError(f"{path} must be a file.")
+    if (source := _sniff(path)) is None:
+        raise InputError(
+            f"{path} is not a click log. It should hold rows of a label, 13 numbers and 26 hex ids: as text, "
+            "perhaps with a header or gzipped, as Parquet, or as torchrec's npy files."
+        )
+    return source
+
+
+def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[Source], list[str]]:
+    """The days in numeric order, and notes on what is left out. Only a lone file can be allowed to be unlabelled."""
+    if not path.is_dir():
+        source = open_source(path)
+        if not source.labelled and not allow_unlabelled:
+            raise unlabelled(path)
+        return [source], _remarks([source])
+
+    found = {file: _sniff(file) if file.is_file() else None for file in path.iterdir() if file.name[0] != "."}
+    sources = sorted({source for source in found.values() if source}, key=_order)
+    days = [source for source in sources if source.labelled]
+    left_out = {
+        "as unlabelled": [source.path.name for source in sources if not source.labelled],
+        "as no click logs": sorted(file.name for file, source in found.items() if source is None),
+    }
+    notes = [f"Left out, {reason}: {listing(names)}." for reason, names in left_out.items() if names]
+    if not days:
+        raise InputError(" ".join([f"{path} holds no labelled click log.", *notes]))
+    for a, b in pairwise(days):
+        if a.stem == b.stem:
+            raise InputError(f"{a.path} and {b.path} seem to be the same day. Keep one, or name one as dataset.path.")
+        if a.transformed != b.transformed:
+            raise InputError(f"Of {a.path} and {b.path}, only one has its dense values already transformed.")
+    return days, notes + _remarks(days)
+
+
+def unlabelled(path: object) -> InputError:
+    return InputError(
+        f"{path} is unlabelled, so it can be scored with fastexp.predict but not trained on. "
+        f"In a header, the label's name is one of {', '.join(LABEL_NAMES)}."
+    )
+
+
+def _order(source: Source) -> tuple[int, list[str | int]]:
+    """day_10 follows day_9, and files named for evaluation follow those for training."""
+    parts = re.split(r"(\d+)", source.stem.lower())
+    return EVALUATION_NAMES.get(source.stem.lower(), 0), [int(part) if k % 2 else part for k, part in enumerate(parts)]
+
+
+def _remarks(sources: Iterable[Source]) -> list[str]:
+    remarks = []
+    for source in sources:
+        layout = source.layout
+        if ignored := [name for name, role in zip(layout.names, layout.roles, strict=True) if role == IGNORED and name]:
+            remarks.append(f"Columns that are not used: {listing(ignored)}.")
+        if isinstance(layout, TextLayout) and layout.title_lines:
+            remarks.append(f"{source.path.name}: {layout.title_lines} line(s) above the header skipped.")
+    return list(dict.fromkeys(remarks))
+
+
+def _sniff(path: Path) -> Source | None:
+    with path.open("rb") as file:
+        magic = file.read(len(NPY_MAGIC))
+    if magic == NPY_MAGIC:
+        return _triplet(path)
+    layout = sniff_parquet(path) if magic.startswith(PARQUET_MAGIC) else sniff_text(path)
+    return layout and Source(ENDINGS.sub("", path.name) or path.name, (path,), layout)
+
+
+def _triplet(member: Path) -> Source | None:
+    if (match := TRIPLET_MEMBER.fullmatch(member.name)) is None:
+        return None
+    labels, dense, sparse, remapped = (
+        member.with_name(f"{match[1]}_{part}.npy") for part in ("labels", "dense", "sparse", "sparse_contig_freq")
+    )
+    if member == remapped and sparse.exists():
+        return None
+    paths = (labels, dense, remapped if remapped.exists() and not sparse.exists() else sparse)
+    if absent := [path.name for path in paths if not path.exists()]:
+        raise InputError(f"{member} is one of three files, but there is no {absent[0]} beside it.")
+    return Source(match[1], paths, sniff_npy(paths))

@@ -1,0 +1,135 @@
+"""How a text file is laid out, and what to say of a line that does not fit.
+
+Both parsers accept the same lines:
+- Spaces and CRs around a field, and then one pair of double quotes, are no part of it.
+- A number is an integer that may end in ".0". An id is 1 to 8 hex digits. Either may be empty.
+- A line of nothing but separators is blank.
+- A line may lack ids at its end only if it could have lost its trailing tabs.
+- A short id where such a line stops, or at the end of a file with no final newline, was cut, unless other ids of the
+  line are short too.
+"""
+
+import codecs
+import re
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+
+from fastexp.datasets.criteo.inputs.chunks import MAX_LINE_BYTES, Chunk, read_chunks
+from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, roles_of
+from fastexp.datasets.criteo.rows import FIRST_ID, IGNORED, LABEL, N_DENSE, N_FIELDS
+from fastexp.support.errors import InputError
+
+DELIMITERS = (b"\t", b",", b";", b"|")
+MAX_TITLE_LINES = 20
+
+
+class Problem(IntEnum):
+    NONE = 0
+    EMPTY_LABEL = 1
+    LABEL = 2
+    NUMBER = 3
+    HEX = 4
+    CUT = 5
+    SHORT = 6
+    LONG = 7
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    delimiter: bytes
+    roles: tuple[int, ...]
+    names: tuple[str, ...]
+    skip_bytes: int = 0
+    """A BOM, a title and the header."""
+    skip_lines: int = 0
+    title_lines: int = 0
+
+    @cached_property
+    def min_fields(self) -> int:
+        """The fewest that a line can have after its trailing tabs were trimmed."""
+        needed = [place + 1 for place, role in enumerate(self.roles) if IGNORED < role < FIRST_ID]
+        return max(needed) if self.delimiter == b"\t" else len(self.roles)
+
+    def describe(self, number: int, line: bytes, place: int, problem: Problem) -> str:
+        """The line's number counts from 1, and the field's place from 0."""
+        fields = line.split(self.delimiter)
+        value = repr(bare(fields[place]).decode(errors="replace")[:40]) if place < len(fields) else ""
+        count = f"the line has {len(fields)} fields instead of {len(self.roles)}"
+        what = {
+            Problem.EMPTY_LABEL: "the label is empty",
+            Problem.LABEL: f"the label must be 0 or 1, not {value}",
+            Problem.NUMBER: f"{value} is not plainly a 32-bit integer",
+            Problem.HEX: f"{value} is not an id of 1 to 8 hex digits",
+            Problem.CUT: f"the line seems to be cut off inside the id {value}",
+        }.get(problem, count)
+        aside = f", and {count}" if what != count and len(fields) != len(self.roles) else ""
+        return f"{self._locate(number, place)}: {what}{aside}"
+
+    def unreadable(self, path: Path, number: int, chunk: Chunk) -> InputError:
+        return InputError(f"{path}, {self._locate(number, chunk.rest.count(self.delimiter))}: {chunk.failure}.")
+
+    def _locate(self, number: int, place: int) -> str:
+        name = f" ({self.names[place]})" if place < len(self.names) and self.names[place] else ""
+        return f"line {number}, column {place + 1}{name}"
+
+
+def bad_row(path: Path, description: str) -> InputError:
+    return InputError(f"{path}, {description}. Repair it, or prepare with dataset.skip_bad_rows=true.")
+
+
+def bare(field: bytes) -> bytes:
+    field = field.strip(b" \r")
+    return field[1:-1] if len(field) >= 2 and field[0] == field[-1] == ord('"') else field
+
+
+def sniff_text(path: Path) -> TextLayout | None:
+    """From the first lines. None if they are not those of a click log."""
+    chunk = next(read_chunks(path, size=2 * MAX_LINE_BYTES))
+    sample = chunk.text.tobytes() or chunk.rest
+    wide = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if wide and _layout(sample.decode("utf-16", errors="ignore").encode(), path):
+        raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+    if b"\r" in sample.partition(b"\n")[0].strip() and _layout(sample.replace(b"\r", b"\n"), path):
+        raise InputError(f"{path} seems to end its lines with CR alone. Save it with LF or CRLF.")
+    layout = _layout(sample, path)
+    if layout is None and chunk.failure and "gzip" in chunk.failure:
+        raise TextLayout(b"\t", (), ()).unreadable(path, chunk.text.tobytes().count(b"\n") + 1, chunk)
+    return layout
+
+
+def _layout(sample: bytes, path: Path) -> TextLayout | None:
+    start = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
+    lines = sample[start:].split(b"\n")
+    delimiter = max(DELIMITERS, key=sample.count)
+    rows = [[bare(field).decode(errors="replace").strip() for field in line.split(delimiter)] for line in lines]
+
+    for number, fields in enumerate(rows[:MAX_TITLE_LINES], 1):
+        if _is_row(fields):
+            break
+        if roles := roles_of(fields, path):
+            skip = start + sum(len(line) + 1 for line in lines[:number])
+            return TextLayout(delimiter, roles, tuple(fields), skip, number, sum(map(any, rows[: number - 1])))
+
+    data = [fields for fields in rows if _is_row(fields)]
+    if not data:
+        return None
+    # The count of fields cannot tell, as tabs may be trimmed. But without a label, the first id stands one place early.
+    unlabelled = sum(
+        len(fields) < N_FIELDS and bool(re.fullmatch("[0-9a-fA-F]{8}", fields[N_DENSE])) for fields in data
+    )
+    labelled = sum(len(fields) >= N_FIELDS or 0 < len(fields[N_DENSE]) < 8 for fields in data)
+    if unlabelled == 0:  # Short or missing ids: only the first field can tell.
+        unlabelled = (
+            sum(len(fields) < N_FIELDS and fields[LABEL] not in ("0", "1", "0.0", "1.0") for fields in data) * 4
+        )
+    first = int(unlabelled > labelled)
+    return TextLayout(delimiter, tuple(range(first, N_FIELDS)), STANDARD_NAMES[first:], start)
+
+
+def _is_row(fields: list[str]) -> bool:
+    values = [field for field in fields if field]
+    plausible = sum(bool(re.fullmatch(r"[-+]?[0-9.]+|[0-9a-fA-F]{3,16}|[a-f]", value)) for value in values)
+    has_number = any(re.fullmatch(r"[-+]?[0-9.]+", value) for value in values)
+    return len(fields) >= FIRST_ID and has_number and plausible >= 0.7 * len(values)

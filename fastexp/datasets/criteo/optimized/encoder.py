@@ -1,0 +1,72 @@
+"""From raw rows to what the model reads, for the store and for prediction alike."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.datasets.criteo.optimized import tables
+from fastexp.datasets.criteo.optimized.tables import Words
+from fastexp.datasets.criteo.rows import FIRST_INDEX, MISSING_DENSE, MISSING_INDEX, N_IDS, UNKNOWN_INDEX, RawRows, Rows
+from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding
+from fastexp.support.jit import kernel
+
+# Collisions cost mispredicted branches, so tables that stay small anyway are left mostly empty.
+SMALL_TABLE_KEYS, SMALL_TABLE_LOAD, LARGE_TABLE_LOAD = 1 << 14, 0.125, 0.5
+
+
+class Encoder:
+    """`vocabulary` holds each column's kept raw ids, in the order of their indices."""
+
+    def __init__(self, encoding: Encoding, vocabulary: Sequence[Words]) -> None:
+        self._encoding = encoding
+        self._tables = [_index_table(ids) for ids in vocabulary]
+
+    def encode(self, rows: RawRows, file_minimum: int) -> Rows:
+        return Rows(rows.labels, self._dense(rows, file_minimum), self._ids(rows))
+
+    def _dense(self, rows: RawRows, file_minimum: int) -> NDArray[np.float32]:
+        separate = self._encoding.separate_missing
+        if self._encoding.dense_transform is None:  # Adding 0 also makes -0 into 0.
+            return np.nan_to_num(rows.dense, nan=SEPARATE_MISSING_DENSE if separate else 0) + np.float32(0)
+        dense = np.empty(rows.dense.shape, np.float32)
+        _shift(rows.dense.ravel(), self._encoding.dense_shift(file_minimum), dense.ravel())
+        np.log(dense, out=dense)  # NumPy's float32 log, as torchrec has it. Any other differs in the last bit.
+        if separate:
+            dense[rows.dense == MISSING_DENSE] = SEPARATE_MISSING_DENSE
+        return dense
+
+    def _ids(self, rows: RawRows) -> Words:
+        keys = apply_modulus(rows.ids, self._encoding)
+        columns = np.empty(keys.shape, np.uint32) if self._tables else np.ascontiguousarray(keys)
+        for column, table in enumerate(self._tables):
+            tables.look_up(table, keys[column], UNKNOWN_INDEX, columns[column])
+            if self._encoding.separate_missing:
+                columns[column, rows.missing_ids & (1 << column) != 0] = MISSING_INDEX
+        ids = np.empty(columns.shape[::-1], np.uint32)
+        _transpose(columns, ids)
+        return ids
+
+
+def apply_modulus(ids: Words, encoding: Encoding) -> Words:
+    return ids % np.uint32(encoding.id_modulus) if encoding.id_modulus else ids
+
+
+def _index_table(ids: Words) -> Words:
+    load = SMALL_TABLE_LOAD if len(ids) < SMALL_TABLE_KEYS else LARGE_TABLE_LOAD
+    table = np.zeros((tables.capacity_for(len(ids), load), 2), np.uint32)
+    tables.insert(table, np.stack([ids, np.arange(FIRST_INDEX, FIRST_INDEX + len(ids), dtype=np.uint32)], axis=1))
+    return table
+
+
+@kernel
+def _shift(values: NDArray[np.int32], shift: int, shifted: NDArray[np.float32]) -> None:
+    for k in range(len(values)):
+        shifted[k] = max(np.float64(0 if values[k] == MISSING_DENSE else values[k]) + shift, 1.0)
+
+
+@kernel
+def _transpose(columns: Words, rows: Words) -> None:
+    for row in range(len(rows)):
+        for column in range(N_IDS):
+            rows[row, column] = columns[column, row]

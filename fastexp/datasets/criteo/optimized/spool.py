@@ -1,0 +1,172 @@
+"""Parsed rows on disk, kept by the content of their file, so that no text is ever parsed twice.
+
+A spool is one file of blocks, each holding the four arrays of `RawRows` end to end. Its JSON index is written last,
+and marks it as whole.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
+from fastexp.datasets.criteo.inputs.sources import Source
+from fastexp.datasets.criteo.optimized.parser import parse_text
+from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
+from fastexp.storage import Digests
+from fastexp.support.errors import InputError
+from fastexp.support.files import digest_file, digest_json, read_json, write_json
+from fastexp.support.terminal import log, progress
+
+FORMAT = 1
+WORDS_PER_ROW = N_DENSE + N_IDS + 1
+ROW_BYTES = 4 * WORDS_PER_ROW + 1
+MB = 1 << 20
+
+
+class Piece(NamedTuple):
+    """Some rows of one block."""
+
+    spool: "Spool"
+    offset: int
+    block_rows: int
+    rows: slice
+
+    def read(self) -> RawRows:
+        n = self.block_rows
+        data = self._read(0, n * ROW_BYTES)
+        words = data[: 4 * WORDS_PER_ROW * n].view("<u4")
+        dense = words[: N_DENSE * n].view("<f4" if self.spool.transformed else "<i4").reshape(n, N_DENSE)
+        ids = words[N_DENSE * n : -n].reshape(N_IDS, n)
+        return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:]).select(self.rows)
+
+    def read_ids(self, column: int) -> NDArray[np.uint32]:
+        """One row of `RawRows.ids`, or with the column after the last, `missing_ids`."""
+        return self._read(4 * (N_DENSE + column) * self.block_rows, 4 * self.block_rows).view("<u4")[self.rows]
+
+    def _read(self, start: int, n_bytes: int) -> NDArray[Any]:
+        data = np.empty(n_bytes, np.uint8)
+        with self.spool.path.open("rb", buffering=0) as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.data) != n_bytes:
+                raise InputError(f"{self.spool.path} was cut short while it was in use. Run again.")
+        return data
+
+
+@dataclass(frozen=True)
+class Spool:
+    path: Path
+    block_rows: list[int]
+    tally: Tally
+    transformed: bool
+    earlier_s: float = 0.0
+    """What making it cost, if an earlier job did."""
+
+    def pieces(self, rows: range) -> Iterator[Piece]:
+        start = 0
+        for n in self.block_rows:
+            if start < rows.stop and start + n > rows.start:
+                yield Piece(self, start * ROW_BYTES, n, slice(max(rows.start - start, 0), min(rows.stop - start, n)))
+            start += n
+
+
+def spool_all(
+    sources: Sequence[Source], leniency: Leniency, folder: Path, digests: Digests, threads: int
+) -> list[Spool]:
+    """Several files are read at once, since gzip is serial, and all hand their chunks to one pool of parsers."""
+    folder.mkdir(parents=True, exist_ok=True)
+    n_readers = min(threads, len(sources))
+    with (
+        progress("Parsing, MB", sum(source.n_bytes for source in sources) // MB) as advance,
+        ThreadPoolExecutor(threads) as parsers,
+        ThreadPoolExecutor(n_readers) as readers,
+    ):
+        spooler = _Spooler(leniency, folder, digests, parsers, threads // n_readers + 1, n_readers, advance, Event())
+        try:
+            spools = list(readers.map(spooler.find_or_make, sources))
+        except KeyboardInterrupt:  # After a bad row, the other files under way are worth finishing.
+            spooler.interrupted.set()
+            raise
+    if n_reused := sum(spool.earlier_s > 0 for spool in spools):
+        log.info(f"{n_reused} of {len(spools)} file(s) had been parsed before.")
+    return spools
+
+
+@dataclass(frozen=True)
+class _Spooler:
+    leniency: Leniency
+    folder: Path
+    digests: Digests
+    parsers: Executor
+    ahead: int
+    n_readers: int
+    advance: Callable[[int, str], None]
+    interrupted: Event
+
+    def find_or_make(self, source: Source) -> Spool:
+        sketch = self.digests.sketch(source.path)
+        with FileLock(self.folder / f".{sketch}.lock"):
+            if all(map(self.digests.if_known, source.paths)) and (spool := self._find(source)):
+                self.advance(source.n_bytes // MB, source.path.name)
+                return spool
+            partial = self.folder / f".{sketch}.partial"
+            try:
+                return self._make(source, partial)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _path(self, source: Source) -> Path:
+        return self.folder / f"{digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency])}.rows"
+
+    def _find(self, source: Source) -> Spool | None:
+        """Spools are not flushed to the disk, so one that a power cut has damaged is simply made again."""
+        path = self._path(source)
+        with suppress(FileNotFoundError, InputError):
+            index = read_json(path.with_suffix(".json"))
+            if digest_file(path) == index["digest"]:
+                return Spool(path, index["block_rows"], Tally(**index["tally"]), source.transformed, index["time_s"])
+        return None
+
+    def _make(self, source: Source, partial: Path) -> Spool:
+        started, tally, hasher = time.perf_counter(), Tally(), xxhash.xxh3_128()
+        block_rows: list[int] = []
+        with partial.open("wb") as file:
+            for rows in self._read(source, tally):
+                if self.interrupted.is_set():
+                    raise KeyboardInterrupt
+                block_rows.append(len(rows.labels))
+                for array in (rows.dense, rows.ids, rows.missing_ids, rows.labels):
+                    data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data
+                    file.write(data)
+                    hasher.update(data)
+        path = partial.replace(self._path(source))
+        time_s = (time.perf_counter() - started) / self.n_readers
+        index = {"block_rows": block_rows, "tally": asdict(tally), "digest": hasher.hexdigest(), "time_s": time_s}
+        write_json(path.with_suffix(".json"), index)
+        return Spool(path, block_rows, tally, source.transformed)
+
+    def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
+        if isinstance(source.layout, ArrayLayout):
+            yield from read_arrays(source.paths, source.layout, self.leniency, tally)
+            self.advance(source.n_bytes // MB, source.path.name)
+            return
+        n_bytes = 0
+        with self.digests.reading(source.path) as hasher:
+
+            def observe(data: memoryview) -> None:
+                nonlocal n_bytes
+                hasher.update(data)
+                if whole := (n_bytes + len(data)) // MB - n_bytes // MB:
+                    self.advance(whole, source.path.name)
+                n_bytes += len(data)
+
+            yield from parse_text(source, self.leniency, tally, self.parsers, self.ahead, observe)

@@ -1,0 +1,62 @@
+"""Hash tables from 32-bit ids to 32-bit values.
+
+A table is a (2^k, 2) array of keys and values, probed linearly. The value 0 marks an empty slot, and a key lies
+beside its value, so that a look-up misses the cache once at most.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from fastexp.support.jit import kernel
+
+Words = NDArray[np.uint32]
+KEY, VALUE = 0, 1
+MAX_COUNT = 2**32 - 1
+GOLDEN = 0x9E3779B9
+
+
+def capacity_for(n_keys: int, load: float) -> int:
+    """Always with a slot to spare, at which a probe can stop."""
+    return 1 << int(n_keys / load + 1).bit_length()
+
+
+@kernel
+def _slot(table: Words, key: Any) -> Any:
+    """Where the key is, or would go."""
+    capacity = u64(len(table))
+    slot = (u64(key) * u64(GOLDEN) & u64(0xFFFFFFFF)) * capacity >> u64(32)
+    while table[slot, KEY] != key and table[slot, VALUE] != 0:
+        slot = (slot + u64(1)) & (capacity - u64(1))
+    return slot
+
+
+@kernel
+def count(table: Words, keys: Words, new_keys: Words) -> int:
+    """Add 1 to each key's value. Keys that were absent go to `new_keys` in order, and their number is returned."""
+    n_new = 0
+    for key in keys:
+        slot = _slot(table, key)
+        if table[slot, VALUE] == 0:
+            table[slot, KEY] = new_keys[n_new] = key
+            n_new += 1
+        table[slot, VALUE] += table[slot, VALUE] != MAX_COUNT
+    return n_new
+
+
+@kernel
+def insert(table: Words, entries: Words) -> None:
+    """`entries` is (n, 2), and may be another table."""
+    for k in range(len(entries)):
+        if entries[k, VALUE] != 0:
+            slot = _slot(table, entries[k, KEY])
+            table[slot, KEY], table[slot, VALUE] = entries[k, KEY], entries[k, VALUE]
+
+
+@kernel
+def look_up(table: Words, keys: Words, least: int, values: Words) -> None:
+    """An absent key gives `least`, which no value may be below."""
+    for k in range(len(keys)):
+        values[k] = max(table[_slot(table, keys[k]), VALUE], least)

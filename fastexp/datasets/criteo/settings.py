@@ -1,0 +1,81 @@
+"""How rows are encoded, and which of them go where."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Literal
+
+from fastexp.support.errors import InputError
+
+DenseTransform = Literal["log1p", "log_plus_3", "torchrec"]
+SPLITS = ("train", "val", "test")
+DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
+SEPARATE_MISSING_DENSE = -1.0
+"""No transform gives a negative value."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that it takes, beside the vocabulary, to encode new rows as the training rows were."""
+
+    dense_transform: DenseTransform | None
+    """None if the files' dense values are already transformed."""
+    separate_missing: bool
+    id_modulus: int | None
+    remap: bool
+
+    def dense_shift(self, file_minimum: int) -> int:
+        """Every transform is log(max(x + shift, 1))."""
+        return {"log1p": 1, "log_plus_3": 3, "torchrec": 2 - file_minimum, None: 0}[self.dense_transform]
+
+
+@dataclass(frozen=True)
+class Settings:
+    encoding: Encoding
+    thresholds: tuple[int, ...]
+    split: Sequence[float] | None
+    shuffle_seed: int | None
+    """None for no shuffle."""
+    like_torchrec: bool
+    limit: int | None
+
+
+class Plan:
+    """Which rows of the joined files are in each split."""
+
+    def __init__(self, file_rows: Sequence[int], settings: Settings) -> None:
+        self._file_starts = [0, *accumulate(file_rows)]
+        bounds = _split_bounds(self._file_starts, settings.split)
+        self.rows = {
+            split: range(*ends)[: settings.limit] for split, ends in zip(SPLITS, pairwise(bounds), strict=True)
+        }
+        self.fitted = SPLITS if settings.like_torchrec else SPLITS[:1]
+        """The splits that the vocabulary sees."""
+
+    def pieces(self, split: str) -> Iterator[tuple[int, range]]:
+        """The split as (file, rows of that file)."""
+        rows = self.rows[split]
+        for file, (start, stop) in enumerate(pairwise(self._file_starts)):
+            if piece := range(max(rows.start, start) - start, min(rows.stop, stop) - start):
+                yield file, piece
+
+
+def check_split(split: Sequence[float] | None, n_files: int) -> None:
+    if split is not None and not _are_fractions(split) and sum(split) != n_files:
+        raise InputError(
+            f"dataset.split is {list(split)}: fractions must add up to 1, and days to the {n_files} found."
+        )
+
+
+def _are_fractions(split: Sequence[float]) -> bool:
+    return abs(sum(split) - 1) < 1e-6
+
+
+def _split_bounds(file_starts: list[int], split: Sequence[float] | None) -> list[int]:
+    total = file_starts[-1]
+    if split is None and len(file_starts) > 2:  # The last day is halved, as the published results have it.
+        return [0, file_starts[-2], (file_starts[-2] + total + 1) // 2, total]
+    train, val, _ = split = split or DEFAULT_FRACTIONS
+    if _are_fractions(split):
+        return [0, round(total * train), round(total * (train + val)) if split[2] else total, total]
+    return [0, file_starts[int(train)], file_starts[int(train + val)], total]

@@ -1,0 +1,49 @@
+"""Batches from a Criteo store."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastexp.datasets.criteo.rows import Rows
+from fastexp.datasets.criteo.settings import SPLITS
+from fastexp.storage import BlockCache, Store
+
+CACHED_BLOCKS = 64
+"""Two windows of `block_shuffle`, since a batch may lie in both: 41 MB."""
+
+
+class CriteoBatch(NamedTuple):
+    labels: Tensor  # (B,) float32
+    dense: Tensor  # (B, 13) float32
+    ids: Tensor  # (B, 26) int64
+
+    @classmethod
+    def of(cls, rows: Rows) -> "CriteoBatch":
+        return cls(*map(torch.from_numpy, (rows.labels.astype(np.float32), rows.dense, rows.ids.astype(np.int64))))
+
+
+class CriteoSplit:
+    """Holds nothing for each row."""
+
+    block_size = 4096
+
+    def __init__(self, store: Store, split: str, limit: int | None = None) -> None:
+        sizes = store.manifest["info"]["sizes"]
+        start = sum(sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
+        self._rows = range(start, start + sizes[split])[:limit]
+        self._labels = store["labels"]
+        arrays = [store[name] for name in Rows._fields]
+        self._cache = BlockCache(arrays, self._rows.start, self._rows.stop, self.block_size, CACHED_BLOCKS)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def labels(self) -> NDArray[np.int8]:
+        return self._labels.read(self._rows.start, self._rows.stop)
+
+    def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> CriteoBatch:
+        return CriteoBatch.of(Rows(*self._cache.take(indices)))

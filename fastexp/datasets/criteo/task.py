@@ -1,0 +1,124 @@
+"""Training, scoring and running a click model."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+from torch.optim import Optimizer
+
+from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
+from fastexp.datasets.criteo.inputs.sources import Source, open_source
+from fastexp.datasets.criteo.output import describe_tally
+from fastexp.datasets.criteo.rows import FIRST_INDEX, Leniency, RawRows, Rows, Tally
+from fastexp.datasets.criteo.settings import Encoding
+from fastexp.datasets.criteo.split import CriteoBatch
+from fastexp.metrics import log_loss, roc_auc
+from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write
+from fastexp.support.terminal import log, progress
+
+
+class CriteoTask(nn.Module):
+    heads = ("logit",)
+    headline_metrics = ("auc", "log_loss")
+    monitor = Monitor("auc", maximize=True)
+    couples_rows = False
+    sparse_gradients = True
+    eval_batch_size = 4096
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: nn.Module | None,
+        *,
+        table_sizes: Sequence[int],
+        encoding: dict[str, Any],
+        vocabulary: NDArray[np.uint32],
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+        self.table_sizes = np.array(table_sizes)
+        self.encoding = Encoding(**encoding)
+        self.vocabulary = vocabulary
+
+    def counts(self, batch: CriteoBatch) -> dict[str, int]:
+        return {"clicks": len(batch.labels)}
+
+    def forward(self, batch: CriteoBatch, step: int) -> StepOutput:
+        assert self.loss is not None, "A task that was built for prediction cannot train."
+        loss = self.loss(self.model(batch.dense, batch.ids), batch.labels)
+        return StepOutput({"clicks": loss.float() * len(batch.labels)}, {})
+
+    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
+        return [make(self.parameters())]
+
+    def infer(self, batch: CriteoBatch) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+        return self.model(batch.dense, batch.ids).float().numpy(force=True), batch.labels.bool().numpy(force=True)
+
+    def score(self, inferred: Sequence[tuple[NDArray[np.float32], NDArray[np.bool_]]]) -> Scores:
+        logits, labels = (np.concatenate(parts) for parts in zip(*inferred, strict=True))
+        auc = roc_auc(logits, labels)
+        if math.isnan(auc) and labels.min() == labels.max():
+            log.warning(f"AUC is undefined, since all {len(labels):,} rows of the split have the same label.")
+        return Scores({"auc": auc, "log_loss": log_loss(logits, labels)}, {})
+
+    def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
+        """Write a CSV with a `probability` for each row of a raw file, in order. Any labels are not used."""
+        day, tally, size = open_source(source), Tally(), batch_size or self.eval_batch_size
+        device = next(self.parameters()).device
+        with atomic_write(output) as file, progress("Scoring rows", None) as advance:
+            file.write(b"probability\n")
+            for rows in self._encoded(day, tally):
+                _, *inputs = CriteoBatch.of(rows)
+                for dense, ids in zip(*(tensor.to(device).split(size) for tensor in inputs), strict=True):
+                    probabilities = self.model(dense, ids).cpu().double().sigmoid().tolist()
+                    file.write("".join(f"{probability:.9g}\n" for probability in probabilities).encode())
+                advance(len(rows.labels), "")
+        for note in describe_tally(day, tally):
+            log.warning(note)
+        log.info(f"Wrote {tally.rows:,} probabilities to {output}")
+
+    def _encoded(self, day: Source, tally: Tally) -> Iterator[Rows]:
+        from fastexp.datasets.criteo.optimized.encoder import Encoder  # A reference run is measured without numba.
+
+        if day.transformed != (self.encoding.dense_transform is None):
+            forms = ["raw", "already transformed"]
+            raise InputError(
+                f"{day.path} has {forms[day.transformed]} dense values, but the model was trained on files "
+                f"with {forms[not day.transformed]} ones."
+            )
+        whole = Tally()
+        if self.encoding.dense_transform == "torchrec":  # It needs the file's minimum first.
+            for _ in _read(day, whole):
+                pass
+        columns = np.split(self.vocabulary, (self.table_sizes - FIRST_INDEX).cumsum()[:-1])
+        encoder = Encoder(self.encoding, columns if self.encoding.remap else [])
+        start = 0
+        for raw in _read(day, tally):
+            rows = encoder.encode(raw, whole.minimum)
+            for row, column in np.argwhere(rows.ids >= self.table_sizes)[:1]:
+                raise InputError(
+                    f"{day.path}, row {start + row + 1}, C{column + 1}: the id {rows.ids[row, column]} lies beyond the "
+                    "model's table, as it was trained with dataset.remap=false and no dataset.id_modulus."
+                )
+            start += len(rows.labels)
+            yield rows
+
+
+def _read(day: Source, tally: Tally) -> Iterator[RawRows]:
+    """A bad row is never skipped here, as the output would no longer line up with the input."""
+    from fastexp.datasets.criteo.optimized.parser import parse_text
+
+    leniency = Leniency(empty_label_is_zero=True)
+    if isinstance(day.layout, ArrayLayout):
+        yield from read_arrays(day.paths, day.layout, leniency, tally)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        yield from parse_text(day, leniency, tally, pool, ahead=2)

@@ -1,0 +1,46 @@
+"""Metrics of a binary classifier, exact over a whole split."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastexp.support.errors import ArgumentError
+
+BLOCK = 1 << 20
+
+
+def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
+    """The chance that a positive scores above a negative, with a tie as half. NaN with one class, or a NaN score."""
+    values, positive = _checked(scores, labels)
+    positives, negatives = values[positive], values[~positive]
+    if not len(positives) or not len(negatives) or np.isnan(values).any():
+        return math.nan
+    positives.sort()
+    negatives.sort()
+    twice_wins = sum(
+        int(np.searchsorted(negatives, positives[start : start + BLOCK], side).sum())
+        for start in range(0, len(positives), BLOCK)
+        for side in ("left", "right")
+    )
+    return twice_wins / (2 * len(positives) * len(negatives))
+
+
+def log_loss(logits: ArrayLike, labels: ArrayLike) -> float:
+    """The mean binary cross entropy, in nats, summed in float64."""
+    values, positive = _checked(logits, labels)
+    total = 0.0
+    for start in range(0, len(values), BLOCK):
+        block = values[start : start + BLOCK].astype(np.float64)
+        total += float(np.logaddexp(0, np.where(positive[start : start + BLOCK], -block, block)).sum())
+    return total / len(values)
+
+
+def _checked(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    values, classes = np.asarray(scores), np.asarray(labels)
+    if values.ndim != 1 or values.shape != classes.shape or not len(values):
+        raise ArgumentError(f"labels and scores must be equally long vectors, not {classes.shape} and {values.shape}.")
+    if classes.dtype != bool and ((classes != 0) & (classes != 1)).any():
+        raise ArgumentError("labels must be 0 or 1.")
+    return values, classes.astype(bool, copy=False)

@@ -1,0 +1,117 @@
+"""The look-up and the pairwise dot products, and their gradients, compiled for the CPU."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastexp.support.jit import kernel, prefetch_row
+from fastexp.support.sparse_numba import sum_by_row
+
+Floats = NDArray[Any]
+Integers = NDArray[np.int64]
+
+
+def look_up_and_interact(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+    features: Tensor = _Interaction.apply(embedded, weight, join_ids(ids, starts, sizes))
+    return features
+
+
+class _Interaction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
+        vectors = look_up(embedded, weight, rows)
+        n_rows, n_vectors, dim = vectors.shape
+        features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
+        _pack(_array(embedded), torch.bmm(vectors, vectors.mT).numpy(), features.numpy())
+        ctx.save_for_backward(vectors)
+        ctx.rows, ctx.shape = rows, weight.shape
+        return features
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        (vectors,) = ctx.saved_tensors
+        n_rows, n_vectors, dim = vectors.shape
+        pair_weights = vectors.new_empty(n_rows, n_vectors, n_vectors)
+        _unpack_symmetric(_array(upstream), dim, pair_weights.numpy())
+        gradients = torch.bmm(pair_weights, vectors, out=torch.empty_like(vectors))  # Autocast leaves `out` alone.
+        return gradients[:, 0] + upstream[:, :dim], table_gradient(gradients, ctx.rows, ctx.shape), None
+
+
+def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
+    """Each id as a row of the joined table."""
+    rows = np.empty(ids.shape, np.int64)
+    if (bad := _join_ids(ids.long().contiguous().numpy(), starts.numpy(), sizes.numpy(), rows)) >= 0:
+        row, column = divmod(bad, ids.shape[1])
+        raise IndexError(f"ids[{row}, {column}] is {ids[row, column]}, but that table has {sizes[column]} rows.")
+    return rows
+
+
+def look_up(embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
+    """(B, 1 + tables, D): `embedded`, and then the selected rows."""
+    vectors = embedded.new_empty(len(rows), 1 + rows.shape[1], weight.shape[1])
+    _gather(_array(embedded), _array(weight), rows, vectors.numpy())
+    return vectors
+
+
+def table_gradient(gradients: Tensor, rows: Integers, shape: torch.Size) -> Tensor:
+    """The table's coalesced gradient, from that of `look_up`'s result."""
+    n_rows, n_vectors, _ = gradients.shape
+    places = np.arange(n_rows * n_vectors).reshape(n_rows, n_vectors)[:, 1:].ravel()
+    return sum_by_row(rows.ravel(), gradients.flatten(0, 1), shape, places)
+
+
+def _array(tensor: Tensor) -> Floats:
+    return tensor.detach().contiguous().numpy()
+
+
+@kernel
+def _join_ids(ids: Integers, starts: Integers, sizes: Integers, rows: Integers) -> int:
+    """Returns the flat place of the first id outside its table, or -1."""
+    for b in range(len(ids)):
+        for k in range(ids.shape[1]):
+            if not 0 <= ids[b, k] < sizes[k]:
+                return int(b * ids.shape[1] + k)
+            rows[b, k] = starts[k] + ids[b, k]
+    return -1
+
+
+@kernel
+def _gather(embedded: Floats, weight: Floats, rows: Integers, vectors: Floats) -> None:
+    for b in range(len(rows)):
+        for d in range(weight.shape[1]):
+            vectors[b, 0, d] = embedded[b, d]
+        for k in range(rows.shape[1]):
+            prefetch_row(weight, rows[min(b + 1, len(rows) - 1), k])
+            row = np.uint64(rows[b, k])
+            for d in range(weight.shape[1]):
+                vectors[b, k + 1, d] = weight[row, d]
+
+
+@kernel
+def _pack(embedded: Floats, dots: Floats, features: Floats) -> None:
+    n, dim = np.uint64(dots.shape[1]), np.uint64(embedded.shape[1])
+    for b in range(len(dots)):
+        for d in range(dim):
+            features[b, d] = embedded[b, d]
+        place = dim
+        for i in range(n):
+            for j in range(i + np.uint64(1), n):
+                features[b, place] = dots[b, i, j]
+                place += np.uint64(1)
+
+
+@kernel
+def _unpack_symmetric(upstream: Floats, dim: int, pair_weights: Floats) -> None:
+    n = np.uint64(pair_weights.shape[1])
+    for b in range(len(upstream)):
+        place = np.uint64(dim)
+        for i in range(n):
+            pair_weights[b, i, i] = 0
+            for j in range(i + np.uint64(1), n):
+                pair_weights[b, i, j] = pair_weights[b, j, i] = upstream[b, place]
+                place += np.uint64(1)

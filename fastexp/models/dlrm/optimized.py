@@ -1,0 +1,74 @@
+"""DLRM's tables as one, with the look-up and the interaction fused on the CPU.
+
+One table means one sparse gradient and one update instead of 26. The compiled backward pass merges the gradients of
+repeated rows, so that neither clipping nor the optimizer has to. On other devices the same table runs through torch.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class JoinedTables(nn.Module):
+    """The same as `SeparateTables`, down to the keys of its `state_dict`."""
+
+    starts: Tensor
+    sizes: Tensor
+
+    def __init__(self, table_sizes: Sequence[int], dim: int) -> None:
+        super().__init__()
+        self.table_sizes = [int(size) for size in table_sizes]
+        self.weight = nn.Parameter(torch.empty(sum(self.table_sizes), dim))
+        self.register_buffer("starts", torch.tensor([0, *accumulate(self.table_sizes[:-1])]), persistent=False)
+        self.register_buffer("sizes", torch.tensor(self.table_sizes), persistent=False)
+
+    @property
+    def backend_used(self) -> str:
+        return "numba" if self.weight.is_cpu and self.weight.dtype in (torch.float32, torch.float64) else "torch"
+
+    def forward(self, embedded: Tensor, ids: Tensor) -> Tensor:
+        if ids.shape != (len(embedded), len(self.table_sizes)):
+            raise ValueError(f"ids must have shape ({len(embedded)}, {len(self.table_sizes)}), not {tuple(ids.shape)}.")
+        embedded = embedded.to(self.weight.dtype)
+        if self.backend_used == "numba":
+            from fastexp.models.dlrm.fused import look_up_and_interact  # A GPU run need not load numba.
+
+            return look_up_and_interact(embedded, self.weight, ids, self.starts, self.sizes)
+        return self.forward_in_torch(embedded, ids)
+
+    def forward_in_torch(self, embedded: Tensor, ids: Tensor) -> Tensor:
+        # An id beyond its own table is sent beyond the joined one, where torch refuses it without a read on the host.
+        rows = torch.where((ids >= 0) & (ids < self.sizes), ids + self.starts, len(self.weight))
+        vectors = torch.cat([embedded[:, None], F.embedding(rows, self.weight, sparse=True)], dim=1)
+        n = vectors.shape[1]
+        first, second = torch.triu_indices(n, n, offset=1, device=vectors.device)
+        return torch.cat([embedded, (vectors @ vectors.mT).flatten(1).index_select(1, first * n + second)], dim=1)
+
+    def split(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+        """`tensors`, with the joined table's entry replaced by a view for each table."""
+        others = {name: tensor for name, tensor in tensors.items() if name != f"{prefix}weight"}
+        if len(others) == len(tensors):
+            return tensors
+        return others | dict(zip(self._names(prefix), tensors[f"{prefix}weight"].split(self.table_sizes), strict=True))
+
+    def _names(self, prefix: str) -> list[str]:
+        return [f"{prefix}tables.{k}.weight" for k in range(len(self.table_sizes))]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update(self.split({f"{prefix}weight": self.weight if keep_vars else self.weight.detach()}, prefix))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        _, _, missing_keys, unexpected_keys, errors = arguments
+        tables = self.split({f"{prefix}weight": self.weight.detach()}, prefix)
+        unexpected_keys += [name for name in state_dict if name.startswith(prefix) and name not in tables]
+        for name, table in tables.items():
+            if name not in state_dict:
+                missing_keys.append(name)
+            elif state_dict[name].shape != table.shape:
+                errors.append(f"size mismatch for {name}: {tuple(state_dict[name].shape)} for {tuple(table.shape)}.")
+            else:
+                table.copy_(state_dict[name])

@@ -1,0 +1,6 @@
+"""Optimizers for models with tables. Each is a pair, whose optimized side updates sparse rows in compiled code."""
+
+from fastexp.optimizers.adagrad import Adagrad, RowwiseAdagrad
+from fastexp.optimizers.sgd import SGD
+
+__all__ = ["SGD", "Adagrad", "RowwiseAdagrad"]

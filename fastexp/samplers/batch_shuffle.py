@@ -1,0 +1,21 @@
+"""The cheapest shuffle, for data that is stored in a random order already."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fastexp.samplers.base import ShufflingSampler
+
+
+class BatchShuffleSampler(ShufflingSampler):
+    """Batches of consecutive items, in a new order each epoch and permuted inside. One of them may be short.
+
+    It holds 4 bytes a batch, so it serves billions of items.
+    """
+
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
+        order = np.arange(len(self), dtype=np.min_scalar_type(len(self)))
+        generator.shuffle(order)
+        for batch in order:
+            start = int(batch) * self.batch_size
+            yield (start + generator.permutation(min(self.batch_size, self.n_items - start))).tolist()

@@ -1,0 +1,102 @@
+"""Digests of raw files, without reading a large file more often than it takes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write, digest_file, digest_json
+
+REMEMBER_FROM_BYTES = 1 << 24
+SKETCH_BYTES = 1 << 16
+CLOCK_GRAIN_NS = 2_000_000_000
+"""A file written this recently could change again without its times changing."""
+
+
+class _Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+    changed_ns: int  # Unlike the other time, no program can set this one back.
+    inode: int
+    device: int
+
+    @classmethod
+    def of(cls, path: Path) -> "_Stamp":
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev)
+
+
+class Digests:
+    """A large file's digest is remembered for as long as the file is untouched, as git does.
+
+    They are filed under a sketch of the content. So a file with an unknown sketch is known to be new without reading
+    it, and whoever parses it can take its digest on the way.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: dict[Path, tuple[_Stamp, str]] = {}
+
+    def of(self, path: Path) -> str:
+        return self.if_known(path) or self._read(path)
+
+    def if_known(self, path: Path) -> str | None:
+        """None if the file is large and nothing like it has been read before."""
+        if path in self._seen:
+            return self._seen[path][1]
+        stamp = _Stamp.of(path)
+        if stamp.size >= REMEMBER_FROM_BYTES:
+            note = self._note(path, stamp)
+            if not note.parent.exists():
+                return None
+            with suppress(FileNotFoundError):
+                self._seen[path] = stamp, note.read_text()
+                return self._seen[path][1]
+        return self._read(path)
+
+    @contextmanager
+    def reading(self, path: Path) -> Iterator[xxhash.xxh3_128]:
+        """For a block that reads the whole file anyway, and feeds its bytes to this hash."""
+        stamp, started_ns, hasher = _Stamp.of(path), time.time_ns(), xxhash.xxh3_128()
+        yield hasher
+        self._keep(path, stamp, started_ns, hasher.hexdigest())
+
+    def check_unchanged(self) -> None:
+        for path, (stamp, _) in self._seen.items():
+            _check_unchanged(path, stamp)
+
+    @staticmethod
+    def sketch(path: Path) -> str:
+        """A digest of the file's size and its two ends."""
+        with path.open("rb") as file:
+            head, size = file.read(SKETCH_BYTES), file.seek(0, 2)
+            file.seek(max(size - SKETCH_BYTES, 0))
+            return xxhash.xxh3_64_hexdigest(head + file.read(), seed=size)
+
+    def _note(self, path: Path, stamp: _Stamp) -> Path:
+        return self._folder / self.sketch(path) / digest_json(stamp)
+
+    def _read(self, path: Path) -> str:
+        stamp, started_ns = _Stamp.of(path), time.time_ns()
+        self._keep(path, stamp, started_ns, digest := digest_file(path))
+        return digest
+
+    def _keep(self, path: Path, stamp: _Stamp, started_ns: int, digest: str) -> None:
+        _check_unchanged(path, stamp)
+        self._seen[path] = stamp, digest
+        if stamp.size >= REMEMBER_FROM_BYTES:
+            note = self._note(path, stamp)
+            with suppress(PermissionError):  # A read-only cache still serves its stores.
+                note.parent.mkdir(parents=True, exist_ok=True)
+                if started_ns - max(stamp.modified_ns, stamp.changed_ns) > CLOCK_GRAIN_NS:
+                    with atomic_write(note) as file:
+                        file.write(digest.encode())
+
+
+def _check_unchanged(path: Path, stamp: _Stamp) -> None:
+    if _Stamp.of(path) != stamp:
+        raise InputError(f"{path} changed while it was being read. Run again once it is complete.")
