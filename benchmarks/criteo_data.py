@@ -12,7 +12,12 @@ CARDINALITIES = np.array(
     ]
 )
 MISSING_IDS = np.zeros(26)
-MISSING_IDS[[2, 3, 11, 15, 20, 23]], MISSING_IDS[5], MISSING_IDS[[18, 19, 24, 25]], MISSING_IDS[21] = 0.03, 0.13, 0.48, 0.82
+MISSING_IDS[[2, 3, 11, 15, 20, 23]], MISSING_IDS[5], MISSING_IDS[[18, 19, 24, 25]], MISSING_IDS[21] = (
+    0.03,
+    0.13,
+    0.48,
+    0.82,
+)
 BLOCK_ROWS = 50_000
 
 

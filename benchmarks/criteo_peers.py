@@ -50,8 +50,8 @@ def with_duckdb(days: list[Path], out: Path, threshold: int) -> None:
         indices = np.empty((len(IDS), len(values["label"])), np.uint32)
         for column, name in zip(indices, IDS, strict=True):
             found = database.execute(
-                f"SELECT rows.rowid AS place, coalesce(number, 1)::UINTEGER AS number FROM rows LEFT JOIN (SELECT {name}, "
-                f"row_number() OVER (ORDER BY min(rowid)) + 1 AS number FROM rows GROUP BY {name} "
+                f"SELECT rows.rowid AS place, coalesce(number, 1)::UINTEGER AS number FROM rows LEFT JOIN "
+                f"(SELECT {name}, row_number() OVER (ORDER BY min(rowid)) + 1 AS number FROM rows GROUP BY {name} "
                 f"HAVING count(*) >= {threshold}) USING ({name})"
             ).fetchnumpy()
             column[found["place"]] = found["number"]
@@ -67,7 +67,9 @@ def with_torchrec(days: list[Path], out: Path, threshold: int) -> None:
         for day in days:
             parts = (str(out / f"{day.name}_{part}.npy") for part in ("dense", "sparse", "labels"))
             BinaryCriteoUtils.tsv_to_npys(str(day), *parts)
-        BinaryCriteoUtils.sparse_to_contiguous([str(out / f"{day.name}_sparse.npy") for day in days], str(out), threshold)
+        BinaryCriteoUtils.sparse_to_contiguous(
+            [str(out / f"{day.name}_sparse.npy") for day in days], str(out), threshold
+        )
 
 
 def shuffle_with_torchrec(exported: Path, out: Path, day_rows: list[int]) -> None:

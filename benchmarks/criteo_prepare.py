@@ -1,4 +1,4 @@
-"""Criteo preparation and shuffling, beside Polars, DuckDB and torchrec. docs/performance.md says how to install them."""
+"""Criteo preparation and shuffling, beside Polars, DuckDB and torchrec. `make bench` installs them."""
 
 import argparse
 import os

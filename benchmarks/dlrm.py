@@ -45,7 +45,9 @@ def whole_step(dim: int, impl: Side) -> Step:
 def mlps_alone(dim: int) -> Step:
     model = DLRM([1] * len(SIZES), embedding_dim=dim, bottom=MLPS[dim][0], top=MLPS[dim][1])
     dense, dots = torch.rand(BATCH_SIZE, 13), torch.rand(BATCH_SIZE, 351) / 100
-    return training(lambda _: model.top(torch.cat([model.bottom(dense), dots], 1))[:, 0], Adagrad(model.parameters(), LR))
+    return training(
+        lambda _: model.top(torch.cat([model.bottom(dense), dots], 1))[:, 0], Adagrad(model.parameters(), LR)
+    )
 
 
 def separate_tables(dim: int, upstream: Tensor) -> Step:

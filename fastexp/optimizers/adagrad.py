@@ -34,13 +34,22 @@ class Adagrad(TableOptimizer):
         with torch.sparse.check_sparse_tensor_invariants(False):  # Saying so keeps torch from warning.
             adagrad([parameter], [gradient], [sums], [step], lr=group["lr"], eps=group["eps"], **plain)
 
-    def _update_compiled(
+    def _update_rows(
         self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
     ) -> None:
         from fastexp.optimizers import kernels
 
         lr, eps = (gradients.dtype.type(group[key]) for key in ("lr", "eps"))
         kernels.adagrad(table.detach().numpy(), self._sums(table, table.shape).numpy(), rows, gradients, lr, eps)
+
+    def _update_dense(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """As a table of one row: one pass, where torch takes four."""
+        from fastexp.optimizers import kernels
+
+        tensors = parameter.detach(), self._sums(parameter, parameter.shape), gradient.contiguous()
+        table, sums, gradients = (tensor.view(1, -1).numpy() for tensor in tensors)
+        lr, eps = (table.dtype.type(group[key]) for key in ("lr", "eps"))
+        kernels.adagrad(table, sums, np.zeros(1, np.int64), gradients, lr, eps)
 
 
 class RowwiseAdagrad(Adagrad):
@@ -56,7 +65,7 @@ class RowwiseAdagrad(Adagrad):
         sums[rows] += values.square().mean(1)
         parameter[rows] -= group["lr"] * values / (sums[rows].sqrt() + group["eps"])[:, None]
 
-    def _update_compiled(
+    def _update_rows(
         self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
     ) -> None:
         from fastexp.optimizers import kernels

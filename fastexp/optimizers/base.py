@@ -37,7 +37,10 @@ class TableOptimizer(Optimizer, ABC):
                 if parameter.grad is None:
                     continue
                 if self.impl == "optimized" and _is_compiled(parameter, parameter.grad):
-                    self._update_compiled(parameter, *_merged_rows(parameter.grad), group)
+                    if parameter.grad.is_sparse:
+                        self._update_rows(parameter, *_merged_rows(parameter.grad), group)
+                    else:
+                        self._update_dense(parameter, parameter.grad, group)
                     torch.autograd.graph.increment_version(parameter)
                     self.backend_used = "numba"
                 else:
@@ -47,16 +50,20 @@ class TableOptimizer(Optimizer, ABC):
     @abstractmethod
     def _update_in_torch(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None: ...
 
+    def _update_dense(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+        """For the optimized side, where it can do better than torch."""
+        self._update_in_torch(parameter, gradient, group)
+
     @abstractmethod
-    def _update_compiled(
+    def _update_rows(
         self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
     ) -> None:
         """The rows are distinct."""
 
 
 def _is_compiled(parameter: Tensor, gradient: Tensor) -> bool:
-    is_table = gradient.is_sparse and gradient.sparse_dim() == gradient.dense_dim() == 1
-    return is_table and parameter.is_cpu and parameter.dtype in (torch.float32, torch.float64)
+    fits = gradient.sparse_dim() == gradient.dense_dim() == 1 if gradient.is_sparse else parameter.is_contiguous()
+    return fits and parameter.is_cpu and parameter.dtype in (torch.float32, torch.float64)
 
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:

@@ -20,7 +20,7 @@ class SGD(TableOptimizer):
         plain: dict[str, Any] = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
         sgd([parameter], [gradient], [None], gradient.is_sparse, foreach=False, lr=group["lr"], **plain)
 
-    def _update_compiled(
+    def _update_rows(
         self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
     ) -> None:
         from fastexp.optimizers import kernels

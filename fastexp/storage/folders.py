@@ -1,6 +1,5 @@
 """Folders that are made once, however many jobs want them."""
 
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -28,17 +27,8 @@ def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
         shutil.rmtree(partial, ignore_errors=True)  # A killed job may have left one.
         partial.mkdir()
         fill(partial)
-        _flush(partial)
         partial.rename(path)
         return True
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         lock.release()
-
-
-def _flush(folder: Path) -> None:
-    """Without this, a power cut could leave the new name with files that never reached the disk."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())

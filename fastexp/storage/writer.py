@@ -1,7 +1,6 @@
 """Writing a store in a stream, without knowing its size."""
 
 import math
-import os
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chun
 from fastexp.support.files import digest_json
 
 CHUNK_BYTES = 1 << 22
-CHUNKS_IN_FLIGHT = 4
+CHUNKS_IN_FLIGHT = 2
 
 
 class _Disk:
@@ -35,10 +34,7 @@ class _Disk:
 
     @staticmethod
     def _write(path: Path, chunk: NDArray[Any]) -> str:
-        with path.open("wb") as file:
-            file.write(chunk.data)
-            file.flush()
-            os.fsync(file.fileno())
+        path.write_bytes(chunk.data)
         return xxhash.xxh3_128_hexdigest(chunk.data)
 
 

@@ -13,13 +13,17 @@ from numpy.typing import NDArray
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CACHE_LINE_BYTES = 64
-# NumPy's rules for dividing by zero need no branch, so that loops with a division can be vectorised.
-OPTIONS = {"nogil": True, "error_model": "numpy"}
+CACHE_LINE_BYTES, MAX_PREFETCH_BYTES = 64, 512
+OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",  # Dividing by zero then needs no branch, so such loops can be vectorised.
+    "_nrt": False,  # Counting references at each call of a helper would take longer than the helper.
+    "forceinline": True,
+}
 
 
 def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile on first use. Kernels are serial, because numba's own threads kill forked loader workers."""
+    """Compile on first use. A kernel cannot allocate, and is serial, as numba's threads kill forked loader workers."""
     try:
         return cast(Callable[P, R], numba.njit(function, cache=True, **OPTIONS))
     except RuntimeError:  # No folder for the cache is writable.
@@ -42,8 +46,12 @@ _prefetch = intrinsic(_define_prefetch)
 
 
 @kernel
+def prefetch(table: NDArray[Any], row: int, offset: int = 0) -> None:
+    """A hint to start loading a row's first bytes into the cache. It cannot fault, and changes nothing."""
+    _prefetch(np.intp(table.ctypes.data) + np.intp(row) * table.strides[0] + offset)
+
+
+@kernel
 def prefetch_row(table: NDArray[Any], row: int) -> None:
-    """A hint to start loading a row into the cache. It cannot fault, and changes nothing."""
-    start = np.intp(table.ctypes.data) + row * table.strides[0]
-    for offset in range(0, table.strides[0], CACHE_LINE_BYTES):
-        _prefetch(start + offset)
+    for offset in range(0, min(table.strides[0], MAX_PREFETCH_BYTES), CACHE_LINE_BYTES):
+        prefetch(table, row, offset)

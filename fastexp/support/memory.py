@@ -51,3 +51,11 @@ class PeakMemory:
     @property
     def peak_rss_mb(self) -> float:
         return own_peak_rss_mb() + self._children_mb
+
+
+def keep_freed_memory() -> None:
+    """For code that streams blocks of a few MiB, which glibc would hand back to the system and fault in again.
+
+    Freeing one large block raises its thresholds for doing so. With any other allocator this does nothing.
+    """
+    bytes(30 * MIB)

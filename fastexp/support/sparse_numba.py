@@ -20,21 +20,19 @@ def sum_by_row(rows: Integers, values: Tensor, shape: torch.Size, places: Intege
     place_bits = len(values).bit_length()
     packed = rows << place_bits | (np.arange(len(rows)) if places is None else places)
     packed.sort()
-    distinct, sums = _sum_runs(packed, place_bits, values.contiguous().numpy())
-    return from_rows(torch.from_numpy(distinct), torch.from_numpy(sums), shape)
+    ordered = packed >> place_bits
+    distinct = ordered[np.diff(ordered, prepend=ordered[:1] - 1) != 0]
+    sums = values.new_zeros(len(distinct), values.shape[1])
+    _sum_runs(ordered, packed & ((1 << place_bits) - 1), values.contiguous().numpy(), sums.numpy())
+    return from_rows(torch.from_numpy(distinct), sums, shape)
 
 
 @kernel
-def _sum_runs(packed: Integers, place_bits: int, values: NDArray[Any]) -> tuple[Integers, NDArray[Any]]:
-    n_distinct, mask = min(len(packed), 1), (1 << place_bits) - 1
-    for k in range(1, len(packed)):
-        n_distinct += packed[k] >> place_bits != packed[k - 1] >> place_bits
-    distinct, sums = np.empty(n_distinct, np.int64), np.zeros((n_distinct, values.shape[1]), values.dtype)
-    run = np.uint64(0)
-    for k in range(len(packed)):
-        prefetch_row(values, packed[min(k + AHEAD, len(packed) - 1)] & mask)
-        run += np.uint64(packed[k] >> place_bits != packed[max(k - 1, 0)] >> place_bits)
-        distinct[run], place = packed[k] >> place_bits, np.uint64(packed[k] & mask)
-        for d in range(values.shape[1]):
-            sums[run, d] += values[place, d]
-    return distinct, sums
+def _sum_runs(rows: Integers, places: Integers, values: NDArray[Any], sums: NDArray[Any]) -> None:
+    run = 0
+    for k in range(len(rows)):
+        prefetch_row(values, places[min(k + AHEAD, len(rows) - 1)])
+        run += rows[k] != rows[max(k - 1, 0)]
+        total, value = sums[run], values[places[k]]
+        for d in range(len(total)):
+            total[d] += value[d]

@@ -11,7 +11,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from fastexp.losses.axe import path_torch
 from fastexp.losses.sequences import Sentences, within, working_dtype
+from fastexp.support.buffers import empty
 
 # On the CPU a thread's share of a block stays in its cache between operations. Elsewhere a block only bounds scratch.
 CPU_BLOCK_ELEMENTS = 1 << 19
@@ -59,7 +59,7 @@ class _AXE(torch.autograd.Function):
         ids = F.pad(sentences.targets, (1, 0), value=blank)[:, None].expand(-1, n_positions, -1)
 
         # In half precision the exponentials are made again later, so that the gradient is rounded only once.
-        ctx.exponentials = _empty_like(logits) if ctx.needs_input_grad[0] and logits.dtype == dtype else None
+        ctx.exponentials = empty(logits.shape, logits) if ctx.needs_input_grad[0] and logits.dtype == dtype else None
         peaks, totals, means = logits.new_zeros((3, *real.shape, 1), dtype=dtype)
         for block, scratch in _blocks(logits):
             peaks[block] = logits[block].amax(-1, keepdim=True)
@@ -106,7 +106,7 @@ class _AXE(torch.autograd.Function):
         if gradient is not None:
             to_gradient(gradient, (slice(None), slice(None)))
         else:
-            gradient = _empty_like(logits)
+            gradient = empty(logits.shape, logits)
             for block, scratch in _blocks(logits):
                 shifted = torch.sub(logits[block], peaks[block], out=scratch)
                 gradient[block] = to_gradient(_exp_(shifted), block)
@@ -131,14 +131,6 @@ def _blocks(logits: Tensor) -> Iterator[tuple[Block, Tensor]]:
     for b in range(0, n_sentences, sentences):
         for j in range(0, n_positions, positions):
             yield (slice(b, b + sentences), slice(j, j + positions)), scratch[: n_sentences - b, : n_positions - j]
-
-
-def _empty_like(logits: Tensor) -> Tensor:
-    """Contiguous memory for the gradient. NumPy asks Linux for huge pages, which makes the first write much faster."""
-    if not logits.is_cpu or logits.numel() == 0:
-        return logits.new_empty(logits.shape)
-    memory = np.empty(logits.numel() * logits.element_size(), np.uint8)
-    return torch.from_numpy(memory).view(logits.dtype).view(logits.shape)
 
 
 def _clear_observed(table: Tensor, observed: Tensor | None) -> None:

@@ -19,7 +19,9 @@ def best_path(costs: Tensor, input_lengths: Tensor, target_lengths: Tensor, delt
     """
     losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
     lengths = input_lengths.contiguous().numpy(), target_lengths.contiguous().numpy()
-    _align(costs.numpy(), *lengths, costs.numpy().dtype.type(delta), losses.numpy(), weights.numpy())
+    table = costs.numpy()
+    moves, column = np.empty((table.shape[1] + 1, table.shape[2]), np.uint8), np.empty(table.shape[2], table.dtype)
+    _align(table, *lengths, table.dtype.type(delta), moves, column, losses.numpy(), weights.numpy())
     return losses, weights
 
 
@@ -29,11 +31,11 @@ def _align(
     input_lengths: NDArray[np.int64],
     target_lengths: NDArray[np.int64],
     delta: float,
+    moves: NDArray[np.uint8],
+    column: NDArray[Any],  # A(., j), overwritten from the top as j advances
     losses: NDArray[Any],
     weights: NDArray[Any],
 ) -> None:
-    moves = np.empty((costs.shape[1] + 1, costs.shape[2]), np.uint8)
-    column = np.empty(costs.shape[2], costs.dtype)  # A(., j), overwritten from the top as j advances
     for b in range(len(costs)):
         m, n = input_lengths[b], target_lengths[b]
         column[0] = 0

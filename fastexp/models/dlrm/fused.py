@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fastexp.support.buffers import empty
 from fastexp.support.jit import kernel, prefetch_row
 from fastexp.support.sparse_numba import sum_by_row
 
 Floats = NDArray[Any]
 Integers = NDArray[np.int64]
+TILE_ROWS = 256
+"""The square matrices of this many rows stay in the cache between their product and their packing."""
 
 
 def look_up_and_interact(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
@@ -26,7 +29,9 @@ class _Interaction(torch.autograd.Function):
         vectors = look_up(embedded, weight, rows)
         n_rows, n_vectors, dim = vectors.shape
         features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
-        _pack(_array(embedded), torch.bmm(vectors, vectors.mT).numpy(), features.numpy())
+        squares = vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n_vectors)
+        for tile, out in zip(vectors.split(TILE_ROWS), features.split(TILE_ROWS), strict=True):
+            _pack(tile.numpy(), torch.bmm(tile, tile.mT, out=squares[: len(tile)]).numpy(), out.numpy())
         ctx.save_for_backward(vectors)
         ctx.rows, ctx.shape = rows, weight.shape
         return features
@@ -36,9 +41,11 @@ class _Interaction(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         (vectors,) = ctx.saved_tensors
         n_rows, n_vectors, dim = vectors.shape
-        pair_weights = vectors.new_empty(n_rows, n_vectors, n_vectors)
-        _unpack_symmetric(_array(upstream), dim, pair_weights.numpy())
-        gradients = torch.bmm(pair_weights, vectors, out=torch.empty_like(vectors))  # Autocast leaves `out` alone.
+        squares = vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n_vectors)
+        gradients = empty(vectors.shape, vectors)
+        for tile, weights, out in zip(*(x.split(TILE_ROWS) for x in (vectors, upstream, gradients)), strict=True):
+            _unpack_symmetric(_array(weights), dim, squares.numpy())
+            torch.bmm(squares[: len(tile)], tile, out=out)
         return gradients[:, 0] + upstream[:, :dim], table_gradient(gradients, ctx.rows, ctx.shape), None
 
 
@@ -53,7 +60,7 @@ def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
 
 def look_up(embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
     """(B, 1 + tables, D): `embedded`, and then the selected rows."""
-    vectors = embedded.new_empty(len(rows), 1 + rows.shape[1], weight.shape[1])
+    vectors = empty((len(rows), 1 + rows.shape[1], weight.shape[1]), weight)
     _gather(_array(embedded), _array(weight), rows, vectors.numpy())
     return vectors
 
@@ -93,11 +100,11 @@ def _gather(embedded: Floats, weight: Floats, rows: Integers, vectors: Floats) -
 
 
 @kernel
-def _pack(embedded: Floats, dots: Floats, features: Floats) -> None:
-    n, dim = np.uint64(dots.shape[1]), np.uint64(embedded.shape[1])
+def _pack(vectors: Floats, dots: Floats, features: Floats) -> None:
+    n, dim = np.uint64(dots.shape[1]), np.uint64(vectors.shape[2])
     for b in range(len(dots)):
         for d in range(dim):
-            features[b, d] = embedded[b, d]
+            features[b, d] = vectors[b, 0, d]
         place = dim
         for i in range(n):
             for j in range(i + np.uint64(1), n):

@@ -22,7 +22,8 @@ from fastexp.datasets.criteo.rows import FIRST_ID, IGNORED, LABEL, N_DENSE, N_FI
 from fastexp.support.errors import InputError
 
 DELIMITERS = (b"\t", b",", b";", b"|")
-MAX_TITLE_LINES = 20
+MAX_TITLE_LINES, SAMPLE_LINES = 20, 60
+NUMBER_LIKE, ID_LIKE = re.compile(r"[-+]?[0-9.]+"), re.compile(r"[0-9a-fA-F]{1,16}")
 
 
 class Problem(IntEnum):
@@ -101,7 +102,7 @@ def sniff_text(path: Path) -> TextLayout | None:
 
 def _layout(sample: bytes, path: Path) -> TextLayout | None:
     start = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
-    lines = sample[start:].split(b"\n")
+    lines = sample[start:].split(b"\n")[:SAMPLE_LINES]
     delimiter = max(DELIMITERS, key=sample.count)
     rows = [[bare(field).decode(errors="replace").strip() for field in line.split(delimiter)] for line in lines]
 
@@ -130,6 +131,6 @@ def _layout(sample: bytes, path: Path) -> TextLayout | None:
 
 def _is_row(fields: list[str]) -> bool:
     values = [field for field in fields if field]
-    plausible = sum(bool(re.fullmatch(r"[-+]?[0-9.]+|[0-9a-fA-F]{3,16}|[a-f]", value)) for value in values)
-    has_number = any(re.fullmatch(r"[-+]?[0-9.]+", value) for value in values)
-    return len(fields) >= FIRST_ID and has_number and plausible >= 0.7 * len(values)
+    texts = [value for value in values if not NUMBER_LIKE.fullmatch(value)]
+    n_odd = sum(not ID_LIKE.fullmatch(text) for text in texts)
+    return len(fields) >= FIRST_ID and len(texts) < len(values) and n_odd <= 0.3 * len(values)

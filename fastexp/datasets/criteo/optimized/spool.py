@@ -25,6 +25,7 @@ from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tall
 from fastexp.storage import Digests
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file, digest_json, read_json, write_json
+from fastexp.support.memory import keep_freed_memory
 from fastexp.support.terminal import log, progress
 
 FORMAT = 1
@@ -84,6 +85,7 @@ def spool_all(
 ) -> list[Spool]:
     """Several files are read at once, since gzip is serial, and all hand their chunks to one pool of parsers."""
     folder.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
     n_readers = min(threads, len(sources))
     with (
         progress("Parsing, MB", sum(source.n_bytes for source in sources) // MB) as advance,

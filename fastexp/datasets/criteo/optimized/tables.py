@@ -10,12 +10,14 @@ import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from fastexp.support.jit import kernel
+from fastexp.support.jit import kernel, prefetch
 
 Words = NDArray[np.uint32]
 KEY, VALUE = 0, 1
 MAX_COUNT = 2**32 - 1
 GOLDEN = 0x9E3779B9
+CACHED_SLOTS, AHEAD = 1 << 16, 16
+"""In a larger table than that, a key's slot is asked of the memory this many turns early."""
 
 
 def capacity_for(n_keys: int, load: float) -> int:
@@ -24,25 +26,37 @@ def capacity_for(n_keys: int, load: float) -> int:
 
 
 @kernel
+def _home(table: Words, key: Any) -> Any:
+    return (u64(key) * u64(GOLDEN) & u64(0xFFFFFFFF)) * u64(len(table)) >> u64(32)
+
+
+@kernel
 def _slot(table: Words, key: Any) -> Any:
-    """Where the key is, or would go."""
-    capacity = u64(len(table))
-    slot = (u64(key) * u64(GOLDEN) & u64(0xFFFFFFFF)) * capacity >> u64(32)
-    while table[slot, KEY] != key and table[slot, VALUE] != 0:
-        slot = (slot + u64(1)) & (capacity - u64(1))
+    """Where the key is, or would go. Finding it and finding a gap share one branch, which then seldom surprises."""
+    slot = _home(table, key)
+    while u64(table[slot, KEY] ^ key) * u64(table[slot, VALUE]) != 0:
+        slot = (slot + u64(1)) & u64(len(table) - 1)
     return slot
+
+
+@kernel
+def _expect(table: Words, keys: Words, k: int) -> None:
+    if len(table) > CACHED_SLOTS:
+        prefetch(table, _home(table, keys[u64(min(k + AHEAD, len(keys) - 1))]))
 
 
 @kernel
 def count(table: Words, keys: Words, new_keys: Words) -> int:
     """Add 1 to each key's value. Keys that were absent go to `new_keys` in order, and their number is returned."""
     n_new = 0
-    for key in keys:
+    for k, key in enumerate(keys):
+        _expect(table, keys, k)
         slot = _slot(table, key)
-        if table[slot, VALUE] == 0:
+        seen = table[slot, VALUE]
+        if seen == 0:
             table[slot, KEY] = new_keys[n_new] = key
             n_new += 1
-        table[slot, VALUE] += table[slot, VALUE] != MAX_COUNT
+        table[slot, VALUE] = seen + (seen != MAX_COUNT)
     return n_new
 
 
@@ -59,4 +73,5 @@ def insert(table: Words, entries: Words) -> None:
 def look_up(table: Words, keys: Words, least: int, values: Words) -> None:
     """An absent key gives `least`, which no value may be below."""
     for k in range(len(keys)):
+        _expect(table, keys, k)
         values[k] = max(table[_slot(table, keys[k]), VALUE], least)

@@ -1,0 +1,117 @@
+"""Compiled readers of one field.
+
+Places in the text are unsigned, which spares numba its handling of negative indices and lets eight loads become one.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from fastexp.datasets.criteo.inputs.chunks import NEWLINE
+from fastexp.datasets.criteo.rows import MAX_DENSE
+from fastexp.support.jit import kernel
+
+SPACE, CR, QUOTE, PLUS, MINUS, DOT, COMMA, ZERO, NINE, LOWER_A, LOWER_F = b' \r"+-.,09af'
+EMPTY, INVALID = -(2**40), -(2**41)
+"""What a field's value can be, other than a number."""
+MAX_DIGITS = 18
+BYTES = 0x0101010101010101
+TOP_BITS = np.uint64(0x80 * BYTES)
+
+Text = NDArray[np.uint8]
+
+
+@kernel
+def word_at(text: Text, at: Any) -> Any:
+    """Eight bytes, the first one lowest."""
+    word = u64(0)
+    for k in range(8):
+        word |= u64(text[at + u64(k)]) << u64(8 * k)
+    return word
+
+
+@kernel
+def _within(word: Any, low: int, high: int) -> Any:
+    """The top bit of each byte in that range. Adding 128 - x to seven bits sets it exactly if they are at least x."""
+    seven = word & ~TOP_BITS
+    return (seven + u64(128 - low) * u64(BYTES)) & ~(seven + u64(127 - high) * u64(BYTES)) & ~word & TOP_BITS
+
+
+@kernel
+def hex_word(word: Any) -> tuple[Any, bool]:
+    """The value of eight hex digits, and whether they are that, without a branch."""
+    letters = _within(word | u64(0x20 * BYTES), LOWER_A, LOWER_F)
+    is_valid = (letters | _within(word, ZERO, NINE)) == TOP_BITS
+    word = (word & u64(0x0F * BYTES)) + (letters >> u64(7)) * u64(9)
+    return _join_digits(word, 16), is_valid
+
+
+@kernel
+def decimal_word(word: Any) -> tuple[Any, Any]:
+    """The value and the number of the digits that the word starts with, up to seven, without a branch."""
+    n_digits = u64(trailing_zeros(_within(word, ZERO, NINE) ^ TOP_BITS | u64(1 << 63))) >> u64(3)
+    word = (word & u64(0x0F * BYTES)) << u64(8) << (u64(7) - n_digits) * u64(8)
+    return _join_digits(word, 10), n_digits
+
+
+@kernel
+def _join_digits(word: Any, base: int) -> Any:
+    """Neighbours merge into pairs, fours, and then all eight, by one multiplication each."""
+    word = (word * u64(base * 2**8 + 1) >> u64(8)) & u64(0x00FF00FF00FF00FF)
+    word = (word * u64(base * base * 2**16 + 1) >> u64(16)) & u64(0x0000FFFF0000FFFF)
+    return np.int64(word * u64(base * base * base * base * 2**32 + 1) >> u64(32))
+
+
+@kernel
+def bare_field(text: Text, at: Any, delimiter: int) -> tuple[Any, Any, Any]:
+    """Where the field's bare content starts and stops, and where the field ends."""
+    end = at
+    while text[end] != delimiter and text[end] != NEWLINE:
+        end += u64(1)
+    first, stop = at, end
+    while first < stop and (text[first] == SPACE or text[first] == CR):
+        first += u64(1)
+    while first < stop and (text[stop - u64(1)] == SPACE or text[stop - u64(1)] == CR):
+        stop -= u64(1)
+    if stop - first >= u64(2) and text[first] == QUOTE and text[stop - u64(1)] == QUOTE:
+        return first + u64(1), stop - u64(1), end
+    return first, stop, end
+
+
+@kernel
+def hex_id(text: Text, first: Any, stop: Any) -> Any:
+    if stop - first > u64(8):
+        return INVALID
+    value = 0
+    for at in range(first, stop):
+        if ZERO <= text[at] <= NINE:
+            value = value * 16 + (text[at] - ZERO)
+        elif LOWER_A <= text[at] | 0x20 <= LOWER_F:
+            value = value * 16 + ((text[at] | 0x20) - LOWER_A + 10)
+        else:
+            return INVALID
+    return value
+
+
+@kernel
+def number(text: Text, first: Any, stop: Any) -> Any:
+    if first == stop:
+        return EMPTY
+    start = at = first + u64(text[first] == PLUS or text[first] == MINUS)
+    value = 0
+    while at < stop and ZERO <= text[at] <= NINE:
+        value = value * 10 + (text[at] - ZERO)
+        at += u64(1)
+    if at == start or at - start > u64(MAX_DIGITS) or value > MAX_DENSE:
+        return INVALID
+    if at < stop:
+        n_zeros = stop - at - u64(1)
+        if (text[at] != DOT and text[at] != COMMA) or n_zeros == u64(0) or n_zeros == u64(3):
+            return INVALID
+        for zero in range(at + u64(1), stop):
+            if text[zero] != ZERO:
+                return INVALID
+    return -value if text[first] == MINUS else value

@@ -1,0 +1,192 @@
+"""The compiled parser. `inputs/text.py` says which lines it accepts.
+
+Nearly every line is plain, and is read a word at a time without a branch on its values. Any other is read again, a
+byte at a time.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from fastexp.datasets.criteo.inputs.chunks import NEWLINE
+from fastexp.datasets.criteo.inputs.text import Problem
+from fastexp.datasets.criteo.optimized.fields import (
+    BYTES,
+    CR,
+    EMPTY,
+    INVALID,
+    MINUS,
+    SPACE,
+    ZERO,
+    Text,
+    bare_field,
+    decimal_word,
+    hex_id,
+    hex_word,
+    number,
+    word_at,
+)
+from fastexp.datasets.criteo.rows import (
+    FIRST_DENSE,
+    FIRST_ID,
+    IGNORED,
+    LABEL,
+    MAX_DENSE,
+    MISSING_DENSE,
+    N_DENSE,
+    N_FIELDS,
+    N_IDS,
+    NO_LABEL,
+    RawRows,
+)
+from fastexp.support.jit import kernel
+
+PLAIN_LINE_REACH = 9 * N_FIELDS + 8
+"""How far past its start the reader of a plain line may look."""
+
+Roles = NDArray[np.int8]
+Words = NDArray[np.uint64]
+
+
+def make_words() -> Words:
+    """Scratch for one line's ids as text and as numbers, padded with valid ones to a whole number of vectors."""
+    return np.full((2, 32), ZERO * BYTES, np.uint64)
+
+
+@kernel
+def parse_lines(
+    text: Text,
+    roles: Roles,
+    delimiter: int,
+    min_fields: int,
+    unterminated: bool,
+    empty_label_is_zero: bool,
+    rows: RawRows,
+    words: Words,
+) -> tuple[int, int, int, int, int, int, tuple[int, int, int, int, int]]:
+    """Fills `rows` from the top, and returns the fields of `parser._Report`."""
+    is_standard = len(roles) == N_FIELDS
+    for place, role in enumerate(roles):
+        is_standard &= role == place
+    n_lines = n_rows = n_blank = n_trimmed = n_bad = 0
+    first_bad = (0, 0, 0, 0, 0)
+    at, end = u64(0), u64(len(text))
+    while at < end:
+        n_lines += 1
+        start, is_plain = at, False
+        if is_standard and at + u64(PLAIN_LINE_REACH) <= end:
+            at, is_plain = _plain_line(text, start, delimiter, rows, u64(n_rows), words)
+        if not is_plain:
+            at = _skip_separators(text, start, delimiter)
+        if is_plain:
+            n_rows += 1
+        elif text[at] == NEWLINE:
+            n_blank += 1
+        else:
+            while text[at] != NEWLINE:
+                at += u64(1)
+            rules = (delimiter, min_fields, unterminated and at + u64(1) == end, empty_label_is_zero)
+            place, problem = _any_line(text, start, roles, rules, rows, u64(n_rows))
+            if problem == Problem.NONE:
+                n_rows += 1
+                n_trimmed += place + 1 < len(roles)
+            else:
+                first_bad = first_bad if n_bad else (n_lines, np.int64(start), np.int64(at), place, problem.value)
+                n_bad += 1
+        at += u64(1)
+
+    minimum = np.int32(MAX_DENSE)
+    for value in rows.dense[:n_rows].flat:
+        minimum = min(minimum, np.int32(0) if value == MISSING_DENSE else value)
+    return n_lines, n_rows, n_blank, n_trimmed, n_bad, int(minimum), first_bad
+
+
+@kernel
+def _plain_line(text: Text, at: Any, delimiter: int, rows: RawRows, row: Any, words: Words) -> tuple[Any, bool]:
+    """Where the line ends, if it is a label, integers below 10⁷ and whole ids, in the standard order."""
+    label, n_digits = decimal_word(word_at(text, at))
+    rows.labels[row], is_plain = label, n_digits == 1 and label <= 1
+    at += u64(1)
+    for column in range(N_DENSE):
+        is_plain &= text[at] == delimiter
+        at += u64(1)
+        sign = 1
+        if text[at] == MINUS:
+            sign, at = -1, at + u64(1)
+        value, n_digits = decimal_word(word_at(text, at))
+        rows.dense[row, column] = sign * value if n_digits else MISSING_DENSE
+        is_plain &= (n_digits > 0) | (sign > 0)
+        at += n_digits
+    missing = 0
+    for column in range(N_IDS):
+        is_plain &= text[at] == delimiter
+        is_present = (text[at + u64(1)] >= ZERO) & (text[at + u64(1)] != delimiter)
+        word = word_at(text, at + u64(1))
+        words[0, column] = word if is_present else u64(ZERO * BYTES)
+        missing |= (not is_present) << column
+        at += u64(9 if is_present else 1)
+    n_invalid = 0
+    for column in range(words.shape[1]):  # On its own, this loop is vectorised.
+        words[1, column], is_valid = hex_word(words[0, column])
+        n_invalid += not is_valid
+    for column in range(N_IDS):
+        rows.ids[column, row] = words[1, column]
+    is_plain &= n_invalid == 0
+    rows.missing_ids[row] = missing
+    at += u64(text[at] == CR)
+    return at, is_plain and text[at] == NEWLINE
+
+
+@kernel
+def _skip_separators(text: Text, at: Any, delimiter: int) -> Any:
+    while text[at] == delimiter or text[at] == SPACE or text[at] == CR:
+        at += u64(1)
+    return at
+
+
+@kernel
+def _any_line(
+    text: Text, at: Any, roles: Roles, rules: tuple[int, int, bool, bool], rows: RawRows, row: Any
+) -> tuple[int, Problem]:
+    """The place of the field at fault and its problem, or else of the line's last field."""
+    delimiter, min_fields, is_unterminated, empty_label_is_zero = rules
+    rows.labels[row], rows.missing_ids[row] = NO_LABEL, 2**N_IDS - 1
+    rows.ids[:, row] = 0
+    place = n_short_ids = 0
+    while True:
+        role, is_short_id = roles[place], False
+        first, stop, at = bare_field(text, at, delimiter)
+        if role >= FIRST_ID and first < stop:
+            value = hex_id(text, first, stop)
+            if value == INVALID:
+                return place, Problem.HEX
+            rows.ids[role - FIRST_ID, row] = value
+            rows.missing_ids[row] ^= 1 << (role - FIRST_ID)
+            is_short_id = stop - first < u64(8)
+            n_short_ids += is_short_id
+        elif role == LABEL:
+            value = number(text, first, stop)
+            if value == EMPTY and not empty_label_is_zero:
+                return place, Problem.EMPTY_LABEL
+            if value not in (0, 1, EMPTY):
+                return place, Problem.LABEL
+            rows.labels[row] = value == 1
+        elif IGNORED < role < FIRST_ID:
+            value = number(text, first, stop)
+            if value == INVALID:
+                return place, Problem.NUMBER
+            rows.dense[row, role - FIRST_DENSE] = MISSING_DENSE if value == EMPTY else value
+        if text[at] == NEWLINE:
+            break
+        place, at = place + 1, at + u64(1)
+        if place == len(roles):
+            return place, Problem.LONG
+
+    is_short = place + 1 < len(roles)
+    if is_short and (place + 1 < min_fields or first == stop or (is_unterminated and role < FIRST_ID)):
+        return place + 1, Problem.SHORT
+    if (is_short or is_unterminated) and is_short_id and n_short_ids == 1:
+        return place, Problem.CUT
+    return place, Problem.NONE
