@@ -1,5 +1,6 @@
 """Synthetic click logs with the shape of Kaggle's: its column sizes, Zipf-distributed ids, and its missing rates."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ MISSING_IDS[[2, 3, 11, 15, 20, 23]], MISSING_IDS[5], MISSING_IDS[[18, 19, 24, 25
     0.82,
 )
 BLOCK_ROWS = 50_000
+REAL_ROWS = Path(os.environ.get("FASTEXP_SHARED", "../shared")) / "data/criteo/kaggle_train_10k.tsv"
 
 
 def zipf_ranks(generator: np.random.Generator, n_rows: int, sizes: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks import criteo_peers as peers
-from benchmarks.criteo_data import write_days
+from benchmarks.criteo_data import REAL_ROWS, write_days
 from benchmarks.harness import median_ratio, spread_ms, target
 from fastexp.datasets import CriteoDataset
 from fastexp.datasets.criteo.optimized.shuffle import shuffle
@@ -24,7 +24,6 @@ from fastexp.support.machine import describe_machine, usable_cores
 
 N_DAYS, DAY_ROWS, SLICE_ROWS, THRESHOLD = 4, 500_000, 50_000, 3
 N_ROWS = N_DAYS * DAY_ROWS
-REAL_ROWS = Path(os.environ.get("FASTEXP_SHARED", "../shared")) / "data/criteo/kaggle_train_10k.tsv"
 
 
 def with_fastexp(folder: Path, out: Path, *, shuffle: bool = False) -> CriteoDataset:

@@ -28,8 +28,8 @@ def main() -> None:
             raise InputError(f"There is no {checkpoint}. RUN is the folder of one run, such as a job of a sweep.")
         if not source.exists():
             raise InputError(f"The input {source} does not exist.")
-        if output.is_file() and (output.samefile(source) or output.samefile(checkpoint)):
-            raise InputError(f"--output {output} would overwrite what is being read. Choose another path.")
+        if output.is_file() and any(output.samefile(file) for file in (source, checkpoint, *RunFolder(run).files)):
+            raise InputError(f"--output {output} would overwrite the input or a file of the run. Choose another path.")
 
         from fastexp.engine.prediction import predict  # Mistakes above are answered without waiting for torch.
 

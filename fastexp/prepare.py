@@ -16,7 +16,8 @@ def prepare(job: Job) -> None:
 
 def main() -> None:
     with command():
-        run_jobs(prepare)
+        sweep = run_jobs(prepare)
+        sys.exit(1 if sweep and sweep.n_refused else 0)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from omegaconf import OmegaConf
+from yaml import YAMLError
 
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format, read_json, write_json
@@ -14,6 +15,9 @@ FORMAT = 1
 RESULT_FILE = "result.json"
 CONFIG_HEADER = "# To run this again: python -m fastexp.train --config-dir FOLDER --config-name run\n"
 
+CONFIG_SECTIONS = ("dataset", "trainer", "check", "compare")
+RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
+STEP_KEYS = {"loss", "grad_norm", "batch", "time_s"}
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "check")
 
 Status = Literal["running", "finished", "failed", "killed", "interrupted"]
@@ -50,19 +54,25 @@ class RunFolder:
     def checkpoint_file(self, which: Literal["best", "last"]) -> Path:
         return self.path / "checkpoints" / f"{which}.pt"
 
+    @property
+    def files(self) -> list[Path]:
+        """Those of its own that exist."""
+        records = [self.config_file, self.result_file, self.steps_file, self.validation_file, self.log_file]
+        return [
+            file for file in (*records, self.checkpoint_file("best"), self.checkpoint_file("last")) if file.exists()
+        ]
+
     def write_config(self, config: dict[str, Any]) -> None:
         with atomic_write(self.config_file) as file:
             file.write((CONFIG_HEADER + OmegaConf.to_yaml({"defaults": ["base", "_self_"], **config})).encode())
 
     def read_config(self) -> dict[str, Any]:
         """With every `${impl}` resolved."""
-        from yaml import YAMLError
-
         try:
             config = OmegaConf.to_container(OmegaConf.load(self.config_file), resolve=True)
         except (YAMLError, ValueError) as error:
             raise InputError(f"{self.config_file} is damaged: {error}") from error
-        if not isinstance(config, dict) or "trainer" not in config:
+        if not isinstance(config, dict) or not all(isinstance(config.get(key), dict) for key in CONFIG_SECTIONS):
             raise InputError(f"{self.config_file} is damaged: it is not a whole config.")
         return {str(key): value for key, value in config.items() if key != "defaults"}
 
@@ -82,6 +92,8 @@ class RunFolder:
     def read_result(self) -> dict[str, Any]:
         result = read_json(self.result_file)
         check_format(self.result_file, result.get("format"), FORMAT)
+        if missing := RESULT_KEYS - result.keys():
+            raise InputError(f"{self.result_file} is damaged: it has no {min(missing)!r}.")
         return result
 
     def update_result(self, **entries: Any) -> None:
@@ -103,4 +115,6 @@ class RunFolder:
                 steps.append(json.loads(line))
             except ValueError as error:
                 raise InputError(f"{self.steps_file}, line {number} is damaged: {error}.") from error
+            if not isinstance(steps[-1], dict) or STEP_KEYS - steps[-1].keys():
+                raise InputError(f"{self.steps_file}, line {number} is damaged: it is not a whole step.")
         return steps

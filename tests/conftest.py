@@ -119,6 +119,9 @@ class Commands:
         small = [override for override in [*SMALL_NAT, "trainer.max_steps=4"] if override.split("=")[0] not in named]
         return self.train(*small, *arguments, **options)
 
+    def criteo(self, *arguments, **options):
+        return self.train("dataset=criteo", *arguments, **options)
+
     def toy(self, *arguments, **options):
         return self.train("dataset=toy", *arguments, **options)
 

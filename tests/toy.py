@@ -59,6 +59,8 @@ class Model(nn.Module):
     def forward(self, ids):
         hidden = nn.functional.dropout(self.norm(self.mix(self.table(ids))), 0.1, self.training)
         readout = self.readout.detach() if self.fault == "frozen" else self.readout
+        if self.fault == "evaluation":
+            return (hidden * readout).sum(1) + (not self.training)
         return (hidden * readout).sum(1) if self.impl == "reference" else hidden @ readout.to(hidden.dtype)
 
 
@@ -69,11 +71,15 @@ class Loss(nn.Module):
         super().__init__()
         self.fault, self.gap = (fault, gap) if impl == "optimized" else (None, 0.0)
         self.at, self.calls = at, 0
+        self.register_buffer("average", torch.zeros(()))
 
     def forward(self, outputs, targets):
         self.calls += 1
         loss = (outputs - targets).square().mean() * (1 + self.gap)
         fault = self.fault if self.calls >= self.at else None
+        self.average = torch.lerp(self.average, loss.detach(), 0.5 if fault == "average" else 0.1)
+        if fault == "scribble":
+            targets[0] = 0
         if fault == "raise":
             raise KeyError("a fault of the user's")
         if fault == "kill":
@@ -85,6 +91,23 @@ class Loss(nn.Module):
             return loss * 1.5
         faults = {"nan_loss": loss * torch.nan, "nan_gradient": loss + (0 * loss).sqrt(), "scale": loss * 1.01}
         return outputs if fault == "vector" else faults.get(fault, loss)
+
+
+class WarmingLoss:
+    """Right on both sides, with its state in plain attributes."""
+
+    def __init__(self, impl):
+        self.calls, self.history = 0, []
+
+    def __call__(self, outputs, targets):
+        self.calls += 1
+        self.history.append(1.0)
+        return (outputs - targets).square().mean() * self.calls / (1 + sum(self.history))
+
+
+class OtherMomentum(torch.optim.SGD):
+    def __init__(self, params, lr, impl, fault):
+        super().__init__(params, lr, momentum=0.5 if fault and impl == "optimized" else 0.9)
 
 
 class Optimizer(torch.optim.SGD):

@@ -2,12 +2,13 @@
 
 import argparse
 import copy
+import math
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -26,6 +27,7 @@ from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_co
 from fastexp.config.options import CONF_DIR
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
+from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.nodes import find_pairs
 from fastexp.support.terminal import log
@@ -45,6 +47,8 @@ class Job:
 class Sweep:
     folder: Path
     is_local: bool
+    n_refused: int = 0
+    """Jobs that never started, and so left no folder."""
 
 
 class SweepCallback(Callback):
@@ -53,7 +57,10 @@ class SweepCallback(Callback):
     started: ClassVar[Sweep | None] = None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.sweep.dir).absolute()
         try:
+            if any(RunFolder(job).steps_file.exists() for job in folder.glob("*")):
+                raise InputError(f"{folder} already holds runs. Choose another folder, or delete this one.")
             for variant in _single_changes(config):
                 parse_config(resolve(variant))
         except InputError as error:
@@ -61,23 +68,29 @@ class SweepCallback(Callback):
                 log.error(str(error))
                 sys.exit(1)  # Hydra would turn an exception into a warning.
         is_local = "slurm" not in config.hydra.launcher._target_.lower()
-        SweepCallback.started = Sweep(Path(config.hydra.sweep.dir).absolute(), is_local)
+        SweepCallback.started = Sweep(folder, is_local)
 
 
 def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
+
+    refused: list[Path] = []
 
     def task(composed: DictConfig) -> float | None:
         settings = HydraConfig.get()
         folder = Path(settings.runtime.output_dir)
         with chdir(settings.runtime.cwd):
             try:
-                config = freeze(composed)
-            except InputError:
+                overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
+                return run(Job(folder, freeze(composed), overrides, in_sweep))
+            except InputError as error:
                 if not any(folder.iterdir()):
                     folder.rmdir()
-                raise
-            return run(Job(folder, config, _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN))
+                log.error(str(error))
+                if not in_sweep:
+                    sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
+                refused.append(folder)
+                return math.nan
 
     ConfigStore.instance().store(name="schema", node=Config)
     SweepCallback.started = None
@@ -86,7 +99,10 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
             hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise _explain(error) from error
-    return SweepCallback.started
+        except UnicodeDecodeError as error:
+            raise InputError(f"A YAML file of your config is not UTF-8: {error}.") from error
+    sweep: Sweep | None = SweepCallback.started
+    return sweep and replace(sweep, n_refused=len(refused))
 
 
 @contextmanager

@@ -78,6 +78,8 @@ def _escaped(node: Any) -> Any:
 
 def _check_keys(node: Mapping[str, Any], defaults: Any, prefix: str) -> None:
     known = [field.name for field in fields(defaults)]
+    if removed := [key for key in known if key not in node and key not in COMPONENTS]:
+        raise InputError(f"{prefix}{removed[0]} cannot be removed. Give it a value instead.")
     for key, value in node.items():
         if key not in known:
             raise unknown_key(f"{prefix}{key}", known)

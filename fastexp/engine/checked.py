@@ -20,6 +20,7 @@ from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.parity import Tolerance, generators
 from fastexp.parity.calls import Outcome
+from fastexp.parity.state import plain_state
 from fastexp.support.errors import InputError
 
 TIE_SHARE = 0.05
@@ -80,9 +81,8 @@ class Checks:
     def check_updates(self) -> None:
         """Called just before the optimizers' step."""
         for optimizer in self._parts.optimizers if self._due and "optimizer" in self._comparisons else []:
-            groups = [group["params"] for group in optimizer.param_groups]
-            weights = [[parameter.detach() for parameter in group] for group in groups]
-            gradients = [[parameter.grad for parameter in group] for group in groups]
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            weights, gradients = [p.detach() for p in parameters], [p.grad for p in parameters]
             self._check("optimizer", weights=weights, gradients=gradients, state=optimizer.state_dict())
 
     def summary(self) -> dict[str, Any] | None:
@@ -108,7 +108,9 @@ class Checks:
             return
         self._watching = False  # The comparison calls the module too.
         device = {"device": str(self._device.where), "precision": self._device.precision}
-        self._check(group, args=args, kwargs=kwargs, weights=None, generator_state=generators.get_state(), **device)
+        # The reference keeps its own attributes for as long as it sees every call, so that a wrong update shows.
+        state = {"weights": None, "attributes": plain_state(module) if self._config.check.every > 1 else None}
+        self._check(group, args=args, kwargs=kwargs, generator_state=generators.get_state(), **state, **device)
         self._watching = True
 
     def _check(self, group: str, **inputs: Any) -> None:
@@ -126,7 +128,8 @@ class Checks:
         elif is_tie or difference is None:
             return
         if group in ("loss", "model"):
-            inputs["weights"] = getattr(self._parts.task, group).state_dict()
+            live = getattr(self._parts.task, group)
+            inputs |= {"weights": live.state_dict(), "attributes": plain_state(live)}
         component = self._parts.components[group]
         checkpoints.save(
             self._replay_file,

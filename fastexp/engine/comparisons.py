@@ -9,6 +9,7 @@ from typing import Any, Protocol, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.engine.device import Device
@@ -17,7 +18,8 @@ from fastexp.engine.loader import read_batch
 from fastexp.engine.parts import build_optimizer, build_seeded
 from fastexp.parity import EXACT, Tolerance, generators
 from fastexp.parity.calls import Outcome, compare_calls
-from fastexp.parity.values import find_difference
+from fastexp.parity.state import plain_state, set_plain_state
+from fastexp.parity.values import find_difference, norm
 from fastexp.protocols import Side
 
 SIDES: tuple[Side, Side] = get_args(Side)
@@ -86,6 +88,10 @@ class ModuleComparison:
         self._tolerance = declared_tolerance(self.candidate, tolerance)
         weights = self.reference.state_dict(), self.candidate.state_dict()
         self._start_difference = find_difference("the initial state_dict", *weights, self._tolerance)
+        theirs = plain_state(self.reference)
+        self._alike_at_first = {
+            name for name, value in plain_state(self.candidate).items() if theirs.get(name) == value
+        }
 
     def __call__(
         self,
@@ -93,23 +99,30 @@ class ModuleComparison:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         weights: dict[str, Tensor] | None,
+        attributes: dict[str, Any] | None,
         generator_state: dict[str, Any],
         device: str,
         precision: str,
     ) -> Outcome:
+        """A replay gives the `weights`. `attributes` are the candidate's, after calls that the reference missed."""
         if self._start_difference:
             return Outcome(self._start_difference)
         where = Device.named(device, precision)
         if weights is not None:
             self.candidate.to(where.where).load_state_dict(weights)
+        if attributes is not None:
+            set_plain_state(self.candidate, attributes)
+            set_plain_state(
+                self.reference, {name: attributes[name] for name in self._alike_at_first & attributes.keys()}
+            )
         generators.set_state(generator_state)
         with where.autocast():
-            call = where.move((args, kwargs))
-            return compare_calls(self.reference.to(where.where), self.candidate, *call, self._tolerance)  # type: ignore[call-arg]
+            reference = self.reference.to(where.where)
+            return compare_calls(reference, self.candidate, where.move(args), where.move(kwargs), self._tolerance)
 
 
 class OptimizerComparison:
-    """Each side takes one step on copies of the weights, the gradients and the live optimizer's state."""
+    """Each side takes one step, with its own settings, on copies of the weights, gradients and live state."""
 
     reference = None
 
@@ -117,30 +130,41 @@ class OptimizerComparison:
         self._component = component
         self._tolerance = declared_tolerance(component.target, tolerance)
 
-    def __call__(
-        self, *, weights: list[list[Tensor]], gradients: list[list[Tensor | None]], state: dict[str, Any]
-    ) -> Outcome:
-        expected, found = (self._updates(side, weights, gradients, state) for side in SIDES)
-        for k, weight in enumerate(weight for group in weights for weight in group):
+    def __call__(self, *, weights: list[Tensor], gradients: list[Tensor | None], state: dict[str, Any]) -> Outcome:
+        reference, candidate = optimizers = [self._build(side, weights, state) for side in SIDES]
+        for live, *groups in zip(state["param_groups"], reference.param_groups, candidate.param_groups, strict=True):
+            # What the task or the schedule changed since the candidate was built applies to both sides.
+            changed = {key: value for key, value in live.items() if key != "params" and value != groups[1].get(key)}
+            factor = live["lr"] / groups[1]["lr"] if groups[1]["lr"] else 1
+            for group in groups:
+                group.update(changed | {"lr": group["lr"] * factor})
+        expected, found = (self._step(optimizer, gradients, state) for optimizer in optimizers)
+
+        for k, weight in enumerate(weights):
             rtol, atol = self._tolerance.for_dtype(weight.dtype)
-            rounding = torch.finfo(weight.dtype).eps * float(weight.norm()) if rtol else 0  # of the new weights
+            rounding = torch.finfo(weight.dtype).eps * norm(weight) if rtol else 0  # of the new weights
             allowed = Tolerance(rtol, rounding if self._tolerance.atol is None else atol)
-            if difference := find_difference(f"the update of parameter {k}", expected[k], found[k], allowed):
+            updates = expected[k].detach() - weight, found[k].detach() - weight
+            states = reference.state[expected[k]], candidate.state[found[k]]
+            relative = self._tolerance.otherwise(Tolerance(atol=0))  # Second moments can be tiny.
+            difference = find_difference(f"the update of parameter {k}", *updates, allowed)
+            if difference := difference or find_difference(f"the state of parameter {k}", *states, relative):
                 return Outcome(difference)
         return Outcome()
 
-    def _updates(
-        self, side: Side, weights: list[list[Tensor]], gradients: list[list[Tensor | None]], state: dict[str, Any]
-    ) -> list[Tensor]:
-        copies = [[nn.Parameter(weight.clone()) for weight in group] for group in weights]
-        optimizer = build_optimizer(self._component, [{"params": group} for group in copies], side)
-        optimizer.load_state_dict(copy.deepcopy(state))
-        flat = [[item for group in nested for item in group] for nested in (copies, gradients, weights)]
-        for parameter, gradient, _ in zip(*flat, strict=True):
+    def _build(self, side: Side, weights: list[Tensor], state: dict[str, Any]) -> Optimizer:
+        groups = [{"params": [nn.Parameter(weights[k].clone()) for k in g["params"]]} for g in state["param_groups"]]
+        return build_optimizer(self._component, groups, side)
+
+    @staticmethod
+    def _step(optimizer: Optimizer, gradients: list[Tensor | None], state: dict[str, Any]) -> list[nn.Parameter]:
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state["state"])})
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = None if gradient is None else gradient.clone()
         with generators.forked():
             optimizer.step()
-        return [parameter.detach() - weight for parameter, _, weight in zip(*flat, strict=True)]
+        return parameters
 
 
 COMPARISONS: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """Building a run's parts, in the order dataset, loss, model, and refusing those that do not fit together."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,11 @@ from fastexp.config.options import built_in_options
 from fastexp.config.schema import Config
 from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
+from fastexp.parity.state import CallableModule
 from fastexp.protocols import Dataset, Sampler, Side, Split, Task
 from fastexp.support.errors import InputError
 from fastexp.support.nodes import COMPONENTS, find_pairs
+from fastexp.support.terminal import log
 
 SPLIT_FACTS = ("lengths", "labels", "block_size")
 
@@ -45,6 +46,7 @@ def check_parts(config: Config) -> str:
     pairs = list(find_pairs(vars(config)))
     for component in components.values():
         component.check(pairs)
+    _warn_of_pairs_left_behind(config, components)
     if components["task"].is_checked:
         raise InputError("task.impl cannot be checked. Make a pair of the task's model or its loss instead.")
 
@@ -85,12 +87,23 @@ def build_seeded(component: Component, seed: int, checked_as: Side = "optimized"
     stream = {"loss": Stream.LOSS_WEIGHTS, "model": Stream.MODEL_WEIGHTS, "sampler": Stream.SAMPLER}[component.key]
     seed_generators(seed, stream)
     built = component.build(checked_as)
-    return _Callable(built) if component.key == "loss" and not isinstance(built, nn.Module) else built
+    return CallableModule(built) if component.key == "loss" and not isinstance(built, nn.Module) else built
 
 
 def build_optimizer(component: Component, parameters: Iterable[Any], checked_as: Side = "optimized") -> Optimizer:
     optimizer: Optimizer = component.given({"params": parameters}).build(checked_as)
     return optimizer
+
+
+def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component]) -> None:
+    """Otherwise a sweep of `impl` could pass without ever having varied the part that it was meant for."""
+    for group, component in components.items():
+        if "impl" in component.parameters and "impl" not in component.node:
+            log.warning(f"The {group} takes an impl, but its YAML file lacks `impl: ${{impl}}`, so it is no pair.")
+    if config.impl != "optimized":
+        for part, impl in find_pairs(vars(config)).items():
+            if impl != config.impl:
+                log.warning(f"impl={config.impl} does not reach the {part}, which has {part}.impl={impl}.")
 
 
 def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
@@ -112,18 +125,3 @@ def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
     if not isinstance(output, Tensor) or output.numel() != 1:
         found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
         raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
-
-
-class _Callable(nn.Module):
-    """A loss that is a plain object, as a module."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = function
-        self.tolerance = getattr(function, "tolerance", None)
-
-    def __copy__(self) -> "_Callable":
-        return _Callable(copy.copy(self.function))
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)

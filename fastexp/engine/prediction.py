@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
+from yaml import YAMLError
 
+from fastexp.config.checks import unknown_key
 from fastexp.config.component import Component
 from fastexp.engine import checkpoints
 from fastexp.engine.device import Device
@@ -29,8 +31,13 @@ def load_task(checkpoint: Path, device: Device, overrides: Sequence[str] = ()) -
         raise InputError(f"{checkpoint} is not a checkpoint.")
     if wrong := [override for override in overrides if not override.startswith("task.") or "=" not in override]:
         raise InputError(f"Only the task's keys can change after training, as task.KEY=VALUE; not {wrong[0]}.")
-    changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
+    try:
+        changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
+    except (YAMLError, ValueError) as error:
+        raise InputError(f"Cannot read the values of {' '.join(overrides)}.") from error
     config = saved["config"]
+    for key in changes.get("task", {}).keys() - config["task"].keys():
+        raise unknown_key(f"task.{key}", config["task"])
     facts = {**saved["info"], "head": saved["head"], "seed": config["seed"]}
 
     component = Component("task", config["task"] | changes.get("task", {}))

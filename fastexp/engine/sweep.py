@@ -26,7 +26,9 @@ def conclude(sweep: Sweep) -> bool:
         report = compare_folders([sweep.folder])
     report.write(sweep.folder)
     show(report)
-    return report.passed
+    if sweep.n_refused:
+        log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
+    return report.passed and not sweep.n_refused
 
 
 def _job(settlement: Settlement) -> Job:

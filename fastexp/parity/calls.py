@@ -1,6 +1,5 @@
 """Calling two modules on equal inputs, weights and generator states, and comparing outputs and gradients."""
 
-import copy
 import math
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fastexp.parity import generators
+from fastexp.parity.state import stand_in
 from fastexp.parity.tolerance import Tolerance
 from fastexp.parity.values import coarsest_dtype, find_difference, norm
 from fastexp.support.trees import leaves, map_leaves
@@ -29,6 +29,8 @@ class Outcome(NamedTuple):
 class _Trace(NamedTuple):
     output: Any
     gradients: dict[str, Tensor]
+    afterwards: dict[str, Tensor]
+    """The buffers, and the inputs that autograd does not guard, as the call left them."""
 
 
 def compare_calls(
@@ -42,12 +44,12 @@ def compare_calls(
     if unmatched := dict(reference.named_parameters()).keys() - as_reference(weights).keys():
         return Outcome(f"the parameter {min(unmatched)} exists only in the reference form")
     reference.train(candidate.training)
-    fresh_reference = copy.copy(reference)  # Shallow copies keep a module's own attributes, such as counters, apart.
+    fresh_reference = stand_in(reference)
 
     def trace_both(reference: nn.Module, precise: bool) -> tuple[_Trace, _Trace]:
         own_weights, *call = _in_float64((weights, args, kwargs)) if precise else (weights, args, kwargs)
         shared = {name: weight for name, weight in as_reference(own_weights).items() if name in known}
-        expected, found = _trace(reference, shared, *call), _trace(copy.copy(candidate), own_weights, *call)
+        expected, found = _trace(reference, shared, *call), _trace(stand_in(candidate), own_weights, *call)
         return expected, found._replace(gradients=as_reference(found.gradients))
 
     expected, found = trace_both(reference, precise=False)
@@ -55,6 +57,9 @@ def compare_calls(
     dtype = coarsest_dtype([args, kwargs, expected.output, autocast])
     if difference := find_difference("output", expected.output, found.output, tolerance, dtype):
         return Outcome(difference)
+    for name in filter(found.afterwards.__contains__, expected.afterwards):
+        if difference := find_difference(name, expected.afterwards[name], found.afterwards[name], tolerance, dtype):
+            return Outcome(f"after the call, {difference}")
     difference = _gradient_difference(expected, found, tolerance, dtype)
     finite = (gradient.isfinite().all() for trace in (expected, found) for gradient in trace.gradients.values())
     if difference is None or not all(finite) or tolerance.for_dtype(dtype) == (0, 0):
@@ -77,7 +82,8 @@ def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...],
     named = [*leaves(args, "input"), *leaves(kwargs, "input"), *weights.items()]
     sources = {name: value for name, value in named if isinstance(value, Tensor) and value.requires_grad}
     with generators.forked(), torch.enable_grad():
-        output = functional_call(module, weights, *map_leaves(Tensor, Tensor.clone, (args, kwargs)))
+        own_args, own_kwargs = map_leaves(Tensor, Tensor.clone, (args, kwargs))
+        output = functional_call(module, weights, own_args, own_kwargs)  # It puts reassigned buffers into `weights`.
         generator = torch.Generator().manual_seed(0)
         floats = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         weighted = [(leaf, _upstream(leaf, generator)) for leaf in floats]
@@ -88,7 +94,9 @@ def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...],
             with _without_autocast():
                 gradients = [*torch.autograd.grad(outputs, [*sources.values()], upstreams, materialize_grads=True)]
     dense = {name: gradient.to_dense() for name, gradient in zip(sources, gradients, strict=True)}
-    return _Trace(map_leaves(Tensor, Tensor.detach, output), dense)
+    left = [*leaves(own_args, "input"), *leaves(own_kwargs, "input"), *weights.items()]
+    afterwards = {name: value for name, value in left if isinstance(value, Tensor) and name not in sources}
+    return _Trace(map_leaves(Tensor, Tensor.detach, output), dense, afterwards)
 
 
 def _gradient_difference(expected: _Trace, found: _Trace, tolerance: Tolerance, dtype: torch.dtype) -> str | None:

@@ -88,7 +88,7 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder.")
         found = [RunFolder(file.parent.resolve()) for file in root.rglob(RESULT_FILE)]
-        found = [folder for folder in found if folder.config_file.exists()]
+        found = [f for f in found if any(file.exists() for file in (f.config_file, f.steps_file, f.log_file))]
         found.sort(key=lambda folder: [(len(name), name) for name in folder.path.parts])
         loaded = [Run(folder, folder.read_config(), folder.read_result()) for folder in found]
         if not (trained := [run for run in loaded if run.result["command"] == "train"]):
@@ -103,7 +103,9 @@ def differences(a: Run, b: Run) -> list[str]:
     groups = tuple(key.removesuffix("_target_") for key in swapped)
     keys = [key for key in {**a.settings, **b.settings} if key in swapped or not key.startswith(groups)]
     values = {key: (a.settings.get(key, "unset"), b.settings.get(key, "unset")) for key in keys}
-    found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y]
+    found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y and repr(x) != repr(y)]  # NaN
+    if a.fingerprint and a.fingerprint == b.fingerprint and any(run.config["dataset"].get("store") for run in (a, b)):
+        found = [text for text in found if not text.startswith("dataset.")]  # A store stands in for those settings.
     return found if same_data(a, b) else [*found, "their data"]
 
 

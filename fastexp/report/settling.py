@@ -28,6 +28,8 @@ class Settlement:
         """The whole run where that fits `compare.budget_s`; otherwise its start, and then its trained weights."""
         changes: dict[str, str | int] = {f"{part}.impl": "checked" for part in differing_parts(baseline, candidate)}
         changes["check.settles"] = str(candidate.folder.path)
+        if candidate.config["check"]["every"] > 1:
+            changes["check.every"] = 1
         estimate_s = baseline.phase_times.sum() + 2 * candidate.phase_times.sum()
         until = drift_step + max(drift_step // 2, STEPS_PAST_DRIFT)
         if estimate_s > candidate.config["compare"]["budget_s"] and until < len(candidate.steps):

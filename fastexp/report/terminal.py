@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
 from fastexp.report.verdicts import describe_checks
 from fastexp.run_folder import STEP_PHASES
+from fastexp.support.errors import listing
 
 COLOURS = {"identical": "green", "equivalent": "green", "different": "red", "unsettled": "yellow"}
 PIPE_WIDTH = 200
@@ -34,7 +36,17 @@ def show(report: Report) -> None:
         console.print()
         console.print(_table(["baseline", "candidate", "verdict", "speed-up (95% interval)", "peak memory"], rows, 4))
         said = ((pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags])
-        _print_lines(console, (f"{names[p.candidate]}: {text}" if report.pairs[1:] else text for p, text in said))
+        lines = [f"{names[pair.candidate]}: {text}" if report.pairs[1:] else text for pair, text in said]
+        _print_lines(console, [*lines, *_caveats(report.pairs)])
+
+
+def _caveats(pairs: Sequence[Pair]) -> list[str]:
+    varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
+    others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
+    lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
+    if any(pair.speedup and pair.speedup.over == "steps" for pair in pairs):
+        lines.append("An interval over steps leaves out the noise between runs. Add seed=0,1,2 to include it.")
+    return lines
 
 
 def _names(runs: Sequence[Run]) -> dict[Run, str]:

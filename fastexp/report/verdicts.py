@@ -4,6 +4,7 @@ Curves alone cannot say: rounding makes correct runs drift apart, by any amount.
 and those that do not are judged by a checked run, which gives both sides equal inputs.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Literal
@@ -15,6 +16,7 @@ from fastexp.report.runs import Run, differences
 from fastexp.report.settling import Settlement
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
+METRIC_RTOL = 0.01
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
     for role, run in [("baseline", baseline), ("candidate", candidate)]:
         if not run.finished:
             error = run.result["error"] or "It is still at work, or died with its command."
-            return Verdict("incomparable", f"The {role}'s status is {run.result['status']}: {error}")
+            alone = run.result["status"] == "failed" and (baseline.finished or candidate.finished) and parts
+            hint = f" The other side finished, so {parts[0]}.impl=checked may show why." if alone else ""
+            return Verdict("incomparable", f"The {role}'s status is {run.result['status']}: {error}{hint}")
 
     if baseline.fingerprint != candidate.fingerprint:
         if "dataset" not in groups:
@@ -63,6 +67,10 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
 
     n_steps = len(candidate.steps)
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
+    if same_weights and parts and (difference := _other_scores(baseline, candidate)):
+        return Verdict(
+            "different", f"The same weights score {difference}.", parts[0] if len(parts) == 1 else None, n_steps
+        )
     if same_weights and np.array_equal(baseline.curve("loss"), candidate.curve("loss")):
         aside = "" if parts else " Both runs trained with the same implementations."
         return Verdict("identical", f"The same batches, losses and final weights over {n_steps} steps.{aside}")
@@ -72,6 +80,16 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
     if drift is None:
         return Verdict("equivalent", f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}.")
     return _judge_drift(baseline, candidate, drift, checked)
+
+
+def _other_scores(a: Run, b: Run) -> str | None:
+    """No check sees evaluation, but a fault there shows in the metrics. Rounding moves those by far less than this."""
+    for name, value in a.result["metrics"].items():
+        other = b.result["metrics"].get(name)
+        is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
+        if is_headline and None not in (value, other) and not math.isclose(value, other, rel_tol=METRIC_RTOL):
+            return f"{name} {value:.4g} on one side and {other:.4g} on the other"
+    return None
 
 
 def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run]) -> Verdict:
@@ -84,15 +102,23 @@ def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run]) 
 
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
-        if run.finished and (run.config["check"]["until"] or drift) >= drift and _repeats(run, candidate, drift):
+        if run.finished and run.result["checks"]["steps"][0][1] >= drift and _repeats(run, candidate, drift):
+            given = [
+                f"check.{key}={value:g}" for key in ("rtol", "atol") if (value := run.config["check"][key]) is not None
+            ]
+            cause = f"stay within {' and '.join(given)} at each step" if given else "only by rounding"
             evidence = describe_checks(run.result["checks"])
-            return Verdict("equivalent", f"{opening}, but only by rounding: on equal inputs, {evidence}.")
+            return Verdict("equivalent", f"{opening}, but {cause}: on equal inputs, {evidence}.")
 
     settlement = Settlement.plan(baseline, candidate, drift)
     problem = "there is no checked run"
     if attempts:
         error = attempts[-1].result["error"]
-        problem = f"the checked run failed ({error})" if error else "the checked run does not repeat it to that step"
+        problem = (
+            f"the checked run failed ({error})"
+            if error
+            else "the checked run does not repeat and check it up to that step"
+        )
     reason = f"{opening}, and {problem}. To settle it, run this and compare again: {settlement.command}"
     return Verdict("unsettled", reason, step=drift, settlement=settlement)
 

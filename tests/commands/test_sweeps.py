@@ -23,7 +23,20 @@ def test_the_built_in_pairs_are_equivalent(cli):
 
 
 def test_the_two_samplers_are_identical(cli):
-    assert cli.nat("-m", "sampler.impl=optimized,reference").succeeded().pair["verdict"] == "identical"
+    sweep = cli.nat("-m", "sampler.impl=optimized,reference").succeeded()
+    assert (sweep.pair["verdict"], sweep.pair["baseline"]) == ("identical", "1")
+    assert "Pairs varied: sampler. Not varied: loss." in sweep.out
+
+
+def test_a_fault_in_evaluation_alone_is_different(cli):
+    pair = cli.toy("-m", "model.impl=reference,optimized", "model.fault=evaluation").pair
+    assert (pair["verdict"], pair["component"]) == ("different", "model")
+
+
+def test_a_job_that_is_refused_fails_the_sweep_but_not_the_others(cli):
+    sweep = cli.nat("-m", "loss=cross_entropy,axe", "sampler=shuffle", "impl=checked").refused("1 job(s) were refused")
+    assert sweep.result("1")["status"] == "finished"
+    cli.nat("-m", "seed=0,1", f"hydra.sweep.dir={sweep.folder}").refused("already holds runs")
 
 
 def test_a_users_right_rewrite_passes(cli):
@@ -77,7 +90,9 @@ def test_a_short_settling_job_also_checks_the_trained_weights(cli):
         # The tolerance lets the gap through, while the curves part at once.
         return cli.toy(*LOSS, *common, "loss.gap=5e-4", "check.rtol=1e-3", *faults)
 
-    assert "steps 1-101 and 401-500" in settle().succeeded().pair["reason"]
+    reason = settle().succeeded().pair["reason"]
+    assert "steps 1-101 and 401-500" in reason
+    assert "within check.rtol=0.001" in reason
     pair = settle("loss.fault=once_trained", "loss.at=3").pair
     assert pair["verdict"] == "different"
     assert pair["step"] > 400
@@ -126,5 +141,11 @@ def test_compare_refuses_what_is_no_whole_run(cli):
     run = cli.toy()
     (run.folder / "steps.jsonl").write_text("")
     cli.run("compare", run.folder).refused("has 0 of the run's 6 steps")
+    (run.folder / "steps.jsonl").write_text("{}\n")
+    cli.run("compare", run.folder).refused("line 1 is damaged")
+    (run.folder / "result.json").write_text('{"format": 1}')
+    cli.run("compare", run.folder).refused("result.json is damaged")
     (run.folder / "result.json").write_text('{"format": 99}')
     cli.run("compare", run.folder).refused("format 99", "Upgrade")
+    (run.folder / "run.yaml").unlink()
+    cli.run("compare", run.folder).refused("run.yaml")

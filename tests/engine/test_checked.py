@@ -13,7 +13,7 @@ def test_checking_every_part_leaves_training_bit_identical(cli):
 
 
 def test_translation_checked_equals_optimized_over_epochs_with_workers(cli):
-    common = ["trainer.max_steps=7", "model.dropout=0.1"]
+    common = ["trainer.max_steps=12", "model.dropout=0.1"]
     checked = cli.nat(*common, "impl=checked", "trainer.workers=2").succeeded()
     assert checked.steps()[-1]["epoch"] > 1
     assert checked.result()["weights_sha256"] == cli.nat(*common).result()["weights_sha256"]
@@ -30,6 +30,9 @@ def test_check_every(cli):
     [
         (["loss.fault=scale", "loss.at=4"], "loss", 4, "output is"),
         (["loss.fault=nan_loss", "loss.at=2"], "loss", 2, "output is nan"),
+        (["loss.fault=average", "loss.at=2"], "loss", 2, "after the call, average is"),
+        (["loss.fault=scribble"], "loss", 1, "after the call, input[1][0] is 0"),
+        (["optimizer._target_=toy.OtherMomentum", "optimizer.fault=true"], "optimizer", 2, "the update of parameter"),
         (["model.fault=frozen"], "model", 1, "the gradient of readout["),
         (["model.fault=start"], "model", 1, "the initial state_dict['readout']"),
         (["optimizer.fault=true"], "optimizer", 1, "the update of parameter"),
@@ -79,3 +82,21 @@ def test_a_few_ties_are_counted_and_many_are_a_mismatch(cli, monkeypatch):
 
     assert with_ties({1, 2, 30, 40, 50}).succeeded().result()["checks"]["pairs"]["loss"]["ties"] == 5
     with_ties({1, 2, 30, 40, 50, 60}).refused("step 60", "too often for ties")
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_state_in_plain_attributes_raises_no_alarm_and_is_not_disturbed(cli, every):
+    warming = [
+        "loss=plain",
+        "loss._target_=toy.WarmingLoss",
+        "optimizer._target_=toy.OtherMomentum",
+        "schedule.decay=linear",
+    ]
+    checked = cli.toy(*warming, "impl=checked", f"check.every={every}").succeeded()
+    assert checked.result()["weights_sha256"] == cli.toy(*warming).result()["weights_sha256"]
+
+
+def test_a_pair_that_impl_does_not_reach_is_named(cli):
+    run = cli.nat("impl=checked", "loss.impl=optimized", "~sampler.impl", "optimizer=sgd").succeeded()
+    assert "impl=checked does not reach the loss" in run.err
+    assert "The sampler takes an impl, but its YAML file lacks" in run.err

@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 from fastexp import InputError
-from fastexp.storage import Store, StoreWriter, create_once, reader, writer
+from fastexp.storage import BlockCache, Store, StoreWriter, create_once, reader, writer
 
 ROWS = np.arange(103 * 3, dtype=np.int32).reshape(103, 3)
 
@@ -108,3 +108,24 @@ def test_jobs_that_want_the_same_store_build_it_once(tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(job, range(4))) == [(False, 103)] * 3 + [(True, 103)]
+
+
+@pytest.mark.parametrize("spread", [3, 20, 95])
+def test_the_block_cache_gives_the_rows_asked_for(path, spread):
+    cache = pickle.loads(pickle.dumps(BlockCache([Store(path)["split/rows"]], 5, 100, block_size=6, capacity=5)))
+    generator = np.random.default_rng(0)
+    for _ in range(100):
+        indices = (generator.integers(95) + generator.integers(spread, size=generator.integers(1, 12))) % 95
+        np.testing.assert_array_equal(cache.take(indices)[0], ROWS[5 + indices])
+
+
+def test_a_window_of_blocks_is_read_once_and_whole(path, monkeypatch):
+    rows, reads = Store(path)["split/rows"], []
+    read = rows.read_ranges
+    monkeypatch.setattr(
+        rows, "read_ranges", lambda starts, stops: reads.append((*starts, *stops)) or read(starts, stops)
+    )
+    cache = BlockCache([rows], 0, 103, block_size=10, capacity=2)
+    for indices in ([90, 1, 2, 91, 3, 92], [99, 0], [5, 95]):
+        cache.take(np.array(indices))
+    assert reads == [(0, 10), (90, 100)]

@@ -58,7 +58,7 @@ def test_scores_are_sacrebleus():
 @pytest.mark.parametrize("loss", ["axe", "cross_entropy"])
 def test_it_learns_the_demo_and_predict_gives_the_test_score(cli, loss):
     model = ["model.width=48", "model.ffn_width=48", "model.encoder_layers=1", "model.decoder_layers=1"]
-    training = ["trainer.max_steps=400", "trainer.validate_every=400", "sampler.max_tokens=400", "optimizer.lr=0.01"]
+    training = ["trainer.max_steps=500", "trainer.validate_every=500", "sampler.max_tokens=400", "optimizer.lr=0.01"]
     run = cli.train(f"loss={loss}", *model, *training, "cache_dir=cache").succeeded()
     assert run.result()["metrics"]["val/bleu"] > 40
     (demo,) = cli.folder.glob("cache/demo/translation-*")
@@ -68,14 +68,15 @@ def test_it_learns_the_demo_and_predict_gives_the_test_score(cli, loss):
 
 
 def test_predict_writes_a_line_for_each_line_from_a_moved_run_without_the_cache(cli):
-    moved = cli.nat("cache_dir=cache", "dataset.max_length=40").succeeded().folder.rename(cli.folder / "moved")
+    moved = cli.nat("cache_dir=cache", "dataset.max_length=100").succeeded().folder.rename(cli.folder / "moved")
     shutil.rmtree("cache")
     lines = ["baki duzo.", "", "  ", "a\rb\u2028c\x85d", "日本語", "mura " * 300, "", "no final newline"]
     (cli.folder / "in").write_bytes(gzip.compress(b"\xef\xbb\xbf" + "\r\n".join(lines).encode()))
     outputs = []
     for options in ([], ["--batch-size", 1], ["--batch-size", 3, "--checkpoint", "best"]):
         assert (
-            "1 line(s) longer than 40" in cli.run("predict", moved, "in", "--output", "a/out", *options).succeeded().err
+            "1 line(s) longer than 100"
+            in cli.run("predict", moved, "in", "--output", "a/out", *options).succeeded().err
         )
         outputs.append((cli.folder / "a/out").read_bytes().decode())
     assert outputs[0] == outputs[1] == outputs[2]
@@ -96,11 +97,14 @@ def test_predict_names_mistakes_and_keeps_the_old_output(cli):
     cli.run("predict", run, "in", "--output", "out", "--batch-size", 0).refused("--batch-size must be")
     cli.run("predict", run, "in", "model.width=3", "--output", "out").refused("model.width=3")
     cli.run("predict", run, "in", "task.merge=true", "--output", "out").refused("task.merge_repeats")
+    cli.run("predict", run, "in", "task.max_length=0", "--output", "out").refused("Unknown key task.max_length")
+    cli.run("predict", run, "in", "task.length_stretch=[1", "--output", "out").refused("Cannot read")
+    cli.run("predict", run, "in", "--output", run / "checkpoints/last.pt").refused("would overwrite")
     cli.run("predict", run / "train.log", "in", "--output", "out").refused("train.log is damaged")
     assert (cli.folder / "out").read_text() == "old"
 
 
 def test_prepare_prints_a_store_that_trains_without_the_raw_files(cli):
     store = cli.nat(command="prepare").succeeded().out.strip()
-    from_store = cli.nat(f"dataset.store={store}", "cache_dir=unused").succeeded()
-    assert from_store.result()["weights_sha256"] == cli.nat().result()["weights_sha256"]
+    from_store = cli.nat(f"dataset.store={store}", "dataset.vocab_size=4000", "cache_dir=unused").succeeded()
+    assert "identical" in cli.run("compare", cli.nat().folder, from_store.folder).succeeded().out

@@ -29,6 +29,7 @@ from fastexp.datasets.criteo.rows import (
     NO_LABEL,
     UNKNOWN_INDEX,
     Leniency,
+    RawRows,
     Rows,
     Tally,
 )
@@ -126,10 +127,7 @@ def read_rows(
     layout = source.layout
     if isinstance(layout, ArrayLayout):
         for block in read_arrays(source.paths, layout, leniency, tally):
-            columns = block.labels, block.dense, block.ids.T, block.missing_ids
-            for label, dense, ids, missing in zip(*(column.tolist() for column in columns), strict=True):
-                values = [None if x == MISSING_DENSE or math.isnan(x) else x for x in dense]
-                yield Row(label, values, [None if missing >> k & 1 else raw for k, raw in enumerate(ids)])
+            yield from as_rows(block)
         return
 
     for number, line, terminated in _lines(source, layout):
@@ -150,6 +148,13 @@ def read_rows(
             tally.minimum = min(tally.minimum, int(min(x or 0 for x in row.dense)))
         tally.rows += 1
         yield row
+
+
+def as_rows(block: RawRows) -> Iterator[Row]:
+    columns = block.labels, block.dense, block.ids.T, block.missing_ids
+    for label, dense, ids, missing in zip(*(column.tolist() for column in columns), strict=True):
+        values = [None if x == MISSING_DENSE or math.isnan(x) else x for x in dense]
+        yield Row(label, values, [None if missing >> k & 1 else raw for k, raw in enumerate(ids)])
 
 
 def _lines(source: Source, layout: TextLayout) -> Iterator[tuple[int, bytes, bool]]:
