@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm
 
 .PHONY: demo test lint bench
 
@@ -15,12 +16,20 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed
-	$(BIN)/python -m benchmarks.axe
-	$(BIN)/python -m benchmarks.token_budget
+# Every benchmark runs, even after one has missed a target.
+bench: .venv-peers/.installed
+	status=0; for name in $(BENCHMARKS); do .venv-peers/bin/python -m benchmarks.$$name || status=1; done; exit $$status
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastexp needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	touch $@
+
+# torchrec asks for a CUDA build of fbgemm and forgets iopath, so its needs are listed by hand.
+.venv-peers/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
+		duckdb polars iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
 	touch $@

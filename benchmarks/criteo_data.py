@@ -63,4 +63,4 @@ def _scramble(values: NDArray[np.int64]) -> NDArray[np.uint32]:
     x = values.astype(np.uint32)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         x = (x ^ x >> 15) * np.uint32(multiplier)
-    return x ^ x >> 16
+    return (x ^ x >> 16).astype(np.uint32)

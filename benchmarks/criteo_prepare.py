@@ -41,11 +41,12 @@ def shuffle_with_fastexp(store: Store, out: Path) -> None:
         for start in range(0, N_ROWS, 1 << 14):
             yield Rows(*(array.read(start, min(start + (1 << 14), N_ROWS)) for array in arrays))
 
-    with StoreWriter(out) as writer, ThreadPoolExecutor(usable_cores()) as pool:
+    writer = StoreWriter(out)
+    with ThreadPoolExecutor(usable_cores()) as pool:
         arrays = [writer.array(name, store[name].dtype, store[name].shape[1:]) for name in Rows._fields]
         for rows in shuffle(blocks(), N_ROWS, 0, False, out, pool, usable_cores()):
             for array, values in zip(arrays, rows, strict=True):
-                array.append(values)
+                array.append(np.asarray(values))
         writer.flush()
 
 

@@ -123,7 +123,7 @@ class Task(Protocol):
         """`make` builds the configured optimizer for some parameters."""
 
     def infer(self, batch: Any) -> Any:
-        """What `score` needs to know of one batch of a validation or test split."""
+        """What `score` needs to know of one batch of a validation or test split. It must be picklable."""
 
     def score(self, inferred: Sequence[Any]) -> Scores:
         """The metrics of a whole split, from `infer` of all its batches in order."""

@@ -124,21 +124,21 @@ class StoredDataset(ABC):
         return self._cache_dir / "stores" / f"{'-'.join(filter(None, [self.kind, self._builder, self._inputs]))}.zarr"
 
     def _build(self, earlier_s: float, folder: Path) -> None:
-        with StoreWriter(folder) as writer:
-            start = time.perf_counter()
-            splits = self._fill(writer, self._raw_files.by_role)
-            writer.flush()
-            self._digests.check_unchanged()
-            writer.describe(
-                kind=self.kind,
-                kind_format=self.format,
-                inputs=self._inputs,
-                settings=self._settings,
-                splits=splits,
-                synthetic=self.path is None,
-                time_s=earlier_s + time.perf_counter() - start,
-                peak_rss_mb=own_peak_rss_mb(),
-            )
+        writer = StoreWriter(folder)
+        start = time.perf_counter()
+        splits = self._fill(writer, self._raw_files.by_role)
+        writer.flush()
+        self._digests.check_unchanged()
+        writer.describe(
+            kind=self.kind,
+            kind_format=self.format,
+            inputs=self._inputs,
+            settings=self._settings,
+            splits=splits,
+            synthetic=self.path is None,
+            time_s=earlier_s + time.perf_counter() - start,
+            peak_rss_mb=own_peak_rss_mb(),
+        )
 
     def _open_given(self, path: Path) -> Store:
         """The store's own settings stand in for those left at their defaults. Any other must agree with it."""

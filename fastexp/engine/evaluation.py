@@ -1,5 +1,8 @@
 """Scoring a whole split."""
 
+import io
+import pickle
+
 import numpy as np
 import torch
 
@@ -14,11 +17,13 @@ def evaluate(task: TaskModule, split: Split, device: Device) -> Scores:
     """Every row counts once. Whatever is random here is the same in every evaluation of every run."""
     seed_generators(0, Stream.EVALUATION)
     task.eval()
-    inferred = []
-    for start in range(0, len(split), task.eval_batch_size):
+    # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
+    inferred, starts = io.BytesIO(), range(0, len(split), task.eval_batch_size)
+    for start in starts:
         indices = np.arange(start, min(start + task.eval_batch_size, len(split)))
         batch = device.move(split.read(indices, row_seeds(0, Stream.EVALUATION, start, len(indices))))
         with device.autocast():
-            inferred.append(task.infer(batch))
+            pickle.dump(task.infer(batch), inferred)
     task.train()
-    return task.score(inferred)
+    inferred.seek(0)
+    return task.score([pickle.load(inferred) for _ in starts])

@@ -1,11 +1,9 @@
 """Writing a store in a stream, without knowing its size."""
 
 import math
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -15,67 +13,49 @@ from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chun
 from fastexp.support.files import digest_json
 
 CHUNK_BYTES = 1 << 22
-CHUNKS_IN_FLIGHT = 2
-
-
-class _Disk:
-    """Writes chunks in the background, so that waiting for the disk overlaps with making the next ones."""
-
-    def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(CHUNKS_IN_FLIGHT)
-        self._pending: deque[Future[str]] = deque()
-
-    def write(self, path: Path, chunk: NDArray[Any]) -> Future[str]:
-        """The chunk must not change afterwards. The result is its digest."""
-        if len(self._pending) == CHUNKS_IN_FLIGHT:
-            self._pending.popleft().result()
-        self._pending.append(self.pool.submit(self._write, path, chunk))
-        return self._pending[-1]
-
-    @staticmethod
-    def _write(path: Path, chunk: NDArray[Any]) -> str:
-        path.write_bytes(chunk.data)
-        return xxhash.xxh3_128_hexdigest(chunk.data)
 
 
 class RowWriter:
-    """An array that grows by rows. It holds one chunk in memory."""
+    """An array that grows by rows, which go straight to its chunk files."""
 
-    def __init__(self, folder: Path, dtype: DTypeLike, row_shape: tuple[int, ...], disk: _Disk) -> None:
+    def __init__(self, folder: Path, dtype: DTypeLike, row_shape: tuple[int, ...]) -> None:
         folder.mkdir(parents=True)
-        self._folder, self._disk = folder, disk
-        stored = np.dtype(dtype).newbyteorder("<")
-        self._chunk = np.empty((max(CHUNK_BYTES // (stored.itemsize * math.prod(row_shape)), 1), *row_shape), stored)
+        self._folder, self._row_shape = folder, row_shape
+        self._dtype = np.dtype(dtype).newbyteorder("<")
+        self._chunk_rows = max(CHUNK_BYTES // (self._dtype.itemsize * math.prod(row_shape)), 1)
         self._n_rows = 0
-        self._digests: list[Future[str]] = []
+        self._hasher = xxhash.xxh3_128()
+        self._digests: list[str] = []
 
     def __len__(self) -> int:
         return self._n_rows
 
     def append(self, rows: ArrayLike) -> None:
-        rows = np.asarray(rows)
+        rows = np.asarray(rows).astype(self._dtype, order="C", casting="safe", copy=False)
+        if rows.shape[1:] != self._row_shape:
+            raise ValueError(f"{self._folder} takes rows of shape {self._row_shape}, not {rows.shape[1:]}.")
         while len(rows):
-            start = self._n_rows % len(self._chunk)
-            taken, rows = rows[: len(self._chunk) - start], rows[len(self._chunk) - start :]
-            np.copyto(self._chunk[start : start + len(taken)], taken, casting="safe")
+            room = self._chunk_rows - self._n_rows % self._chunk_rows
+            taken, rows = rows[:room], rows[room:]
+            with chunk_path(self._folder, len(self._digests), taken.ndim).open("ab") as file:
+                file.write(taken.data)
+            self._hasher.update(taken.data)
             self._n_rows += len(taken)
-            if start + len(taken) == len(self._chunk):
-                self._write_chunk()
+            if len(taken) == room:
+                self._end_chunk()
 
     def close(self) -> ArrayLayout:
-        left = self._n_rows % len(self._chunk)
-        if not self._digests:  # A small array gets a chunk of its own size.
-            self._chunk = self._chunk[: max(left, 1)]
-        if left:
-            self._chunk[left:] = 0  # Zarr's chunks are always whole.
-            self._write_chunk()
-        shape = (self._n_rows, *self._chunk.shape[1:])
-        return ArrayLayout(shape, self._chunk.dtype.str, len(self._chunk), tuple(d.result() for d in self._digests))
+        shape = (self._n_rows, *self._row_shape)
+        if not self._digests and self._n_rows:  # A small array gets a chunk of its own size.
+            self._chunk_rows = self._n_rows
+            self._end_chunk()
+        # Zarr's chunks are always whole.
+        self.append(np.zeros((-self._n_rows % self._chunk_rows, *self._row_shape), self._dtype))
+        return ArrayLayout(shape, self._dtype.str, self._chunk_rows, tuple(self._digests))
 
-    def _write_chunk(self) -> None:
-        path = chunk_path(self._folder, len(self._digests), self._chunk.ndim)
-        self._digests.append(self._disk.write(path, self._chunk))
-        self._chunk = np.empty_like(self._chunk)
+    def _end_chunk(self) -> None:
+        self._digests.append(self._hasher.hexdigest())
+        self._hasher.reset()
 
 
 class StoreWriter:
@@ -95,18 +75,11 @@ class StoreWriter:
         self.folder = folder
         """Scratch files may lie here for a while. A kill then leaves none outside the unfinished store."""
         self._root = zarr.create_group(folder, zarr_format=3)
-        self._disk = _Disk()
         self._arrays: dict[str, RowWriter] = {}
         self._layouts: dict[str, ArrayLayout] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._disk.pool.shutdown(cancel_futures=True)
-
     def array(self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> RowWriter:
-        self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape, self._disk)
+        self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape)
         return self._arrays[name]
 
     def put(self, name: str, values: NDArray[Any]) -> None:

@@ -149,7 +149,9 @@ class CriteoDataset(StoredDataset):
 
     def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
         given = self._settings
-        transform = None if self._sources[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
+        transform: Any = (
+            None if self._sources[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
+        )
         settings = Settings(
             Encoding(transform, given["separate_missing"], given["id_modulus"], given["remap"]),
             self._thresholds,

@@ -42,7 +42,7 @@ class Output:
 
     def append(self, split: str, rows: Rows) -> None:
         for array, values in zip(self._arrays, rows, strict=True):
-            array.append(values)
+            array.append(np.asarray(values))
         if self._settings.encoding.remap:
             self._unknown[split] += int(np.count_nonzero(rows.ids == UNKNOWN_INDEX))
         else:

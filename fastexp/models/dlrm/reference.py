@@ -20,5 +20,5 @@ class SeparateTables(nn.Module):
         rows = [table(column) for table, column in zip(self.tables, ids.T, strict=True)]
         vectors = torch.stack([embedded.to(rows[0].dtype), *rows], dim=1)
         dots = vectors @ vectors.transpose(1, 2)
-        first, second = torch.triu_indices(*dots.shape[1:], offset=1, device=dots.device)
+        first, second = torch.triu_indices(dots.shape[1], dots.shape[2], offset=1, device=dots.device)
         return torch.cat([vectors[:, 0], dots[:, first, second]], dim=1)

@@ -160,7 +160,11 @@ def sniff_npy(paths: Sequence[Path]) -> ArrayLayout:
     arrays = [_open_npy(path) for path in paths]
     labels = arrays[0]
     n_rows = len(labels) if labels.ndim else -1
-    expected = [([(n_rows, 1), (n_rows,)], "iuf"), ([(n_rows, N_DENSE)], "f"), ([(n_rows, N_IDS)], "iu")]
+    expected: list[tuple[list[tuple[int, ...]], str]] = [
+        ([(n_rows, 1), (n_rows,)], "iuf"),
+        ([(n_rows, N_DENSE)], "f"),
+        ([(n_rows, N_IDS)], "iu"),
+    ]
     for path, array, (shapes, kinds) in zip(paths, arrays, expected, strict=True):
         if array.shape not in shapes or array.dtype.kind not in kinds:
             raise InputError(

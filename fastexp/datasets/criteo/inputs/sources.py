@@ -109,7 +109,7 @@ def _sniff(path: Path) -> Source | None:
     if magic == NPY_MAGIC:
         return _triplet(path)
     layout = sniff_parquet(path) if magic.startswith(PARQUET_MAGIC) else sniff_text(path)
-    return layout and Source(ENDINGS.sub("", path.name) or path.name, (path,), layout)
+    return None if layout is None else Source(ENDINGS.sub("", path.name) or path.name, (path,), layout)
 
 
 def _triplet(member: Path) -> Source | None:

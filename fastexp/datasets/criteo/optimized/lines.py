@@ -71,7 +71,7 @@ def parse_lines(
     for place, role in enumerate(roles):
         is_standard &= role == place
     n_lines = n_rows = n_blank = n_trimmed = n_bad = 0
-    first_bad = (0, 0, 0, 0, 0)
+    first_bad: tuple[int, Any, Any, int, int] = (0, 0, 0, 0, 0)
     at, end = u64(0), u64(len(text))
     while at < end:
         n_lines += 1

@@ -92,7 +92,7 @@ def _group(
     keys, rows = keyed
     piles = ((keys - np.uint64(first_key)) // np.uint64(width)).astype(np.uint8)
     records = np.zeros(len(keys), RECORD)
-    _gather(np.argsort(piles, kind="stable"), keys, *map(np.ascontiguousarray, rows), records)
+    _gather(np.argsort(piles, kind="stable"), keys, rows.labels, rows.dense, rows.ids, records)
     return records, np.bincount(piles, minlength=n_piles).cumsum().tolist()
 
 
@@ -117,7 +117,7 @@ def _gather(
 def _read_back(path: Path) -> Iterator[tuple[NDArray[np.uint64], Rows]]:
     with path.open("rb") as file:
         while len(records := np.frombuffer(file.read(ROWS_PER_FILE * RECORD.itemsize), RECORD)):
-            yield records["key"].copy(), Rows(*(field.copy() for field in _as_rows(records)))
+            yield records["key"].copy(), Rows(*(records[name].copy() for name in Rows._fields))
     path.unlink()
 
 
