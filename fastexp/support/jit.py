@@ -22,12 +22,17 @@ OPTIONS = {
 }
 
 
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
+def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:
     """Compile on first use. A kernel cannot allocate, and is serial, as numba's threads kill forked loader workers."""
     try:
-        return cast(Callable[P, R], numba.njit(function, cache=True, **OPTIONS))
+        return cast(Callable[P, R], numba.njit(function, cache=True, **OPTIONS, **options))
     except RuntimeError:  # No folder for the cache is writable.
-        return cast(Callable[P, R], numba.njit(function, **OPTIONS))
+        return cast(Callable[P, R], numba.njit(function, **OPTIONS, **options))
+
+
+def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """A kernel whose sums may be regrouped and fused, which vectorising them takes. NaN and infinity still spread."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def _define_prefetch(typing_context: Any, address: Any) -> Any:

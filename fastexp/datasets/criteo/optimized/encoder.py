@@ -29,7 +29,7 @@ class Encoder:
         separate = self._encoding.separate_missing
         if self._encoding.dense_transform is None:  # Adding 0 also makes -0 into 0.
             filled = np.nan_to_num(rows.dense, nan=SEPARATE_MISSING_DENSE if separate else 0)
-            return np.add(filled, 0, dtype=np.float32)
+            return np.asarray(filled + 0, np.float32)
         dense = np.empty(rows.dense.shape, np.float32)
         _shift(rows.dense.ravel(), self._encoding.dense_shift(file_minimum), dense.ravel())
         np.log(dense, out=dense)  # NumPy's float32 log, as torchrec has it. Any other differs in the last bit.

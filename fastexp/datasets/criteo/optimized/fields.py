@@ -50,11 +50,20 @@ def hex_word(word: Any) -> tuple[Any, bool]:
 
 
 @kernel
-def decimal_word(word: Any) -> tuple[Any, Any]:
-    """The value and the number of the digits that the word starts with, up to seven, without a branch."""
-    n_digits = u64(trailing_zeros(_within(word, ZERO, NINE) ^ TOP_BITS | u64(1 << 63))) >> u64(3)
-    word = (word & u64(0x0F * BYTES)) << u64(8) << (u64(7) - n_digits) * u64(8)
-    return _join_digits(word, 10), n_digits
+def field_length(word: Any, delimiter: int) -> Any:
+    """The place of the word's first delimiter, or 7. The next field waits for this, so it is kept short."""
+    marked = word ^ u64(delimiter) * u64(BYTES)
+    return u64(trailing_zeros((marked - u64(BYTES)) & ~marked & TOP_BITS | u64(1 << 63))) >> u64(3)
+
+
+@kernel
+def decimal_word(word: Any, length: Any) -> tuple[Any, bool]:
+    """The integer in the word's first 0 to 7 bytes, and whether they are one, without a branch."""
+    is_negative = word & u64(0xFF) == MINUS
+    digits = (word ^ u64(ZERO * BYTES) ^ u64(is_negative * (MINUS ^ ZERO))) << u64(8) << (u64(7) - length) * u64(8)
+    is_valid = (digits + u64((127 - 9) * BYTES) | digits) & TOP_BITS == 0
+    value = _join_digits(digits, 10)
+    return -value if is_negative else value, is_valid & (length > is_negative)
 
 
 @kernel

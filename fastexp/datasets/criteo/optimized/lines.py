@@ -17,12 +17,12 @@ from fastexp.datasets.criteo.optimized.fields import (
     CR,
     EMPTY,
     INVALID,
-    MINUS,
     SPACE,
     ZERO,
     Text,
     bare_field,
     decimal_word,
+    field_length,
     hex_id,
     hex_word,
     number,
@@ -53,6 +53,17 @@ Words = NDArray[np.uint64]
 def make_words() -> Words:
     """Scratch for one line's ids as text and as numbers, padded with valid ones to a whole number of vectors."""
     return np.full((2, 32), ZERO * BYTES, np.uint64)
+
+
+@kernel
+def count_lines(text: Text) -> int:
+    n_lines = 0
+    for start in range(0, len(text), 128):
+        n_here, part = np.uint8(0), text[start : start + 128]  # A narrow sum is a wide vector.
+        for k in range(len(part)):
+            n_here = np.uint8(n_here + (part[k] == NEWLINE))
+        n_lines += np.int64(n_here)  # type: ignore[assignment]
+    return n_lines
 
 
 @kernel
@@ -105,25 +116,23 @@ def parse_lines(
 
 @kernel
 def _plain_line(text: Text, at: Any, delimiter: int, rows: RawRows, row: Any, words: Words) -> tuple[Any, bool]:
-    """Where the line ends, if it is a label, integers below 10⁷ and whole ids, in the standard order."""
-    label, n_digits = decimal_word(word_at(text, at))
-    rows.labels[row], is_plain = label, n_digits == 1 and label <= 1
+    """Where the line ends, if it is a label, integers of up to 7 characters and whole ids, in the standard order."""
+    rows.labels[row] = text[at] & 1
+    is_plain = text[at] & ~1 == ZERO
     at += u64(1)
     for column in range(N_DENSE):
         is_plain &= text[at] == delimiter
-        at += u64(1)
-        sign = 1
-        if text[at] == MINUS:
-            sign, at = -1, at + u64(1)
-        value, n_digits = decimal_word(word_at(text, at))
-        rows.dense[row, column] = sign * value if n_digits else MISSING_DENSE
-        is_plain &= (n_digits > 0) | (sign > 0)
-        at += n_digits
+        word = word_at(text, at + u64(1))
+        length = field_length(word, delimiter)
+        value, is_number = decimal_word(word, length)
+        rows.dense[row, column] = value if length else MISSING_DENSE
+        is_plain &= is_number | (length == 0)
+        at += length + u64(1)
     missing = 0
     for column in range(N_IDS):
         is_plain &= text[at] == delimiter
-        is_present = (text[at + u64(1)] >= ZERO) & (text[at + u64(1)] != delimiter)
         word = word_at(text, at + u64(1))
+        is_present = text[at + u64(1)] != delimiter if column < N_IDS - 1 else text[at + u64(1)] > CR
         words[0, column] = word if is_present else u64(ZERO * BYTES)
         missing |= (not is_present) << column
         at += u64(9 if is_present else 1)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastexp.datasets.criteo.inputs.chunks import NEWLINE, Chunk, read_chunks
+from fastexp.datasets.criteo.inputs.chunks import Chunk, read_chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row
-from fastexp.datasets.criteo.optimized.lines import make_words, parse_lines
+from fastexp.datasets.criteo.optimized.lines import count_lines, make_words, parse_lines
 from fastexp.datasets.criteo.rows import (
     N_DENSE,
     N_IDS,
@@ -59,7 +59,7 @@ def parse_text(
 
 def parse_chunk(chunk: Chunk, layout: TextLayout, leniency: Leniency) -> tuple[Chunk, RawRows, _Report]:
     # A row takes at least a byte a field. A bad line writes to the place after the last row.
-    room = min(int(np.count_nonzero(chunk.text == NEWLINE)), len(chunk.text) // layout.min_fields + 1)
+    room = min(count_lines(chunk.text), len(chunk.text) // layout.min_fields + 1)
     rows = RawRows(
         np.empty(room, np.int8),
         np.empty((room, N_DENSE), np.int32),

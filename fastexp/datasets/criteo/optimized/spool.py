@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from io import FileIO
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -56,7 +57,7 @@ class Piece(NamedTuple):
 
     def _read(self, start: int, n_bytes: int) -> NDArray[Any]:
         data = np.empty(n_bytes, np.uint8)
-        with self.spool.path.open("rb", buffering=0) as file:
+        with FileIO(self.spool.path) as file:
             file.seek(self.offset + start)
             if file.readinto(data.data) != n_bytes:
                 raise InputError(f"{self.spool.path} was cut short while it was in use. Run again.")

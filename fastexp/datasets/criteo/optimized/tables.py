@@ -7,6 +7,7 @@ beside its value, so that a look-up misses the cache once at most.
 from typing import Any
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
@@ -22,19 +23,19 @@ CACHED_SLOTS, AHEAD = 1 << 16, 16
 
 def capacity_for(n_keys: int, load: float) -> int:
     """Always with a slot to spare, at which a probe can stop."""
-    return 1 << int(n_keys / load + 1).bit_length()
+    return 1 << min(int(n_keys / load + 1).bit_length(), 32)
 
 
 @kernel
 def _home(table: Words, key: Any) -> Any:
-    return (u64(key) * u64(GOLDEN) & u64(0xFFFFFFFF)) * u64(len(table)) >> u64(32)
+    return (u64(key) * u64(GOLDEN) & u64(0xFFFFFFFF)) >> u64(32 - trailing_zeros(len(table)))
 
 
 @kernel
 def _slot(table: Words, key: Any) -> Any:
     """Where the key is, or would go. Finding it and finding a gap share one branch, which then seldom surprises."""
     slot = _home(table, key)
-    while u64(table[slot, KEY] ^ key) * u64(table[slot, VALUE]) != 0:
+    while min(table[slot, KEY] ^ key, table[slot, VALUE]) != 0:
         slot = (slot + u64(1)) & u64(len(table) - 1)
     return slot
 
