@@ -48,7 +48,7 @@ def bytes_per_id(data: Path, threshold: int, n_rows: int = 300_000) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data/benchmark"), help="where the made-up days are kept")
-    parser.add_argument("--rows", type=int, default=400_000, help="of the smaller set")
+    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller set")
     arguments = parser.parse_args()
     sizes = arguments.rows, 10 * arguments.rows
     folders = [

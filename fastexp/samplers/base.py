@@ -1,8 +1,5 @@
 """The seed and the epoch, from which every sampler's order follows."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-
 import numpy as np
 
 from fastexp.support.errors import check_range
@@ -22,7 +19,7 @@ class EpochSampler:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.epoch,)))
 
 
-class ShufflingSampler(EpochSampler, ABC):
+class FixedSizeSampler(EpochSampler):
     """Every item once an epoch, in batches of one size but for one."""
 
     def __init__(self, n_items: int, batch_size: int, *, seed: int = 0) -> None:
@@ -34,9 +31,3 @@ class ShufflingSampler(EpochSampler, ABC):
 
     def __len__(self) -> int:
         return -(-self.n_items // self.batch_size)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return self._batches(self._generator())
-
-    @abstractmethod
-    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]: ...

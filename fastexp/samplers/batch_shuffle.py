@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastexp.samplers.base import ShufflingSampler
+from fastexp.samplers.base import FixedSizeSampler
 
 
-class BatchShuffleSampler(ShufflingSampler):
+class BatchShuffleSampler(FixedSizeSampler):
     """Batches of consecutive items, in a new order each epoch and permuted inside. One of them may be short.
 
     It holds 4 bytes a batch, so it serves billions of items.
     """
 
-    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = self._generator()
         order = np.arange(len(self), dtype=np.min_scalar_type(len(self)))
         generator.shuffle(order)
         for batch in order:

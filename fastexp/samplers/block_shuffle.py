@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastexp.samplers.base import ShufflingSampler
+from fastexp.samplers.base import FixedSizeSampler
 from fastexp.support.errors import check_range
 
 
-class BlockShuffleSampler(ShufflingSampler):
+class BlockShuffleSampler(FixedSizeSampler):
     """Blocks of consecutive items in a random order, with the items of `window` blocks at a time mixed uniformly.
 
     It holds an index for each block and for one window's items, so it serves billions of items.
@@ -23,7 +23,8 @@ class BlockShuffleSampler(ShufflingSampler):
         self.block_size = block_size
         self.window = window
 
-    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[list[int]]:
+        generator = self._generator()
         starts = generator.permutation(-(-self.n_items // self.block_size)) * self.block_size
         pending = np.empty(0, np.int64)
         for first in range(0, len(starts), self.window):

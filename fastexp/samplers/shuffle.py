@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from fastexp.samplers.base import ShufflingSampler
+from fastexp.samplers.base import FixedSizeSampler
 
 
-class ShuffleSampler(ShufflingSampler):
+class ShuffleSampler(FixedSizeSampler):
     """A new uniform permutation in each epoch, at 8 bytes an item. The last batch may be short."""
 
-    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
-        order = generator.permutation(self.n_items)
+    def __iter__(self) -> Iterator[list[int]]:
+        order = self._generator().permutation(self.n_items)
         return (order[start : start + self.batch_size].tolist() for start in range(0, self.n_items, self.batch_size))

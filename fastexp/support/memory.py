@@ -58,4 +58,4 @@ def keep_freed_memory() -> None:
 
     Freeing one large block raises its thresholds for doing so. With any other allocator this does nothing.
     """
-    bytes(30 * MIB)
+    bytes(10 * MIB)

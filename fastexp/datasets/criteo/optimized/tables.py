@@ -17,7 +17,7 @@ Words = NDArray[np.uint32]
 KEY, VALUE = 0, 1
 MAX_COUNT = 2**32 - 1
 GOLDEN = 0x9E3779B9
-CACHED_SLOTS, AHEAD = 1 << 16, 16
+CACHED_SLOTS, AHEAD = 1 << 12, 32
 """In a larger table than that, a key's slot is asked of the memory this many turns early."""
 
 
