@@ -1,5 +1,6 @@
 """What a command shows while it works: log lines, progress bars and short errors, all on standard error."""
 
+import io
 import logging
 import sys
 import time
@@ -53,6 +54,8 @@ def logging_to(path: Path | None = None) -> Iterator[None]:
 @contextmanager
 def command() -> Iterator[None]:
     """Wrap a command, so that a user's mistake ends it with one message and a non-zero exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot encode must not lose the report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to():
         try:
             yield

@@ -51,6 +51,7 @@ SPELLINGS = {
     "gzip members": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
     "csv": as_text([NAMES, *ROWS], ","),
     "csv without a header": as_text(ROWS, ","),
+    "numbered header": as_text([map(str, range(40)), *ROWS], ","),
     "floats": as_text([[name.lower() for name in NAMES], *FLOATS], ","),
     "id column": as_text(
         [["Id", *map(str.upper, NAMES)], *([str(k), *row] for k, row in enumerate(ROWS))], ",", "\r\n"
@@ -125,6 +126,9 @@ def replacing_line_5(fields):
         (parquet(with_field(ROWS, 11, 0, "")), r"row 12, column 1 \(label\): the label is empty"),
         (parquet(raw_id=lambda x: int(x, 16), id_type=pa.int64()).replace(b"C26", b"D26"), "must name 26 id columns"),
         (parquet(raw_id=lambda x: float(int(x, 16)), id_type=pa.float32()), "has rounded them"),
+        (parquet(with_field(ROWS, 3, 2, "0.5"), number=float), r"row 4, column 3 \(I2\): 0.5 is not"),
+        (parquet(raw_id=lambda x: [x]), "column C1: its type is list"),
+        (b"train.txt".ljust(257, b"\0") + b"ustar".ljust(255, b"\0") + CLEAN, "is not a click log"),
         (triplet(dense=-np.inf), r"day_0_dense.npy, row 1, column 2"),
         (triplet(n_labels=5), r"day_0_dense.npy holds float32 \(4, 13\)"),
         ({"day_0_dense.npy": npy(np.zeros(1))}, "no day_0_labels.npy"),
@@ -167,3 +171,11 @@ def test_real_samples_prepare_and_overlapping_ones_agree(make, shared):
     for name in ["terabyte_1k.tsv.gz", "converted_terabyte_1k_hex.parquet", "converted_terabyte_1k_int32.parquet"]:
         assert rows[name] == rows["terabyte_1k.tsv"]
     assert rows["terabyte_spark_processed.parquet"][0][1] == pytest.approx(np.log(4))
+
+
+def test_names_decide_the_splits_and_a_copied_day_is_reported(make):
+    files = {"a_test.txt": as_text(ROWS[:3]), "b_val_1.txt": as_text(ROWS[3:10]), "c_train.txt": as_text(ROWS[10:])}
+    prepared = make(files).prepare()
+    assert prepared.splits == {"train": 20, "val": 7, "test": 3}
+    assert "train: c_train.txt; val: b_val_1.txt; test: a_test.txt." in prepared.facts
+    assert "copy of day_1" in make({"day_1": CLEAN, "day_1.bak": CLEAN}).prepare().notes[0]

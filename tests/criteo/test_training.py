@@ -66,6 +66,8 @@ def test_predict_encodes_as_training_did(cli, option):
     scores = probabilities(cli, run, "logs/day_1")
     loss = log_loss(np.log(scores / (1 - scores))[:50], [int(row[0]) for row in ROWS[200:250]])
     assert loss == pytest.approx(run.result()["metrics"]["val/log_loss"], rel=1e-5)
+    Path("placeholders").write_bytes(as_text(["-1", *row[1:]] for row in ROWS[200:]))
+    np.testing.assert_array_equal(probabilities(cli, run, "placeholders"), scores)
     np.testing.assert_allclose(probabilities(cli, run, "unlabelled", "--batch-size", 7), scores, rtol=1e-5)
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.demo import write_demo
 from fastexp.datasets.criteo.export import export_store
-from fastexp.datasets.criteo.inputs.sources import Source, find_sources, unlabelled
+from fastexp.datasets.criteo.inputs.sources import Source, find_sources, split_by_names, unlabelled
 from fastexp.datasets.criteo.output import Output
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
 from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, check_split
@@ -132,9 +132,8 @@ class CriteoDataset(StoredDataset):
     def _find_files(self, path: Path) -> RawFiles:
         days, notes = self._found
         check_split(self._settings["split"], len(days))
-        return RawFiles(
-            {f"{k}/{part}": file for k, day in enumerate(days) for part, file in enumerate(day.paths)}, notes
-        )
+        roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.paths)}
+        return RawFiles(roles, notes)
 
     def _read_ahead(self) -> float:
         if self.impl == "reference":
@@ -155,7 +154,7 @@ class CriteoDataset(StoredDataset):
         settings = Settings(
             Encoding(transform, given["separate_missing"], given["id_modulus"], given["remap"]),
             self._thresholds,
-            given["split"],
+            given["split"] or split_by_names(self._sources),
             given["shuffle_seed"] if given["shuffle"] else None,
             like_torchrec=given["compat"] is not None,
             limit=self.limit,

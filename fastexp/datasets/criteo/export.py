@@ -32,6 +32,8 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
             start = rows.stop
     if info["encoding"]["remap"]:
         _write_vocabulary(folder / "vocabulary.csv", store)
+    elif (folder / "vocabulary.csv").exists():
+        log.warning(f"{folder / 'vocabulary.csv'} is of an earlier export, and does not describe these raw ids.")
     log.info(f"Exported {len(stems)} file(s) to {folder}")
 
 

@@ -16,7 +16,7 @@ from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import FIRST_INDEX, N_DENSE, N_IDS, UNKNOWN_INDEX, Rows, Tally
 from fastexp.datasets.criteo.settings import SPLITS, Plan, Settings
 from fastexp.storage import StoreWriter
-from fastexp.support.errors import InputError
+from fastexp.support.errors import InputError, listing
 
 HELD_OUT_SHARE = 0.1
 
@@ -75,6 +75,9 @@ class Output:
         if encoding.dense_transform is None:
             store.facts.append("The dense values are already transformed, and are kept as they are.")
 
+        if len(sources) > 1:
+            used = {split: [sources[file].path.name for file, _ in plan.pieces(split)] for split in SPLITS}
+            store.facts.append("; ".join(f"{split}: {listing(names)}" for split, names in used.items() if names) + ".")
         day_rows = [0] * len(sources)
         for file, rows in (piece for split in SPLITS for piece in plan.pieces(split)):
             day_rows[file] += len(rows)

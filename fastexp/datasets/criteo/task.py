@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.sources import Source, open_source
 from fastexp.datasets.criteo.output import describe_tally
-from fastexp.datasets.criteo.rows import FIRST_INDEX, Leniency, RawRows, Rows, Tally
+from fastexp.datasets.criteo.rows import FIRST_INDEX, IGNORED, LABEL, Leniency, RawRows, Rows, Tally
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.datasets.criteo.split import CriteoBatch
 from fastexp.metrics import log_loss, roc_auc
@@ -116,7 +117,8 @@ def _read(day: Source, tally: Tally) -> Iterator[RawRows]:
     """A bad row is never skipped here, as the output would no longer line up with the input."""
     from fastexp.datasets.criteo.optimized.parser import parse_text
 
-    leniency = Leniency(empty_label_is_zero=True)
+    roles = tuple(IGNORED if role == LABEL else role for role in day.layout.roles)  # It may hold any placeholder.
+    day, leniency = replace(day, layout=replace(day.layout, roles=roles)), Leniency()
     if isinstance(day.layout, ArrayLayout):
         yield from read_arrays(day.paths, day.layout, leniency, tally)
         return

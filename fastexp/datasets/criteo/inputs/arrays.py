@@ -27,6 +27,7 @@ from fastexp.datasets.criteo.rows import (
 from fastexp.support.errors import InputError
 
 BLOCK_ROWS = 1 << 14
+MAX_LOG = 64
 PARQUET_MAGIC, NPY_MAGIC = b"PAR1", b"\x93NUMPY"
 
 HEX_VALUES = np.full(256, np.inf)
@@ -102,7 +103,7 @@ def _to_rows(table: Table, layout: ArrayLayout) -> RawRows:
 
 
 def sniff_parquet(path: Path) -> ArrayLayout | None:
-    """Its dense values count as already transformed if any of the first is a fraction."""
+    """Its dense values count as already transformed if the first ones hold a fraction, and could all be logs."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -114,7 +115,7 @@ def sniff_parquet(path: Path) -> ArrayLayout | None:
     if (roles := roles_of(names, path)) is None:
         return None
     dense = next(_parquet_tables(path, roles), np.empty((N_FIELDS, 0)))[FIRST_DENSE:FIRST_ID]
-    return ArrayLayout(roles, names, bool((dense > np.floor(dense)).any()), n_rows)
+    return ArrayLayout(roles, names, bool((dense > np.floor(dense)).any() and not (dense > MAX_LOG).any()), n_rows)
 
 
 def _parquet_tables(path: Path, roles: Sequence[int]) -> Iterator[Table]:
@@ -139,7 +140,10 @@ def _as_floats(column: Any, *, is_id: bool, where: str) -> NDArray[np.float64]:
 
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
-    if not any(kind in str(column.type) for kind in ("string", "binary")):
+    kind = str(column.type)
+    if not kind.startswith(("string", "large_string", "binary", "large_binary")):
+        if not kind.startswith(("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")):
+            raise InputError(f"{where}: its type is {kind}, but it must hold plain numbers or text.")
         if is_id and column.type in (pa.float16(), pa.float32()):
             raise InputError(f"{where}: the ids are {column.type}, which has rounded them. Write them as integers.")
         return np.asarray(column.cast(pa.float64(), safe=False))

@@ -1,7 +1,7 @@
 """Finding the click logs in a folder, and telling each one's form by its content."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +10,7 @@ from fastexp.datasets.criteo.inputs.arrays import NPY_MAGIC, PARQUET_MAGIC, Arra
 from fastexp.datasets.criteo.inputs.columns import LABEL_NAMES
 from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
 from fastexp.datasets.criteo.rows import IGNORED, LABEL
+from fastexp.storage import Digests
 from fastexp.support.errors import InputError, listing
 
 TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
@@ -32,6 +33,12 @@ class Source:
     @property
     def labelled(self) -> bool:
         return LABEL in self.layout.roles
+
+    @property
+    def named_split(self) -> int:
+        """1 if its name says that it is for validation, 2 for the test, and otherwise 0."""
+        words = re.findall("[a-z]+", self.stem.lower())
+        return 0 if "train" in words else max((EVALUATION_NAMES.get(word, 0) for word in words), default=0)
 
     @property
     def transformed(self) -> bool:
@@ -72,11 +79,23 @@ def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[So
     if not days:
         raise InputError(" ".join([f"{path} holds no labelled click log.", *notes]))
     for a, b in pairwise(days):
-        if a.stem == b.stem:
+        if a.stem.lower() == b.stem.lower():
             raise InputError(f"{a.path} and {b.path} seem to be the same day. Keep one, or name one as dataset.path.")
         if a.transformed != b.transformed:
             raise InputError(f"Of {a.path} and {b.path}, only one has its dense values already transformed.")
-    return days, notes + _remarks(days)
+    return days, notes + _remarks(days) + _lookalikes(days)
+
+
+def split_by_names(days: Sequence[Source]) -> list[int] | None:
+    """The days of each split, where the names tell more than that the last one is for evaluation."""
+    counts = [sum(day.named_split == split for day in days) for split in range(3)]
+    return counts if counts[0] and sum(counts[1:]) > 1 else None
+
+
+def _lookalikes(days: Sequence[Source]) -> list[str]:
+    first_with: dict[tuple[str, ...], Source] = {}
+    pairs = [(first_with.setdefault(tuple(map(Digests.sketch, day.paths)), day), day) for day in days]
+    return [f"{b.path.name} seems to be a copy of {a.path.name}; both are used." for a, b in pairs if a is not b]
 
 
 def unlabelled(path: object) -> InputError:
@@ -89,7 +108,7 @@ def unlabelled(path: object) -> InputError:
 def _order(source: Source) -> tuple[int, list[str | int]]:
     """day_10 follows day_9, and files named for evaluation follow those for training."""
     parts = re.split(r"(\d+)", source.stem.lower())
-    return EVALUATION_NAMES.get(source.stem.lower(), 0), [int(part) if k % 2 else part for k, part in enumerate(parts)]
+    return source.named_split, [int(part) if k % 2 else part for k, part in enumerate(parts)]
 
 
 def _remarks(sources: Iterable[Source]) -> list[str]:

@@ -77,7 +77,7 @@ class TextLayout:
 
 
 def bad_row(path: Path, description: str) -> InputError:
-    return InputError(f"{path}, {description}. Repair it, or prepare with dataset.skip_bad_rows=true.")
+    return InputError(f"{path}, {description}. Repair it. In training, dataset.skip_bad_rows=true skips such rows.")
 
 
 def bare(field: bytes) -> bytes:
@@ -89,6 +89,8 @@ def sniff_text(path: Path) -> TextLayout | None:
     """From the first lines. None if they are not those of a click log."""
     chunk = next(read_chunks(path, size=2 * MAX_LINE_BYTES))
     sample = chunk.text.tobytes() or chunk.rest
+    if sample[257:262] == b"ustar":  # A tar archive, in which the text would show through.
+        return None
     wide = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if wide and _layout(sample.decode("utf-16", errors="ignore").encode(), path):
         raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
@@ -107,9 +109,14 @@ def _layout(sample: bytes, path: Path) -> TextLayout | None:
     rows = [[bare(field).decode(errors="replace").strip() for field in line.split(delimiter)] for line in lines]
 
     for number, fields in enumerate(rows[:MAX_TITLE_LINES], 1):
-        if _is_row(fields):
+        roles: tuple[int, ...] | None
+        if len(fields) in (N_FIELDS - 1, N_FIELDS) and fields == [str(place) for place in range(len(fields))]:
+            roles = tuple(range(N_FIELDS - len(fields), N_FIELDS))  # pandas numbers the columns that have no names.
+        elif _is_row(fields):
             break
-        if roles := roles_of(fields, path):
+        else:
+            roles = roles_of(fields, path)
+        if roles:
             skip = start + sum(len(line) + 1 for line in lines[:number])
             return TextLayout(delimiter, roles, tuple(fields), skip, number, sum(map(any, rows[: number - 1])))
 
