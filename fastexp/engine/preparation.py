@@ -35,8 +35,9 @@ def prepare(folder: RunFolder, config: Config) -> None:
     prepared = dataset.prepare()
     _record(prepared, folder)
     if component.is_checked:
-        _prepare_apart("reference-store", component.build("reference"), folder, config)
-        if component.build("reference").prepare().fingerprint != prepared.fingerprint:
+        reference = component.build("reference")
+        _prepare_apart("reference-store", reference, folder, config)
+        if reference.prepare().fingerprint != prepared.fingerprint:
             raise InputError("The two sides of the dataset differ: their stores do not hold equal arrays.")
         log.info("The two sides' stores hold equal arrays.")
     if config.export:

@@ -14,7 +14,7 @@ from fastexp.datasets.criteo.export import export_store
 from fastexp.datasets.criteo.inputs.sources import Source, find_sources, split_by_names, unlabelled
 from fastexp.datasets.criteo.output import Output
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
-from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, check_split
+from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, are_fractions, check_split
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
 from fastexp.storage import StoreWriter
@@ -178,9 +178,9 @@ def _checked_split(split: Sequence[float] | None) -> list[float] | None:
     if split is None:
         return None
     is_valid = len(split) == 3 and all(isinstance(part, int | float) and part >= 0 for part in split) and split[0] > 0
-    if not is_valid or not (abs(sum(split) - 1) < 1e-6 or all(isinstance(part, int) for part in split)):
+    if not is_valid or not (are_fractions(split) or all(isinstance(part, int) for part in split)):
         raise ArgumentError(
             f"split must be three fractions that add up to 1, or three numbers of days, for training (above 0), "
             f"validation and test; not {list(split)}."
         )
-    return [float(part) for part in split] if abs(sum(split) - 1) < 1e-6 else list(split)
+    return [float(part) for part in split] if are_fractions(split) else list(split)

@@ -61,13 +61,13 @@ class Plan:
 
 
 def check_split(split: Sequence[float] | None, n_files: int) -> None:
-    if split is not None and not _are_fractions(split) and sum(split) != n_files:
+    if split is not None and not are_fractions(split) and sum(split) != n_files:
         raise InputError(
             f"dataset.split is {list(split)}: fractions must add up to 1, and days to the {n_files} found."
         )
 
 
-def _are_fractions(split: Sequence[float]) -> bool:
+def are_fractions(split: Sequence[float]) -> bool:
     return abs(sum(split) - 1) < 1e-6
 
 
@@ -76,6 +76,6 @@ def _split_bounds(file_starts: list[int], split: Sequence[float] | None) -> list
     if split is None and len(file_starts) > 2:  # The last day is halved, as the published results have it.
         return [0, file_starts[-2], (file_starts[-2] + total + 1) // 2, total]
     train, val, _ = split = split or DEFAULT_FRACTIONS
-    if _are_fractions(split):
+    if are_fractions(split):
         return [0, round(total * train), round(total * (train + val)) if split[2] else total, total]
     return [0, file_starts[int(train)], file_starts[int(train + val)], total]
