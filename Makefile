@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m impl=reference,optimized
 
-test: .venv/.installed
+test: .venv/.triton
 	$(BIN)/python -m pytest -n 2
+
+# For a machine with an NVIDIA card, where the tests also train on it and run the kernels there.
+gpu: .venv/.triton
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -24,6 +30,11 @@ bench: .venv-peers/.installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastexp needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	touch $@
+
+# Apart from the rest, since it takes 1 GB that the demo does not need. A CUDA build of torch brings its own.
+.venv/.triton: .venv/.installed
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]'
 	touch $@
 
 # torchrec asks for a CUDA build of fbgemm and forgets iopath, so its needs are listed by hand.

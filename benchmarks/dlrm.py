@@ -25,6 +25,11 @@ MLPS = {16: ([512, 256, 64], [512, 256]), 64: ([512, 256], [512, 512, 256])}
 Step = Callable[[Tensor], object]
 
 
+def random_ids(generator: np.random.Generator) -> Tensor:
+    """Zipf-distributed, with the frequent ids scattered over each table."""
+    return torch.tensor(zipf_ranks(generator, BATCH_SIZE, SIZES) * 2654435761 % SIZES)
+
+
 def training(forward: Callable[[Tensor], Tensor], optimizer: torch.optim.Optimizer) -> Step:
     labels = (torch.rand(BATCH_SIZE) < 0.25).float()
 
@@ -51,8 +56,8 @@ def mlps_alone(dim: int) -> Step:
 
 
 def separate_tables(dim: int, upstream: Tensor) -> Step:
-    tables = nn.ModuleList(nn.EmbeddingBag(size, dim, mode="sum", sparse=True) for size in SIZES)
-    optimizer, offsets = torch.optim.Adagrad(tables.parameters(), LR), torch.arange(BATCH_SIZE)
+    tables = nn.ModuleList(nn.EmbeddingBag(size, dim, mode="sum", sparse=True) for size in SIZES).to(upstream.device)
+    optimizer, offsets = torch.optim.Adagrad(tables.parameters(), LR), torch.arange(BATCH_SIZE, device=upstream.device)
 
     def step(ids: Tensor) -> None:
         rows = [table(column, offsets) for table, column in zip(tables, ids.T.contiguous(), strict=True)]
@@ -93,7 +98,7 @@ def joined_table(dim: int, upstream: Tensor) -> Step:
 def run(dim: int, rounds: int) -> bool:
     torch.manual_seed(0)
     generator, upstream = np.random.default_rng(0), torch.randn(BATCH_SIZE, len(SIZES), dim)
-    batches = [torch.tensor(zipf_ranks(generator, BATCH_SIZE, SIZES) * 2654435761 % SIZES) for _ in range(rounds + 1)]
+    batches = [random_ids(generator) for _ in range(rounds + 1)]
     steps = {
         "embeddings: 26 tables": separate_tables(dim, upstream),
         "embeddings: fbgemm": fbgemm_tables(dim, upstream),

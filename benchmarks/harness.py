@@ -19,9 +19,9 @@ def interleaved_times(calls: Mapping[str, Callable[[], object]], rounds: int) ->
     return {name: values[1:] for name, values in times.items()}
 
 
-def spread_ms(times: list[float]) -> str:
+def spread_ms(times: list[float], digits: int = 1) -> str:
     low, median, high = (1e3 * value for value in statistics.quantiles(times, n=4, method="inclusive"))
-    return f"{median:.1f} ({low:.1f} to {high:.1f})"
+    return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def median_ratio(times: list[float], baseline: list[float]) -> float:

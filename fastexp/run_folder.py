@@ -78,7 +78,8 @@ class RunFolder:
 
     def start_result(self, **entries: Any) -> None:
         """Every result has these keys, however early the run ends."""
-        unknown = dict.fromkeys(("samples_per_s", "peak_rss_mb", "prepare", "weights_sha256", "data", "checks"))
+        measured = ("samples_per_s", "peak_rss_mb", "peak_device_mb", "prepare")
+        unknown = dict.fromkeys((*measured, "weights_sha256", "data", "checks", "numerics"))
         nothing_yet: dict[str, Any] = {
             "error": None,
             "steps": 0,

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 TESTS = Path(__file__).parent
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 SMALL_NAT = [
     "model.width=16",
     "model.ffn_width=16",

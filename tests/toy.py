@@ -82,6 +82,10 @@ class Loss(nn.Module):
             targets[0] = 0
         if fault == "raise":
             raise KeyError("a fault of the user's")
+        if fault == "greedy":
+            torch.empty(1 << 40, device=loss.device)
+        if fault == "unrepeatable":
+            outputs.histc()
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "hang":
@@ -131,7 +135,8 @@ class Task(nn.Module):
 
     def __init__(self, model, loss, scale):
         super().__init__()
-        self.model, self.loss, self.scale = model, loss, torch.from_numpy(scale)
+        self.model, self.loss = model, loss
+        self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
 
     def counts(self, batch):
         return {"error": len(batch["ids"])}

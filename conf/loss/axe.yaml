@@ -3,3 +3,4 @@ impl: ${impl}
 backend: auto
 delta: 2.0
 label_smoothing: 0.0
+validate: true

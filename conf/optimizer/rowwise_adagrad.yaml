@@ -1,4 +1,5 @@
 _target_: fastexp.optimizers.RowwiseAdagrad
 impl: ${impl}
+backend: auto
 lr: 0.02
 eps: 1.0e-8

@@ -1,3 +1,4 @@
 _target_: fastexp.optimizers.SGD
 impl: ${impl}
+backend: auto
 lr: 0.1

@@ -21,6 +21,7 @@ class TrainerConfig:
     checkpoint_every: int | None = None
     device: str = "auto"
     precision: str = "float32"
+    tf32: bool = False
     threads: int | None = None
     workers: int = 0
     ranks: int = 1
@@ -37,7 +38,7 @@ class TrainerConfig:
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
         check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
-        check_choice("trainer.precision", self.precision, ("float32", "bfloat16"))
+        check_choice("trainer.precision", self.precision, ("float32", "bfloat16", "float16"))
         check_device("trainer.device", self.device)
         if self.ranks != 1:
             raise InputError(f"trainer.ranks must be 1, not {self.ranks}: a run trains in one process.")

@@ -83,7 +83,8 @@ class Checks:
         for optimizer in self._parts.optimizers if self._due and "optimizer" in self._comparisons else []:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             weights, gradients = [p.detach() for p in parameters], [p.grad for p in parameters]
-            self._check("optimizer", weights=weights, gradients=gradients, state=optimizer.state_dict())
+            inputs = {"weights": weights, "gradients": gradients, "state": optimizer.state_dict()}
+            self._check("optimizer", **inputs, device=str(self._device.where))
 
     def summary(self) -> dict[str, Any] | None:
         """For result.json. `steps` holds the first and last of each stretch in which every `every`-th was checked."""
@@ -107,7 +108,8 @@ class Checks:
         if not self._watching:
             return
         self._watching = False  # The comparison calls the module too.
-        device = {"device": str(self._device.where), "precision": self._device.precision}
+        device: dict[str, Any] = {"device": str(self._device.where), "precision": self._device.precision}
+        device["tf32"] = self._device.numerics["tf32"]
         # The reference keeps its own attributes for as long as it sees every call, so that a wrong update shows.
         state = {"weights": None, "attributes": plain_state(module) if self._config.check.every > 1 else None}
         self._check(group, args=args, kwargs=kwargs, generator_state=generators.get_state(), **state, **device)

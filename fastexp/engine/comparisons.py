@@ -21,6 +21,7 @@ from fastexp.parity.calls import Outcome, compare_calls
 from fastexp.parity.state import plain_state, set_plain_state
 from fastexp.parity.values import find_difference, norm
 from fastexp.protocols import Side
+from fastexp.support.trees import map_leaves
 
 SIDES: tuple[Side, Side] = get_args(Side)
 
@@ -103,11 +104,12 @@ class ModuleComparison:
         generator_state: dict[str, Any],
         device: str,
         precision: str,
+        tf32: bool = False,
     ) -> Outcome:
         """A replay gives the `weights`. `attributes` are the candidate's, after calls that the reference missed."""
         if self._start_difference:
             return Outcome(self._start_difference)
-        where = Device.named(device, precision)
+        where = Device.named(device, precision, tf32=tf32)
         if weights is not None:
             self.candidate.to(where.where).load_state_dict(weights)
         if attributes is not None:
@@ -130,7 +132,10 @@ class OptimizerComparison:
         self._component = component
         self._tolerance = declared_tolerance(component.target, tolerance)
 
-    def __call__(self, *, weights: list[Tensor], gradients: list[Tensor | None], state: dict[str, Any]) -> Outcome:
+    def __call__(
+        self, *, weights: list[Tensor], gradients: list[Tensor | None], state: dict[str, Any], device: str = "cpu"
+    ) -> Outcome:
+        weights, gradients = map_leaves(Tensor, lambda tensor: tensor.to(device), (weights, gradients))
         reference, candidate = optimizers = [self._build(side, weights, state) for side in SIDES]
         for live, *groups in zip(state["param_groups"], reference.param_groups, candidate.param_groups, strict=True):
             # What the task or the schedule changed since the candidate was built applies to both sides.

@@ -1,6 +1,9 @@
 """Where, and in what precision, torch computes."""
 
 import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +11,7 @@ import torch
 
 from fastexp.config.schema import TrainerConfig
 from fastexp.support.errors import InputError
+from fastexp.support.memory import MIB
 from fastexp.support.terminal import log
 from fastexp.support.trees import map_leaves
 
@@ -23,39 +27,87 @@ class Device:
         if trainer.threads:
             torch.set_num_threads(trainer.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with this.
-        torch.use_deterministic_algorithms(trainer.deterministic, warn_only=True)
+        device = cls.named(trainer.device, trainer.precision, tf32=trainer.tf32)
+        # On CUDA, attention takes its repeatable form only where other operations without one are refused.
+        torch.use_deterministic_algorithms(trainer.deterministic, warn_only=not device.is_cuda)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-        device = cls.named(trainer.device, trainer.precision)
-        if device.precision == "bfloat16" and device.where.type == "cpu" and not _cpu_has_bfloat16():
-            log.warning("This CPU has no bfloat16 instructions, so that precision is many times slower than float32.")
+        if device.is_cuda:
+            torch.cuda.reset_peak_memory_stats(device.where)
+        elif device.precision != "float32" and not _cpu_has(device.precision):
+            log.warning(f"This CPU has no {device.precision} instructions, so that is many times slower than float32.")
         return device
 
     @classmethod
-    def named(cls, name: str, precision: str = "float32") -> "Device":
+    def named(cls, name: str, precision: str = "float32", *, tf32: bool = False) -> "Device":
         n_gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
         where = torch.device(("cuda" if n_gpus else "cpu") if name == "auto" else name)
         if where.type == "cuda":
             if (where.index or 0) >= n_gpus:
                 raise InputError(f"The device is {name}, but torch sees {n_gpus} GPU(s). Use auto or cpu.")
             torch.cuda.set_device(where.index or 0)
+            # By itself torch allows it for convolutions only, so two forms of one layer would round differently.
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
         return cls(where, precision)
 
     @property
+    def is_cuda(self) -> bool:
+        return self.where.type == "cuda"
+
+    @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.where) if self.where.type == "cuda" else "cpu"
+        return torch.cuda.get_device_name(self.where) if self.is_cuda else "cpu"
+
+    @property
+    def numerics(self) -> dict[str, Any]:
+        """The settings that decide rounding, as they are in force."""
+        return {
+            "precision": self.precision,
+            "tf32": self.is_cuda and torch.backends.cuda.matmul.allow_tf32 and os.getenv("NVIDIA_TF32_OVERRIDE") != "0",
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+
+    @property
+    def peak_memory_mb(self) -> float | None:
+        """The most that tensors have taken on a GPU."""
+        return torch.cuda.max_memory_allocated(self.where) / MIB if self.is_cuda else None
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.where.type, torch.bfloat16, enabled=self.precision == "bfloat16")
+        dtype = torch.float16 if self.precision == "float16" else torch.bfloat16
+        return torch.autocast(self.where.type, dtype, enabled=self.precision != "float32")
 
     def move(self, batch: Any) -> Any:
-        if self.where.type == "cpu":
-            return batch
-        return map_leaves(torch.Tensor, lambda tensor: tensor.to(self.where), batch)
-
-    def synchronize(self) -> None:
-        if self.where.type == "cuda":
-            torch.cuda.synchronize(self.where)
+        return map_leaves(torch.Tensor, lambda tensor: tensor.to(self.where), batch) if self.is_cuda else batch
 
 
-def _cpu_has_bfloat16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def read_scalars(values: Sequence[torch.Tensor | float]) -> list[float]:
+    """All at once, so that the host waits for a GPU only once."""
+    values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+    queued = {k: value for k, value in enumerate(values) if isinstance(value, torch.Tensor) and not value.is_cpu}
+    read = torch.stack([value.float().reshape(()) for value in queued.values()]).tolist() if queued else []
+    return list(map(float, (dict(enumerate(values)) | dict(zip(queued, read, strict=True))).values()))
+
+
+@contextmanager
+def explaining_device_errors(less_memory: str) -> Iterator[None]:
+    """Two errors of a GPU that a setting cures. `less_memory` says which, for the first."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        asked = re.search(r"Tried to allocate ([\d.]+ \w+)", str(error))
+        free, total = torch.cuda.mem_get_info() if torch.cuda.is_initialized() else (0, 0)
+        raise InputError(
+            f"The GPU ran out of memory{f' when asked for {asked[1]} more' if asked else ''}. This job holds "
+            f"{torch.cuda.memory_reserved() / MIB:,.0f} MiB, and {free / MIB:,.0f} of {total / MIB:,.0f} are free. "
+            f"{less_memory}"
+        ) from error
+    except RuntimeError as error:
+        if not (operation := re.match(r"(.+?) does not have a deterministic implementation", str(error))):
+            raise
+        raise InputError(
+            f"torch's {operation[1]} does not repeat bit for bit on a GPU. Set trainer.deterministic=false."
+        ) from error
+
+
+def _cpu_has(precision: str) -> bool:
+    feature = f"_is_mkldnn_{'bf16' if precision == 'bfloat16' else 'fp16'}_supported"
+    return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, feature)())

@@ -1,13 +1,16 @@
 """What a run writes as it goes: its steps, validations, checkpoints and measurements."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.draws import Draw, Position
+from fastexp.engine.gradients import LossScale
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.protocols import Scores
@@ -23,23 +26,32 @@ class Recorder:
         self._memory = PeakMemory()
         self._steps = self._timed_samples = 0
         self._timed_s = 0.0
+        self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
         self._best_step: int | None = None
         self._best_merit = -math.inf
 
     def step(self, draw: Draw, values: Mapping[str, float]) -> None:
-        times = {phase: seconds for phase, seconds in self._watch.lap().items() if phase in STEP_PHASES}
-        if self._steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
-            self._timed_samples, self._timed_s = 0, 0.0
-        self._steps += 1
-        self._timed_samples += len(draw.indices)
-        self._timed_s += sum(times.values())
+        """On a GPU its line is written a step later, once its times are known."""
         where = {"step": draw.step, "epoch": draw.epoch + 1}
-        batch = {"batch": draw.digest, "samples": len(draw.indices)}
-        _append(self._folder.steps_file, {**where, **values, **batch, "time_s": times})
+        self._untimed.append({**where, **values, "batch": draw.digest, "samples": len(draw.indices)})
+        self._watch.end_lap()
+        self._write_steps(wait=False)
         if self._config.trainer.workers:
             self._memory.sample_children(force=self._steps < 4 or draw.ends_epoch)
+
+    def _write_steps(self, *, wait: bool) -> None:
+        for lap in self._watch.collect(wait=wait):
+            if not self._untimed:  # What followed the last step.
+                continue
+            record, times = self._untimed.popleft(), {phase: lap[phase] for phase in STEP_PHASES if phase in lap}
+            if self._steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
+                self._timed_samples, self._timed_s = 0, 0.0
+            self._steps += 1
+            self._timed_samples += record["samples"]
+            self._timed_s += sum(times.values())
+            _append(self._folder.steps_file, {**record, "time_s": times})
 
     def validation(self, position: Position, scores: Scores) -> None:
         """Keeps the weights if they are the best so far. A tie goes to the later ones, which have trained longer."""
@@ -59,13 +71,17 @@ class Recorder:
         log.info(f"The best checkpoint, of step {self._best_step:,}: {self._headline('test', scores)}")
         self._keep("test", scores)
 
-    def checkpoint(self, position: Position) -> None:
+    def checkpoint(self, position: Position, loss_scale: LossScale | None) -> None:
+        self._write_steps(wait=True)
         with self._watch.phase("checkpoint"):
             optimizers = [optimizer.state_dict() for optimizer in self._parts.optimizers]
-            content = {**self._for_prediction(position), "optimizers": optimizers}
+            state = {"optimizers": optimizers, "loss_scale": asdict(loss_scale) if loss_scale else None}
+            content = {**self._for_prediction(position), **state}
             checkpoints.save(self._folder.checkpoint_file("last"), content)
 
     def summary(self) -> dict[str, Any]:
+        self._watch.end_lap()
+        self._write_steps(wait=True)
         task = self._parts.task
         parts = {"dataset": self._parts.dataset, "sampler": self._parts.sampler, "model": task.model, "loss": task.loss}
         parts["optimizer"] = self._parts.optimizers[0]

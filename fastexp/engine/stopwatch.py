@@ -1,26 +1,64 @@
 """Where the time goes."""
 
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
+
+import torch
 
 T = TypeVar("T")
+Lap = dict[str, float]
+
+
+class Clock(Protocol):
+    def mark(self) -> Any: ...
+
+    def has_passed(self, mark: Any, *, wait: bool) -> bool: ...
+
+    def seconds(self, start: Any, end: Any) -> float: ...
+
+
+class HostClock:
+    def mark(self) -> float:
+        return time.perf_counter()
+
+    def has_passed(self, mark: float, *, wait: bool) -> bool:
+        return True
+
+    def seconds(self, start: float, end: float) -> float:
+        return end - start
+
+
+class CudaClock:
+    """Events in the GPU's queue. A phase gets the work that it queued, and the time that it left the GPU idle."""
+
+    def mark(self) -> torch.cuda.Event:
+        event: torch.cuda.Event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def has_passed(self, mark: torch.cuda.Event, *, wait: bool) -> bool:
+        if wait:
+            mark.synchronize()
+        return bool(mark.query())
+
+    def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+        return float(start.elapsed_time(end)) / 1e3
 
 
 class Stopwatch:
-    """Seconds by phase. A phase inside another counts for the inner one alone.
+    """Seconds by phase. A phase inside another counts for the inner one alone."""
 
-    `synchronize` waits for the device, so that queued work is charged to the phase that queued it.
-    """
-
-    def __init__(self, synchronize: Callable[[], None] = lambda: None) -> None:
-        self.totals: dict[str, float] = defaultdict(float)
-        self._lap: dict[str, float] = defaultdict(float)
-        self._synchronize = synchronize
+    def __init__(self, clock: Clock | None = None) -> None:
+        self.totals: Lap = defaultdict(float)
+        """Of the laps that have been collected."""
+        self._clock = clock or HostClock()
         self._open: list[str] = []
-        self._since = 0.0
+        self._since = self._clock.mark()
+        self._spans: list[tuple[str, Any, Any]] = []
+        self._laps: deque[list[tuple[str, Any, Any]]] = deque()
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -43,15 +81,22 @@ class Stopwatch:
                     return
             yield item
 
-    def lap(self) -> dict[str, float]:
-        """The phases since the last lap."""
-        lap, self._lap = self._lap, defaultdict(float)
-        return dict(lap)
+    def end_lap(self) -> None:
+        self._laps.append(self._spans)
+        self._spans = []
+
+    def collect(self, *, wait: bool) -> Iterator[Lap]:
+        """The ended laps, in order, as far as the device has finished them."""
+        while self._laps and (not self._laps[0] or self._clock.has_passed(self._laps[0][-1][2], wait=wait)):
+            lap: Lap = defaultdict(float)
+            for name, start, end in self._laps.popleft():
+                seconds = self._clock.seconds(start, end)
+                lap[name] += seconds
+                self.totals[name] += seconds
+            yield dict(lap)
 
     def _charge(self) -> None:
-        self._synchronize()
-        now = time.perf_counter()
+        now = self._clock.mark()
         if self._open:
-            self.totals[self._open[-1]] += now - self._since
-            self._lap[self._open[-1]] += now - self._since
+            self._spans.append((self._open[-1], self._since, now))
         self._since = now

@@ -7,22 +7,27 @@ from pathlib import Path
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.checked import Checks
-from fastexp.engine.device import Device
+from fastexp.engine.device import Device, explaining_device_errors
 from fastexp.engine.draws import Position, draws
 from fastexp.engine.evaluation import evaluate
+from fastexp.engine.gradients import LossScale
 from fastexp.engine.loop import Trainer
 from fastexp.engine.parts import Parts, build_parts, check_parts
 from fastexp.engine.preparation import dataset_component, find_or_prepare
 from fastexp.engine.recorder import Recorder
-from fastexp.engine.stopwatch import Stopwatch
+from fastexp.engine.stopwatch import CudaClock, Stopwatch
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
 
 TRAINED_STEPS = 100
 """How many steps a shortened settling job checks from the candidate's last checkpoint."""
+LESS_MEMORY = (
+    "Use a smaller batch (sampler.batch_size, max_tokens or n_labels), a smaller model, or trainer.precision=bfloat16."
+)
 
 
+@explaining_device_errors(LESS_MEMORY)
 def train(folder: RunFolder, config: Config) -> None:
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")
@@ -32,14 +37,15 @@ def train(folder: RunFolder, config: Config) -> None:
     dataset = component.build()
     prepared = find_or_prepare(component, dataset, folder, config)
 
-    watch, started = Stopwatch(device.synchronize), time.time()
+    watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
     with watch.phase("setup"):
         parts = build_parts(config, component, dataset, head, device)
         total_steps = _planned_steps(config, parts)
         n_steps = config.check.until + TRAINED_STEPS if config.check.until else total_steps
         checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file)
         recorder = Recorder(folder, config, parts, watch)
-        trainer = Trainer(config, parts, device, checks, recorder, watch, total_steps)
+        loss_scale = LossScale() if device.precision == "float16" else None
+        trainer = Trainer(config, parts, device, checks, recorder, watch, total_steps, loss_scale)
     n_weights = sum(parameter.numel() for parameter in parts.task.parameters())
     log.info(f"Training {n_weights:,} weights for {n_steps:,} steps on {device.name}, {config.trainer.threads} threads")
 
@@ -52,14 +58,16 @@ def train(folder: RunFolder, config: Config) -> None:
                 parts.task.load_state_dict(checkpoints.load(folder.checkpoint_file("best"))["weights"])
                 recorder.test(evaluate(parts.task, dataset.open("test"), device))
     finally:
-        ended = time.time()
+        summary, ended = recorder.summary(), time.time()
         folder.update_result(
-            **recorder.summary(),
+            **summary,
             checks=checks.summary(),
             time_s={**watch.totals, "total": ended - started},
             started=started,
             ended=ended,
             device=device.name,
+            numerics=device.numerics,
+            peak_device_mb=device.peak_memory_mb,
         )
 
 
@@ -87,6 +95,8 @@ def _fit(trainer: Trainer) -> None:
     parts.task.load_state_dict(saved["weights"])
     for optimizer, state in zip(parts.optimizers, saved["optimizers"], strict=True):
         optimizer.load_state_dict(state)
+    if saved.get("loss_scale"):
+        trainer.loss_scale = LossScale(**saved["loss_scale"])
     start = Position(saved["step"], saved["epoch"], saved["offset"])
     further = draws(parts.sampler, len(parts.train), config.seed, start)
     trainer.fit(islice(further, TRAINED_STEPS), TRAINED_STEPS, validate=False)

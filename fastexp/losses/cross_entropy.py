@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce, within, working_dtype
-from fastexp.support.errors import ArgumentError
+from fastexp.losses.precision import working_dtype
+from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce, within
 
 
 def cross_entropy_loss(
@@ -15,12 +15,13 @@ def cross_entropy_loss(
     *,
     label_smoothing: float = 0.0,
     reduction: Reduction = "mean",
+    validate: bool = True,
 ) -> Tensor:
     """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets."""
     check_options(label_smoothing, reduction)
-    targets, input_lengths, target_lengths = check_sentences(logits, targets, input_lengths, target_lengths)
-    if not input_lengths.equal(target_lengths):
-        raise ArgumentError("input_lengths must equal target_lengths: cross entropy does not align, as AXE does.")
+    targets, _, target_lengths = check_sentences(
+        logits, targets, input_lengths, target_lengths, blank=None, validate=validate
+    )
     width = min(logits.shape[1], targets.shape[1])
     real = within(target_lengths, width)
     costs = F.cross_entropy(
@@ -37,11 +38,12 @@ class CrossEntropyLoss(nn.Module):
 
     head = "tokens"
 
-    def __init__(self, *, label_smoothing: float = 0.0, reduction: Reduction = "mean") -> None:
+    def __init__(self, *, label_smoothing: float = 0.0, reduction: Reduction = "mean", validate: bool = True) -> None:
         super().__init__()
         check_options(label_smoothing, reduction)
         self.label_smoothing = label_smoothing
         self.reduction = reduction
+        self.validate = validate
 
     def forward(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
         return cross_entropy_loss(
@@ -51,4 +53,5 @@ class CrossEntropyLoss(nn.Module):
             target_lengths,
             label_smoothing=self.label_smoothing,
             reduction=self.reduction,
+            validate=self.validate,
         )

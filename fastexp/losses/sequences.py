@@ -25,19 +25,21 @@ def within(lengths: Tensor, width: int) -> Tensor:
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
-def working_dtype(logits: Tensor) -> torch.dtype:
-    """Sums of costs need at least float32."""
-    return torch.promote_types(logits.dtype, torch.float32)
-
-
 def check_options(label_smoothing: float, reduction: str) -> None:
     check_range("label_smoothing", label_smoothing, at_least=0, below=1)
     check_choice("reduction", reduction, get_args(Reduction))
 
 
 def check_sentences(
-    logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths, blank: int | None = None
+    logits: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    blank: int | None,
+    validate: bool,
 ) -> Sentences:
+    """With no `blank`, each sentence needs a position for each target."""
     if logits.ndim != 3 or not logits.is_floating_point():
         raise ArgumentError(f"logits must be floats of shape (B, M, V), not {logits.dtype} {tuple(logits.shape)}.")
     _, n_positions, vocab_size = logits.shape
@@ -48,23 +50,31 @@ def check_sentences(
 
     n_targets = targets.shape[1]
     real = within(target_lengths, n_targets)
-    _refuse(
-        "input_lengths",
-        input_lengths,
-        (input_lengths < 1) | (input_lengths > n_positions),
-        f"it must lie between 1 and the {n_positions} positions of logits",
-    )
-    _refuse(
-        "target_lengths",
-        target_lengths,
-        (target_lengths < 0) | (target_lengths > n_targets),
-        f"it must lie between 0 and the {n_targets} columns of targets",
-    )
+    rules = [
+        _Rule(
+            "input_lengths",
+            input_lengths,
+            (input_lengths < 1) | (input_lengths > n_positions),
+            f"it must lie between 1 and the {n_positions} positions of logits",
+        ),
+        _Rule(
+            "target_lengths",
+            target_lengths,
+            (target_lengths < 0) | (target_lengths > n_targets),
+            f"it must lie between 0 and the {n_targets} columns of targets",
+        ),
+    ]
+    targets = targets.where(real, 0)
     outside = (targets < 0) | (targets >= vocab_size)
-    _refuse("targets", targets, real & outside, f"the vocabulary has the ids 0 to {vocab_size - 1}")
-    if blank is not None:
-        _refuse("targets", targets, real & (targets == blank), "that is the blank, which is never a target")
-    return Sentences(targets.where(real, 0), input_lengths, target_lengths)
+    rules.append(_Rule("targets", targets, outside, f"the vocabulary has the ids 0 to {vocab_size - 1}"))
+    if blank is None:
+        reason = "input_lengths must equal target_lengths, since cross entropy does not align as AXE does"
+        rules.append(_Rule("input_lengths", input_lengths, input_lengths != target_lengths, reason))
+    else:
+        is_blank = real & (targets == blank)
+        rules.append(_Rule("targets", targets, is_blank, "that is the blank, which is never a target"))
+    _enforce(rules, validate)
+    return Sentences(targets, input_lengths, target_lengths)
 
 
 def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction) -> Tensor:
@@ -88,7 +98,19 @@ def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
     return values.long()
 
 
-def _refuse(name: str, values: Tensor, bad: Tensor, reason: str) -> None:
-    if bad.any():
-        where = bad.nonzero()[0].tolist()
+class _Rule(NamedTuple):
+    name: str
+    values: Tensor
+    broken: Tensor
+    reason: str
+
+
+def _enforce(rules: list[_Rule], validate: bool) -> None:
+    """Naming the culprit makes the host wait for a GPU, once. Without that, the device itself stops."""
+    any_broken = torch.cat([rule.broken.flatten() for rule in rules]).any()
+    if not validate:
+        torch._assert_async(~any_broken, "A target or a length is out of range. validate=True names it.")
+    elif any_broken:
+        name, values, broken, reason = next(rule for rule in rules if rule.broken.any())
+        where = broken.nonzero()[0].tolist()
         raise ArgumentError(f"{name}{where} is {values[tuple(where)].item()}: {reason}.")

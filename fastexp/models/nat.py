@@ -53,10 +53,12 @@ class NATransformer(nn.Module):
         with torch.no_grad():  # Start near the source's length, or an untrained model would decode very long outputs.
             self.length_offsets.bias.copy_(-torch.arange(-max_length, max_length + 1).abs() / LENGTH_PRIOR_SCALE)
 
-    def forward(self, sources: Tensor, source_lengths: Tensor, output_lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, sources: Tensor, source_lengths: Tensor, output_lengths: Tensor, n_positions: int | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Token logits, (B, M, V), and length logits, (B, max_length + 1), for (B, S) padded sources."""
         states, length_logits = self.encode(sources, source_lengths)
-        return self.decode(states, source_lengths, output_lengths), length_logits
+        return self.decode(states, source_lengths, output_lengths, n_positions), length_logits
 
     def encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's states, (B, S, width), and a logit for each output length from 0 to `max_length`."""
@@ -70,10 +72,12 @@ class NATransformer(nn.Module):
         offsets = torch.arange(self.max_length + 1, device=sources.device) - source_lengths[:, None]
         return states, self.length_offsets(pooled).gather(1, offsets + self.max_length)
 
-    def decode(self, states: Tensor, source_lengths: Tensor, output_lengths: Tensor) -> Tensor:
-        """Token logits, (B, M, V), where M is the largest of `output_lengths`."""
+    def decode(
+        self, states: Tensor, source_lengths: Tensor, output_lengths: Tensor, n_positions: int | None = None
+    ) -> Tensor:
+        """Token logits, (B, M, V). M is `n_positions`, or else the largest length, which the host has to wait for."""
         source_positions = torch.arange(states.shape[1], device=states.device)
-        positions = torch.arange(int(output_lengths.max()), device=states.device)
+        positions = torch.arange(n_positions or int(output_lengths.max()), device=states.device)
         source_real = source_positions < source_lengths[:, None]
 
         centres = (positions + 0.5) * (source_lengths / output_lengths)[:, None] - 0.5

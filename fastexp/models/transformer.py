@@ -15,11 +15,10 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
-def position_bias(length: int, n_heads: int, device: torch.device) -> Tensor:
+def position_bias(length: int, habits: Tensor) -> Tensor:
     """(heads, queries, keys), to be added to attention scores."""
-    habits = torch.tensor([HEAD_HABITS[head % len(HEAD_HABITS)] for head in range(n_heads)], device=device)
     offsets, penalties = habits.T[..., None, None]
-    positions = torch.arange(length, device=device)
+    positions = torch.arange(length, device=habits.device)
     bias: Tensor = -penalties * (positions - positions[:, None] - offsets).abs()
     return bias
 
@@ -62,11 +61,14 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
+    habits: Tensor
+
     def __init__(
         self, n_layers: int, width: int, ffn_width: int, n_heads: int, dropout: float, *, cross_attention: bool
     ) -> None:
         super().__init__()
-        self.n_heads = n_heads
+        habits = [HEAD_HABITS[head % len(HEAD_HABITS)] for head in range(n_heads)]
+        self.register_buffer("habits", torch.tensor(habits), persistent=False)
         self.layers = nn.ModuleList(Layer(width, ffn_width, n_heads, dropout, cross_attention) for _ in range(n_layers))
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
@@ -75,7 +77,7 @@ class Stack(nn.Module):
         self, x: Tensor, real: Tensor, context: Tensor | None = None, context_real: Tensor | None = None
     ) -> Tensor:
         """`x` is (B, T, width); `real`, (B, T), is false on padding. The context has shapes of the same kind."""
-        mask = position_bias(x.shape[1], self.n_heads, x.device).to(x.dtype).where(real[:, None, None], -torch.inf)
+        mask = position_bias(x.shape[1], self.habits).to(x.dtype).where(real[:, None, None], -torch.inf)
         context_mask = None if context_real is None else context_real[:, None, None]
         x = self.dropout(x)
         for layer in self.layers:

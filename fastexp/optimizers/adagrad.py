@@ -9,67 +9,105 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from fastexp.optimizers.base import TableOptimizer
+from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
+from fastexp.support.backends import Backend
 from fastexp.support.errors import check_range
 
 
 class Adagrad(TableOptimizer):
     """sum += g², then weight -= lr * g / (sqrt(sum) + eps). A repeated row's gradients add up before the square."""
 
-    def __init__(self, params: ParamsT, lr: float = 0.02, *, eps: float = 1e-8, impl: Side = "optimized") -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.02,
+        *,
+        eps: float = 1e-8,
+        impl: Side = "optimized",
+        backend: Backend = "auto",
+    ) -> None:
         check_range("eps", eps, above=0)
-        super().__init__(params, {"lr": lr, "eps": eps}, impl)
+        super().__init__(params, {"lr": lr, "eps": eps}, impl, backend)
 
-    def _sums(self, parameter: Tensor, shape: torch.Size) -> Tensor:
+    def _sums(self, parameter: Tensor, *, by_row: bool = False) -> Tensor:
         state = self.state[parameter]
         if not state:
-            state["sum"] = parameter.new_zeros(shape)
+            state["sum"] = parameter.new_zeros(parameter.shape[:1] if by_row else parameter.shape)
         sums: Tensor = state["sum"]
         return sums
 
-    def _update_in_torch(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        sums, step = self._sums(parameter, parameter.shape), torch.zeros(())  # The step matters only to a decay.
+    def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
+        sums, step = self._sums(parameter), torch.zeros(())  # The step matters only to a decay.
         plain: dict[str, Any] = {"weight_decay": 0, "lr_decay": 0, "maximize": False, "foreach": False}
         with torch.sparse.check_sparse_tensor_invariants(False):  # Saying so keeps torch from warning.
             adagrad([parameter], [gradient], [sums], [step], lr=group["lr"], eps=group["eps"], **plain)
 
-    def _update_rows(
-        self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
-    ) -> None:
-        from fastexp.optimizers import kernels
+    def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
+        sums = [self._sums(parameter) for parameter in parameters]
+        if all(self._backend_for(parameter) == "numba" and parameter.is_contiguous() for parameter in parameters):
+            from fastexp.optimizers import kernels_numba
 
-        lr, eps = (gradients.dtype.type(group[key]) for key in ("lr", "eps"))
-        kernels.adagrad(table.detach().numpy(), self._sums(table, table.shape).numpy(), rows, gradients, lr, eps)
+            for tensors in zip(parameters, sums, gradients, strict=True):  # Each as a table of one row, in one pass.
+                table, squares, values = (tensor.detach().reshape(1, -1).numpy() for tensor in tensors)
+                kernels_numba.adagrad(table, squares, np.zeros(1, np.int64), values, *_rates(group, table))
+            torch.autograd.graph.increment_version(parameters)
+            self.backend_used = "numba"
+            return
+        torch._foreach_addcmul_(sums, gradients, gradients)
+        scales = torch._foreach_sqrt(sums)
+        torch._foreach_add_(scales, group["eps"])
+        torch._foreach_addcdiv_(parameters, gradients, scales, -group["lr"])
 
-    def _update_dense(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """As a table of one row: one pass, where torch takes four."""
-        from fastexp.optimizers import kernels
+    def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
+        from fastexp.optimizers import kernels_numba
 
-        tensors = parameter.detach(), self._sums(parameter, parameter.shape), gradient.contiguous()
-        table, sums, gradients = (tensor.view(1, -1).numpy() for tensor in tensors)
-        lr, eps = (table.dtype.type(group[key]) for key in ("lr", "eps"))
-        kernels.adagrad(table, sums, np.zeros(1, np.int64), gradients, lr, eps)
+        sums = self._sums(table).numpy()
+        kernels_numba.adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
+
+    def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
+        from fastexp.optimizers.kernels_triton import update_table
+
+        sums = self.state[table]["sum"] = self._sums(table).contiguous()
+        update_table("adagrad", table, sums, gradient, group["lr"], group["eps"])
+
+    def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
+        squares = self._sums(table)[rows].addcmul_(totals, totals)
+        self._sums(table).index_copy_(0, rows, squares)
+        return totals / squares.sqrt_().add_(group["eps"])
 
 
 class RowwiseAdagrad(Adagrad):
     """A table keeps one sum a row, of the mean of g² over the row. Dense parameters get plain Adagrad."""
 
-    def _update_in_torch(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         if not gradient.is_sparse:
-            super()._update_in_torch(parameter, gradient, group)
+            super()._update_plainly(parameter, gradient, group)
             return
         gradient = gradient.coalesce()
         rows, values = gradient.indices()[0], gradient.values()
-        sums = self._sums(parameter, parameter.shape[:1])
+        sums = self._sums(parameter, by_row=True)
         sums[rows] += values.square().mean(1)
         parameter[rows] -= group["lr"] * values / (sums[rows].sqrt() + group["eps"])[:, None]
 
-    def _update_rows(
-        self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
-    ) -> None:
-        from fastexp.optimizers import kernels
+    def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
+        from fastexp.optimizers import kernels_numba
 
-        lr, eps = (gradients.dtype.type(group[key]) for key in ("lr", "eps"))
-        sums = self._sums(table, table.shape[:1]).numpy()
-        kernels.rowwise_adagrad(table.detach().numpy(), sums, rows, gradients, lr, eps)
+        sums = self._sums(table, by_row=True).numpy()
+        kernels_numba.rowwise_adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
+
+    def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
+        from fastexp.optimizers.kernels_triton import update_table
+
+        update_table("rowwise_adagrad", table, self._sums(table, by_row=True), gradient, group["lr"], group["eps"])
+
+    def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
+        sums = self._sums(table, by_row=True)
+        squares = sums[rows] + totals.square().mean(1)
+        sums.index_copy_(0, rows, squares)
+        return totals / squares.sqrt_().add_(group["eps"])[:, None]
+
+
+def _rates(group: Group, like: NDArray[Any]) -> tuple[float, float]:
+    """In the arrays' dtype, or numba would compute in float64."""
+    return like.dtype.type(group["lr"]), like.dtype.type(group["eps"])

@@ -1,4 +1,4 @@
-"""What the optimizers share: choosing, for each parameter, between torch's update and the compiled one."""
+"""What the optimizers share: choosing, for each parameter, which form of the update runs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,59 +11,79 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from fastexp.protocols import Side
+from fastexp.support.backends import Backend, ChosenBackend, choose_backend
 from fastexp.support.errors import check_choice, check_range
-from fastexp.support.sparse import is_merged
+from fastexp.support.sparse import is_merged, is_table_gradient, totals_in_place_of_rows
+
+Group = dict[str, Any]
 
 
 class TableOptimizer(Optimizer, ABC):
     """There is no momentum or weight decay, with which a sparse update would no longer equal the dense one."""
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], impl: Side) -> None:
+    def __init__(self, params: ParamsT, defaults: Group, impl: Side, backend: Backend) -> None:
         check_range("lr", defaults["lr"], at_least=0)
         check_choice("impl", impl, get_args(Side))
+        check_choice("backend", backend, get_args(Backend))
         super().__init__(params, defaults)
         self.impl = impl
-        self.backend_used = "torch"
+        self.backend = backend
+        self.backend_used: ChosenBackend = "torch"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "impl": self.impl, "backend_used": self.backend_used}
+        return {**super().__getstate__(), "impl": self.impl, "backend": self.backend, "backend_used": self.backend_used}
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
+            dense = []
             for parameter in group["params"]:
-                if parameter.grad is None:
+                if (gradient := parameter.grad) is None:
                     continue
-                if self.impl == "optimized" and _is_compiled(parameter, parameter.grad):
-                    if parameter.grad.is_sparse:
-                        self._update_rows(parameter, *_merged_rows(parameter.grad), group)
-                    else:
-                        self._update_dense(parameter, parameter.grad, group)
-                    torch.autograd.graph.increment_version(parameter)
-                    self.backend_used = "numba"
+                if self.impl == "reference" or (gradient.is_sparse and not is_table_gradient(gradient)):
+                    self._update_plainly(parameter, gradient, group)
+                elif gradient.is_sparse:
+                    self._update_table(parameter, gradient, group)
                 else:
-                    self._update_in_torch(parameter, parameter.grad, group)
+                    dense.append(parameter)
+            if dense:
+                self._update_dense(dense, [parameter.grad for parameter in dense], group)
         return loss
 
-    @abstractmethod
-    def _update_in_torch(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None: ...
+    def _update_table(self, table: Tensor, gradient: Tensor, group: Group) -> None:
+        self.backend_used = self._backend_for(table)
+        if self.backend_used == "numba":
+            self._update_in_numba(table, *_merged_rows(gradient), group)
+        elif self.backend_used == "triton":
+            self._update_in_triton(table, gradient, group)
+        else:
+            rows, totals = totals_in_place_of_rows(gradient)  # A repeated row is written several times, alike.
+            table.index_copy_(0, rows, table[rows].sub_(self._steps(table, rows, totals, group), alpha=group["lr"]))
+        torch.autograd.graph.increment_version(table)
 
-    def _update_dense(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        """For the optimized side, where it can do better than torch."""
-        self._update_in_torch(parameter, gradient, group)
+    def _backend_for(self, parameter: Tensor) -> ChosenBackend:
+        backend = choose_backend(self.backend, parameter.device)
+        return "torch" if backend == "numba" and parameter.dtype not in (torch.float32, torch.float64) else backend
 
     @abstractmethod
-    def _update_rows(
-        self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
-    ) -> None:
+    def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
+        """The reference."""
+
+    @abstractmethod
+    def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None: ...
+
+    @abstractmethod
+    def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
         """The rows are distinct."""
 
+    @abstractmethod
+    def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None: ...
 
-def _is_compiled(parameter: Tensor, gradient: Tensor) -> bool:
-    fits = gradient.sparse_dim() == gradient.dense_dim() == 1 if gradient.is_sparse else parameter.is_contiguous()
-    return fits and parameter.is_cpu and parameter.dtype in (torch.float32, torch.float64)
+    @abstractmethod
+    def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
+        """For the torch form: update the state of those rows, and return what the learning rate multiplies."""
 
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:

@@ -3,26 +3,39 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from fastexp.optimizers.base import TableOptimizer
+from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
+from fastexp.support.backends import Backend
 
 
 class SGD(TableOptimizer):
-    def __init__(self, params: ParamsT, lr: float = 0.1, *, impl: Side = "optimized") -> None:
-        super().__init__(params, {"lr": lr}, impl)
+    def __init__(
+        self, params: ParamsT, lr: float = 0.1, *, impl: Side = "optimized", backend: Backend = "auto"
+    ) -> None:
+        super().__init__(params, {"lr": lr}, impl, backend)
 
-    def _update_in_torch(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
+    def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         plain: dict[str, Any] = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
         sgd([parameter], [gradient], [None], gradient.is_sparse, foreach=False, lr=group["lr"], **plain)
 
-    def _update_rows(
-        self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: dict[str, Any]
-    ) -> None:
-        from fastexp.optimizers import kernels
+    def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
+        torch._foreach_add_(parameters, gradients, alpha=-group["lr"])
 
-        kernels.sgd(table.detach().numpy(), rows, gradients, gradients.dtype.type(group["lr"]))
+    def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
+        from fastexp.optimizers import kernels_numba
+
+        kernels_numba.sgd(table.detach().numpy(), rows, gradients, gradients.dtype.type(group["lr"]))
+
+    def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
+        from fastexp.optimizers.kernels_triton import update_table
+
+        update_table("sgd", table, table.new_empty(1), gradient, group["lr"], eps=0)
+
+    def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
+        return totals

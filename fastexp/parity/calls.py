@@ -54,7 +54,9 @@ def compare_calls(
 
     expected, found = trace_both(reference, precise=False)
     autocast = [torch.empty(0, dtype=torch.get_autocast_dtype(device)) for device in _autocast_devices()]
-    dtype = coarsest_dtype([args, kwargs, expected.output, autocast])
+    on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for _, leaf in leaves(expected.output))
+    tf32 = [torch.empty(0, dtype=torch.float16)] if on_gpu and torch.backends.cuda.matmul.allow_tf32 else []  # 10 bits
+    dtype = coarsest_dtype([args, kwargs, expected.output, autocast, tf32])
     if difference := find_difference("output", expected.output, found.output, tolerance, dtype):
         return Outcome(difference)
     for name in filter(found.afterwards.__contains__, expected.afterwards):

@@ -106,6 +106,9 @@ def differences(a: Run, b: Run) -> list[str]:
     found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y and repr(x) != repr(y)]  # NaN
     if a.fingerprint and a.fingerprint == b.fingerprint and any(run.config["dataset"].get("store") for run in (a, b)):
         found = [text for text in found if not text.startswith("dataset.")]  # A store stands in for those settings.
+    if not found and a.machine["device"] == b.machine["device"]:  # The environment can overrule the config.
+        first, second = (run.result.get("numerics") or {} for run in (a, b))
+        found = [f"{key} ({x} and {second[key]})" for key, x in first.items() if second.get(key, x) != x]
     return found if same_data(a, b) else [*found, "their data"]
 
 

@@ -63,14 +63,17 @@ def _names(runs: Sequence[Run]) -> dict[Run, str]:
 def _costs(runs: Sequence[Run], names: dict[Run, str]) -> Table:
     timed = [run for run in runs if len(run.phase_times)]
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in timed)]
+    memories = {"peak MB": "peak_rss_mb", "GPU MB": "peak_device_mb"}
+    memories = {title: key for title, key in memories.items() if any(run.result.get(key) for run in runs)}
     rows = []
     for run in (run for run in runs if run.result["steps"] and run.result["peak_rss_mb"]):  # Not the killed.
         means = 1e3 * run.phase_times.mean(0) if run in timed else None
         times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
         prepare = run.result["prepare"]
         preparing = f"{prepare['time_s']:.1f} s, {prepare['peak_rss_mb']:,.0f} MB"
-        rows.append([names[run], f"{run.result['steps']:,}", *times, f"{run.result['peak_rss_mb']:,.0f}", preparing])
-    return _table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), "peak MB", "preparing"], rows)
+        memory = [f"{run.result[key]:,.0f}" if run.result.get(key) else "" for key in memories.values()]
+        rows.append([names[run], f"{run.result['steps']:,}", *times, *memory, preparing])
+    return _table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, "preparing"], rows)
 
 
 def _metrics(runs: Sequence[Run], names: dict[Run, str]) -> Table:
@@ -111,7 +114,10 @@ def _speedup(pair: Pair) -> str:
 def _memory(pair: Pair) -> str:
     if pair.verdict.name in ("different", "incomparable"):
         return "-"
-    return f"{pair.candidate.result['peak_rss_mb'] - pair.baseline.result['peak_rss_mb']:+,.0f} MB"
+    before, after = pair.baseline.result, pair.candidate.result
+    units = {"peak_rss_mb": "MB", "peak_device_mb": "MB on the GPU"}
+    known = [key for key in units if before.get(key) and after.get(key)]
+    return ", ".join(f"{after[key] - before[key]:+,.0f} {units[key]}" for key in known)
 
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], n_text_columns: int = 1) -> Table:

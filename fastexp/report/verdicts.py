@@ -133,7 +133,7 @@ def describe_checks(checks: dict[str, Any]) -> str:
 def _repeats(checked: Run, candidate: Run, step: int) -> bool:
     """A checked run speaks for the candidate only if it ran the same code. Where it should repeat it, that shows."""
     should_repeat = checked.sides == candidate.sides and checked.machine == candidate.machine
-    if not should_repeat or not candidate.config["trainer"]["deterministic"] or candidate.machine["device"] != "cpu":
+    if not should_repeat or not candidate.config["trainer"]["deterministic"]:
         return True
     return (_first_drift(checked, candidate, _curve_rtol(candidate)) or step + 1) > step
 
@@ -147,5 +147,5 @@ def _curve_rtol(run: Run) -> float:
 def _first_drift(a: Run, b: Run, rtol: float) -> int | None:
     n_steps = min(len(a.steps), len(b.steps))
     expected, found = (np.stack([run.curve("loss"), run.curve("grad_norm")])[:, :n_steps] for run in (a, b))
-    close = np.isclose(found, expected, rtol=rtol, atol=CURVE_ATOL * rtol / CURVE_RTOL).all(0)
+    close = np.isclose(found, expected, rtol=rtol, atol=CURVE_ATOL * rtol / CURVE_RTOL, equal_nan=True).all(0)
     return None if close.all() else int(close.argmin()) + 1

@@ -15,7 +15,7 @@ import psutil
 
 from fastexp.support.errors import check_choice
 
-PACKAGES = ("fastexp", "torch", "numpy", "numba", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
+PACKAGES = ("fastexp", "torch", "numpy", "numba", "triton", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 

@@ -2,11 +2,12 @@ import json
 
 import pytest
 import torch
+from devices import DEVICE, FASTEST
 
 from fastexp.config.options import built_in_options
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.gradients import clip_gradients
+from fastexp.engine.gradients import gradient_norm, scale_gradients
 from fastexp.engine.schedule import lr_factor
 from fastexp.engine.stopwatch import Stopwatch
 
@@ -19,7 +20,7 @@ def test_a_run_leaves_the_documented_files(cli):
     assert (result["format"], result["status"], result["error"], result["steps"]) == (1, "finished", None, 4)
     assert {"val/bleu", "val/chrf", "test/bleu", "test/chrf"} <= result["metrics"].keys()
     assert result["signatures"]["bleu"].startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp")
-    assert result["backends"] == {"sampler": "numpy", "loss": "numba"}
+    assert result["backends"] == {"sampler": "numpy", "loss": FASTEST}
     assert result["data"]["synthetic"]
     assert "synthetic demo data" in run.out
     assert min(result["samples_per_s"], result["peak_rss_mb"], result["prepare"]["time_s"]) > 0
@@ -129,19 +130,23 @@ def test_decays(decay, expected):
 
 def test_clipping_treats_a_sparse_gradient_like_a_dense_one():
     def clipped(sparse):
-        table, bias = torch.nn.Embedding(5, 2, sparse=sparse), torch.nn.Parameter(torch.zeros(1))
-        (table(torch.tensor([1, 1, 3])).sum() + bias.sum()).backward()
-        return clip_gradients([table.weight, bias], 1.0), table.weight.grad.to_dense(), bias.grad
+        table, bias = torch.nn.Embedding(5, 2, sparse=sparse).to(DEVICE), torch.nn.Parameter(torch.zeros(1).to(DEVICE))
+        (table(torch.tensor([1, 1, 3], device=DEVICE)).sum() + bias.sum()).backward()
+        norm = float(gradient_norm([table.weight, bias]))
+        scale_gradients([table.weight, bias], 1 / norm)
+        return norm, table.weight.grad.to_dense(), bias.grad
 
     norm, *gradients = clipped(sparse=True)
     torch.testing.assert_close([norm, *gradients], [*clipped(sparse=False)])
     assert norm == pytest.approx(11**0.5)
-    assert sum(gradient.square().sum() for gradient in gradients) == pytest.approx(1)
+    assert sum(gradient.square().sum() for gradient in gradients).item() == pytest.approx(1)
 
 
 def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
-    monkeypatch.setattr("fastexp.engine.stopwatch.time.perf_counter", iter([0, 1, 11, 13]).__next__)
+    monkeypatch.setattr("fastexp.engine.stopwatch.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
     watch = Stopwatch()
     with watch.phase("forward"), watch.phase("check"):
         pass
-    assert (watch.lap(), watch.lap()) == ({"forward": 3, "check": 10}, {})
+    watch.end_lap()
+    watch.end_lap()
+    assert list(watch.collect(wait=False)) == [{"forward": 3, "check": 10}, {}]

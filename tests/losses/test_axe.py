@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from devices import DEVICE, forms, on_device
 
 from fastexp import InputError
 from fastexp.losses import AXELoss, axe_loss, cross_entropy_loss
 from fastexp.losses.axe import optimized
 
 GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "translation").glob("*.npz"))
-FORMS = {"reference": {"impl": "reference"}, "numba": {"backend": "numba"}, "torch": {"backend": "torch"}}
 
 
-@pytest.fixture(params=FORMS)
+@pytest.fixture(params=forms("numba", "torch", "triton"))
 def axe(request):
-    return partial(axe_loss, **FORMS[request.param])
+    return on_device(axe_loss, *request.param)
 
 
 def random_batch(seed, n_sentences=4, n_positions=4, n_targets=4, vocab_size=6, dtype=torch.float64):
@@ -95,10 +95,11 @@ def test_matches_enumeration_of_all_paths(axe, seed):
 
 
 @pytest.mark.parametrize("label_smoothing", [0.0, 0.2])
-def test_gradcheck(axe, label_smoothing):
+def test_gradcheck(axe, label_smoothing, request):
+    is_interpreted = "triton" in request.node.name and DEVICE == "cpu"  # A whole Jacobian would take minutes.
     logits, *labels = random_batch(1, n_sentences=3)
     options = {"delta": 1.7, "label_smoothing": label_smoothing, "observed": labels[0] % 2 == 0, "reduction": "none"}
-    assert torch.autograd.gradcheck(lambda x: axe(x, *labels, **options), logits)
+    assert torch.autograd.gradcheck(lambda x: axe(x, *labels, **options), logits, fast_mode=is_interpreted)
 
 
 def test_leading_blank_is_not_weighted_by_delta(axe):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from devices import forms
 
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 
@@ -14,19 +15,19 @@ class DenseRowwiseAdagrad(torch.optim.Adagrad):
         super().step()
 
 
-def train(make, sparse):
+def train(make, sparse, device="cpu"):
     torch.manual_seed(0)
-    table, weight = torch.nn.Embedding(20, 9, sparse=sparse), torch.nn.Parameter(torch.randn(9))
+    table, weight = torch.nn.Embedding(20, 9, sparse=sparse).to(device), torch.nn.Parameter(torch.randn(9).to(device))
     optimizer = make([table.weight, weight])
     for n_rows in (30, 1, 0, 30):
         for _ in range(2):  # Accumulated, with repeated rows.
-            (table(torch.randint(15, (n_rows,))) * weight).sin().sum().backward()
+            (table(torch.randint(15, (n_rows,)).to(device)) * weight).sin().sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-    return table.weight, weight
+    return table.weight.cpu(), weight.cpu()
 
 
-@pytest.mark.parametrize("impl", ["reference", "optimized"])
+@pytest.mark.parametrize("form", forms("numba", "torch", "triton"))
 @pytest.mark.parametrize(
     ("ours", "dense", "options"),
     [
@@ -35,9 +36,9 @@ def train(make, sparse):
         (RowwiseAdagrad, DenseRowwiseAdagrad, {"eps": 1e-8}),
     ],
 )
-def test_a_sparse_update_equals_the_dense_one(ours, dense, options, impl):
+def test_a_sparse_update_equals_the_dense_one(ours, dense, options, form):
     expected = train(lambda parameters: dense(parameters, 0.1, **options), sparse=False)
-    torch.testing.assert_close(train(lambda parameters: ours(parameters, 0.1, impl=impl), sparse=True), expected)
+    torch.testing.assert_close(train(lambda parameters: ours(parameters, 0.1, **form[0]), True, form[1]), expected)
 
 
 def test_rowwise_state_is_one_number_a_row():

@@ -80,7 +80,7 @@ class TranslationTask(nn.Module):
     def forward(self, batch: TranslationBatch, step: int) -> StepOutput:
         assert self.loss is not None, "A task that was built for prediction cannot train."
         lengths = batch.target_lengths
-        logits, length_logits = self.model(batch.sources, batch.source_lengths, lengths)
+        logits, length_logits = self.model(batch.sources, batch.source_lengths, lengths, batch.targets.shape[1])
         token_loss = self.loss(logits, batch.targets, lengths, lengths)
         length_loss = F.cross_entropy(length_logits.float(), lengths, reduction="sum")
         return StepOutput(

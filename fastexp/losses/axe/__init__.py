@@ -10,7 +10,7 @@ With c(i, j) = -log p_j(y_i) the cost of target i at position j, and e(j) = -log
 Ties go to the first of these moves.
 """
 
-from typing import Literal, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,8 @@ from torch import Tensor, nn
 from fastexp.losses.axe import optimized, reference
 from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce
 from fastexp.protocols import Side
+from fastexp.support.backends import Backend, ChosenBackend, choose_backend
 from fastexp.support.errors import ArgumentError, check_choice, check_range
-
-Backend = Literal["auto", "numba", "torch"]
 
 
 def axe_loss(
@@ -36,6 +35,7 @@ def axe_loss(
     reduction: Reduction = "mean",
     impl: Side = "optimized",
     backend: Backend = "auto",
+    validate: bool = True,
 ) -> Tensor:
     """Cross entropy, in nats, along the cheapest monotonic alignment of targets to positions.
 
@@ -49,10 +49,11 @@ def axe_loss(
         label_smoothing: This share of the loss is the cross entropy of every position against a uniform target.
         observed: (B, N) booleans. Where target i was shown to the model, it costs nothing at position i.
         reduction: "mean" over target tokens, "sentence_mean", "sum", or "none" for shape (B,).
-        backend: What fills the table in the optimized form. "auto" is numba on the CPU and torch elsewhere.
+        backend: Of the optimized form. "auto" is numba on the CPU, Triton on NVIDIA's GPUs and torch elsewhere.
+        validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
     """
     _check_options(delta, label_smoothing, reduction, impl, backend)
-    sentences = check_sentences(logits, targets, input_lengths, target_lengths, blank)
+    sentences = check_sentences(logits, targets, input_lengths, target_lengths, blank=blank, validate=validate)
     if observed is not None:
         if observed.dtype != torch.bool or observed.shape != sentences.targets.shape:
             raise ArgumentError(
@@ -60,11 +61,15 @@ def axe_loss(
                 f"not {observed.dtype} {tuple(observed.shape)}."
             )
         observed = observed.to(logits.device)
-    backend = _choose_backend(impl, backend, logits.device)
+    chosen = _choose_backend(impl, backend, logits.device)
     if impl == "reference":
         losses = reference.axe(logits, sentences, observed, blank, delta, label_smoothing)
+    elif chosen == "triton":
+        from fastexp.losses.axe import in_triton
+
+        losses = in_triton.axe(logits, sentences, observed, blank, delta, label_smoothing)
     else:
-        losses = optimized.axe(logits, sentences, observed, blank, delta, label_smoothing, backend)
+        losses = optimized.axe(logits, sentences, observed, blank, delta, label_smoothing, chosen)
     return reduce(losses, sentences.target_lengths, reduction)
 
 
@@ -82,6 +87,7 @@ class AXELoss(nn.Module):
         reduction: Reduction = "mean",
         impl: Side = "optimized",
         backend: Backend = "auto",
+        validate: bool = True,
     ) -> None:
         super().__init__()
         _check_options(delta, label_smoothing, reduction, impl, backend)
@@ -91,6 +97,7 @@ class AXELoss(nn.Module):
         self.reduction = reduction
         self.impl = impl
         self.backend = backend
+        self.validate = validate
         self.backend_used: str | None = None
 
     def forward(
@@ -114,6 +121,7 @@ class AXELoss(nn.Module):
             reduction=self.reduction,
             impl=self.impl,
             backend=self.backend,
+            validate=self.validate,
         )
 
 
@@ -124,11 +132,5 @@ def _check_options(delta: float, label_smoothing: float, reduction: str, impl: s
     check_choice("backend", backend, get_args(Backend))
 
 
-def _choose_backend(impl: Side, backend: Backend, device: torch.device) -> Literal["numba", "torch"]:
-    if impl == "reference" or backend == "torch":
-        return "torch"
-    if device.type == "cpu":
-        return "numba"
-    if backend == "numba":
-        raise ArgumentError(f"backend 'numba' needs logits on the CPU, but they are on {device}. Use 'auto'.")
-    return "torch"
+def _choose_backend(impl: Side, backend: Backend, device: torch.device) -> ChosenBackend:
+    return "torch" if impl == "reference" else choose_backend(backend, device)

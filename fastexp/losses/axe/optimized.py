@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastexp.losses.axe import path_torch
-from fastexp.losses.sequences import Sentences, within, working_dtype
+from fastexp.losses.precision import working_dtype
+from fastexp.losses.sequences import Sentences, within
 from fastexp.support.buffers import empty
 
 # On the CPU a thread's share of a block stays in its cache between operations. Elsewhere a block only bounds scratch.
@@ -70,21 +71,21 @@ class _AXE(torch.autograd.Function):
             torch.sum(_exp_(shifted), -1, keepdim=True, out=totals[block])
         costs = totals.log() - (logits.gather(-1, ids) - peaks)
 
-        _clear_observed(costs, observed)
+        clear_observed(costs, observed)
         if backend == "numba":
             from fastexp.losses.axe import path_numba  # Importing numba costs time and memory that a GPU run can save.
 
             losses, weights = path_numba.best_path(costs, sentences.input_lengths, sentences.target_lengths, delta)
         else:
             losses, weights = path_torch.best_path(costs, sentences.input_lengths, sentences.target_lengths, delta)
-        _clear_observed(weights, observed)
+        clear_observed(weights, observed)
 
         if label_smoothing:
             uniform_costs = (totals.log() - means)[..., 0].where(real, 0).sum(1)
             losses = (1 - label_smoothing) * losses + label_smoothing * uniform_costs
             weights *= 1 - label_smoothing
         ctx.save_for_backward(logits, ids, weights, peaks, totals, real)
-        ctx.label_smoothing = label_smoothing
+        ctx.label_smoothing, ctx.backend = label_smoothing, backend
         return losses
 
     @staticmethod
@@ -110,7 +111,7 @@ class _AXE(torch.autograd.Function):
             for block, scratch in _blocks(logits):
                 shifted = torch.sub(logits[block], peaks[block], out=scratch)
                 gradient[block] = to_gradient(_exp_(shifted), block)
-        _clear_padding(gradient, real)
+        _clear_padding(gradient, real, ctx.backend)
         return gradient, None, None, None, None, None, None
 
 
@@ -133,16 +134,16 @@ def _blocks(logits: Tensor) -> Iterator[tuple[Block, Tensor]]:
             yield (slice(b, b + sentences), slice(j, j + positions)), scratch[: n_sentences - b, : n_positions - j]
 
 
-def _clear_observed(table: Tensor, observed: Tensor | None) -> None:
+def clear_observed(table: Tensor, observed: Tensor | None) -> None:
     """Zero the entry of target i at position i, wherever that target was shown."""
     if observed is not None:
         diagonal = table.diagonal(offset=1, dim1=1, dim2=2)
         diagonal.masked_fill_(observed[:, : diagonal.shape[1]], 0)
 
 
-def _clear_padding(gradient: Tensor, real: Tensor) -> None:
+def _clear_padding(gradient: Tensor, real: Tensor, backend: str) -> None:
     """Padding may hold NaN or infinite logits, so a zero weight would not be enough."""
-    if gradient.is_cpu:  # Naming the rows saves a pass over the others, but would make a GPU wait for the host.
+    if backend == "numba":  # Naming the rows saves a pass over the others, but reads the mask on the host.
         gradient.flatten(0, 1).index_fill_(0, (~real).flatten().nonzero()[:, 0], 0)
     else:
         gradient.masked_fill_(~real[..., None], 0)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastexp.losses.sequences import Sentences, within, working_dtype
+from fastexp.losses.precision import working_dtype
+from fastexp.losses.sequences import Sentences, within
 
 
 def axe(

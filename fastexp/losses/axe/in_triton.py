@@ -1,0 +1,86 @@
+"""The optimized AXE as three launches on a GPU. It reads the logits twice and writes the gradient once."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from triton import cdiv, next_power_of_2
+
+from fastexp.losses.axe import kernels_triton as kernels
+from fastexp.losses.axe.optimized import clear_observed
+from fastexp.losses.precision import working_dtype
+from fastexp.losses.sequences import Sentences
+
+VOCABULARY_BLOCK = 4096
+TARGET_BLOCK = 128
+
+
+def axe(
+    logits: Tensor, sentences: Sentences, observed: Tensor | None, blank: int, delta: float, label_smoothing: float
+) -> Tensor:
+    """(B,) losses."""
+    with torch.cuda.device_of(logits):
+        losses: Tensor = _AXE.apply(logits, sentences, observed, blank, float(delta), float(label_smoothing))
+    return losses
+
+
+class _AXE(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        sentences: Sentences,
+        observed: Tensor | None,
+        blank: int,
+        delta: float,
+        label_smoothing: float,
+    ) -> Tensor:
+        ids = F.pad(sentences.targets, (1, 0), value=blank).contiguous()
+        input_lengths, target_lengths = sentences.input_lengths.contiguous(), sentences.target_lengths.contiguous()
+        (n_sentences, n_positions, vocab_size), width = logits.shape, ids.shape[1]
+        costs, weights = logits.new_zeros((2, n_sentences, n_positions, width), dtype=working_dtype(logits))
+        peaks, totals, uniform_costs = costs.new_zeros((3, n_sentences, n_positions))
+        kernels.score_positions[(n_sentences * n_positions,)](
+            *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
+            *(n_positions, width, vocab_size),
+            SMOOTH=label_smoothing > 0,
+            **_blocks(vocab_size),
+        )
+
+        clear_observed(costs, observed)
+        losses = costs.new_empty(n_sentences)
+        moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
+        edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
+        kernels.find_paths[(n_sentences,)](
+            *(costs, input_lengths, target_lengths, moves, edges, losses, weights, delta, n_positions, width),
+            BLOCK=TARGET_BLOCK,
+            enable_fp_fusion=False,  # A fused multiply-add would break exact ties otherwise than the reference does.
+        )
+        clear_observed(weights, observed)
+
+        if label_smoothing:
+            losses = (1 - label_smoothing) * losses + label_smoothing * uniform_costs.sum(1)
+            weights *= 1 - label_smoothing
+        ctx.save_for_backward(logits, ids, input_lengths, weights, peaks, totals)
+        ctx.label_smoothing = label_smoothing
+        return losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        logits, ids, *saved = ctx.saved_tensors
+        n_sentences, n_positions, vocab_size = logits.shape
+        gradient = logits.new_empty(logits.shape)
+        kernels.write_gradient[(n_sentences * n_positions,)](
+            *(logits, *logits.stride(), ids, *saved, upstream.contiguous(), gradient, ctx.label_smoothing),
+            *(n_positions, ids.shape[1], vocab_size),
+            **_blocks(vocab_size),
+        )
+        return gradient, None, None, None, None, None
+
+
+def _blocks(vocab_size: int) -> dict[str, int]:
+    """They do not follow the sentences' lengths, or each new length would wait for the compiler."""
+    return {"BLOCK": min(next_power_of_2(vocab_size), VOCABULARY_BLOCK), "ID_BLOCK": TARGET_BLOCK}

@@ -1,0 +1,84 @@
+"""A table's update as one Triton kernel, which merges the gradients of repeated rows on the way."""
+
+from typing import Literal
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+Rule = Literal["sgd", "adagrad", "rowwise_adagrad"]
+TILE_ELEMENTS = 512
+
+
+def update_table(rule: Rule, table: Tensor, sums: Tensor, gradient: Tensor, lr: float, eps: float) -> None:
+    """A stable sort fixes the order in which each row's gradients add up, so the result repeats bit for bit."""
+    rows, values = gradient._indices()[0], gradient._values()
+    fits_32_bits = len(table) < 2**31  # Such keys sort in half the passes.
+    rows, places = (rows.int() if fits_32_bits else rows).sort(stable=True)
+    columns = triton.next_power_of_2(table.shape[1])
+    with torch.cuda.device_of(table):
+        update_rows[(len(rows),)](
+            *(table, *table.stride(), sums, rows, places, values, *values.stride(), len(rows), *table.shape),
+            *(float(lr), float(eps)),
+            RULE=rule,
+            TILE=max(TILE_ELEMENTS // columns, 1),
+            COLUMNS=columns,
+            num_warps=min(max(columns // TILE_ELEMENTS, 1), 16),
+        )
+
+
+@triton.jit(do_not_specialize=["n_gradients"])
+def update_rows(
+    table: tensor,
+    table_row_stride: int,
+    table_column_stride: int,
+    sums: tensor,
+    rows: tensor,
+    places: tensor,
+    values: tensor,
+    value_row_stride: int,
+    value_column_stride: int,
+    n_gradients: int,
+    n_rows: int,
+    dim: int,
+    lr: tl.float64,
+    eps: tl.float64,
+    RULE: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program for each of the sorted `rows`. The first of a run adds it up and writes the row; the others leave."""
+    start = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + start).to(tl.int64)
+    if (tl.load(rows + start - 1, start > 0, -1) == row) | (row < 0) | (row >= n_rows):
+        return
+    dtype: tl.constexpr = tl.float64 if table.dtype.element_ty == tl.float64 else tl.float32
+    column = tl.arange(0, COLUMNS).to(tl.int64)
+    used = column < dim
+
+    partial = tl.zeros((TILE, COLUMNS), dtype)
+    while tl.load(rows + start, start < n_gradients, -1) == row:
+        k = start + tl.arange(0, TILE)
+        in_run = tl.load(rows + k, k < n_gradients, -1) == row
+        offsets = tl.load(places + k, in_run, 0)[:, None] * value_row_stride + column[None, :] * value_column_stride
+        partial += tl.load(values + offsets, in_run[:, None] & used[None, :], 0).to(dtype)
+        start += TILE
+    step = tl.sum(partial, 0)
+
+    if RULE == "adagrad":
+        squares = tl.load(sums + row * dim + column, used, 0).to(dtype) + step * step
+        step /= tl.sqrt(squares) + tl.full((), eps, dtype)
+    elif RULE == "rowwise_adagrad":
+        squares = tl.load(sums + row).to(dtype) + tl.sum(step * step) / dim
+        step /= tl.sqrt(squares) + tl.full((), eps, dtype)
+    weights = table + row * table_row_stride + column * table_column_stride
+    updated = tl.load(weights, used, 0).to(dtype) - tl.full((), lr, dtype) * step
+
+    tl.debug_barrier()  # Several threads may hold one element, and all must have read it before one writes.
+    tl.store(weights, updated.to(table.dtype.element_ty), used)
+    if RULE == "adagrad":
+        tl.store(sums + row * dim + column, squares.to(sums.dtype.element_ty), used)
+    elif RULE == "rowwise_adagrad":
+        tl.store(sums + row, squares.to(sums.dtype.element_ty))

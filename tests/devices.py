@@ -1,0 +1,38 @@
+"""Running a test on every form of a pair, and on a GPU where there is one."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from fastexp.support.trees import map_leaves
+
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+"""Where `trainer.device=auto` trains, and where Triton's kernels run: compiled on a GPU, otherwise interpreted."""
+FASTEST = "triton" if HAS_GPU else "numba"
+
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no GPU")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+
+
+def forms(*backends):
+    """Parameters of (options, device): the reference, the given back ends, and on a GPU the torch forms again."""
+    found = [pytest.param(({"impl": "reference"}, "cpu"), id="reference")]
+    for backend in backends:
+        device, marks = (DEVICE, [needs_triton]) if backend == "triton" else ("cpu", [])
+        found.append(pytest.param(({"backend": backend}, device), id=backend, marks=marks))
+    if HAS_GPU:
+        found.append(pytest.param(({"impl": "reference"}, "cuda"), id="reference-cuda"))
+        found.append(pytest.param(({"backend": "torch"}, "cuda"), id="torch-cuda"))
+    return found
+
+
+def on_device(function, options, device):
+    """`function` with those options, taking and giving tensors on the CPU."""
+
+    def call(*args, **kwargs):
+        args, kwargs = map_leaves(torch.Tensor, lambda tensor: tensor.to(device), (args, options | kwargs))
+        return map_leaves(torch.Tensor, torch.Tensor.cpu, function(*args, **kwargs))
+
+    return call

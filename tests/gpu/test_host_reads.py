@@ -1,0 +1,86 @@
+"""The torch forms never read a tensor's values on the host. That shows on the CPU, in the operations that they call."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastexp.losses import AXELoss, CrossEntropyLoss
+from fastexp.models import DLRM, NATransformer
+from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
+from fastexp.support.sparse import totals_among_zeros
+
+aten = torch.ops.aten
+BY_INDEX = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+class HostRead(AssertionError):
+    pass
+
+
+class NoReadingOperations(TorchDispatchMode):
+    """By torch's own tags: an operation that returns a Python value, or whose output's shape follows from values."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket in BY_INDEX:
+            reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            tagged = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
+            reads = tagged or function.overloadpacket in (aten._coalesce, aten.coalesce)
+        if reads:
+            raise HostRead(function)
+        return function(*args, **kwargs or {})
+
+
+class NoExports(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", "") in ("numpy", "tolist", "cpu", "__array__"):
+            raise HostRead(function)
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def no_host_reads():
+    with NoExports(), NoReadingOperations():
+        yield
+
+
+@pytest.mark.parametrize(
+    "read",
+    [float, bool, torch.nonzero, torch.unique, torch.Tensor.tolist, torch.Tensor.numpy, lambda x: x[x > 0]],
+)
+def test_the_guard_sees_a_read(read):
+    with pytest.raises(HostRead), no_host_reads():
+        read(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [AXELoss(backend="torch", label_smoothing=0.1, validate=False), CrossEntropyLoss(validate=False)],
+    ids=["axe", "cross_entropy"],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_translation(loss, dtype):
+    model, tokens, lengths = NATransformer(9, 8, width=8), torch.randint(1, 9, (3, 5)), torch.tensor([5, 2, 4])
+    with no_host_reads():
+        loss(model(tokens, lengths, lengths, 5)[0].to(dtype), tokens, lengths, lengths).backward()
+    assert model.embedding.weight.grad.any()
+
+
+def test_without_validation_a_bad_target_still_stops_the_loss():
+    with pytest.raises(RuntimeError, match="validate=True names it"):
+        AXELoss(validate=False)(torch.zeros(1, 2, 3), torch.tensor([[3]]), [2], [1])
+
+
+@pytest.mark.parametrize("make", [SGD, Adagrad, RowwiseAdagrad])
+def test_dlrm_and_its_update(make):
+    model = DLRM([3, 5], 2, embedding_dim=4)
+    model.sparse.forward = model.sparse.forward_in_torch
+    optimizer, before = make(model.parameters(), backend="torch"), model.sparse.weight.detach().clone()
+    with no_host_reads():
+        model(torch.randn(6, 2), torch.randint(3, (6, 2))).sum().backward()
+        totals_among_zeros(model.sparse.weight.grad)
+        optimizer.step()
+    assert not model.sparse.weight.equal(before)
