@@ -12,8 +12,10 @@ from fastexp.support.terminal import command
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fastexp.predict", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
-    parser.add_argument("input", type=Path, metavar="INPUT", help="for translation, text with a sentence on each line")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="task.KEY=VALUE", help="decoding settings")
+    parser.add_argument(
+        "input", type=Path, metavar="INPUT", help="raw input of the run's kind: text, click logs or audio"
+    )
+    parser.add_argument("overrides", nargs="*", default=[], metavar="task.KEY=VALUE", help="such as decoding settings")
     parser.add_argument("--output", type=Path, metavar="PATH", required=True)
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     parser.add_argument("--batch-size", type=int, metavar="N", help="the most items that the model gets at once")

@@ -131,3 +131,14 @@ class Commands:
 @pytest.fixture
 def cli(tmp_path, capsys, monkeypatch):
     return Commands(tmp_path, capsys, monkeypatch)
+
+
+@pytest.fixture
+def golden(request):
+    """Finds a golden file by its path under golden/: in the repository, or else, if large or not ours, in `shared`."""
+
+    def find(name):
+        own = TESTS / "golden" / name
+        return own if own.exists() else request.getfixturevalue("shared") / "golden" / name
+
+    return find

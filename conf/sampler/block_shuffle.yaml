@@ -1,3 +1,3 @@
 _target_: fastexp.samplers.BlockShuffleSampler
-batch_size: 128
+batch_size: ${trainer.default_batch_size}
 window: 32

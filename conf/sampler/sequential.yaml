@@ -1,2 +1,2 @@
 _target_: fastexp.samplers.SequentialSampler
-batch_size: 128
+batch_size: ${trainer.default_batch_size}

@@ -12,7 +12,15 @@ from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, usable_cores
 
 FOLLOWS_IMPL = "${impl}"
-PATH_KEYS = ("cache_dir", "export", "dataset.path", "dataset.store", "check.settles")
+PATH_KEYS = (
+    "cache_dir",
+    "export",
+    "dataset.path",
+    "dataset.store",
+    "dataset.audio_path",
+    "dataset.labels_path",
+    "check.settles",
+)
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class TrainerConfig:
     max_steps: int | None = None
     max_epochs: int | None = None
     default_epochs: int = 1
+    default_batch_size: int = 128
     clip_norm: float | None = None
     validate_every: int | None = None
     checkpoint_every: int | None = None
@@ -33,7 +34,8 @@ class TrainerConfig:
         return self.default_epochs if self.max_steps is None and self.max_epochs is None else self.max_epochs
 
     def check(self) -> None:
-        for key in ("max_steps", "max_epochs", "default_epochs", "validate_every", "checkpoint_every"):
+        counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
+        for key in (*counts, "checkpoint_every"):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)

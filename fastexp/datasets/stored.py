@@ -13,6 +13,7 @@ from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import check_format, digest_json
 from fastexp.support.machine import default_cache_dir
 from fastexp.support.memory import own_peak_rss_mb
+from fastexp.support.nodes import flatten
 from fastexp.support.terminal import log
 
 
@@ -20,6 +21,8 @@ class RawFiles(NamedTuple):
     by_role: dict[str, Path]
     """The role, not the name, tells a file's part in the store."""
     notes: list[str]
+    listed: Any = None
+    """What else the store follows from, such as the labels that the files' names give, as JSON."""
 
 
 class StoredDataset(ABC):
@@ -54,6 +57,15 @@ class StoredDataset(ABC):
     @abstractmethod
     def _write_demo(self, folder: Path) -> None: ...
 
+    @property
+    def _demo_settings(self) -> Any:
+        """What the demo files follow from."""
+        return self._settings
+
+    @property
+    def _default_settings(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in inspect.signature(type(self)).parameters.items()}
+
     @abstractmethod
     def _find_files(self, path: Path) -> RawFiles: ...
 
@@ -68,7 +80,7 @@ class StoredDataset(ABC):
     def is_prepared(self) -> bool:
         if self._given_store is not None:
             return True
-        return all(map(self._digests.if_known, self._raw_files.by_role.values())) and self._cached_store.exists()
+        return self._digests.are_known(list(self._raw_files.by_role.values())) and self._cached_store.exists()
 
     def prepare(self) -> Prepared:
         manifest = self.store.manifest
@@ -103,7 +115,7 @@ class StoredDataset(ABC):
     @cached_property
     def _raw_path(self) -> Path:
         if self.path is None:
-            demo = self._cache_dir / "demo" / f"{self.kind}-{digest_json([self.format, self._settings])[:16]}"
+            demo = self._cache_dir / "demo" / f"{self.kind}-{digest_json([self.format, self._demo_settings])[:16]}"
             create_once(demo, self._write_demo)
             return demo
         if not self.path.exists():
@@ -116,8 +128,10 @@ class StoredDataset(ABC):
 
     @cached_property
     def _inputs(self) -> str:
-        digests = {role: self._digests.of(path) for role, path in self._raw_files.by_role.items()}
-        return digest_json([self.format, digests, self._settings, self.limit, self.path is None])
+        files, _, listed = self._raw_files
+        digests = dict(zip(files, self._digests.of_all(list(files.values())), strict=True))
+        inputs = [self.format, digests, self._settings, self.limit, self.path is None]
+        return digest_json(inputs if listed is None else [*inputs, listed])
 
     @property
     def _cached_store(self) -> Path:
@@ -136,7 +150,7 @@ class StoredDataset(ABC):
             settings=self._settings,
             splits=splits,
             synthetic=self.path is None,
-            time_s=earlier_s + time.perf_counter() - start,
+            time_s=earlier_s + writer.earlier_s + time.perf_counter() - start,
             peak_rss_mb=own_peak_rss_mb(),
         )
 
@@ -146,9 +160,9 @@ class StoredDataset(ABC):
         if (kind := store.manifest.get("kind")) != self.kind:
             raise InputError(f"dataset.store: {path} holds {kind} data, not {self.kind} data.")
         check_format(path, store.manifest["kind_format"], self.format)
-        defaults = inspect.signature(type(self)).parameters
-        for name, value in self._settings.items():
-            if value not in (stored := store.manifest["settings"][name], defaults[name].default):
+        built_with, defaults = flatten(store.manifest["settings"]), flatten(self._default_settings)
+        for name, value in flatten(self._settings).items():
+            if value not in (stored := built_with.get(name), defaults.get(name)):
                 raise InputError(
                     f"dataset.{name} is {value}, but the store {path} was built with {stored}. "
                     "Leave the key out, or prepare the raw files again."

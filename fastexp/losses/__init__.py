@@ -3,5 +3,18 @@
 from fastexp.losses.axe import AXELoss, axe_loss
 from fastexp.losses.bce import BCELoss
 from fastexp.losses.cross_entropy import CrossEntropyLoss, cross_entropy_loss
+from fastexp.losses.supcon import SupConLoss, supcon_loss
+from fastexp.losses.triplet import TripletLoss, mine_triplets, triplet_loss
 
-__all__ = ["AXELoss", "BCELoss", "CrossEntropyLoss", "axe_loss", "cross_entropy_loss"]
+__all__ = [
+    "AXELoss",
+    "BCELoss",
+    "CrossEntropyLoss",
+    "SupConLoss",
+    "TripletLoss",
+    "axe_loss",
+    "cross_entropy_loss",
+    "mine_triplets",
+    "supcon_loss",
+    "triplet_loss",
+]

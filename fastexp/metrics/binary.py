@@ -13,7 +13,7 @@ BLOCK = 1 << 20
 
 def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
     """The chance that a positive scores above a negative, with a tie as half. NaN with one class, or a NaN score."""
-    values, positive = _checked(scores, labels)
+    values, positive = checked_trials(scores, labels)
     positives, negatives = values[positive], values[~positive]
     if not len(positives) or not len(negatives) or np.isnan(values).any():
         return math.nan
@@ -29,7 +29,7 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
 
 def log_loss(logits: ArrayLike, labels: ArrayLike) -> float:
     """The mean binary cross entropy, in nats, summed in float64."""
-    values, positive = _checked(logits, labels)
+    values, positive = checked_trials(logits, labels)
     total = 0.0
     for start in range(0, len(values), BLOCK):
         block = values[start : start + BLOCK].astype(np.float64)
@@ -37,7 +37,7 @@ def log_loss(logits: ArrayLike, labels: ArrayLike) -> float:
     return total / len(values)
 
 
-def _checked(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+def checked_trials(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     values, classes = np.asarray(scores), np.asarray(labels)
     if values.ndim != 1 or values.shape != classes.shape or not len(values):
         raise ArgumentError(f"labels and scores must be equally long vectors, not {classes.shape} and {values.shape}.")

@@ -1,6 +1,7 @@
 """Models."""
 
+from fastexp.models.clip_encoder import ClipEncoder
 from fastexp.models.dlrm import DLRM
 from fastexp.models.nat import NATransformer
 
-__all__ = ["DLRM", "NATransformer"]
+__all__ = ["DLRM", "ClipEncoder", "NATransformer"]

@@ -15,7 +15,8 @@ from fastexp.support.nodes import find_pairs, flatten
 
 MACHINE_KEYS = ("trainer.threads", "trainer.workers", "trainer.device", "trainer.isolate")
 """They change a run's speed, and at most its rounding. Runs that differ in them are compared, with a flag."""
-INCIDENTAL_KEYS = ("cache_dir", "dataset.path", "dataset.store", "trainer.checkpoint_every", "check", "compare")
+DATA_PATHS = ("dataset.path", "dataset.store", "dataset.audio_path", "dataset.labels_path")
+INCIDENTAL_KEYS = ("cache_dir", *DATA_PATHS, "trainer.checkpoint_every", "check", "compare")
 """They do not change what is computed. The data is told by its fingerprint instead of its path."""
 MAX_WARMUP_STEPS = 5
 

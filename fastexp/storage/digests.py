@@ -1,7 +1,7 @@
 """Digests of raw files, without reading a large file more often than it takes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, digest_file, digest_json
 
 REMEMBER_FROM_BYTES = 1 << 24
+REMEMBER_FROM_FILES = 32
 SKETCH_BYTES = 1 << 16
 CLOCK_GRAIN_NS = 2_000_000_000
 """A file written this recently could change again without its times changing."""
@@ -38,7 +39,7 @@ class Digests:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._started_ns = folder, time.time_ns()
         self._seen: dict[Path, tuple[_Stamp, str]] = {}
 
     def of(self, path: Path) -> str:
@@ -57,6 +58,19 @@ class Digests:
                 self._seen[path] = stamp, note.read_text()
                 return self._seen[path][1]
         return self._read(path)
+
+    def are_known(self, paths: Sequence[Path]) -> bool:
+        """Whether `if_known` gives them all. The digests of many files, however small, are remembered together."""
+        self._recall(paths)
+        return all(map(self.if_known, paths))
+
+    def of_all(self, paths: Sequence[Path]) -> list[str]:
+        self._recall(paths)
+        digests = list(map(self.of, paths))
+        stamps = [self._seen[path][0] for path in paths]
+        if len(paths) >= REMEMBER_FROM_FILES and not (note := self._joint_note(stamps)).exists():
+            _remember(note, "\n".join(digests), stamps, self._started_ns)
+        return digests
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[xxhash.xxh3_128]:
@@ -80,6 +94,16 @@ class Digests:
     def _note(self, path: Path, stamp: _Stamp) -> Path:
         return self._folder / self.sketch(path) / digest_json(stamp)
 
+    def _recall(self, paths: Sequence[Path]) -> None:
+        if len(paths) >= REMEMBER_FROM_FILES and not all(path in self._seen for path in paths):
+            stamps = list(map(_Stamp.of, paths))
+            with suppress(FileNotFoundError):
+                digests = self._joint_note(stamps).read_text().split()
+                self._seen.update(zip(paths, zip(stamps, digests, strict=True), strict=True))
+
+    def _joint_note(self, stamps: list[_Stamp]) -> Path:
+        return self._folder / "joint" / digest_json(stamps)
+
     def _read(self, path: Path) -> str:
         stamp, started_ns = _Stamp.of(path), time.time_ns()
         self._keep(path, stamp, started_ns, digest := digest_file(path))
@@ -89,12 +113,15 @@ class Digests:
         _check_unchanged(path, stamp)
         self._seen[path] = stamp, digest
         if stamp.size >= REMEMBER_FROM_BYTES:
-            note = self._note(path, stamp)
-            with suppress(PermissionError):  # A read-only cache still serves its stores.
-                note.parent.mkdir(parents=True, exist_ok=True)
-                if started_ns - max(stamp.modified_ns, stamp.changed_ns) > CLOCK_GRAIN_NS:
-                    with atomic_write(note) as file:
-                        file.write(digest.encode())
+            _remember(self._note(path, stamp), digest, [stamp], started_ns)
+
+
+def _remember(note: Path, text: str, stamps: list[_Stamp], started_ns: int) -> None:
+    with suppress(PermissionError):  # A read-only cache still serves its stores.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        if all(started_ns - max(stamp.modified_ns, stamp.changed_ns) > CLOCK_GRAIN_NS for stamp in stamps):
+            with atomic_write(note) as file:
+                file.write(text.encode())
 
 
 def _check_unchanged(path: Path, stamp: _Stamp) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, METADATA_FILE, ArrayLayout, chunk_path
 from fastexp.storage.reader import RowReader
+from fastexp.storage.shards import ShardFormat, WindowReader, shard_path
 from fastexp.support.errors import InputError
 from fastexp.support.files import check_format, digest_file, read_json
 
@@ -33,19 +34,34 @@ class Store:
     def __getitem__(self, name: str) -> RowReader:
         return RowReader(self.path / name, self._layouts[name])
 
+    def shard_format(self, name: str) -> ShardFormat:
+        return ShardFormat(**self.manifest["sharded"][name]["format"])
+
+    def windows(self, name: str) -> WindowReader:
+        return WindowReader(self.path / name, self.shard_format(name))
+
     def _verify(self) -> None:
-        n_bytes = sum(layout.chunk_bytes * len(layout.chunk_digests) for layout in self._layouts.values())
-        for name, layout in self._layouts.items():
+        sharded = self.manifest.get("sharded", {})
+        for name in (*self._layouts, *sharded):
             if not (self.path / name / METADATA_FILE).is_file():
                 self._refuse(self.path / name / METADATA_FILE, "is missing")
-            for index, digest in enumerate(layout.chunk_digests):
-                chunk = chunk_path(self.path / name, index, len(layout.shape))
-                if not chunk.is_file():
-                    self._refuse(chunk, "is missing")
-                if (size := chunk.stat().st_size) != layout.chunk_bytes:
-                    self._refuse(chunk, f"has {size:,} bytes instead of {layout.chunk_bytes:,}")
-                if n_bytes <= VERIFY_CONTENT_UP_TO_BYTES and digest_file(chunk) != digest:
-                    self._refuse(chunk, "has changed since it was written")
+        files = [
+            (chunk_path(self.path / name, index, len(layout.shape)), layout.chunk_bytes, digest)
+            for name, layout in self._layouts.items()
+            for index, digest in enumerate(layout.chunk_digests)
+        ]
+        for name, array in sharded.items():
+            files += [
+                (shard_path(self.path / name, k), size, digest) for k, (size, digest) in enumerate(array["shards"])
+            ]
+        is_small = sum(size for _, size, _ in files) <= VERIFY_CONTENT_UP_TO_BYTES
+        for file, size, digest in files:
+            if not file.is_file():
+                self._refuse(file, "is missing")
+            if (found := file.stat().st_size) != size:
+                self._refuse(file, f"has {found:,} bytes instead of {size:,}")
+            if is_small and digest_file(file) != digest:
+                self._refuse(file, "has changed since it was written")
 
     def _refuse(self, file: Path, problem: str) -> NoReturn:
         raise InputError(

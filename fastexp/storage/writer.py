@@ -10,9 +10,11 @@ import xxhash
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chunk_path
+from fastexp.storage.shards import Shard, ShardFormat
 from fastexp.support.files import digest_json
 
 CHUNK_BYTES = 1 << 22
+FLAT_KEYS: Any = {"name": "default", "separator": "."}
 
 
 class RowWriter:
@@ -74,6 +76,9 @@ class StoreWriter:
         """Where the rows came from, as JSON. It is no part of the fingerprint."""
         self.folder = folder
         """Scratch files may lie here for a while. A kill then leaves none outside the unfinished store."""
+        self.earlier_s = 0.0
+        """The time of work that was done before this store was begun, and counts towards its cost."""
+        self._sharded: dict[str, Any] = {}
         self._root = zarr.create_group(folder, zarr_format=3)
         self._arrays: dict[str, RowWriter] = {}
         self._layouts: dict[str, ArrayLayout] = {}
@@ -85,6 +90,13 @@ class StoreWriter:
     def put(self, name: str, values: NDArray[Any]) -> None:
         self.array(name, values.dtype, values.shape[1:]).append(values)
 
+    def adopt_shards(self, name: str, layout: ShardFormat, shards: list[Shard]) -> None:
+        """Describe an array whose shard files the caller has put into `folder / name`."""
+        self._root.create_array(
+            name, **layout.zarr_options(len(shards)), compressors=None, chunk_key_encoding=FLAT_KEYS
+        )
+        self._sharded[name] = {"format": asdict(layout), "shards": shards}
+
     def flush(self) -> None:
         """Finish the arrays, and write Zarr's metadata for them."""
         for name, writer in self._arrays.items():
@@ -95,12 +107,14 @@ class StoreWriter:
                 dtype=layout.dtype,
                 chunks=(layout.chunk_rows, *layout.shape[1:]),
                 compressors=None,
-                chunk_key_encoding={"name": "default", "separator": "."},
+                chunk_key_encoding=FLAT_KEYS,
             )
 
     def describe(self, **entries: Any) -> None:
         """Write the manifest, with `entries` added."""
         content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": self.info}
+        if self._sharded:
+            content["sharded"] = self._sharded
         about = {"notes": self.notes, "facts": self.facts, "origin": self.origin, **entries}
         self._root.attrs[MANIFEST_ATTRIBUTE] = {
             "format": FORMAT,

@@ -12,6 +12,7 @@ import torch
 from fastexp.support.errors import ArgumentError, check_choice
 
 Backend = Literal["auto", "numba", "torch", "triton"]
+BackendWithoutTriton = Literal["auto", "numba", "torch"]
 ChosenBackend = Literal["numba", "torch", "triton"]
 TRITON_FROM_CAPABILITY = (8, 0)
 

@@ -23,11 +23,17 @@ EXIT_INTERRUPTED = 130
 class _TerminalHandler(logging.Handler):
     """Prints above a live progress bar, and leaves tracebacks to the log file."""
 
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self._warnings: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             console.print(f"Error: {record.getMessage()}", style="red")
         elif record.levelno >= logging.WARNING:
-            console.print(f"Warning: {record.getMessage()}", style="yellow")
+            if record.getMessage() not in self._warnings:  # A checked part is built, and warns, three times.
+                console.print(f"Warning: {record.getMessage()}", style="yellow")
+            self._warnings.add(record.getMessage())
         else:
             console.print(record.getMessage())
 
@@ -35,7 +41,7 @@ class _TerminalHandler(logging.Handler):
 @contextmanager
 def logging_to(path: Path | None = None) -> Iterator[None]:
     """Send the log to the terminal and, with tracebacks, to `path`."""
-    handlers: list[logging.Handler] = [_TerminalHandler(logging.INFO)]
+    handlers: list[logging.Handler] = [_TerminalHandler()]
     if path is not None:
         handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
         handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))

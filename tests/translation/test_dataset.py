@@ -7,8 +7,8 @@ import pytest
 from fastexp import InputError
 from fastexp.datasets import TranslationDataset
 from fastexp.datasets.translation import prepare
-from fastexp.datasets.translation.text import read_lines
 from fastexp.datasets.translation.vocabulary import PAD, Vocabulary
+from fastexp.support.text import read_lines
 
 GERMAN = [f"Die Tür {k} ist {'sehr ' * (k % 4)}groß." for k in range(40)]
 ENGLISH = [f"Door {k} is {'very ' * (k % 3)}large." for k in range(40)]

@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 
 from fastexp.datasets.stored import RawFiles
-from fastexp.datasets.translation.text import read_lines
 from fastexp.support.errors import InputError, listing
+from fastexp.support.text import read_lines
 
 SPLIT_NAMES = {"train": ("train",), "val": ("valid", "val", "dev", "validation"), "test": ("test",)}
 

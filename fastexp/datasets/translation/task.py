@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.split import TranslationBatch
-from fastexp.datasets.translation.text import read_lines
 from fastexp.datasets.translation.vocabulary import Vocabulary
 from fastexp.metrics.translation import BleuTokenizer, translation_scores
 from fastexp.models import NATransformer
@@ -22,6 +21,7 @@ from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
+from fastexp.support.text import read_lines
 
 STRETCH_FOR_BLANKS = 1.05
 LINES_PER_BLOCK = 4096

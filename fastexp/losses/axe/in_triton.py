@@ -50,7 +50,7 @@ class _AXE(torch.autograd.Function):
         )
 
         clear_observed(costs, observed)
-        losses = costs.new_empty(n_sentences)
+        losses: Tensor = costs.new_empty(n_sentences)
         moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
         edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
         kernels.find_paths[(n_sentences,)](

@@ -14,8 +14,8 @@ MAX_LINE_BYTES = 1 << 20
 GZIP_MAGIC = b"\x1f\x8b"
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """The lines of UTF-8 text, plain or gzipped, without a BOM or white space at their ends.
+def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
+    """The lines of UTF-8 text, plain or gzipped, without a BOM. `strip` removes white space from their ends.
 
     Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
     """
@@ -27,7 +27,8 @@ def read_lines(path: Path) -> Iterator[str]:
             while line := file.readline(MAX_LINE_BYTES + 1):
                 number += 1
                 if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
-                    yield _decode(line, path, number).strip()
+                    text = _decode(line, path, number)
+                    yield text.strip() if strip else text
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"{path}: the gzip data is cut short or damaged after line {number} ({error}).") from error
 
@@ -36,7 +37,7 @@ def _decode(line: bytes, path: Path, number: int) -> str:
     if len(line) > MAX_LINE_BYTES:
         raise InputError(
             f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
-            "Put one sentence on each line, ended by LF or CRLF."
+            "End each line with LF or CRLF."
         )
     if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")

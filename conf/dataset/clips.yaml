@@ -1,0 +1,35 @@
+# @package _global_
+# python -m fastexp.train dataset=clips dataset.path=FOLDER_OR_TABLE
+defaults:
+  - /model: clip_encoder
+  - /sampler: balanced
+  - /loss: triplet
+  - /optimizer: adamw
+  - _self_
+
+dataset:
+  _target_: fastexp.datasets.ClipsDataset
+  path: null
+  store: null
+  limit: null
+  label_column: null
+  audio_path: null
+  skip_bad_clips: false
+  sample_rate: 16000
+  n_mels: 40
+  window_ms: 32.0
+  hop_ms: 10.0
+  crop_s: 1.0
+
+task:
+  _target_: fastexp.datasets.ClipsTask
+  audio_path: null
+  skip_bad_clips: false
+
+trainer:
+  default_epochs: 20
+  default_batch_size: 80
+
+schedule:
+  warmup_steps: 10
+  decay: cosine

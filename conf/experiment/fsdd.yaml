@@ -1,0 +1,13 @@
+# @package _global_
+# Spoken digits, in well under a minute on two cores:
+#   python -m fastexp.train experiment=fsdd dataset.path=FSDD/clips.csv
+defaults:
+  - override /dataset: clips
+  - _self_
+
+dataset:
+  path: ${oc.env:FASTEXP_SHARED,../shared}/data/clips/fsdd/clips.csv
+  sample_rate: 8000
+
+trainer:
+  default_epochs: 30

@@ -1,0 +1,2 @@
+_target_: fastexp.losses.SupConLoss
+temperature: 0.1

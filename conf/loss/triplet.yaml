@@ -1,0 +1,7 @@
+_target_: fastexp.losses.TripletLoss
+impl: ${impl}
+backend: auto
+mining: hard
+margin: 0.2
+distance: euclidean
+reduction: mean

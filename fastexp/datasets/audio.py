@@ -1,0 +1,132 @@
+"""Reading recordings of any length, rate and sample format, and refusing damaged ones."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+from fastexp.support.errors import InputError
+
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".w64", ".rf64")
+MAX_HOURS = 24
+BLOCK_FRAMES = 1 << 16
+IN_MEMORY_BYTES = 1 << 25
+UNKNOWN_SIZE = 0x7FFF0000
+"""A program that writes WAV to a pipe gives its data a size about this large."""
+
+
+class BadAudio(InputError):
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(f"{path} {problem}.")
+        self.path, self.problem = path, problem
+
+
+class Header(NamedTuple):
+    frames: int
+    rate: int
+    channels: int
+
+
+class Decoded:
+    """Float32 samples, sliced like an array of (channels, samples). Long recordings lie in a temporary file."""
+
+    def __init__(self, file: "SpooledTemporaryFile[bytes]", channels: int, header: Header) -> None:
+        self.shape = (channels, file.tell() // (4 * channels))
+        self.header = header
+        self._file = file
+
+    def __getitem__(self, key: tuple[slice, slice]) -> NDArray[np.float32]:
+        start, stop, _ = key[1].indices(self.shape[1])
+        samples = np.empty((stop - start, self.shape[0]), np.float32)
+        self._file.seek(start * samples.strides[0])
+        self._file.readinto(samples.data)
+        return samples.T[key[0]]
+
+
+def find_files(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
+    """In and below the folder, in order. Links are followed, and hidden files and folders left out."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        is_loop = here.is_symlink() and any(here.samefile(above) for above in here.parents)
+        folders[:] = [] if is_loop else [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        found += [here / name for name in names if name.lower().endswith(suffixes) and name[0] != "." and not is_loop]
+    return sorted(found, key=lambda path: path.parts)
+
+
+def read_header(path: Path) -> Header:
+    with _opened(path) as file:
+        return Header(file.frames, file.samplerate, file.channels)
+
+
+@contextmanager
+def decoded(
+    path: Path, rate: int, *, mono: bool = False, start_s: float = 0, scratch: Path | None = None
+) -> Iterator[Decoded]:
+    """The whole recording from `start_s` on, at `rate`. Every sample has been checked before it is handed out."""
+    with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=scratch) as spool:
+        with _opened(path) as file:
+            header = Header(file.frames, file.samplerate, file.channels)
+            channels = 1 if mono else file.channels
+            resampler = soxr.ResampleStream(header.rate, rate, channels) if header.rate != rate else None
+            for block, is_last in _blocks(path, file, round(start_s * header.rate)):
+                samples = block.mean(1, keepdims=True) if mono and header.channels > 1 else block
+                spool.write(resampler.resample_chunk(samples, is_last).tobytes() if resampler else samples.data)
+        if not spool.tell():
+            raise BadAudio(path, f"is shorter than one sample at {rate} Hz")
+        yield Decoded(spool, channels, header)
+
+
+def _blocks(path: Path, file: soundfile.SoundFile, position: int) -> Iterator[tuple[NDArray[np.float32], bool]]:
+    if position >= file.frames:
+        raise BadAudio(path, f"ends at {file.frames / file.samplerate:g} s, before its start time")
+    if position:
+        file.seek(position)
+    while position < file.frames:
+        block = file.read(min(BLOCK_FRAMES, file.frames - position), "float32", always_2d=True)
+        if not len(block):
+            raise BadAudio(path, f"is truncated: it has {position:,} of its {file.frames:,} samples")
+        if not file.subtype.startswith("PCM") and not np.isfinite(block).all():
+            raise BadAudio(path, "has samples that are NaN or infinite")
+        position += len(block)
+        yield block, position == file.frames
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    if not path.is_file():
+        raise BadAudio(path, "is missing")
+    if not path.stat().st_size:
+        raise BadAudio(path, "is empty")
+    try:
+        with soundfile.SoundFile(path) as file:
+            _check_whole(path, file)
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise BadAudio(path, f"is corrupt or truncated ({error.error_string.strip(' .') or 'no detail'})") from error
+
+
+def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
+    """libsndfile reads a truncated file as a shorter one, and says so only in its log."""
+    sizes = re.search(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+    if (
+        sizes
+        and int(sizes[2]) < int(sizes[1])
+        and not UNKNOWN_SIZE <= int(sizes[1]) <= 2**31
+        and int(sizes[1]) < 2**32 - 1
+    ):
+        raise BadAudio(path, f"is truncated: it has {int(sizes[2]):,} of its {int(sizes[1]):,} bytes of samples")
+    if file.frames == 2**63 - 1 or re.search("end-of-stream|ended unexpectedly", file.extra_info, re.IGNORECASE):
+        raise BadAudio(path, "is truncated: its stream has no end")
+    if not file.frames:
+        raise BadAudio(path, "is empty: it has no samples")
+    if file.frames > MAX_HOURS * 3600 * file.samplerate:
+        raise BadAudio(path, f"is longer than the limit of {MAX_HOURS} hours")

@@ -1,0 +1,1 @@
+"""Labelled audio clips, for metric learning."""

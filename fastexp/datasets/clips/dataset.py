@@ -1,0 +1,104 @@
+"""The dataset of labelled clips."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastexp.datasets.clips.demo import write_demo
+from fastexp.datasets.clips.extraction import Extraction
+from fastexp.datasets.clips.listing import Listing, list_clips
+from fastexp.datasets.clips.prepare import assign_splits, fill_store
+from fastexp.datasets.stored import RawFiles, StoredDataset
+from fastexp.features import LogMel
+from fastexp.storage import StoreWriter
+from fastexp.support.errors import check_range
+from fastexp.support.machine import usable_cores
+
+if TYPE_CHECKING:
+    from fastexp.datasets.clips.split import ClipsSplit
+
+
+class ClipsDataset(StoredDataset):
+    """Clips of any rate, length and channels, as the log-mel features of their mean channel.
+
+    Args:
+        path: A folder with a folder for each class, or a table with `path`, `label` and perhaps `split`.
+        label_column: The table's column of labels. None finds it by its usual names.
+        audio_path: The folder that the table's paths start from. None tries the table's own, and the usual ones nearby.
+        crop_s: Training takes a random stretch this long. Evaluation averages over all such stretches of a clip.
+    """
+
+    kind = "clips"
+    format = 1
+    split_facts = ("labels",)
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        *,
+        label_column: str | None = None,
+        audio_path: str | Path | None = None,
+        sample_rate: int = 16_000,
+        n_mels: int = 40,
+        window_ms: float = 32.0,
+        hop_ms: float = 10.0,
+        crop_s: float = 1.0,
+        skip_bad_clips: bool = False,
+        limit: int | None = None,
+        store: str | Path | None = None,
+        cache_dir: str | Path | None = None,
+        threads: int | None = None,
+    ) -> None:
+        check_range("crop_s", crop_s, at_least=0.01, at_most=600)
+        mel: dict[str, Any] = {"sample_rate": sample_rate, "n_mels": n_mels}
+        mel |= {"window_ms": float(window_ms), "hop_ms": float(hop_ms)}
+        self._features, self._crop_s, self._threads = LogMel(**mel), crop_s, threads or usable_cores()
+        self._label_column, self._skip_bad_clips = label_column, skip_bad_clips
+        self._audio_path = None if audio_path is None else Path(audio_path).expanduser()
+        settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips}
+        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        stored = self.store.manifest["info"]
+        return {
+            **stored,
+            "mean": np.array(stored["mean"], np.float32),
+            "n_classes": len(stored["classes"]),
+            "n_mels": stored["features"]["n_mels"],
+            "crop_frames": max(round(1000 * self._crop_s / stored["features"]["hop_ms"]), 1),
+        }
+
+    def open(self, split: str) -> ClipsSplit:
+        from fastexp.datasets.clips.split import ClipsSplit  # It needs torch, and preparing does not.
+
+        return ClipsSplit(self.store, split, self.info["crop_frames"], self.limit)
+
+    @cached_property
+    def _listing(self) -> Listing:
+        found = list_clips(self._raw_path, self._label_column, self._audio_path)
+        clips, notes = assign_splits(found.clips, self.limit)
+        return Listing(clips, found.notes + notes)
+
+    @property
+    def _demo_settings(self) -> None:
+        return None
+
+    def _write_demo(self, folder: Path) -> None:
+        write_demo(folder)
+
+    def _find_files(self, path: Path) -> RawFiles:
+        clips = self._listing.clips
+        files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
+        described = [(clip.label, clip.split, clip.start_s, clip.is_query, clip.is_gallery) for clip in clips]
+        return RawFiles(files, self._listing.notes, described)
+
+    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
+        extraction = Extraction(
+            self._listing.clips, self._features, self._threads, "dataset.skip_bad_clips", skip=self._skip_bad_clips
+        )
+        return fill_store(store, extraction, self._features)

@@ -1,0 +1,34 @@
+"""Made-up words: each class glides through its own vowels, said in any pitch and pace, over noise."""
+
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+RATE = 8000
+N_CLASSES = 12
+CLIPS_PER_CLASS = {"train": 32, "val": 6, "test": 6}
+
+
+def write_demo(folder: Path) -> None:
+    generator = np.random.default_rng(0)
+    words = generator.uniform([[300], [1000]], [[900], [2800]], (N_CLASSES, 2, 3))  # two formants, at three moments
+    for split, n_clips in CLIPS_PER_CLASS.items():
+        for label, formants in enumerate(words):
+            (place := folder / split / f"word{label:02}").mkdir(parents=True)
+            for take in range(n_clips):
+                soundfile.write(place / f"{take:02}.wav", _say(formants, generator), RATE, "PCM_16")
+
+
+def _say(formants: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    progress = np.linspace(0, 1, int(generator.uniform(0.3, 0.8) * RATE))
+    pitch = generator.uniform(100, 240) * (1 + generator.uniform(-0.15, 0.15) * progress)
+    orders = np.arange(1, int(0.45 * RATE / pitch.max()))[:, None]
+    tracks = [np.interp(progress, [0, 0.5, 1], track * generator.normal(1, 0.06, 3)) for track in formants]
+    gains = sum(1 / (1 + np.square((orders * pitch - track) / 120)) for track in tracks)
+    voice = (gains * np.sin(orders * (2 * np.pi * pitch.cumsum() / RATE))).sum(0) * np.sin(np.pi * progress).clip(
+        0
+    ) ** 0.5
+    noisy = voice / voice.std() + generator.normal(0, generator.uniform(0.1, 0.7), len(voice))
+    samples: np.ndarray = generator.uniform(0.1, 0.9) * noisy / np.abs(noisy).max()
+    return samples

@@ -1,0 +1,104 @@
+"""Log-mel features of many clips, on several threads and in flat memory."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.datasets.audio import BadAudio, decoded, read_header
+from fastexp.datasets.clips.listing import Clip
+from fastexp.features import LogMel
+from fastexp.support.errors import InputError
+from fastexp.support.terminal import log, progress
+from fastexp.support.threads import ordered_map
+
+MAX_CLIP_MINUTES = 60
+HEADERS_FIRST_FROM_BYTES = 1 << 28
+LISTED_FAULTS = 30
+
+
+class Extraction:
+    """Iterating gives each good clip with its (frames, n_mels) features. Bad ones are refused together, or skipped."""
+
+    def __init__(self, clips: Sequence[Clip], features: LogMel, threads: int, skip_key: str, *, skip: bool) -> None:
+        self._clips, self._features, self._threads, self._skip_key, self._skip = (
+            clips,
+            features,
+            threads,
+            skip_key,
+            skip,
+        )
+        self.faults: list[str] = []
+        self.rates: set[int] = set()
+
+    def __iter__(self) -> Iterator[tuple[Clip, NDArray[np.float32]]]:
+        if not self._skip and self._is_large():  # Then most faults should not have to wait for the extraction.
+            self.faults = [fault for clip in self._clips if (fault := _fault_in_header(clip))]
+            self._refuse_faults()
+        with ThreadPoolExecutor(self._threads) as pool, progress("Extracting features", len(self._clips)) as advance:
+            results = ordered_map(pool, self._extract, self._clips, ahead=4 * self._threads)
+            for clip, result in zip(self._clips, results, strict=True):
+                if isinstance(result, str):
+                    self.faults.append(result)
+                elif self._skip or not self.faults:
+                    yield clip, result
+                advance(1, "")
+        if not self._skip:
+            self._refuse_faults()
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Skipped {len(self.faults):,} bad clip(s):{self._listed()}"] if self.faults else []
+
+    def _extract(self, clip: Clip) -> NDArray[np.float32] | str:
+        if clip.label == "":
+            return _fault(clip, "has an empty or NaN label")
+        try:
+            with decoded(clip.path, self._features.sample_rate, mono=True, start_s=clip.start_s) as audio:
+                self.rates.add(audio.header.rate)
+                if audio.shape[1] > MAX_CLIP_MINUTES * 60 * self._features.sample_rate:
+                    return _fault(clip, f"is longer than the limit for a clip, {MAX_CLIP_MINUTES} minutes")
+                return np.concatenate([block[0] for block in self._features.blocks(audio)])
+        except BadAudio as error:
+            return _fault(clip, error.problem)
+
+    def _is_large(self) -> bool:
+        n_bytes = 0
+        for clip in self._clips:
+            with suppress(OSError):
+                n_bytes += clip.path.stat().st_size
+            if n_bytes > HEADERS_FIRST_FROM_BYTES:
+                return True
+        return False
+
+    def _refuse_faults(self) -> None:
+        if self.faults:
+            raise InputError(
+                f"{len(self.faults):,} of {len(self._clips):,} clips are bad. "
+                f"Mend them, or set {self._skip_key}=true to leave them out.{self._listed()}"
+            )
+
+    def _listed(self) -> str:
+        n_more = len(self.faults) - LISTED_FAULTS
+        if n_more > 0:
+            log.debug("All bad clips:\n%s", "\n".join(self.faults))
+        return "".join(
+            f"\n  {line}" for line in [*self.faults[:LISTED_FAULTS], *[f"and {n_more:,} more"] * (n_more > 0)]
+        )
+
+
+def _fault_in_header(clip: Clip) -> str | None:
+    try:
+        read_header(clip.path)
+    except BadAudio as error:
+        return _fault(clip, error.problem)
+    return _fault(clip, "has an empty or NaN label") if clip.label == "" else None
+
+
+def _fault(clip: Clip, problem: str) -> str:
+    place = f"line {clip.line}: " if clip.line else ""
+    if not clip.name:
+        return f"{place}the path is empty"
+    return f"{place}{clip.name} {problem}{f' (looked for {clip.path})' if problem == 'is missing' else ''}"

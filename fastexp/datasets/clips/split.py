@@ -1,0 +1,62 @@
+"""Batches from a store of clips."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastexp.storage import Store
+
+
+class Stretches(NamedTuple):
+    """Parts of clips, none longer than a crop."""
+
+    features: Tensor  # (S, frames, n_mels) dB, padded
+    lengths: Tensor  # (S,)
+    owners: Tensor  # (S,): which clip each is of
+
+    @classmethod
+    def of(cls, frames: NDArray[np.float32], clip_lengths: Sequence[int], crop_frames: int) -> "Stretches":
+        """Each clip cut into equal parts. `frames` holds the clips end to end."""
+        edges = [np.linspace(0, n, -(-n // crop_frames) + 1).round().astype(np.int64) for n in clip_lengths]
+        lengths = np.concatenate([np.diff(clip) for clip in edges])
+        features = np.zeros((len(lengths), lengths.max(), frames.shape[1]), np.float32)
+        features[np.arange(lengths.max()) < lengths[:, None]] = frames
+        owners = np.repeat(np.arange(len(edges)), [len(clip) - 1 for clip in edges])
+        return cls(*map(torch.from_numpy, (features, lengths, owners)))
+
+
+class ClipsBatch(NamedTuple):
+    stretches: Stretches  # in training, one of each clip
+    labels: Tensor  # (B,) int64
+    roles: NDArray[np.bool_]  # (B, 2): whether each clip is a query, and whether it is in the gallery
+
+
+class ClipsSplit:
+    """Holds 24 bytes a clip in memory, and reads the features from disk."""
+
+    def __init__(self, store: Store, split: str, crop_frames: int, limit: int | None = None) -> None:
+        clips = store[f"{split}/clips"].read()[:limit]
+        self._lengths, self.labels, self._roles = clips[:, 0], clips[:, 1], clips[:, 2:]
+        self._starts = self._lengths.cumsum(dtype=np.int64) - self._lengths
+        self._features = store[f"{split}/features"]
+        self._crop_frames, self._crops = crop_frames, split == "train"
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> ClipsBatch:
+        starts, lengths = self._starts[indices], self._lengths[indices]
+        if self._crops:
+            n_places = (lengths - self._crop_frames).clip(0) + 1
+            starts, lengths = (
+                starts + (seeds % n_places.astype(np.uint64)).astype(np.int64),
+                lengths.clip(max=self._crop_frames),
+            )
+        stretches = Stretches.of(
+            self._features.read_ranges(starts, starts + lengths), lengths.tolist(), self._crop_frames
+        )
+        return ClipsBatch(stretches, torch.from_numpy(self.labels[indices].astype(np.int64)), self._roles[indices] > 0)

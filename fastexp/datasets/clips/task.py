@@ -1,0 +1,136 @@
+"""Training, scoring and running an encoder of clips."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fastexp.datasets.clips.extraction import Extraction
+from fastexp.datasets.clips.listing import Clip, list_unlabelled
+from fastexp.datasets.clips.split import ClipsBatch, Stretches
+from fastexp.features import LogMel
+from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
+from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write
+from fastexp.support.terminal import log
+
+FRAMES_AT_ONCE = 1 << 15
+SIGNATURES = {"map@r": "Euclidean, each query without itself, misses first at equal distances"}
+
+
+class Embedded(NamedTuple):
+    embeddings: NDArray[np.float32]
+    labels: NDArray[np.int64]
+    roles: NDArray[np.bool_]
+
+
+class ClipsTask(nn.Module):
+    """`audio_path` and `skip_bad_clips` are for prediction, and mean what they do for the dataset."""
+
+    heads = ("embedding",)
+    headline_metrics = ("map@r", "cmc@1", "eer")
+    monitor = Monitor("map@r", maximize=True)
+    couples_rows = True
+    eval_batch_size = 32
+    mean: Tensor
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: nn.Module | None,
+        *,
+        features: dict[str, Any],
+        mean: NDArray[np.float32],
+        std: float,
+        crop_frames: int,
+        audio_path: str | None = None,
+        skip_bad_clips: bool = False,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+        self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
+        self.register_buffer("mean", torch.tensor(mean), persistent=False)
+        self.std, self.crop_frames = std, crop_frames
+        self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
+
+    def counts(self, batch: ClipsBatch) -> dict[str, int]:
+        return {"clips": len(batch.labels)}
+
+    def forward(self, batch: ClipsBatch, step: int) -> StepOutput:
+        assert self.loss is not None, "A task that was built for prediction cannot train."
+        loss = self.loss(self._encode(batch.stretches.features, batch.stretches.lengths), batch.labels)
+        return StepOutput({"clips": loss.float() * len(batch.labels)}, getattr(self.loss, "stats", {}))
+
+    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
+        return [make(self.parameters())]
+
+    def infer(self, batch: ClipsBatch) -> Embedded:
+        return Embedded(self._embed(batch.stretches), batch.labels.numpy(force=True), batch.roles)
+
+    def score(self, inferred: Sequence[Embedded]) -> Scores:
+        embeddings, labels, roles = (np.concatenate(parts) for parts in zip(*inferred, strict=True))
+        scores = retrieval_scores(embeddings, labels, is_query=roles[:, 0], is_gallery=roles[:, 1], ks=(1, 5))
+        if n_lone := scores["lone_queries"]:
+            log.warning(
+                f"{n_lone:,} of {roles[:, 0].sum():,} queries have no clip of their class to find, and are left out."
+            )
+        return Scores({**scores, "eer": pairwise_equal_error_rate(embeddings, labels)}, SIGNATURES)
+
+    def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
+        """Write `paths` and `embeddings` to an .npz file, or a row for each clip to a CSV."""
+        if output.is_dir() or output.suffix.lower() not in (".npz", ".csv", ""):
+            raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
+        clips = list_unlabelled(source, None if self.audio_path is None else Path(self.audio_path).expanduser())
+        extraction = Extraction(
+            clips, self.features, torch.get_num_threads(), "task.skip_bad_clips", skip=self.skip_bad_clips
+        )
+        blocks = list(self._embed_all(iter(extraction), batch_size or self.eval_batch_size))
+        for note in extraction.notes:
+            log.warning(note)
+        if not blocks:
+            raise InputError(f"No clip of {source} could be read.")
+        names, embeddings = [name for block, _ in blocks for name in block], np.concatenate([b for _, b in blocks])
+        with atomic_write(output) as file:
+            if output.suffix.lower() == ".npz":
+                np.savez(file, paths=np.array(names), embeddings=embeddings)
+            else:
+                text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
+                writer = csv.writer(text, lineterminator="\n")
+                writer.writerow(["path", *(f"e{k}" for k in range(embeddings.shape[1]))])
+                writer.writerows([name, *map(str, row)] for name, row in zip(names, embeddings, strict=True))
+                text.detach()
+        log.info(f"Wrote {len(names):,} embeddings to {output}")
+
+    def _embed_all(
+        self, extracted: Iterator[tuple[Clip, NDArray[np.float32]]], batch_size: int
+    ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
+        while batch := list(islice(extracted, batch_size)):
+            clips, features = zip(*batch, strict=True)
+            stretches = Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames)
+            yield [clip.name for clip in clips], self._embed(stretches)
+
+    def _encode(self, features: Tensor, lengths: Tensor) -> Tensor:
+        real = torch.arange(features.shape[1], device=features.device) < lengths[:, None]
+        embeddings: Tensor = self.model((features - self.mean) / self.std * real[..., None], lengths)
+        return embeddings
+
+    def _embed(self, stretches: Stretches) -> NDArray[np.float32]:
+        """A clip's embedding has the mean direction and the mean length of its stretches'."""
+        step, device = max(FRAMES_AT_ONCE // stretches.features.shape[1], 1), self.mean.device
+        parts = zip(stretches.features.split(step), stretches.lengths.split(step), strict=True)
+        encoded = torch.cat(
+            [self._encode(part.to(device), lengths.to(device)).float().cpu() for part, lengths in parts]
+        )
+        clips = encoded.split(stretches.owners.bincount().tolist())
+        return torch.stack([F.normalize(clip.mean(0), dim=0) * clip.norm(dim=1).mean() for clip in clips]).numpy()

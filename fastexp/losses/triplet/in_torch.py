@@ -1,0 +1,114 @@
+"""The triplet loss on any device, with no list of triplets and no value read on the host.
+
+The loss depends on each distance through one slope: that of the triplets which use it as anchor to positive, less that
+of those which use it as anchor to negative. With a margin the slopes are counts, which come from sorted rows in
+O(B² log B). The soft form has to visit all B³ combinations, a few anchors at a time.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastexp.losses.batches import pair_masks
+from fastexp.losses.triplet.rule import Distance, Rule, Sums, Triplets
+
+BLOCK_ELEMENTS = 1 << 22
+ROUNDING = 2.0**-48
+"""A squared distance below this share of the two rows' squared lengths is the rounding of equal rows."""
+
+
+def triplet_sums(embeddings: Tensor, labels: Tensor, rule: Rule) -> Sums:
+    distances = pairwise_distances(embeddings, rule.distance)
+    values, masks = distances.detach(), pair_masks(labels)
+    find_slopes = _hardest if rule.mining == "hard" else _soft if rule.margin is None else _counted
+    loss, slopes, tally = find_slopes(values, *masks, rule)
+    loss = loss + (slopes * (distances - values)).sum()  # The second term is 0, and carries the gradient.
+    return Sums(loss.to(embeddings.dtype), tally)
+
+
+def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
+    distances, (positive, negative) = pairwise_distances(embeddings, rule.distance), pair_masks(labels)
+    if rule.mining == "hard":
+        usable, (_, farthest), (_, nearest) = _extremes(distances, positive, negative)
+        return Triplets(usable.nonzero()[:, 0], farthest[usable], nearest[usable])
+    anchors, positives = positive.nonzero().T
+    chosen = negative[anchors]
+    if rule.mining == "semihard":
+        near, far = distances[anchors, positives, None], distances[anchors]
+        chosen &= (far > near) & (far <= near + (torch.inf if rule.margin is None else rule.margin))
+    pairs, negatives = chosen.nonzero().T
+    return Triplets(anchors[pairs], positives[pairs], negatives)
+
+
+def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
+    """From one product in float64, which has digits to lose and which neither autocast nor TF32 touches."""
+    points = embeddings.double()
+    if distance == "cosine":
+        units = F.normalize(points)
+        return 1 - units @ units.T
+    points = points - points[:1].detach()  # Unlike the mean, a row keeps whole numbers whole, and so ties exact.
+    products = points @ points.T
+    lengths = products.diagonal()[:, None] + products.diagonal()
+    squares = lengths - 2 * products
+    coincide = squares <= ROUNDING * lengths
+    return squares.masked_fill(coincide, 1).sqrt().masked_fill(coincide, 0)
+
+
+def _extremes(
+    distances: Tensor, positive: Tensor, negative: Tensor
+) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    usable = positive.any(1) & negative.any(1)
+    return usable, distances.where(positive, -1).max(1), distances.where(negative, torch.inf).min(1)
+
+
+def _hardest(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
+    usable, (near, farthest), (far, nearest) = _extremes(distances, positive, negative)
+    if rule.margin is None:
+        losses, slope, active = F.softplus(near - far, threshold=40), (near - far).sigmoid() * usable, usable
+    else:
+        losses = (near - far + rule.margin).relu()
+        slope = active = (losses > 0) & usable
+    columns = torch.arange(len(distances), device=distances.device)
+    slopes = slope[:, None] * ((columns == farthest[:, None]).double() - (columns == nearest[:, None]).double())
+    sums = torch.stack([losses, usable, active, near, far]).where(usable, 0).sum(1)
+    return sums[0], slopes, sums[1:]
+
+
+def _counted(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
+    assert rule.margin is not None
+    nears, fars = (distances.where(mask, torch.inf).sort(1).values for mask in (positive, negative))
+
+    def triplets_within(reach: float, *, inclusive: bool) -> Tensor:
+        """For each pair, the triplets that use it in which d(a, n) < d(a, p) + reach."""
+        as_positive = torch.searchsorted(fars, distances + reach, right=inclusive)
+        as_negative = positive.sum(1, keepdim=True) - torch.searchsorted(nears + reach, distances, right=not inclusive)
+        return as_positive * positive + as_negative * negative
+
+    active = triplets_within(rule.margin, inclusive=False)
+    if rule.mining == "all":
+        mined = negative.sum(1, keepdim=True) * positive + positive.sum(1, keepdim=True) * negative
+    else:
+        too_hard = triplets_within(0, inclusive=True)
+        active, mined = (active - too_hard).relu(), triplets_within(rule.margin, inclusive=True) - too_hard
+    slopes, n_active = active.where(positive, -active), (active * positive).sum().double()
+    return (slopes * distances).sum() + rule.margin * n_active, slopes, _tally(distances, positive, mined, n_active)
+
+
+def _soft(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
+    loss, slopes, counts = distances.new_zeros(()), [], []
+    step = max(BLOCK_ELEMENTS // len(distances) ** 2, 1)
+    for rows, positives, negatives in zip(*(x.split(step) for x in (distances, positive, negative)), strict=True):
+        gaps, mined = rows[:, :, None] - rows[:, None], positives[:, :, None] & negatives[:, None]
+        if rule.mining == "semihard":
+            mined &= gaps < 0
+        gaps.masked_fill_(~mined, -torch.inf)
+        loss += F.softplus(gaps, threshold=40).sum()
+        slopes.append(gaps.sigmoid_().sum(2) - gaps.sum(1))
+        counts.append(mined.sum(2) + mined.sum(1))
+    mined = torch.cat(counts)
+    return loss, torch.cat(slopes), _tally(distances, positive, mined, (mined * positive).sum())
+
+
+def _tally(distances: Tensor, positive: Tensor, mined: Tensor, n_active: Tensor) -> Tensor:
+    weighted = mined * distances
+    return torch.stack([(mined * positive).sum(), n_active, (weighted * positive).sum(), (weighted * ~positive).sum()])

@@ -1,0 +1,145 @@
+"""How well embeddings retrieve and verify their classes, by Euclidean distance, a block of queries at a time."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fastexp.metrics.binary import checked_trials
+from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.labels import label_array
+
+BLOCK_ELEMENTS = 1 << 22
+EXACT_UP_TO_PAIRS = 4_000_000
+N_BINS = 1 << 20
+NEVER = np.float64(np.inf)
+
+
+def retrieval_scores(
+    embeddings: ArrayLike,
+    labels: Any,
+    *,
+    is_query: ArrayLike | None = None,
+    is_gallery: ArrayLike | None = None,
+    ks: Sequence[int] = (1,),
+) -> dict[str, float]:
+    """`map@r`, `r_precision`, and `cmc@k` for each k, with R the gallery's rows of a query's label.
+
+    By default each row queries all the others. Queries with R = 0 are left out and counted in `lone_queries`; with no
+    others the scores are NaN. At equal distances misses rank first, so that collapsed embeddings do not score well.
+    """
+    points, classes = _checked(embeddings, labels)
+    for k in ks:
+        check_range("ks", k, at_least=1)
+    queries, gallery = (
+        _rows(name, mask, len(points)) for name, mask in [("is_query", is_query), ("is_gallery", is_gallery)]
+    )
+    places = np.full(len(points), -1)
+    places[gallery] = np.arange(len(gallery))
+    n_relevant = np.bincount(classes[gallery], minlength=classes.max() + 1)[classes] - (places >= 0)
+    n_lone, queries = int((n_relevant[queries] == 0).sum()), queries[n_relevant[queries] > 0]
+    queries = queries[np.argsort(n_relevant[queries], kind="stable")]  # So that a block needs about one depth.
+
+    names = ["map@r", "r_precision", *(f"cmc@{k}" for k in ks)]
+    if not len(queries) or not np.isfinite(points).all():
+        return {**dict.fromkeys(names, math.nan), "lone_queries": n_lone}
+    totals = np.zeros(len(names))
+    for rows, squares in _squared_distances(points, queries, gallery):
+        in_gallery = np.flatnonzero(places[rows] >= 0)
+        squares[in_gallery, places[rows[in_gallery]]] = NEVER
+        depth = min(max(n_relevant[rows].max(), *ks, 1), len(gallery))
+        hits = _ranked_hits(squares, classes[rows, None] == classes[gallery], depth)
+        totals[2:] += [hits[:, :k].any(1).sum() for k in ks]
+        hits &= np.arange(depth) < n_relevant[rows, None]
+        counts = hits.cumsum(1, dtype=np.int32)
+        totals[0] += ((counts * hits) @ (1 / np.arange(1, depth + 1)) / n_relevant[rows]).sum()
+        totals[1] += (counts[:, -1] / n_relevant[rows]).sum()
+    return {**dict(zip(names, (totals / len(queries)).tolist(), strict=True)), "lone_queries": n_lone}
+
+
+def equal_error_rate(scores: ArrayLike, targets: ArrayLike) -> float:
+    """The mean of the false acceptance and rejection rates, at the lowest threshold where they are closest.
+
+    A higher score means more alike, and a target of 1 the same class. It is NaN with one kind of trial or a NaN score.
+    """
+    values, same = checked_trials(scores, targets)
+    if np.isnan(values).any():
+        return math.nan
+    thresholds = np.unique(values)
+    return _crossing(*(np.searchsorted(np.sort(values[mask]), thresholds, "right") for mask in (same, ~same)))
+
+
+def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
+    """With every pair of rows as a trial. Beyond four million pairs, distances are rounded to a million levels."""
+    points, classes = _checked(embeddings, labels)
+    if len(points) < 2 or not np.isfinite(points).all():
+        return math.nan
+    rows = np.arange(len(points))
+    trials = (
+        (squares[later], (classes[block, None] == classes)[later])
+        for block, squares in _squared_distances(points, rows, rows)
+        for later in [block[:, None] < rows]
+    )
+    if len(points) * (len(points) - 1) // 2 <= EXACT_UP_TO_PAIRS:
+        squares, same = map(np.concatenate, zip(*trials, strict=True))
+        return equal_error_rate(-squares, same)
+
+    diameter, counts = 2 * np.linalg.norm(points, axis=1).max() or 1, np.zeros(2 * N_BINS, np.int64)
+    for squares, same in trials:
+        bins = (np.sqrt(squares, out=squares) * ((N_BINS - 1) / diameter)).astype(np.int64)
+        counts += np.bincount(2 * bins + same, minlength=len(counts))
+    others, alike = counts.reshape(-1, 2)[::-1].cumsum(0).T
+    return _crossing(alike, others)
+
+
+def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:
+    """From how many trials of each kind score at most each threshold."""
+    if not alike[-1] or not others[-1]:
+        return math.nan
+    rejected, accepted = alike / alike[-1], (others[-1] - others) / others[-1]
+    closest = np.abs(accepted - rejected).argmin()
+    return float(rejected[closest] + accepted[closest]) / 2
+
+
+def _squared_distances(
+    points: NDArray[np.float64], queries: NDArray[np.int64], gallery: NDArray[np.int64]
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+    """Some queries, and their distances, in a buffer that the next block reuses."""
+    lengths, ones = np.square(points).sum(1, keepdims=True), np.ones((len(points), 1))
+    left, right = np.hstack([-2 * points, lengths, ones]), np.hstack([points, ones, lengths])[gallery]
+    step = max(BLOCK_ELEMENTS // len(gallery), 1)
+    buffer = np.empty((min(step, len(queries)), len(gallery)))
+    for start in range(0, len(queries), step):
+        rows = queries[start : start + step]
+        squares = np.matmul(left[rows], right.T, out=buffer[: len(rows)])
+        yield rows, np.abs(squares, out=squares)
+
+
+def _ranked_hits(squares: NDArray[np.float64], is_hit: NDArray[np.bool_], depth: int) -> NDArray[np.bool_]:
+    """Floats from 0 up sort as their bits do. With the hit as the last bit, no slow argsort is needed."""
+    keys = squares.view(np.uint64)
+    keys <<= np.uint64(1)
+    keys |= is_hit
+    keys.partition(depth - 1, axis=1)
+    nearest = np.sort(keys[:, :depth], axis=1)
+    hits: NDArray[np.bool_] = (nearest & np.uint64(1)).astype(bool) & (nearest < NEVER.view(np.uint64) << np.uint64(1))
+    return hits
+
+
+def _checked(embeddings: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """The points relative to the first, since a product loses digits far from the origin; and classes from 0."""
+    values = embeddings.double().numpy(force=True) if hasattr(embeddings, "detach") else embeddings
+    points, classes = np.asarray(values, np.float64), np.unique(label_array(labels), return_inverse=True)[1]
+    if points.ndim != 2 or len(points) != len(classes) or not points.size:
+        raise ArgumentError(f"embeddings must have shape ({len(classes)}, D), as the labels do, not {points.shape}.")
+    with np.errstate(invalid="ignore"):
+        return points - points[0], classes
+
+
+def _rows(name: str, mask: ArrayLike | None, n_rows: int) -> NDArray[np.int64]:
+    flags = np.ones(n_rows, bool) if mask is None else np.asarray(mask)
+    if flags.shape != (n_rows,) or not np.isin(flags, (0, 1)).all():
+        raise ArgumentError(f"{name} must be {n_rows} booleans, one for each row.")
+    return np.flatnonzero(flags)

@@ -1,0 +1,173 @@
+"""One array of (channels, frames, columns) in Zarr's shards, written a clip at a time and read a window at a time.
+
+A shard file is its chunks end to end, and then an index of each one's offset and size. A clip starts a new shard, so
+clips can be written side by side; the chunks after its end are absent, and take no room.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from io import FileIO
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fastexp.support.errors import InputError
+
+CHUNK_FRAMES, SHARD_CHUNKS = 160, 30
+SHARD_FRAMES = CHUNK_FRAMES * SHARD_CHUNKS
+INDEX_BYTES = 16 * SHARD_CHUNKS
+ABSENT = 2**64 - 1
+MAX_OPEN_SHARDS = 64
+
+Compression = Literal["none", "lz4"]
+StoredFloat = Literal["float32", "float16"]
+Shard = tuple[int, str]
+"""A file's size and digest."""
+
+
+@dataclass(frozen=True)
+class ShardFormat:
+    n_channels: int
+    n_columns: int
+    dtype: StoredFloat
+    compression: Compression
+
+    @property
+    def chunk_shape(self) -> tuple[int, int, int]:
+        return self.n_channels, CHUNK_FRAMES, self.n_columns
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.dtype).newbyteorder("<")
+
+    def zarr_options(self, n_shards: int) -> dict[str, Any]:
+        from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
+
+        lz4 = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle", typesize=self.stored_dtype.itemsize)
+        codecs = [BytesCodec(endian="little"), *[lz4] * (self.compression == "lz4")]
+        return {
+            "shape": (self.n_channels, n_shards * SHARD_FRAMES, self.n_columns),
+            "dtype": self.dtype,
+            "chunks": (self.n_channels, SHARD_FRAMES, self.n_columns),
+            "serializer": ShardingCodec(chunk_shape=self.chunk_shape, codecs=codecs, index_codecs=codecs[:1]),
+            "dimension_names": ("channel", "frame", "column"),
+        }
+
+
+def shard_path(array_folder: Path, index: int) -> Path:
+    return array_folder / f"c.0.{index}.0"
+
+
+def write_shards(folder: Path, blocks: Iterable[NDArray[Any]], layout: ShardFormat) -> list[Shard]:
+    """Write one clip, given as stretches of frames, to shards numbered from 0."""
+    chunks, shards = _encoded_chunks(blocks, layout), list[Shard]()
+    for first in chunks:
+        index, hasher = np.full((SHARD_CHUNKS, 2), ABSENT, "<u8"), xxhash.xxh3_128()
+        with shard_path(folder, len(shards)).open("wb") as file:
+            for k, chunk in enumerate(chain([first], islice(chunks, SHARD_CHUNKS - 1))):
+                index[k] = file.tell(), file.write(chunk)
+                hasher.update(chunk)
+            file.write(index.data)
+            hasher.update(index.data)
+            shards.append((file.tell(), hasher.hexdigest()))
+    return shards
+
+
+def _encoded_chunks(blocks: Iterable[NDArray[Any]], layout: ShardFormat) -> Iterator[bytes | memoryview]:
+    """Each is valid until the next is asked for."""
+    chunk, filled = np.empty(layout.chunk_shape, layout.stored_dtype), 0
+    encode = _blosc().encode if layout.compression == "lz4" else lambda values: values.data
+    for block in blocks:
+        while block.shape[1]:
+            count = min(CHUNK_FRAMES - filled, block.shape[1])
+            chunk[:, filled : filled + count], block = block[:, :count], block[:, count:]
+            if not (filled := (filled + count) % CHUNK_FRAMES):
+                yield encode(chunk)
+    if filled:
+        chunk[:, filled:] = 0
+        yield encode(chunk)
+
+
+def _blosc() -> Any:
+    from numcodecs import blosc
+
+    blosc.use_threads = False  # Its threads would order the blocks by chance, and do not survive a fork.
+    return blosc.Blosc("lz4", 5, blosc.SHUFFLE)
+
+
+class WindowReader:
+    """Reads frames from the shard files straight into their destination. It may be forked or pickled.
+
+    It reads rather than maps, because mapped pages would count as the process's memory.
+    """
+
+    def __init__(self, folder: Path, layout: ShardFormat) -> None:
+        self._folder, self._layout = folder, layout
+        self._chunk = np.empty(layout.chunk_shape, layout.stored_dtype)
+        self._decode = _blosc().decode if layout.compression == "lz4" else None
+        self._shards: dict[int, tuple[FileIO, list[list[int]]]] = {}
+        self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._folder, self._layout)
+
+    def __del__(self) -> None:
+        self._close_files()
+
+    def read_into(self, start: int, out: NDArray[Any]) -> None:
+        """Fill (channels, frames, columns), of the stored dtype and contiguous in each channel, from frame `start`."""
+        if self._pid != os.getpid():  # A fork shares each open file's position with its parent.
+            self._close_files()
+            self._pid = os.getpid()
+        done = 0
+        while done < out.shape[1]:
+            chunk, first = divmod(start + done, CHUNK_FRAMES)
+            part = out[:, done : done + CHUNK_FRAMES - first]
+            file, index = self._open(chunk // SHARD_CHUNKS)
+            offset, size = index[chunk % SHARD_CHUNKS]
+            if offset == ABSENT:
+                raise IndexError(f"Frame {start + done} of {self._folder} lies between two clips.")
+            if self._decode is None:
+                for channel, values in enumerate(part):
+                    _read(file, offset + channel * self._chunk.strides[0] + first * self._chunk.strides[1], values)
+            else:
+                self._inflate(file, offset, size)
+                part[:] = self._chunk[:, first : first + part.shape[1]]
+            done += part.shape[1]
+
+    def _inflate(self, file: FileIO, offset: int, size: int) -> None:
+        assert self._decode is not None
+        _read(file, offset, packed := np.empty(size, np.uint8))
+        try:
+            self._decode(packed, self._chunk)
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"The store is damaged: {file.name} cannot be decompressed.") from error
+
+    def _open(self, shard: int) -> tuple[FileIO, list[list[int]]]:
+        if shard not in self._shards:
+            if len(self._shards) == MAX_OPEN_SHARDS:
+                self._shards.pop(next(iter(self._shards)))[0].close()
+            file, index = FileIO(shard_path(self._folder, shard)), np.empty((SHARD_CHUNKS, 2), "<u8")
+            end = max(file.seek(0, os.SEEK_END) - INDEX_BYTES, 0)
+            _read(file, end, index)
+            offsets, sizes = index[index[:, 0] != ABSENT].T
+            if sizes.sum() != end or (offsets != sizes.cumsum() - sizes).any():
+                file.close()
+                raise InputError(f"The store is damaged: the index of {file.name} does not match its chunks.")
+            self._shards[shard] = file, index.tolist()
+        return self._shards[shard]
+
+    def _close_files(self) -> None:
+        while self._shards:
+            self._shards.popitem()[1][0].close()
+
+
+def _read(file: FileIO, offset: int, out: NDArray[Any]) -> None:
+    file.seek(offset)
+    if file.readinto(out.data) != out.nbytes:
+        raise InputError(f"The store is damaged: {file.name} was cut short while it was in use.")
