@@ -5,7 +5,7 @@ BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm
 .PHONY: demo test lint bench gpu
 
 demo: .venv/.installed
-	$(BIN)/python -m fastexp.train -m impl=reference,optimized
+	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
 
 test: .venv/.triton
 	$(BIN)/python -m pytest -n 2

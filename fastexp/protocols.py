@@ -52,7 +52,10 @@ class Split(Protocol):
 
 
 class Dataset(Protocol):
-    """It may also have `export(folder)`, for `prepare export=DIR`."""
+    """It may also have `export(folder)`, for `prepare export=DIR`.
+
+    One whose two sides' stores need not be equal has `find_store_difference(reference)`: a sentence, or None.
+    """
 
     split_facts: Collection[str]
     """The attributes of the training split that a sampler may ask for: `lengths`, `labels`, `block_size`."""

@@ -17,7 +17,7 @@ def check_type(key: str, value: Any, annotation: Any) -> None:
     if any(_fits(value, member) for member in members):
         return
     if choices := [choice for member in members if get_origin(member) is Literal for choice in get_args(member)]:
-        check_choice(key, value, [str(choice) for choice in choices])
+        check_choice(key, value, dict.fromkeys(map(str, choices)))
     expected = [SCALARS.get(member, "a list") for member in members if member in SCALARS or _is_list(member)]
     if expected:
         raise InputError(f"{key} must be {' or '.join(expected)}, not {value!r}.")

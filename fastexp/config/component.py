@@ -67,6 +67,15 @@ class Component:
         named = {name: facts[name] for name in self.parameters if name in facts and name not in self.node}
         return replace(self, facts={**self.facts, **named})
 
+    def checking_only_itself(self) -> "Component":
+        """With the pairs inside it on their optimized side."""
+        inner = {
+            name: value for name, value in self.node.items() if _is_component(value) and value.get("impl") == "checked"
+        }
+        return replace(
+            self, node={**self.node, **{name: {**value, "impl": "optimized"} for name, value in inner.items()}}
+        )
+
     def check(self, pairs: list[str]) -> None:
         """Refuse unknown keys and values of the wrong type. `pairs` are the run's, for the message."""
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())

@@ -51,11 +51,13 @@ class ScheduleConfig:
     warmup_steps: int = 0
     decay: str = "none"
     decay_fraction: float = 1.0
+    final_factor: float = 0.0
 
     def check(self) -> None:
         check_range("schedule.warmup_steps", self.warmup_steps, at_least=0)
         check_choice("schedule.decay", self.decay, ("none", "linear", "cosine", "inverse_sqrt"))
         check_range("schedule.decay_fraction", self.decay_fraction, above=0, at_most=1)
+        check_range("schedule.final_factor", self.final_factor, at_least=0, at_most=1)
 
 
 @dataclass

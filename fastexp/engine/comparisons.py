@@ -16,6 +16,7 @@ from fastexp.engine.device import Device
 from fastexp.engine.draws import Draw, Position, draws
 from fastexp.engine.loader import read_batch
 from fastexp.engine.parts import build_optimizer, build_seeded
+from fastexp.engine.preparation import store_difference
 from fastexp.parity import EXACT, Tolerance, generators
 from fastexp.parity.calls import Outcome, compare_calls
 from fastexp.parity.state import plain_state, set_plain_state
@@ -64,15 +65,15 @@ class SamplerComparison:
 
 class DatasetComparison:
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
-        self.reference, candidate = datasets = [component.build(side) for side in SIDES]
-        fingerprints = {dataset.prepare().fingerprint for dataset in datasets}
+        # A pair inside the dataset may build another store. Batches are compared on that of the optimized side.
+        self.reference, candidate = datasets = [component.checking_only_itself().build(side) for side in SIDES]
         self._splits = [dataset.open("train") for dataset in datasets]
         self._seed = seed
         self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
         facts = [{"items": len(split), **dataset.info} for dataset, split in zip(datasets, self._splits, strict=True)]
         self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
-        if self._tolerance == EXACT and len(fingerprints) > 1:
-            self._info_difference = self._info_difference or "their stores do not hold equal arrays"
+        if self._tolerance == EXACT or hasattr(candidate, "find_store_difference"):
+            self._info_difference = self._info_difference or store_difference(component.build("reference"), candidate)
 
     def __call__(self, *, draw: tuple[Any, ...]) -> Outcome:
         if self._info_difference:

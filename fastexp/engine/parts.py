@@ -102,7 +102,7 @@ def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component])
             log.warning(f"The {group} takes an impl, but its YAML file lacks `impl: ${{impl}}`, so it is no pair.")
     if config.impl != "optimized":
         for part, impl in find_pairs(vars(config)).items():
-            if impl != config.impl:
+            if impl != config.impl and "." not in part:  # A pair inside a part is meant to be set apart.
                 log.warning(f"impl={config.impl} does not reach the {part}, which has {part}.impl={impl}.")
 
 

@@ -37,11 +37,20 @@ def prepare(folder: RunFolder, config: Config) -> None:
     if component.is_checked:
         reference = component.build("reference")
         _prepare_apart("reference-store", reference, folder, config)
-        if reference.prepare().fingerprint != prepared.fingerprint:
-            raise InputError("The two sides of the dataset differ: their stores do not hold equal arrays.")
-        log.info("The two sides' stores hold equal arrays.")
+        if difference := store_difference(reference, dataset):
+            raise InputError(f"The two sides of the dataset differ: {difference}.")
+        if reference.prepare().fingerprint == prepared.fingerprint:
+            log.info("The two sides' stores hold equal arrays.")
     if config.export:
         dataset.export(Path(config.export))
+
+
+def store_difference(reference: Dataset, candidate: Dataset) -> str | None:
+    """Stores must be equal, unless the dataset has a tolerance of its own for them."""
+    if reference.prepare().fingerprint == candidate.prepare().fingerprint:
+        return None
+    find_difference = getattr(candidate, "find_store_difference", None)
+    return find_difference(reference) if find_difference else "their stores do not hold equal arrays"
 
 
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:

@@ -16,4 +16,4 @@ def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
         "cosine": (1 - math.cos(math.pi * left)) / 2,
         "inverse_sqrt": math.sqrt(warmup / max(step, warmup)),
     }[schedule.decay]
-    return min(step / warmup, 1) * decay
+    return min(step / warmup, 1) * (schedule.final_factor + (1 - schedule.final_factor) * decay)

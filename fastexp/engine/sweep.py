@@ -20,7 +20,7 @@ def conclude(sweep: Sweep) -> bool:
         if pair.verdict.settlement and sweep.is_local and pair.candidate.config["compare"]["settle"]
     ]
     for settlement in needed:
-        log.info(f"\nThe curves drift from step {settlement.drift_step}. Settling that with a checked job.")
+        log.info(f"\nThe runs part from step {settlement.drift_step}. Settling that with a checked job.")
         launch("train", _job(settlement))
     if needed:
         report = compare_folders([sweep.folder])

@@ -2,6 +2,7 @@
 
 from fastexp.metrics.binary import log_loss, roc_auc
 from fastexp.metrics.retrieval import equal_error_rate, pairwise_equal_error_rate, retrieval_scores
+from fastexp.metrics.seld import seld_scores
 from fastexp.metrics.translation import translation_scores
 
 __all__ = [
@@ -10,5 +11,6 @@ __all__ = [
     "pairwise_equal_error_rate",
     "retrieval_scores",
     "roc_auc",
+    "seld_scores",
     "translation_scores",
 ]

@@ -3,5 +3,7 @@
 from fastexp.models.clip_encoder import ClipEncoder
 from fastexp.models.dlrm import DLRM
 from fastexp.models.nat import NATransformer
+from fastexp.models.seld_crnn import SeldCRNN
+from fastexp.models.seld_resnet import SeldResNet
 
-__all__ = ["DLRM", "ClipEncoder", "NATransformer"]
+__all__ = ["DLRM", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]

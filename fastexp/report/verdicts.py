@@ -65,6 +65,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
         unrepeatable = "" if "sampler" in groups else ", though both runs have the same one"
         return Verdict("different", f"The sampler gave other batches at step {step}{unrepeatable}.", "sampler", step)
 
+    if baseline.fingerprint != candidate.fingerprint:
+        return _judge_drift(baseline, candidate, 1, checked, "The two stores differ")
+
     n_steps = len(candidate.steps)
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
     if same_weights and parts and (difference := _other_scores(baseline, candidate)):
@@ -79,7 +82,7 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
     drift = _first_drift(baseline, candidate, rtol)
     if drift is None:
         return Verdict("equivalent", f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}.")
-    return _judge_drift(baseline, candidate, drift, checked)
+    return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
 
 
 def _other_scores(a: Run, b: Run) -> str | None:
@@ -92,9 +95,8 @@ def _other_scores(a: Run, b: Run) -> str | None:
     return None
 
 
-def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run]) -> Verdict:
+def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
     parts = differing_parts(baseline, candidate)
-    opening = f"The curves drift from step {drift}"
     if not parts:
         if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
             return Verdict("incomparable", f"{opening}, and the runs differ not in impl but in {', '.join(machine)}.")

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import FIRST_INDEX, N_DENSE, N_IDS, UNKNOWN_INDEX, Rows, Tally
-from fastexp.datasets.criteo.settings import SPLITS, Plan, Settings
+from fastexp.datasets.criteo.settings import Plan, Settings
+from fastexp.datasets.splits import SPLITS
 from fastexp.storage import StoreWriter
 from fastexp.support.errors import InputError, listing
 

@@ -33,7 +33,8 @@ from fastexp.datasets.criteo.rows import (
     Rows,
     Tally,
 )
-from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, SPLITS, Encoding, Plan, Settings
+from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, Plan, Settings
+from fastexp.datasets.splits import SPLITS
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 

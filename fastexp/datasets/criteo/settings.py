@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
 
+from fastexp.datasets.splits import SPLITS
 from fastexp.support.errors import InputError
 
 DenseTransform = Literal["log1p", "log_plus_3", "torchrec"]
-SPLITS = ("train", "val", "test")
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
 SEPARATE_MISSING_DENSE = -1.0
 """No transform gives a negative value."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.datasets.criteo.rows import Rows
-from fastexp.datasets.criteo.settings import SPLITS
+from fastexp.datasets.splits import SPLITS
 from fastexp.storage import BlockCache, Store
 
 CACHED_BLOCKS = 64

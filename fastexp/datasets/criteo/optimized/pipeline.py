@@ -19,7 +19,8 @@ from fastexp.datasets.criteo.optimized.spool import Piece, Spool
 from fastexp.datasets.criteo.optimized.vocabulary import fit_column
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
 from fastexp.datasets.criteo.rows import N_FIELDS, N_IDS, Leniency, Rows
-from fastexp.datasets.criteo.settings import SPLITS, Encoding, Plan, Settings
+from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
+from fastexp.datasets.splits import SPLITS
 from fastexp.support.terminal import progress
 from fastexp.support.threads import ordered_map
 

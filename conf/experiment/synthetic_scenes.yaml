@@ -1,0 +1,19 @@
+# @package _global_
+# Learns to detect and place the demo's four sounds, in a few minutes on two cores:
+#   python -m fastexp.train experiment=synthetic_scenes
+defaults:
+  - override /dataset: seld
+  - _self_
+
+dataset:
+  demo_scenes: 120
+  window_s: 2.0
+  hop_s: 1.0
+  channel_swap: 1.0
+  frequency_shift: 0.0
+
+model:
+  filters: 32
+
+trainer:
+  default_epochs: 12

@@ -1,0 +1,3 @@
+_target_: fastexp.losses.ADPITLoss
+impl: ${impl}
+backend: auto

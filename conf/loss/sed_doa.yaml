@@ -1,0 +1,3 @@
+_target_: fastexp.losses.SedDoaLoss
+sed_weight: 0.3
+doa_weight: 0.7

@@ -1,0 +1,3 @@
+_target_: fastexp.models.SeldResNet
+filters: 64
+width: 256

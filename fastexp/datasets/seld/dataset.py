@@ -1,0 +1,217 @@
+"""The dataset of four-channel recordings with labelled events."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.datasets.seld import demo
+from fastexp.datasets.seld.prepare import Preparation
+from fastexp.datasets.seld.recordings import LATEST, YEARS, Corpus, find_corpus
+from fastexp.datasets.seld.sampling import Sampling, label_frames
+from fastexp.datasets.seld.sources import frames_per_label
+from fastexp.datasets.seld.targets import Collisions
+from fastexp.datasets.splits import SPLITS
+from fastexp.datasets.stored import RawFiles, StoredDataset
+from fastexp.features import Salsa
+from fastexp.features.extractor import AudioFormat, SpatialExtractor
+from fastexp.features.stft import Floats
+from fastexp.metrics.seld.events import Coordinates
+from fastexp.protocols import Side
+from fastexp.storage import StoreWriter
+from fastexp.storage.shards import SHARD_FRAMES, Compression, ShardFormat, StoredFloat
+from fastexp.support.errors import ArgumentError, check_choice, check_range
+from fastexp.support.files import digest_json
+from fastexp.support.machine import usable_cores
+from fastexp.support.terminal import log
+
+if TYPE_CHECKING:
+    from fastexp.datasets.seld.split import SeldSplit
+
+COMPARED_FRAMES = SHARD_FRAMES // 6
+
+
+class SeldDataset(StoredDataset):
+    """Windows of features with their targets. docs/seld.md explains the arguments.
+
+    `impl` chooses the reader, and both read one store. `features` has an `impl` of its own, for the extraction.
+    """
+
+    kind = "seld"
+    format = 1
+    split_facts = ("labels", "block_size")
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        *,
+        labels_path: str | Path | None = None,
+        audio_format: AudioFormat | None = None,
+        features: SpatialExtractor | None = None,
+        year: int | None = None,
+        n_classes: int | None = None,
+        train_folds: list[int] | None = None,
+        val_folds: list[int] | None = None,
+        test_folds: list[int] | None = None,
+        coordinates: Coordinates = "auto",
+        dtype: StoredFloat = "float32",
+        compression: Compression = "none",
+        window_s: float = 4.0,
+        hop_s: float = 2.0,
+        eval_window_s: float | None = None,
+        collisions: Collisions = "longest",
+        channel_swap: float = 0.5,
+        frequency_shift: float = 0.5,
+        cutout: float = 0.0,
+        demo_scenes: int = 18,
+        impl: Side = "optimized",
+        limit: int | None = None,
+        store: str | Path | None = None,
+        cache_dir: str | Path | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._features = features or Salsa(audio_format=audio_format or "foa")
+        if audio_format not in (None, self._features.audio_format):
+            raise ArgumentError(
+                f"audio_format is {audio_format}, but the features are for {self._features.audio_format}."
+            )
+        frames_per_label(self._features)
+        if year not in (None, *YEARS):
+            raise ArgumentError(f"year must be one of {', '.join(map(str, YEARS))}; not {year}.")
+        check_range("n_classes", n_classes, at_least=1, at_most=1000)
+        check_range("demo_scenes", demo_scenes, at_least=1, at_most=10_000)
+        check_choice("impl", impl, get_args(Side))
+        check_choice("dtype", dtype, get_args(StoredFloat))
+        check_choice("compression", compression, get_args(Compression))
+        lengths = {
+            "window_s": window_s,
+            "hop_s": hop_s,
+            "eval_window_s": window_s if eval_window_s is None else eval_window_s,
+        }
+        window, hop, eval_window = (label_frames(name, seconds) for name, seconds in lengths.items())
+        self._sampling = Sampling(window, hop, eval_window, collisions, channel_swap, frequency_shift, cutout)
+        self._folds = _checked_folds({"train": train_folds, "val": val_folds, "test": test_folds})
+        self._layout = ShardFormat(self._features.n_channels, self._features.n_columns, dtype, compression)
+        self._labels_path = None if labels_path is None else Path(labels_path).expanduser()
+        self._impl, self._threads, self._demo_scenes = impl, threads or usable_cores(), demo_scenes
+        self.backend_used = "memory" if impl == "reference" else "direct"
+
+        settings = {
+            "features": self._features.settings,
+            "year": year,
+            "n_classes": n_classes,
+            "coordinates": coordinates,
+        }
+        settings |= {"train_folds": train_folds, "val_folds": val_folds, "test_folds": test_folds}
+        settings |= {"dtype": dtype, "compression": compression}
+        builder = getattr(self._features, "impl", None)
+        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=builder)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        layout = self.store.shard_format("features")
+        return {
+            **self.store.manifest["info"],
+            "n_channels": layout.n_channels,
+            "n_columns": layout.n_columns,
+            "mean": self.store["mean"].read(),
+            "std": self.store["std"].read(),
+            "eval_window": self._sampling.eval_window,
+        }
+
+    def open(self, split: str) -> SeldSplit:
+        from fastexp.datasets.seld.split import SeldSplit  # It needs torch, and preparing does not.
+
+        return SeldSplit(self.store, self._clips(split), self._sampling, self._impl, trains=split == "train")
+
+    def find_store_difference(self, reference: SeldDataset) -> str | None:
+        """Between the features of two extractions, recording by recording."""
+        assert isinstance(self._features, Salsa), "No other extractor is a pair."
+        spacing = float(np.finfo(self._layout.dtype).eps)
+        clips = self.store["clips"].read()[:, :2].tolist()
+        for name, (first, n_frames) in zip(self.store.manifest["origin"]["recordings"], clips, strict=True):
+            blocks = zip(reference._blocks(first, n_frames), self._blocks(first, n_frames), strict=True)
+            if difference := self._features.find_difference(blocks, spacing):
+                return f"in {name}, {difference}"
+        log.info(f"The two extractions agree in each of the {len(clips):,} recordings.")
+        return None
+
+    def _blocks(self, first: int, n_frames: int) -> Iterator[Floats]:
+        reader, layout = self.store.windows("features"), self._layout
+        for start in range(0, n_frames, COMPARED_FRAMES):
+            block = np.empty(
+                (layout.n_channels, min(COMPARED_FRAMES, n_frames - start), layout.n_columns), layout.stored_dtype
+            )
+            reader.read_into(first + start, block)
+            yield block.astype(np.float32)
+
+    def _clips(self, split: str) -> NDArray[np.int64]:
+        sizes = self.store.manifest["info"]["sizes"]
+        start = sum(sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
+        return self.store["clips"].read(start, start + sizes[split])[: self.limit]
+
+    @cached_property
+    def _corpus(self) -> Corpus:
+        audio_format, year = self._features.audio_format, self._settings["year"]
+        return find_corpus(self._raw_path, self._labels_path, audio_format, year, self._folds, self.limit)
+
+    @property
+    def _demo_settings(self) -> tuple[AudioFormat, int]:
+        return self._features.audio_format, self._demo_scenes
+
+    @property
+    def _default_settings(self) -> dict[str, Any]:
+        return super()._default_settings | {"features": Salsa().settings}
+
+    def _write_demo(self, folder: Path) -> None:
+        demo.write_demo(folder, *self._demo_settings)
+
+    def _find_files(self, path: Path) -> RawFiles:
+        recordings, year, notes = self._corpus
+        files = {f"{k} {role}": getattr(r, role) for k, r in enumerate(recordings) for role in ("path", "labels")}
+        return RawFiles(files, notes, [year, [recording.split for recording in recordings]])
+
+    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
+        recordings, year, _ = self._corpus
+        usual = YEARS[year or LATEST]
+        n_classes = self._settings["n_classes"] or (usual.n_classes if self.path else demo.N_CLASSES)
+        preparation = Preparation(store, recordings, self._features)
+        spans = preparation.write_events(n_classes, self._settings["coordinates"])
+
+        made_by = digest_json([self.format, self._features.settings, self._builder, asdict(self._layout)])
+        digests = [self._digests.of(recording.path) for recording in recordings]
+        places = preparation.write_features(
+            digests, self._layout, self._cache_dir / "unfinished" / made_by, self._threads
+        )
+        store.put("clips", np.hstack([places, spans]).astype(np.int64))
+
+        counts = Counter(recording.split for recording in recordings)
+        sizes = {split: counts[split] for split in SPLITS}
+        store.info |= {"n_classes": n_classes, "score_version": usual.score_version, "sizes": sizes}
+        store.origin["recordings"] = [recording.path.relative_to(self._raw_path).as_posix() for recording in recordings]
+        hours = sum(n_labels for n_labels, _, _ in spans) / 36_000
+        layout = "" if year is None else f", laid out as DCASE {year}'s"
+        store.facts.append(f"Those are recordings{layout}: {hours:.2f} hours, {n_classes} classes")
+        return {split: size for split, size in sizes.items() if size}
+
+
+def _checked_folds(given: dict[str, list[int] | None]) -> dict[str, list[int]] | None:
+    if all(folds is None for folds in given.values()):
+        return None
+    if not given["train"]:
+        raise ArgumentError("train_folds must be set, and not be empty, if the other folds are set.")
+    owners: dict[int, str] = {}
+    for split, folds in given.items():
+        for fold in folds or []:
+            if type(fold) is not int:
+                raise ArgumentError(f"{split}_folds must be whole numbers, not {folds}.")
+            if owners.setdefault(fold, split) != split:
+                raise ArgumentError(f"{split}_folds has fold {fold}, which {owners[fold]}_folds has too.")
+    return {split: folds or [] for split, folds in given.items()}

@@ -1,0 +1,97 @@
+"""Extracting many recordings side by side, such that a kill loses only those that were under way."""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.datasets.seld.sources import read_features
+from fastexp.features.extractor import SpatialExtractor
+from fastexp.features.stft import Floats
+from fastexp.storage.shards import Shard, ShardFormat, shard_path, write_shards
+from fastexp.support.files import digest_file, read_json, write_json
+from fastexp.support.terminal import progress
+from fastexp.support.threads import ordered_map
+
+RECEIPT = "finished.json"
+
+
+class Piece(NamedTuple):
+    """One recording's shards, in a folder of their own."""
+
+    folder: Path
+    shards: list[Shard]
+    n_frames: int
+    moments: NDArray[np.float64]
+    """(2, channels, columns): the sums of the features, and of their squares."""
+    earlier_s: float
+    """What it cost, if an earlier job made it. Otherwise 0."""
+
+    def link_into(self, array_folder: Path, first_shard: int) -> None:
+        for k in range(len(self.shards)):
+            source, destination = shard_path(self.folder, k), shard_path(array_folder, first_shard + k)
+            try:
+                os.link(source, destination)
+            except OSError:  # Not every file system has hard links.
+                shutil.copyfile(source, destination)
+
+
+class Extraction:
+    """`folder` is for this extractor and this format alone, and the caller holds a lock on it."""
+
+    def __init__(self, folder: Path, extractor: SpatialExtractor, layout: ShardFormat, threads: int) -> None:
+        self._folder, self._extractor, self._layout, self._threads = folder, extractor, layout, threads
+        self._stopped = threading.Event()
+
+    def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Piece]]:
+        """For recordings by their digests, in that order."""
+        with ThreadPoolExecutor(self._threads) as pool, progress("Extracting features", len(paths)) as advance:
+            try:
+                pieces = ordered_map(pool, lambda item: self._piece(*item), paths.items(), ahead=4 * self._threads)
+                for (digest, path), piece in zip(paths.items(), pieces, strict=True):
+                    yield digest, piece
+                    advance(1, path.name)
+            finally:
+                self._stopped.set()
+
+    def _piece(self, digest: str, path: Path) -> Piece:
+        folder = self._folder / digest
+        if (kept := _finished(folder)) is not None:
+            return kept
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        start, lengths = time.perf_counter(), []
+        moments = np.zeros((2, self._layout.n_channels, self._layout.n_columns))
+
+        def measured() -> Iterator[Floats]:
+            for block in read_features(path, self._extractor, folder):
+                if self._stopped.is_set():
+                    raise CancelledError
+                scaled = block[: self._extractor.n_scaled_channels].astype(np.float64)
+                moments[:, : len(scaled)] += scaled.sum(1), np.einsum("ctk,ctk->ck", scaled, scaled)
+                lengths.append(block.shape[1])
+                yield block
+
+        shards = write_shards(folder, measured(), self._layout)
+        seconds = (time.perf_counter() - start) / self._threads
+        receipt = {"shards": shards, "n_frames": sum(lengths), "moments": moments.tolist(), "seconds": seconds}
+        write_json(folder / RECEIPT, receipt)
+        return Piece(folder, shards, sum(lengths), moments, earlier_s=0)
+
+
+def _finished(folder: Path) -> Piece | None:
+    """The shards are read again, since a power cut may have kept the receipt and lost them."""
+    if not (folder / RECEIPT).exists():
+        return None
+    receipt = read_json(folder / RECEIPT)
+    files = [(shard_path(folder, k), digest) for k, (_, digest) in enumerate(receipt["shards"])]
+    if not all(file.exists() and digest_file(file) == digest for file, digest in files):
+        return None
+    return Piece(folder, receipt["shards"], receipt["n_frames"], np.array(receipt["moments"]), receipt["seconds"])

@@ -1,0 +1,123 @@
+"""Filling a store with the recordings' features, their events, and the scaler."""
+
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from fastexp.datasets.seld.extraction import Extraction
+from fastexp.datasets.seld.recordings import Recording
+from fastexp.datasets.seld.sources import frames_per_label, measure
+from fastexp.datasets.seld.targets import event_table
+from fastexp.features.extractor import SpatialExtractor
+from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, read_events
+from fastexp.storage import StoreWriter
+from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
+from fastexp.support.errors import InputError, listing
+
+LISTED_FAULTS = 20
+CONSTANT_BELOW = 1e-4
+"""A column with a smaller deviation is not scaled, since that would only magnify rounding."""
+
+
+@dataclass
+class Preparation:
+    store: StoreWriter
+    recordings: Sequence[Recording]
+    extractor: SpatialExtractor
+
+    def write_events(self, n_classes: int, coordinates: Coordinates) -> list[tuple[int, int, int]]:
+        """Every file is checked here, before hours go into features. Returns each one's frames, and its rows' range."""
+        marks, directions = self.store.array("events", np.int32, (6,)), self.store.array("directions", np.float64, (3,))
+        spans, faults, rates, seen = [], [], Counter[int | None](), set[int]()
+        n_late = n_crowded = 0
+        for recording in self.recordings:
+            try:
+                n_labels, rate = measure(recording.path, self.extractor)
+                events = read_events(recording.labels, n_classes, coordinates, "dataset.")
+                _check_length(recording, events.frames.max(initial=0), n_labels)
+            except InputError as error:
+                faults.append(str(error))
+                continue
+            n_late += (events.frames >= n_labels).sum()
+            events = events.take(events.frames < n_labels)
+            table = event_table(events)
+            n_crowded += (table[:, 3] < 0).sum()
+            spans.append((n_labels, len(marks), len(marks) + len(table)))
+            marks.append(table)
+            directions.append(events.directions)
+            rates[rate] += 1
+            seen.update(events.classes.tolist() if recording.split == "train" else [])
+        _refuse(list(dict.fromkeys(faults)))
+
+        ours, absent = self.extractor.sample_rate, [str(c) for c in range(n_classes) if c not in seen]
+        notes = {
+            **{
+                f"{n:,} recording(s) were resampled from {r} to {ours} Hz.": r not in (ours, None)
+                for r, n in rates.items()
+            },
+            f"{n_late:,} label row(s) lie just past the end of their recording, and are left out.": n_late,
+            f"{n_crowded:,} label row(s) are a fourth source of one class, which is scored but not trained.": n_crowded,
+            f"Of dataset.n_classes={n_classes}, no training label has {listing(absent, 14)}. "
+            "The official macro scores count each absent class as the worst; those under present/ do not.": absent,
+        }
+        self.store.notes += [note for note, applies in notes.items() if applies]
+        return spans
+
+    def write_features(
+        self, digests: Sequence[str], layout: ShardFormat, pieces_folder: Path, threads: int
+    ) -> list[tuple[int, int]]:
+        """Returns each recording's first frame in the array, and its number of frames."""
+        (array_folder := self.store.folder / "features").mkdir()
+        paths = {digest: recording.path for digest, recording in zip(digests, self.recordings, strict=True)}
+        n_trainings = Counter(
+            d for d, recording in zip(digests, self.recordings, strict=True) if recording.split == "train"
+        )
+        shards: list[Shard] = []
+        places, kept, moments = {}, [], np.zeros((2, layout.n_channels, layout.n_columns))
+        pieces_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(pieces_folder / ".lock"):
+            for digest, piece in Extraction(pieces_folder, self.extractor, layout, threads).pieces(paths):
+                places[digest] = len(shards) * SHARD_FRAMES, piece.n_frames
+                piece.link_into(array_folder, len(shards))
+                shards += piece.shards
+                moments += n_trainings[digest] * piece.moments
+                kept += [piece.earlier_s] if piece.earlier_s else []
+            self.store.adopt_shards("features", layout, shards)
+            for digest in paths:
+                shutil.rmtree(pieces_folder / digest)
+
+        self.store.earlier_s += sum(kept)
+        if kept:
+            self.store.facts.append(
+                f"The features of {len(kept):,} recording(s) were kept from an unfinished extraction"
+            )
+        self._write_scaler(moments / sum(n * places[digest][1] for digest, n in n_trainings.items()))
+        return [places[digest] for digest in digests]
+
+    def _write_scaler(self, means: np.ndarray) -> None:
+        mean, square = means[:, : self.extractor.n_scaled_channels]
+        std = np.sqrt((square - mean**2).clip(0))
+        self.store.put("mean", mean.astype(np.float32))
+        self.store.put("std", np.where(std < CONSTANT_BELOW, 1, std).astype(np.float32))
+        self.store.info |= {"features": self.extractor.settings, "frames_per_label": frames_per_label(self.extractor)}
+
+
+def _check_length(recording: Recording, last_frame: int, n_labels: int) -> None:
+    if last_frame >= n_labels + FRAMES_PER_S:
+        raise InputError(
+            f"{recording.labels} has events up to frame {last_frame:,}, but {recording.path.name} ends after "
+            f"{n_labels:,} frames of 100 ms. Is the recording cut short, or are the frames of another length?"
+        )
+
+
+def _refuse(faults: list[str]) -> None:
+    if len(faults) == 1:
+        raise InputError(faults[0])
+    if faults:
+        more = [f"and {len(faults) - LISTED_FAULTS:,} more"] if len(faults) > LISTED_FAULTS else []
+        raise InputError("\n  ".join([f"{len(faults):,} recordings cannot be used:", *faults[:LISTED_FAULTS], *more]))

@@ -1,0 +1,54 @@
+"""The two ways to get a window's features, which give identical values."""
+
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+
+from fastexp.features.stft import Floats
+from fastexp.storage import Store
+from fastexp.support.errors import InputError
+
+Clips = NDArray[np.int64]
+"""(clips, 2): each one's first frame in the store's array, and its number of frames."""
+
+
+class InMemoryReader:
+    """The reference. As SALSA does, it loads every clip and joins them, so for a moment it holds the split twice."""
+
+    def __init__(self, store: Store, clips: Clips) -> None:
+        import zarr
+
+        array: Any = zarr.open_array(store.path / "features", mode="r")
+        needed = 2 * 4 * int(clips[:, 1].sum()) * array.shape[0] * array.shape[2]
+        if needed > (available := psutil.virtual_memory().available):
+            raise InputError(
+                f"The reference reader would need {needed / 2**30:,.1f} GiB for these {len(clips):,} recordings, but "
+                f"{available / 2**30:,.1f} are available. Compare on fewer with dataset.limit="
+                f"{max(int(0.8 * len(clips) * available / needed), 1)}."
+            )
+        loaded = [
+            array[:, first : first + n_frames].astype(np.float32, copy=False) for first, n_frames in clips.tolist()
+        ]
+        self._features = np.concatenate(loaded, axis=1)
+        self._starts = clips[:, 1].cumsum() - clips[:, 1]
+
+    def read_into(self, clip: int, start: int, out: Floats) -> None:
+        first = self._starts[clip] + start
+        out[:] = self._features[:, first : first + out.shape[1]]
+
+
+class DirectReader:
+    """Holds no features: the system copies each window from its shard files into the batch."""
+
+    def __init__(self, store: Store, clips: Clips) -> None:
+        self._windows, self._starts = store.windows("features"), clips[:, 0].tolist()
+        self._dtype = store.shard_format("features").stored_dtype
+
+    def read_into(self, clip: int, start: int, out: Floats) -> None:
+        stored = out if out.dtype == self._dtype else np.empty(out.shape, self._dtype)
+        self._windows.read_into(self._starts[clip] + start, stored)
+        if stored is not out:
+            torch.from_numpy(out).copy_(torch.from_numpy(stored))  # NumPy widens float16 several times slower.

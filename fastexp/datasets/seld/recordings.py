@@ -1,0 +1,175 @@
+"""Finding the recordings, their labels and their splits, in DCASE's folders or in a plain one."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from fastexp.datasets.audio import SUFFIXES, find_files
+from fastexp.datasets.splits import SPLIT_NAMES, SPLITS, held_out
+from fastexp.features.extractor import AudioFormat
+from fastexp.support.errors import InputError, listing
+
+HDF5_SUFFIXES = (".h5", ".hdf5")
+FORMAT_FOLDER = re.compile(r"(foa|mic)(?:_(dev|eval))?", re.IGNORECASE)
+Folds = Mapping[str, Sequence[int]]
+
+
+class Year(NamedTuple):
+    n_classes: int
+    folds: Folds
+    score_version: str
+
+
+YEARS = {
+    2020: Year(14, {"train": [3, 4, 5, 6], "val": [2], "test": [1]}, "2021"),
+    2021: Year(12, {"train": [1, 2, 3, 4], "val": [5], "test": [6]}, "2021"),
+    2022: Year(13, {"train": [1, 2, 3], "val": [], "test": [4]}, "2023"),
+    2023: Year(13, {"train": [1, 2, 3], "val": [], "test": [4]}, "2023"),
+}
+LATEST = max(YEARS)
+
+
+class Recording(NamedTuple):
+    path: Path
+    labels: Path
+    split: str
+
+
+class Corpus(NamedTuple):
+    recordings: list[Recording]
+    """In the order of the splits."""
+    year: int | None
+    notes: list[str]
+
+
+def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
+    """The audio in that format, or else the files of extracted features."""
+    if root.is_file():
+        found = [root]
+    elif not (found := find_files(root) or find_files(root, HDF5_SUFFIXES)):
+        raise InputError(f"{root} holds no recordings: no file ends in {', '.join((*SUFFIXES, *HDF5_SUFFIXES))}.")
+    found = [path for path in found if not path.stem.endswith("_feature_scaler")]
+    if not (fitting := [path for path in found if _format_of(path) in (None, audio_format)]):
+        other = "mic" if audio_format == "foa" else "foa"
+        raise InputError(
+            f"By its folders' names {root} holds only {other} recordings, but the features are for {audio_format}. "
+            f"Those take dataset.audio_format={other}."
+        )
+    return fitting
+
+
+def find_corpus(
+    root: Path,
+    labels_root: Path | None,
+    audio_format: AudioFormat,
+    year: int | None,
+    folds: Folds | None,
+    limit: int | None,
+) -> Corpus:
+    if not root.is_dir():
+        raise InputError(f"dataset.path must be a folder of recordings and their CSV files, but {root} is a file.")
+    paths, notes = find_sound(root, audio_format), []
+    if development := [
+        path for path in paths if not any(part.lower().endswith("_eval") for part in _below(root, path))
+    ]:
+        if len(development) < len(paths):
+            notes.append(f"The {len(paths) - len(development):,} recordings of the evaluation set are not used.")
+        paths = development
+    labels = _find_labels(paths, labels_root or _usual_labels_root(root))
+
+    numbers = [
+        int(match[1]) if (match := re.match(r"fold(\d+)_", path.stem, re.IGNORECASE)) else None for path in paths
+    ]
+    if all(number is None for number in numbers):
+        if folds:
+            raise InputError("Folds are set, but no recording's name starts with one, as fold3_room21_mix001 does.")
+        splits = [
+            next((SPLIT_NAMES[p.lower()] for p in _below(root, path) if p.lower() in SPLIT_NAMES), "train")
+            for path in paths
+        ]
+    elif None in numbers:
+        odd = listing([path.name for path, number in zip(paths, numbers, strict=True) if number is None])
+        raise InputError(f"Most names here start with a fold, as fold3_room21_mix001 does, but not {odd}.")
+    else:
+        year = year or _tell_year(paths, numbers)
+        split_of = {fold: split for split, chosen in (folds or YEARS[year].folds).items() for fold in chosen}
+        splits = [split_of.get(number or 0, "") for number in numbers]
+        if unused := sorted({str(number) for number in numbers if number not in split_of}):
+            notes.append(
+                f"Fold(s) {listing(unused)} are in no split, so {splits.count(''):,} recording(s) are not used."
+            )
+
+    by_split = {s: [Recording(*row) for row in zip(paths, labels, splits, strict=True) if row[2] == s] for s in SPLITS}
+    if not by_split["train"]:
+        raise InputError(f"None of the {len(paths):,} recordings in {root} is for training. Set dataset.train_folds.")
+    if not by_split["val"]:
+        by_split["train"], by_split["val"], note = _hold_out(by_split["train"])
+        notes.append(note)
+    return Corpus([recording for split in SPLITS for recording in by_split[split][:limit]], year, notes)
+
+
+def _below(root: Path, path: Path) -> tuple[str, ...]:
+    return path.relative_to(root).parts[:-1]
+
+
+def _format_of(path: Path) -> str | None:
+    """DCASE's recordings lie at most two folders below foa_dev or mic_dev."""
+    matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:2])
+    return next((match[1].lower() for match in matches if match), None)
+
+
+def _usual_labels_root(root: Path) -> Path:
+    """Beside foa_dev lies metadata_dev."""
+    for folder in (root, root.parent):
+        if FORMAT_FOLDER.fullmatch(folder.name) and (beside := folder.with_name(f"metadata{folder.name[3:]}")).is_dir():
+            return beside
+    return root
+
+
+def _find_labels(paths: list[Path], root: Path) -> list[Path]:
+    if not root.is_dir():
+        raise InputError(f"dataset.labels_path is not a folder: {root}")
+    by_stem = defaultdict(list)
+    for file in find_files(root, (".csv", ".csv.gz")):
+        by_stem[Path(file.name.removesuffix(".gz")).stem.lower()].append(file)
+    if missing := [path.name for path in paths if path.stem.lower() not in by_stem]:
+        hint = "For a silent recording, make an empty one." if by_stem else "Set dataset.labels_path to their folder."
+        raise InputError(
+            f"{len(missing):,} recording(s) have no label file (CSV) below {root}: {listing(missing)}. {hint}"
+        )
+
+    labels = [_nearest(path, by_stem[path.stem.lower()]) for path in paths]
+    if shared := [file for file, n_users in Counter(labels).items() if n_users > 1]:
+        users = [str(path) for path, file in zip(paths, labels, strict=True) if file == shared[0]]
+        raise InputError(f"{shared[0]} would label several recordings: {listing(users)}. Keep one of them.")
+    return labels
+
+
+def _nearest(path: Path, candidates: list[Path]) -> Path:
+    """Of label files with one name, that whose folders are named most like the recording's."""
+    likeness = [(file.parent == path.parent, len({*file.parent.parts} & {*path.parent.parts})) for file in candidates]
+    if likeness.count(max(likeness)) > 1:
+        raise InputError(
+            f"{path} has several label files: {listing(list(map(str, candidates)))}. Set dataset.labels_path."
+        )
+    return candidates[likeness.index(max(likeness))]
+
+
+def _tell_year(paths: list[Path], folds: list[int | None]) -> int:
+    """2022 and 2023 are laid out alike."""
+    if all(re.search(r"_ov\d$", path.stem) for path in paths):
+        return 2020
+    trains_on_4 = any(fold == 4 and path.parent.name == "dev-train" for path, fold in zip(paths, folds, strict=True))
+    return 2021 if trains_on_4 or {5, 6} & set(folds) else LATEST
+
+
+def _hold_out(train: list[Recording]) -> tuple[list[Recording], list[Recording], str]:
+    if len(train) == 1:
+        note = "There is one training recording, so it also validates. Those scores say nothing of new recordings."
+        return train, [train[0]._replace(split="val")], note
+    chosen = held_out(len(train), 1)
+    kept = [recording for k, recording in enumerate(train) if k not in chosen]
+    note = f"There is no validation split, so {len(chosen):,} of the {len(train):,} training recordings are held out."
+    return kept, [train[k]._replace(split="val") for k in chosen], note

@@ -1,0 +1,154 @@
+"""Training, scoring and running a model of sound events."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+import fastexp.features
+from fastexp.datasets.seld.decoding import decode
+from fastexp.datasets.seld.outputs import plan_outputs
+from fastexp.datasets.seld.recordings import find_sound
+from fastexp.datasets.seld.sources import measure, read_features
+from fastexp.datasets.seld.split import Scaler, SeldBatch
+from fastexp.datasets.seld.windows import new_frames, window_starts
+from fastexp.features.stft import Floats
+from fastexp.losses import SedDoaLoss
+from fastexp.metrics.seld import seld_scores
+from fastexp.metrics.seld.events import Events, write_events
+from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.errors import check_range
+from fastexp.support.terminal import log, progress
+
+LABELS_PER_BATCH = 320
+
+
+class Detected(NamedTuple):
+    clip: int
+    references: Events
+    predictions: Events
+
+
+class SeldTask(nn.Module):
+    """The loss's `head` decides the target and the decoding.
+
+    Args:
+        threshold: The probability, or the vector's length, from which a class is active. None is the head's usual one.
+        version: Of the scores. None is that of the data's year.
+        official: Whether the scores keep the official scorers' faults.
+        plot: Whether `predict` also draws each recording's events.
+    """
+
+    heads = ("multi_accdoa", "accdoa", "sed_doa")
+    headline_metrics = ("seld_score", "error_rate", "f_score", "localization_error", "localization_recall")
+    monitor = Monitor("seld_score", maximize=False)
+    couples_rows = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: nn.Module | None,
+        *,
+        head: str,
+        features: dict[str, Any],
+        mean: Floats,
+        std: Floats,
+        n_classes: int,
+        frames_per_label: int,
+        eval_window: int,
+        score_version: str,
+        threshold: float | None = None,
+        version: Literal[2021, 2023, "2021", "2023"] | None = None,
+        official: bool = True,
+        plot: bool = False,
+    ) -> None:
+        super().__init__()
+        check_range("threshold", threshold, above=0, below=1)
+        self.model = model
+        self.loss = loss
+        self.head, self.n_classes, self.threshold, self.plot = head, n_classes, threshold, plot
+        arguments = dict(features)
+        self.extractor = getattr(fastexp.features, arguments.pop("name"))(**arguments)
+        self.scaler, self.frames_per_label, self.eval_window = Scaler(mean, std), frames_per_label, eval_window
+        self.eval_batch_size = max(LABELS_PER_BATCH // eval_window, 1)
+        self.version, self.official = int(version or score_version), official
+
+    def counts(self, batch: SeldBatch) -> dict[str, int]:
+        active = batch.single[:, :, 0]
+        return {"cells": active.numel(), **({"active": int(active.sum())} if isinstance(self.loss, SedDoaLoss) else {})}
+
+    def forward(self, batch: SeldBatch, step: int) -> StepOutput:
+        assert self.loss is not None, "A task that was built for prediction cannot train."
+        output = self.model(batch.features)
+        single = batch.single[:, :, int(self.head == "accdoa") :].flatten(2)
+        if isinstance(self.loss, SedDoaLoss):  # Its terms have different denominators.
+            return StepOutput(dict(zip(("cells", "active"), self.loss.weighted_sums(output, single), strict=True)), {})
+        loss = self.loss(output, batch.tracks if self.head == "multi_accdoa" else single)
+        return StepOutput({"cells": loss.float() * batch.single[:, :, 0].numel()}, {})
+
+    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
+        return [make(self.parameters())]
+
+    def infer(self, batch: SeldBatch) -> list[Detected]:
+        outputs = self.model(batch.features)
+        return [
+            Detected(tile.clip, tile.references, self._decode(output, tile.start, *tile.new_frames))
+            for tile, output in zip(batch.tiles, outputs, strict=True)
+        ]
+
+    def score(self, inferred: Sequence[list[Detected]]) -> Scores:
+        clips = [list(tiles) for _, tiles in groupby((tile for batch in inferred for tile in batch), lambda t: t.clip)]
+        references = [Events.joined([tile.references for tile in tiles]) for tiles in clips]
+        predictions = [Events.joined([tile.predictions for tile in tiles]) for tiles in clips]
+        scores = seld_scores(
+            references, predictions, n_classes=self.n_classes, version=self.version, official=self.official
+        )
+        if not any(len(events.frames) for events in references):
+            log.warning("The error rate and the SELD score are undefined, since the split has no labelled event.")
+        return Scores(dict(scores), {"seld_score": scores.signature})
+
+    def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
+        """Write a DCASE CSV for one recording, or for each below a folder."""
+        recordings = find_sound(source, self.extractor.audio_format)
+        files = plan_outputs(source, recordings, output)
+        extents = [measure(path, self.extractor) for path in recordings]
+        for rate in {extent.rate for extent in extents} - {None, self.extractor.sample_rate}:
+            log.warning(f"Recordings at {rate} Hz are resampled to {self.extractor.sample_rate} Hz.")
+        with progress("Predicting", len(recordings)) as advance:
+            for path, (n_labels, _), file in zip(recordings, extents, files, strict=True):
+                events = Events.joined(list(self._detect(path, n_labels, batch_size or self.eval_batch_size)))
+                write_events(file, events)
+                if self.plot:
+                    from fastexp.datasets.seld.plot import plot_events  # matplotlib is slow to import.
+
+                    plot_events(file.with_suffix(".png"), events, n_labels, self.n_classes, title=path.name)
+                advance(1, path.name)
+        log.info(f"Wrote the events of {len(files):,} recording(s) to {output}")
+
+    def _detect(self, path: Path, n_labels: int, batch_size: int) -> Iterator[Events]:
+        windows, device = self._windows(path, n_labels), next(self.parameters()).device
+        while batch := list(islice(windows, batch_size)):
+            starts, features = zip(*batch, strict=True)
+            for start, output in zip(starts, self.model(torch.from_numpy(np.stack(features)).to(device)), strict=True):
+                yield self._decode(output, start, *new_frames(start, self.eval_window, n_labels))
+
+    def _windows(self, path: Path, n_labels: int) -> Iterator[tuple[int, Floats]]:
+        """Those of evaluation, cut from the features as they are extracted."""
+        blocks, length = read_features(path, self.extractor), self.eval_window * self.frames_per_label
+        held, first_held = next(blocks), 0
+        for start in window_starts(n_labels, self.eval_window, self.eval_window).tolist():
+            parts, first_held = [held[:, start * self.frames_per_label - first_held :]], start * self.frames_per_label
+            while sum(part.shape[1] for part in parts) < length and (block := next(blocks, None)) is not None:
+                parts.append(block)
+            held = np.concatenate(parts, axis=1)
+            self.scaler.apply(window := held[:, :length].copy())
+            yield start, np.pad(window, [(0, 0), (0, length - window.shape[1]), (0, 0)])
+
+    def _decode(self, output: Tensor, start: int, first: int, end: int) -> Events:
+        events = decode(output[first:end].float().numpy(force=True), self.head, self.n_classes, self.threshold)
+        return events._replace(frames=events.frames + start + first)

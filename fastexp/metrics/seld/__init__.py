@@ -1,0 +1,139 @@
+"""The scores of DCASE's task on sound event localization and detection."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from fastexp.metrics.seld.counting import MAX_ANGLE, Counts, Rules, count
+from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, read_events
+from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
+
+Version = Literal["2021", "2023", "2024"]
+Average = Literal["macro", "micro"]
+Source = str | PathLike[str] | Events
+FRAMES_IN_2021 = 600
+
+
+class SeldScores(dict[str, float]):
+    """Scores by name. Under "present/" are those over only the classes that the references hold."""
+
+    def __init__(self, scores: dict[str, float], version: str, signature: str) -> None:
+        super().__init__(scores)
+        self.version, self.signature = version, signature
+
+    def __repr__(self) -> str:
+        return f"{self.signature}: {super().__repr__()}"
+
+
+def seld_scores(
+    references: Sequence[Source],
+    predictions: Sequence[Source],
+    *,
+    n_classes: int,
+    version: Version | int = "2023",
+    average: Average | None = None,
+    official: bool = True,
+    coordinates: Coordinates = "auto",
+) -> SeldScores:
+    """`seld_score`, `error_rate`, `f_score`, `localization_error` in degrees and `localization_recall`, pooled over files.
+
+    "2023" is also the score of 2022. "2024" needs distances, and adds `relative_distance_error`.
+
+    Args:
+        references: A CSV file for each recording, and `predictions` one for each of those, in the same order.
+        average: None is the year's: "micro" in 2021, and later "macro", in which an absent class scores the worst.
+        official: Keep the official scorers' faults. False makes the order of rows irrelevant, counts events that never
+            overlap in a segment as a miss and a false alarm, and scores all frames, not those up to the last reference.
+        coordinates: What the last three of six columns are. "auto" tells by their values.
+    """
+    year = str(version)
+    check_choice("version", year, get_args(Version))
+    check_range("n_classes", n_classes, at_least=1)
+    average = average or ("micro" if year == "2021" else "macro")
+    check_choice("average", average, get_args(Average))
+    for name, files in [("references", references), ("predictions", predictions)]:
+        if isinstance(files, str | PathLike | Events) or not len(files):
+            raise ArgumentError(f"{name} must be a list of CSV files, one for each recording.")
+    if len(references) != len(predictions):
+        raise ArgumentError(f"predictions has {len(predictions)} files for {len(references)} references.")
+
+    rules = Rules(n_classes, 1 if year == "2024" else FRAMES_PER_S, year == "2024", official)
+    pairs = ([_load(side, rules, coordinates) for side in pair] for pair in zip(references, predictions, strict=True))
+    counts = reduce(add, (_count_scored_frames(*pair, year, rules) for pair in pairs))
+    scores = _scores(counts, np.ones(n_classes, bool), year, average)
+    present = _scores(counts, counts.references > 0, year, average)
+    signature = (
+        f"DCASE {year}, {'official' if official else 'corrected'}, {average} over {n_classes} classes, {MAX_ANGLE}°"
+    )
+    return SeldScores(scores | {f"present/{name}": value for name, value in present.items()}, year, signature)
+
+
+def _load(source: Source, rules: Rules, coordinates: Coordinates) -> Events:
+    if isinstance(source, Events):
+        return source
+    if not Path(source).is_file():
+        raise InputError(f"There is no file {source}. For a recording with no events, give an empty one.")
+    events = read_events(Path(source), rules.n_classes, coordinates)
+    if rules.judges_distance and np.isnan(events.distances).any():
+        raise InputError(f"{source} has no column of distances, which the 2024 score needs. Use version 2023.")
+    return events
+
+
+def _count_scored_frames(reference: Events, prediction: Events, year: str, rules: Rules) -> Counts:
+    if rules.judges_distance and (reference.distances <= 0).any():
+        raise InputError(
+            f"A reference has no distance above 0 in frame {reference.frames[reference.distances.argmin()]}."
+        )
+    if rules.official and len(reference.frames):  # The official scorers fail on an empty reference.
+        last = int(reference.frames.max())
+        n_frames = max(FRAMES_IN_2021, last + 1) if year == "2021" else last
+        end = math.ceil(n_frames / rules.segment_frames) * rules.segment_frames
+        reference, prediction = (events.take(events.frames < end) for events in (reference, prediction))
+    return count(reference, prediction, rules)
+
+
+def _scores(counts: Counts, classes: Any, year: str, average: Average) -> dict[str, float]:
+    columns = (
+        counts.hits,
+        counts.misplaced,
+        counts.false_alarms,
+        counts.misses,
+        counts.angles,
+        counts.relative_distances,
+    )
+    table = np.stack(columns)[:, classes]
+    hits, misplaced, false_alarms, misses, angles, distances = (
+        table if average == "macro" else table.sum(1, keepdims=True)
+    )
+    matched = hits + misplaced
+    unmatched_angle = math.nan if year == "2024" else 180
+    f_scores = _ratio(hits, hits + misplaced * (0.5 if year == "2021" else 1) + (false_alarms + misses) / 2, 0)
+    angles, recalls = _ratio(angles, matched, unmatched_angle), _ratio(matched, matched + misses, 0)
+    error_rate = float(_ratio(counts.errors, counts.references.sum(), math.nan))
+    scores = {
+        "error_rate": error_rate,
+        "f_score": _mean(f_scores),
+        "localization_error": _mean(angles),
+        "localization_recall": _mean(recalls),
+    }
+    if year != "2024":
+        return {"seld_score": (error_rate + _mean(2 - f_scores + angles / 180 - recalls)) / 4, **scores}
+    distances = _ratio(distances, matched, math.nan)
+    by_class = np.nanmean([1 - f_scores, angles / 180, distances], axis=0)
+    return {"seld_score": _mean(by_class), **scores, "relative_distance_error": _mean(distances)}
+
+
+def _ratio(parts: Any, wholes: Any, otherwise: float) -> Any:
+    return np.divide(parts, wholes, out=np.full(np.shape(parts), otherwise, np.float64), where=wholes > 0)
+
+
+def _mean(values: Any) -> float:
+    """Of those that are defined."""
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else math.nan

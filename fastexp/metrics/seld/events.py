@@ -1,0 +1,176 @@
+"""Sound events with directions, and DCASE's CSV files of them."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.support.errors import InputError, check_choice, listing
+from fastexp.support.files import atomic_write
+from fastexp.support.tables import Row, Table, column_name, read_table
+
+Coordinates = Literal["auto", "polar", "cartesian"]
+FRAMES_PER_S = 10
+MAX_FRAME = 24 * 3600 * FRAMES_PER_S
+POLAR, CARTESIAN = ("azimuth", "elevation"), ("x", "y", "z")
+LAYOUTS = {
+    4: ("frame", "class", *POLAR),
+    5: ("frame", "class", "source", *POLAR),
+    6: ("frame", "class", "source", *POLAR, "distance"),
+    7: ("frame", "class", "source", *CARTESIAN, "distance"),
+}
+ALIASES = {
+    "az": "azimuth",
+    "azi": "azimuth",
+    "el": "elevation",
+    "ele": "elevation",
+    "dist": "distance",
+    "track": "source",
+}
+
+
+class Events(NamedTuple):
+    """A row for each source that is active in a frame of 100 ms."""
+
+    frames: NDArray[np.int64]
+    classes: NDArray[np.int64]
+    sources: NDArray[np.int64]
+    directions: NDArray[np.float64]
+    """(rows, 3) unit vectors: x to the front, y to the left, z up."""
+    distances: NDArray[np.float64]
+    """In metres, or NaN."""
+
+    @classmethod
+    def of(cls, frames: Any, classes: Any, directions: Any, sources: Any = 0, distances: Any = math.nan) -> "Events":
+        frames, classes, sources = (
+            np.broadcast_to(x, len(frames)).astype(np.int64) for x in (frames, classes, sources)
+        )
+        vectors = np.asarray(directions, np.float64).reshape(-1, 3)
+        units = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-30)
+        return cls(frames, classes, sources, units, np.broadcast_to(distances, len(frames)).astype(np.float64))
+
+    @classmethod
+    def joined(cls, parts: "list[Events]") -> "Events":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, rows: Any) -> "Events":
+        return Events(*(column[rows] for column in self))
+
+    def angles(self) -> NDArray[np.float64]:
+        """(rows, 2) degrees of azimuth and elevation."""
+        x, y, z = self.directions.T
+        return np.degrees(np.stack([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))], 1))
+
+
+def to_vectors(azimuths: Any, elevations: Any) -> NDArray[np.float64]:
+    """From degrees."""
+    azimuths, elevations = np.radians(azimuths), np.radians(elevations)
+    return np.stack(
+        [np.cos(azimuths) * np.cos(elevations), np.sin(azimuths) * np.cos(elevations), np.sin(elevations)], -1
+    )
+
+
+def write_events(path: Path, events: Events) -> None:
+    """As DCASE's labels: frame, class, source, and whole degrees of azimuth, from -180 to 179, and elevation."""
+    azimuths, elevations = events.angles().round().astype(np.int64).T
+    rows = np.stack([events.frames, events.classes, events.sources, (azimuths + 180) % 360 - 180, elevations], 1)
+    with atomic_write(path) as file:
+        np.savetxt(file, rows, "%d", ",")
+
+
+def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", key_prefix: str = "") -> Events:
+    """The rows in the order of their frames, and within a frame in the file's. `key_prefix` is for messages."""
+    check_choice("coordinates", coordinates, get_args(Coordinates))
+    table = read_table(path)
+    names, rows = _header(path, table)
+    if not rows:
+        return Events.of([], [], [])
+    values = _numbers(path, table, rows, len(names or rows[0].cells))
+    if not names and values.shape[1] == 6 and _is_cartesian(path, values[:, 3:], coordinates, key_prefix):
+        names = LAYOUTS[7][:6]
+    columns = dict(zip(names or LAYOUTS[values.shape[1]], values.T, strict=True))
+
+    def refuse(name: str, bad: NDArray[np.bool_], rule: str) -> None:
+        if bad.any():
+            row = bad.argmax()
+            raise InputError(f"{path}, line {rows[row].line}: the {name} is {columns[name][row]:g}, but {rule}.")
+
+    for name in columns.keys() & {"frame", "class", "source"}:
+        refuse(
+            name,
+            (columns[name] % 1 != 0) | (columns[name] < 0) | (columns[name] >= 2**31),
+            "it must be a whole number from 0",
+        )
+    refuse("frame", columns["frame"] > MAX_FRAME, f"the limit is {MAX_FRAME:,} frames of 100 ms")
+    rule = f"there are {n_classes} classes, numbered from 0. Mend it, or set {key_prefix}n_classes"
+    refuse("class", columns["class"] >= n_classes, rule)
+    if "x" in columns:
+        directions, unit_m = np.stack([columns[axis] for axis in CARTESIAN], 1), 1.0
+        refuse("x", ~directions.any(1), "so are y and z, which is no direction")
+    else:
+        refuse("azimuth", np.abs(columns["azimuth"]) > 360, "it must be degrees from -180 to 180, or from 0 to 360")
+        refuse("elevation", np.abs(columns["elevation"]) > 90, "it must be degrees from -90 to 90")
+        directions, unit_m = to_vectors(columns["azimuth"], columns["elevation"]), 0.01
+    distances = columns.get("distance", math.nan) * unit_m
+    events = Events.of(columns["frame"], columns["class"], directions, columns.get("source", 0), distances)
+    return events.take(np.argsort(events.frames, kind="stable"))
+
+
+def _header(path: Path, table: Table) -> tuple[tuple[str, ...], list[Row]]:
+    """The columns' names, if the file gives them, and the rows of data. Titles above those are passed over."""
+
+    def is_text(row: Row) -> bool:
+        return not any(cell.lstrip("+-.−")[:1].isdigit() and not cell[-1].isalpha() for cell in row.cells[:4])
+
+    start = next((k for k, row in enumerate(table.rows) if not is_text(row)), len(table.rows))
+    if not (headers := [row for row in table.rows[:start] if len(row.cells) >= 4]):
+        if table.rows and start == len(table.rows):
+            raise InputError(f"{path} holds text, but no row of numbers such as frame,class,source,azimuth,elevation.")
+        return (), table.rows[start:]
+    plain = (
+        column_name(cell).removesuffix("index").removesuffix("idx").removesuffix("id") for cell in headers[-1].cells
+    )
+    names = tuple(ALIASES.get(name, name) for name in plain)
+    if sorted(set(names) - {"source", "distance"}) not in [
+        sorted(("frame", "class", *axes)) for axes in (POLAR, CARTESIAN)
+    ] or len(set(names)) < len(names):
+        raise InputError(
+            f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)} are of another format, such as "
+            "DCASE 2019's or 2025's. It takes a row for each frame of 100 ms: frame, class, source, azimuth, elevation."
+        )
+    return names, [row for row in table.rows[start:] if row.cells != headers[-1].cells]
+
+
+def _numbers(path: Path, table: Table, rows: list[Row], width: int) -> NDArray[np.float64]:
+    if width not in LAYOUTS:
+        raise InputError(f"{path}, line {rows[0].line} has {width} column(s), but labels have 4 to 7.")
+    values = []
+    for row in rows:
+        if len(row.cells) != width:
+            raise InputError(f"{path}, line {row.line} has {len(row.cells)} columns, but those above it have {width}.")
+        for column, cell in enumerate(row.cells, 1):
+            try:
+                values.append(table.number(cell))
+            except ValueError:
+                values.append(math.nan)
+            if not math.isfinite(values[-1]):
+                raise InputError(f"{path}, line {row.line}, column {column}: {cell[:40]!r} is not a number.")
+    return np.array(values).reshape(-1, width)
+
+
+def _is_cartesian(path: Path, values: NDArray[np.float64], coordinates: Coordinates, key_prefix: str) -> bool:
+    """Of six columns, the last three are x, y and z, or else degrees and centimetres."""
+    if coordinates != "auto":
+        return coordinates == "cartesian"
+    largest = np.abs(values).max()
+    if largest > 10 or not values.any(1).all():
+        return False
+    has_fractions = (values[:, :2] % 1 != 0).any()
+    if (values[:, 2] < 0).any() or (largest <= 1.001 and has_fractions):
+        return True
+    raise InputError(
+        f"{path}: its last three columns could be azimuth, elevation and distance, or x, y and z. "
+        f"Set {key_prefix}coordinates to polar or cartesian."
+    )
