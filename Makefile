@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm
+BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval
 
 .PHONY: demo test lint bench gpu
 
@@ -37,10 +37,11 @@ bench: .venv-peers/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]'
 	touch $@
 
-# torchrec asks for a CUDA build of fbgemm and forgets iopath, so its needs are listed by hand.
+# torchrec asks for a CUDA build of fbgemm and forgets iopath, and OML pins NumPy 1, so their needs are listed by hand.
 .venv-peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		duckdb polars iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
-	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0
+		duckdb gdown pandas polars scikit-learn validators iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 \
+		open-metric-learning==4.0.0 pytorch-metric-learning==2.9.0
 	touch $@

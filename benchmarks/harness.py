@@ -33,8 +33,10 @@ def in_fresh_process(function: Callable[..., float], *arguments: Any) -> float:
         return pool.submit(function, *arguments).result()
 
 
-def target(name: str, value: float, *, at_most: float | None = None, at_least: float | None = None) -> bool:
+def target(
+    name: str, value: float, *, at_most: float | None = None, at_least: float | None = None, unit: str = "x"
+) -> bool:
     met = (at_most is None or value <= at_most) and (at_least is None or value >= at_least)
     bound = f"at most {at_most}" if at_most is not None else f"at least {at_least}"
-    print(f"  {'met   ' if met else 'MISSED'} {name}: {value:.2f}x ({bound}x)")
+    print(f"  {'met   ' if met else 'MISSED'} {name}: {value:.2f}{unit} ({bound}{unit})")
     return met

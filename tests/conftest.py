@@ -24,6 +24,14 @@ SMALL_NAT = [
     "dataset.limit=100",
     "schedule.warmup_steps=2",
 ]
+SMALL_SELD = [
+    "dataset=seld",
+    "dataset.demo_scenes=2",
+    "dataset.window_s=1",
+    "model.filters=4",
+    "model.width=8",
+    "trainer.default_batch_size=4",
+]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -115,11 +123,20 @@ class Commands:
         outcome.folder = folder
         return outcome
 
-    def nat(self, *arguments, **options):
-        """A tiny translation model on the demo data, for 4 steps unless told otherwise."""
+    def small(self, settings, arguments, options):
+        """Those settings, and 4 steps, unless the arguments say otherwise."""
         named = {str(argument).partition("=")[0] for argument in arguments}
-        small = [override for override in [*SMALL_NAT, "trainer.max_steps=4"] if override.split("=")[0] not in named]
-        return self.train(*small, *arguments, **options)
+        kept = [override for override in [*settings, "trainer.max_steps=4"] if override.split("=")[0] not in named]
+        return self.train(*kept, *arguments, **options)
+
+    def nat(self, *arguments, **options):
+        return self.small(SMALL_NAT, arguments, options)
+
+    def seld(self, *arguments, **options):
+        return self.small(SMALL_SELD, arguments, options)
+
+    def clips(self, *arguments, **options):
+        return self.small(["dataset=clips"], arguments, options)
 
     def criteo(self, *arguments, **options):
         return self.train("dataset=criteo", *arguments, **options)

@@ -39,6 +39,9 @@ task:
   official: true
   plot: false
 
+optimizer:
+  lr: 1.0e-3  # At AdamW's usual rate here, the CRNN does not learn elevations.
+
 trainer:
   default_epochs: 10
   default_batch_size: 8

@@ -1,5 +1,5 @@
 # @package _global_
-# Learns to detect and place the demo's four sounds, in a few minutes on two cores:
+# Learns to detect and place the demo's four sounds, in about two minutes on two cores:
 #   python -m fastexp.train experiment=synthetic_scenes
 defaults:
   - override /dataset: seld
@@ -14,6 +14,3 @@ dataset:
 
 model:
   filters: 32
-
-trainer:
-  default_epochs: 12

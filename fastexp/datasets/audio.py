@@ -72,7 +72,7 @@ def decoded(
     path: Path, rate: int, *, mono: bool = False, start_s: float = 0, scratch: Path | None = None
 ) -> Iterator[Decoded]:
     """The whole recording from `start_s` on, at `rate`. Every sample has been checked before it is handed out."""
-    with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=scratch) as spool:
+    with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(scratch) if scratch else None) as spool:
         with _opened(path) as file:
             header = Header(file.frames, file.samplerate, file.channels)
             channels = 1 if mono else file.channels

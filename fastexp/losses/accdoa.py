@@ -8,7 +8,7 @@ from fastexp.support.errors import ArgumentError
 
 
 class ACCDOALoss(nn.Module):
-    """The mean squared error of (B, T, 3C) vectors: all x, then y, then z. A silent class's target is zero, and counts."""
+    """The mean squared error of (B, T, 3C) vectors: all x, then y, then z. Silent classes count too."""
 
     head = "accdoa"
 

@@ -24,7 +24,7 @@ class SedDoaLoss(nn.Module):
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
         sed, doa = self.weighted_sums(output, target)
-        active = target.unflatten(-1, (4, -1))[..., 0, :]
+        active: Tensor = target.unflatten(-1, (4, -1))[..., 0, :]
         return sed / active.numel() + doa / active.sum().clamp(min=1)
 
     def weighted_sums(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,7 +49,7 @@ class ShardFormat:
         from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
         lz4 = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle", typesize=self.stored_dtype.itemsize)
-        codecs = [BytesCodec(endian="little"), *[lz4] * (self.compression == "lz4")]
+        codecs: list[Any] = [BytesCodec(endian="little"), *[lz4] * (self.compression == "lz4")]
         return {
             "shape": (self.n_channels, n_shards * SHARD_FRAMES, self.n_columns),
             "dtype": self.dtype,

@@ -33,11 +33,10 @@ def test_a_run_leaves_the_documented_files(cli):
 
 @pytest.mark.parametrize("option", OPTIONS)
 def test_every_built_in_option_trains_and_passes_its_check(cli, option):
-    def train(dataset):
-        return dataset(option, "impl=checked", "trainer.max_steps=2")
-
-    run = train(cli.nat)
-    result = (train(cli.criteo) if run.code else run).succeeded().result()
+    for dataset in (cli.nat, cli.criteo, cli.clips, cli.seld):
+        if not (run := dataset(option, "impl=checked", "trainer.max_steps=2")).code:
+            break
+    result = run.succeeded().result()
     assert {pair["checks"] for pair in result["checks"]["pairs"].values()} == {2}
 
 

@@ -49,7 +49,7 @@ def test_a_sweep_in_half_precision_passes(cli, precision):
 
 @needs_gpu
 @pytest.mark.parametrize("precision", ["float32", "float16"])
-@pytest.mark.parametrize("dataset", ["translation", "criteo"])
+@pytest.mark.parametrize("dataset", ["translation", "criteo", "clips", "seld"])
 def test_a_step_waits_for_the_gpu_once(cli, monkeypatch, dataset, precision):
     step, waits = Trainer._step, []
 

@@ -1,14 +1,15 @@
 """The torch forms never read a tensor's values on the host. That shows on the CPU, in the operations that they call."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastexp.losses import AXELoss, CrossEntropyLoss
-from fastexp.models import DLRM, NATransformer
+from fastexp.losses import ACCDOALoss, ADPITLoss, AXELoss, CrossEntropyLoss, SedDoaLoss, supcon_loss, triplet_loss
+from fastexp.models import DLRM, ClipEncoder, NATransformer, SeldCRNN, SeldResNet
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 from fastexp.support.sparse import totals_among_zeros
 
@@ -84,3 +85,35 @@ def test_dlrm_and_its_update(make):
         totals_among_zeros(model.sparse.weight.grad)
         optimizer.step()
     assert not model.sparse.weight.equal(before)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        supcon_loss,
+        *(
+            partial(
+                triplet_loss, mining=mining, margin=margin, distance=distance, reduction="mean_active", backend="torch"
+            )
+            for mining in ("hard", "all", "semihard")
+            for margin, distance in [(0.5, "euclidean"), (None, "cosine")]
+        ),
+    ],
+)
+def test_clips(loss):
+    torch.manual_seed(0)
+    model, lengths, labels = ClipEncoder(4, widths=[4, 4]), torch.tensor([9, 2, 5, 9, 1]), torch.tensor([0, 0, 1, 1, 2])
+    with no_host_reads():
+        loss(model(torch.randn(5, 9, 4), lengths), labels).backward()
+    assert model.output.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape"), [(ADPITLoss(backend="torch"), (6, 4, 3)), (ACCDOALoss(), (9,)), (SedDoaLoss(), (12,))]
+)
+def test_seld(loss, shape):
+    small = {"head": loss.head, "filters": 2, "width": 8}
+    for model in (SeldCRNN(7, 64, 5, 3, **small), SeldResNet(7, 5, 3, **small)):
+        with no_host_reads():
+            loss(model(torch.randn(2, 7, 20, 64)), torch.zeros(2, 4, *shape)).backward()
+        assert next(model.gru.parameters()).grad.any()

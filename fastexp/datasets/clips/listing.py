@@ -124,9 +124,9 @@ class _Columns:
             notes.append("The column `sequence` is not used: a query may retrieve clips of its own recording.")
         clips = []
         for row, clip, split in zip(self._rows, self.clips(), splits, strict=True):
-            label = self._cell(row, found[0])
-            roles = {"is_query": self._flag(row, "isquery"), "is_gallery": self._flag(row, "isgallery")}
-            clips.append(clip._replace(label="" if label in NO_LABEL else label, split=split, **roles))
+            label = "" if self._cell(row, found[0]) in NO_LABEL else self._cell(row, found[0])
+            is_query, is_gallery = self._flag(row, "isquery"), self._flag(row, "isgallery")
+            clips.append(clip._replace(label=label, split=split, is_query=is_query, is_gallery=is_gallery))
         return Listing(clips, notes)
 
     def _splits(self) -> tuple[list[str], list[str]]:

@@ -53,7 +53,7 @@ def swap_mic(features: Floats, bits: Sequence[int]) -> Rotation:
 
 
 def shift_frequencies(features: Floats, shift: int) -> None:
-    """Up for a positive shift. The gap is filled with the mirror image of what lies beside it. GCC has no frequencies."""
+    """Up for a positive shift. The gap gets the mirror image of what lies beside it. GCC is left as it is."""
     n_columns = features.shape[2]
     for channel in features[: 7 if len(features) == 7 else 4]:
         columns = channel if shift > 0 else channel[:, ::-1]
@@ -68,7 +68,7 @@ def cut_out(features: Floats, generator: np.random.Generator) -> None:
     kind = generator.integers(3)
     if kind == 0:
         area = generator.uniform(0.02, 0.3) * n_frames * n_columns
-        aspect = generator.uniform(*sorted([0.3 * n_frames / n_columns, 10 / 3]))
+        aspect = np.interp(generator.random(), [0, 1], [0.3 * n_frames / n_columns, 10 / 3])
         shapes = [(min(int((area * aspect) ** 0.5), n_frames - 1), min(int((area / aspect) ** 0.5), n_columns - 1))]
     elif kind == 1:
         frames, columns = (

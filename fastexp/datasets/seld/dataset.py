@@ -103,7 +103,7 @@ class SeldDataset(StoredDataset):
         self._impl, self._threads, self._demo_scenes = impl, threads or usable_cores(), demo_scenes
         self.backend_used = "memory" if impl == "reference" else "direct"
 
-        settings = {
+        settings: dict[str, Any] = {
             "features": self._features.settings,
             "year": year,
             "n_classes": n_classes,

@@ -56,11 +56,11 @@ def make_scene(
 
 
 def _spans(generator: np.random.Generator, n_frames: int) -> Iterator[NDArray[np.int64]]:
-    start = generator.integers(15)
+    start = int(generator.integers(15))
     while start < n_frames - 2:
-        stop = min(start + generator.integers(8, 25), n_frames)
+        stop = min(start + int(generator.integers(8, 25)), n_frames)
         yield np.arange(start, stop)
-        start = stop + generator.integers(4, 22)
+        start = stop + int(generator.integers(4, 22))
 
 
 def _sound(kind: int, n_samples: int, generator: np.random.Generator) -> Signal:

@@ -33,7 +33,7 @@ class Preparation:
     def write_events(self, n_classes: int, coordinates: Coordinates) -> list[tuple[int, int, int]]:
         """Every file is checked here, before hours go into features. Returns each one's frames, and its rows' range."""
         marks, directions = self.store.array("events", np.int32, (6,)), self.store.array("directions", np.float64, (3,))
-        spans, faults, rates, seen = [], [], Counter[int | None](), set[int]()
+        spans, faults, rates, seen = [], [], dict[Path, int | None](), set[int]()
         n_late = n_crowded = 0
         for recording in self.recordings:
             try:
@@ -50,7 +50,7 @@ class Preparation:
             spans.append((n_labels, len(marks), len(marks) + len(table)))
             marks.append(table)
             directions.append(events.directions)
-            rates[rate] += 1
+            rates[recording.path] = rate
             seen.update(events.classes.tolist() if recording.split == "train" else [])
         _refuse(list(dict.fromkeys(faults)))
 
@@ -58,7 +58,7 @@ class Preparation:
         notes = {
             **{
                 f"{n:,} recording(s) were resampled from {r} to {ours} Hz.": r not in (ours, None)
-                for r, n in rates.items()
+                for r, n in Counter(rates.values()).items()
             },
             f"{n_late:,} label row(s) lie just past the end of their recording, and are left out.": n_late,
             f"{n_crowded:,} label row(s) are a fourth source of one class, which is scored but not trained.": n_crowded,

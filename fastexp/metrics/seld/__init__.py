@@ -41,7 +41,7 @@ def seld_scores(
     official: bool = True,
     coordinates: Coordinates = "auto",
 ) -> SeldScores:
-    """`seld_score`, `error_rate`, `f_score`, `localization_error` in degrees and `localization_recall`, pooled over files.
+    """`seld_score`, `error_rate`, `f_score`, `localization_error` in degrees and `localization_recall`.
 
     "2023" is also the score of 2022. "2024" needs distances, and adds `relative_distance_error`.
 
@@ -65,7 +65,7 @@ def seld_scores(
 
     rules = Rules(n_classes, 1 if year == "2024" else FRAMES_PER_S, year == "2024", official)
     pairs = ([_load(side, rules, coordinates) for side in pair] for pair in zip(references, predictions, strict=True))
-    counts = reduce(add, (_count_scored_frames(*pair, year, rules) for pair in pairs))
+    counts = reduce(add, (_count_scored_frames(expected, found, year, rules) for expected, found in pairs))
     scores = _scores(counts, np.ones(n_classes, bool), year, average)
     present = _scores(counts, counts.references > 0, year, average)
     signature = (

@@ -77,8 +77,9 @@ def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
         false_alarms[never_together], misses[never_together] = predicted[never_together], expected[never_together]
     errors = np.maximum(*(np.bincount(blocks // n_classes, x) for x in (false_alarms + misplaced, misses))).sum()
     by_block = (expected, hits, misplaced, false_alarms, misses, *sums)
-    by_class: list[Any] = [np.bincount(blocks % n_classes, x, n_classes).astype(np.float64) for x in by_block]
-    return Counts(*[*by_class, float(errors)])
+    by_class = [np.bincount(blocks % n_classes, x, n_classes).astype(np.float64) for x in by_block]
+    values: list[Any] = [*by_class, float(errors)]
+    return Counts(*values)
 
 
 def _by_cell(sides: list[Events], rules: Rules) -> tuple[list[Events], list[Integers]]:
@@ -105,4 +106,5 @@ def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Inte
 
 
 def _degrees(cosines: NDArray[np.float64]) -> NDArray[np.float64]:
-    return np.degrees(np.arccos(cosines.clip(-1, 1)))
+    degrees: NDArray[np.float64] = np.degrees(np.arccos(cosines.clip(-1, 1)))
+    return degrees

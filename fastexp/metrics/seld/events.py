@@ -61,7 +61,7 @@ class Events(NamedTuple):
     def angles(self) -> NDArray[np.float64]:
         """(rows, 2) degrees of azimuth and elevation."""
         x, y, z = self.directions.T
-        return np.degrees(np.stack([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))], 1))
+        return np.stack([np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y)))], 1)
 
 
 def to_vectors(azimuths: Any, elevations: Any) -> NDArray[np.float64]:
@@ -92,7 +92,7 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
         names = LAYOUTS[7][:6]
     columns = dict(zip(names or LAYOUTS[values.shape[1]], values.T, strict=True))
 
-    def refuse(name: str, bad: NDArray[np.bool_], rule: str) -> None:
+    def refuse(name: str, bad: Any, rule: str) -> None:
         if bad.any():
             row = bad.argmax()
             raise InputError(f"{path}, line {rows[row].line}: the {name} is {columns[name][row]:g}, but {rule}.")

@@ -1,0 +1,214 @@
+import csv
+import gzip
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+from fastexp import InputError
+from fastexp.datasets import ClipsDataset
+from fastexp.datasets.clips import extraction
+from fastexp.features import LogMel
+from fastexp.metrics import retrieval_scores
+
+
+@pytest.fixture
+def write(tmp_path):
+    generator = np.random.default_rng(0)
+
+    def clip(name, hertz=440, seconds=0.2, rate=16_000, channels=1):
+        (path := tmp_path / "raw" / name).parent.mkdir(parents=True, exist_ok=True)
+        tone = 0.3 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)
+        soundfile.write(path, tone[:, None] + generator.normal(0, 0.001, (len(tone), channels)), rate)
+        return path
+
+    return clip
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return lambda name="", **options: ClipsDataset(tmp_path / "raw" / name, cache_dir=tmp_path / "cache", **options)
+
+
+@pytest.fixture
+def rows(write):
+    found = [[f"{label}/{k}.wav", label, "train" if k < 2 else "validation"] for label in "ab" for k in range(4)]
+    for name, label, _ in found:
+        write(name, 300 * (ord(label) - 96))
+    return found
+
+
+def table(rows, header=("path", "label", "split"), separator=",", end="\n"):
+    return end.join(separator.join(map(str, row)) for row in [header, *rows])
+
+
+def test_mixed_formats_rates_and_channels_give_the_same_features(write, dataset):
+    kinds = [("wav", 16_000, 1), ("FLAC", 44_100, 2), ("ogg", 48_000, 1), ("wav", 8000, 5)]
+    for split in ("train", "val"):
+        for k, (suffix, rate, channels) in enumerate(kinds):
+            write(f"{split}/{k // 2}/deep/{k}.{suffix}", 1000, 0.5, rate, channels)
+    write("train/0/._hidden.wav").write_bytes(b"not audio")
+    data = dataset()
+    stretches = data.open("val").read(np.arange(4), np.zeros(4, np.uint64)).stretches
+    assert stretches.lengths.tolist() == [51] * 4
+    levels, bands = stretches.features[:, 25].max(1)
+    assert len(set(bands.tolist())) == 1
+    assert levels.max() - levels.min() < 0.5
+    assert data.info["classes"] == ["0", "1"]
+
+
+def test_training_takes_crops_that_follow_from_the_seed(write, dataset):
+    paths = [
+        write(f"{split}/{label}/x.wav", seconds=s)
+        for split in ("train", "val")
+        for label, s in [("a", 1.5), ("b", 0.1)]
+    ]
+    whole = torch.from_numpy(LogMel()(soundfile.read(paths[0])[0][None])[0])
+    data = dataset(crop_s=0.5)
+    features, lengths, _ = (
+        data.open("train").read(np.array([0, 0, 1]), np.array([7, 102 + 101, 5], np.uint64)).stretches
+    )
+    assert lengths.tolist() == [50, 50, 11]
+    torch.testing.assert_close(features[:2], torch.stack([whole[7:57], whole[101:]]))
+    evaluated = data.open("val").read(np.arange(2), np.zeros(2, np.uint64)).stretches
+    assert (evaluated.lengths.tolist(), evaluated.owners.tolist()) == ([38, 38, 37, 38, 11], [0, 0, 0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda rows: ("\ufeff" + table(rows, end="\r\n") + "\r\n,,\r\n\r\n").encode(),
+        lambda rows: ("sep=;\nMy clips, 2026\n" + table(rows, (" File Name", "LABEL ", "Split"), ";")).encode(),
+        lambda rows: table([[k, *row] for k, row in enumerate(rows)], ("", "path", "label", "split"), "\t").encode(),
+        lambda rows: table(
+            [[f'"{name}"'.replace("/", "\\"), label, split.upper()] for name, label, split in rows]
+        ).encode(),
+        lambda rows: gzip.compress(table(rows, end="\r").encode()),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, dataset, rows, save):
+    (tmp_path / "raw/clean.csv").write_text(table(rows))
+    (tmp_path / "raw/other.csv").write_bytes(save(rows))
+    assert dataset("clean.csv").prepare().splits == {"train": 4, "val": 4}
+    assert dataset("other.csv").prepare().store == dataset("clean.csv").prepare().store
+
+
+@pytest.mark.parametrize(
+    ("header", "folder"),
+    [("filename,fold,target,category", "audio"), ("slice_file_name,fold,classID,class", "audio/fold{}")],
+)
+def test_tables_with_folds(tmp_path, write, dataset, header, folder):
+    rows = [
+        [write(f"{folder.format(fold)}/{fold}-{k}.wav").name, fold, k, "xy"[k]]
+        for fold in (1, 2, 9, 10)
+        for k in (0, 1)
+    ]
+    (tmp_path / "raw/meta").mkdir()
+    (tmp_path / "raw/meta/set.csv").write_text(table(rows, [header]))
+    prepared = dataset("meta/set.csv").prepare()
+    assert prepared.splits == {"train": 4, "val": 2, "test": 2}
+    assert "fold 9 validates and fold 10 tests" in prepared.notes[0]
+    with pytest.raises(InputError, match=r"meta/set\.csv"):
+        dataset().prepare()
+
+
+def test_omls_roles_and_start_times_are_kept(tmp_path, dataset, rows):
+    extra = [["", "", ""], ["", "", ""], ["True", "False", "0.1"], ["False", "True", ""]] * 2
+    header = ("path", "label", "split", "is_query", "is_gallery", "start_time")
+    (tmp_path / "raw/df.csv").write_text(table([row + more for row, more in zip(rows, extra, strict=True)], header))
+    batch = dataset("df.csv").open("val").read(np.arange(2), np.zeros(2, np.uint64))
+    assert (batch.roles.tolist(), batch.stretches.lengths.tolist()) == ([[True, False], [False, True]], [11, 21])
+
+
+@pytest.mark.parametrize(("n_classes", "size", "n_val", "shared"), [(3, 20, 6, True), (30, 2, 6, False)])
+def test_validation_is_held_out_so_that_every_query_has_a_match(write, dataset, n_classes, size, n_val, shared):
+    for k in range(n_classes * size):
+        write(f"{k // size}/{k}.wav", seconds=0.02)
+    train, val = (dataset().open(split).labels.tolist() for split in ("train", "val"))
+    assert (len(val), min(map(val.count, val)), bool({*train} & {*val})) == (n_val, 2, shared)
+    assert len(set(dataset(limit=4).open("train").labels)) == 2
+
+
+def test_bad_clips_are_listed_together_or_skipped(tmp_path, monkeypatch, write, dataset, rows):
+    write("empty.wav").write_bytes(b"")
+    write("none.wav", seconds=0)
+    write("text.wav").write_text("not audio")
+    for suffix in ("wav", "flac", "ogg"):
+        content = (path := write(f"cut.{suffix}", seconds=5)).read_bytes()
+        path.write_bytes(content[: len(content) * 2 // 3])
+    soundfile.write(write("nan.wav"), np.full(99, np.nan), 8000, "FLOAT")
+    bad = ["gone.wav", "empty.wav", "none.wav", "text.wav", "cut.wav", "cut.flac", "cut.ogg", "nan.wav"]
+    (tmp_path / "raw/t.csv").write_text(
+        table([*rows, *([name, "a", "train"] for name in bad), [write("x.wav").name, "NaN", "train"]])
+    )
+    with pytest.raises(InputError, match="9 of 17 clips are bad") as raised:
+        dataset("t.csv").prepare()
+    assert all(f"line {line}: {name} " in str(raised.value) for line, name in enumerate([*bad, "x.wav"], 10))
+
+    prepared = dataset("t.csv", skip_bad_clips=True).prepare()
+    assert (prepared.splits, prepared.notes[0][:21]) == ({"train": 4, "val": 4}, "Skipped 9 bad clip(s)")
+    monkeypatch.setattr(extraction, "HEADERS_FIRST_FROM_BYTES", 0)
+    monkeypatch.setattr(extraction, "decoded", None)
+    with pytest.raises(InputError, match=r"line 10: gone\.wav is missing"):
+        dataset("t.csv").prepare()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a/0.wav,a\n", "no header with a column `path`"),
+        ("path,kind\na/0.wav,a\n", "label_column to one of: path, kind"),
+        ("path,label,split\na/0.wav,a,trian\n", "line 2: split is 'trian'"),
+        ("path,label\na/0,1.wav,a\n", "line 2 has 3 cells"),
+        ("path,label,label\na/0.wav,a,b\n", "2 columns called label"),
+        ('path,label\n"a/0.wav,a\nb/0.wav,b\n', "line 2: its quotes"),
+        ("path,label\n", "no rows"),
+    ],
+)
+def test_bad_tables_are_named(tmp_path, dataset, rows, text, message):
+    (tmp_path / "raw/t.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        dataset("t.csv").prepare()
+
+
+def test_many_small_files_are_not_read_again_until_one_changes(monkeypatch, write, dataset):
+    monkeypatch.setattr("fastexp.storage.digests.CLOCK_GRAIN_NS", -(10**9))
+    paths = [write(f"{k % 2}/{k}.wav", seconds=0.02) for k in range(40)]
+    store = dataset().prepare().store
+    with monkeypatch.context() as patch:
+        patch.setattr("fastexp.storage.digests.digest_file", None)
+        assert dataset().prepare().store == store
+    write(f"0/{paths[0].name}", 880, seconds=0.03)
+    assert dataset().prepare().store != store
+
+
+def test_it_learns_and_predicts_the_same_in_any_batch(cli, write, tmp_path):
+    for k in range(24):
+        write(f"{['train', 'val', 'test'][k // 8]}/{k % 2}/{k:02}.wav", 500 + 300 * (k % 2), 0.05 + 0.3 * (k % 8))
+    run = cli.clips(f"dataset.path={tmp_path / 'raw'}", "trainer.max_steps=10").succeeded()
+    assert {"active_share", "positive_distance", "negative_distance"} < run.steps()[0]["stats"].keys()
+    cli.run("predict", run.folder, tmp_path / "raw/test", "--output", "all.npz").succeeded()
+    cli.run("predict", run.folder, tmp_path / "raw/test", "--output", "alone.csv", "--batch-size", 1).succeeded()
+    together, (_, *alone) = np.load("all.npz"), list(csv.reader((tmp_path / "alone.csv").read_text().splitlines()))
+    assert (
+        together["paths"].tolist()
+        == [row[0] for row in alone]
+        == [f"{k % 2}/{k}.wav" for k in (16, 18, 20, 22, 17, 19, 21, 23)]
+    )
+    np.testing.assert_allclose(together["embeddings"], np.array([row[1:] for row in alone], float), atol=1e-5)
+    assert (
+        retrieval_scores(together["embeddings"], [0] * 4 + [1] * 4)["map@r"]
+        == run.result()["metrics"]["test/map@r"]
+        == 1
+    )
+
+
+def test_too_many_labels_are_named(cli):
+    cli.clips("sampler.n_labels=13").refused("sampler.n_labels is 13, but there are only 12")
+
+
+def test_the_sweep_on_real_digits_passes(cli, shared):
+    path = f"dataset.path={shared / 'data/clips/fsdd/clips.csv'}"
+    sweep = cli.clips("-m", "experiment=fsdd", path, "impl=reference,optimized", "trainer.max_steps=12").succeeded()
+    assert sweep.result("1")["data"]["splits"] == {"train": 1080, "val": 120, "test": 300}
