@@ -1,4 +1,4 @@
-"""How every numba kernel is compiled, and the one instruction that numba lacks."""
+"""How every numba kernel is compiled, and the two instructions that numba lacks."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
@@ -33,6 +33,19 @@ def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:
 def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
     """A kernel whose sums may be regrouped and fused, which vectorising them takes. NaN and infinity still spread."""
     return kernel(function, fastmath={"reassoc", "contract"})
+
+
+def _define_lesser(typing_context: Any, a: Any, b: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = arguments[0].type
+        function = builder.module.declare_intrinsic("llvm.minnum", [kind], ir.FunctionType(kind, [kind, kind]))
+        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+    return a(a, a), generate
+
+
+lesser: Callable[[float, float], float] = intrinsic(_define_lesser)
+"""For kernels: `min` of two floats that are not NaN. A loop with `min` itself is not vectorised."""
 
 
 def _define_prefetch(typing_context: Any, address: Any) -> Any:

@@ -214,3 +214,11 @@ def test_supcon_leaves_out_rows_without_a_positive():
     for labels in ([5], [0, 1, 2]):
         value, gradient = with_gradient(supcon_loss, torch.randn(len(labels), 3), labels)
         assert (value, gradient.any()) == (0, False)
+
+
+@pytest.mark.parametrize("n_rows", [7, 8, 9, 64, 131, 400])
+@pytest.mark.parametrize("n_classes", [2, 40])
+def test_the_hardest_triplets_across_the_edges_of_strips(mine, n_rows, n_classes):
+    torch.manual_seed(n_rows)
+    embeddings, labels = torch.randint(4, (n_rows, 5)) + 1000.0, torch.randint(n_classes, (n_rows,))
+    assert mine(embeddings, labels) == torch.stack(mine_triplets(embeddings, labels, impl="reference"), 1).tolist()

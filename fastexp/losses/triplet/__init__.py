@@ -8,7 +8,7 @@ triplet costs max(0, z + margin), or log(1 + exp(z)) in the soft form. The minin
     semihard  those with 0 < d(a, n) - d(a, p) <= margin, or with no upper bound in the soft form
 """
 
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,11 @@ from torch import Tensor, nn
 from fastexp.losses.batches import check_embeddings
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.triplet import in_torch, reference
-from fastexp.losses.triplet.rule import Distance, Mining, Rule, Sums, Triplets
+from fastexp.losses.triplet.rule import Distance, Mining, Reduction, Result, Rule, Triplets
 from fastexp.losses.triplet.watch import Watch
 from fastexp.protocols import Side
 from fastexp.support.backends import BackendWithoutTriton, choose_backend
 from fastexp.support.errors import ArgumentError, check_choice
-
-Reduction = Literal["mean", "mean_active", "sum"]
 
 
 def triplet_loss(
@@ -46,9 +44,8 @@ def triplet_loss(
         reduction: "mean" over the mined triplets, "mean_active" over those with a loss, or "sum".
         backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
     """
-    check_choice("reduction", reduction, get_args(Reduction))
     chosen = _choose_backend(impl, backend, embeddings.device)
-    return _reduce(_sums(embeddings, labels, Rule(mining, margin, distance), impl, chosen), reduction)
+    return _triplet(embeddings, labels, Rule(mining, margin, distance, reduction), impl, chosen).loss
 
 
 @torch.no_grad()
@@ -93,10 +90,8 @@ class TripletLoss(nn.Module):
         backend: BackendWithoutTriton = "auto",
     ) -> None:
         super().__init__()
-        check_choice("reduction", reduction, get_args(Reduction))
         _choose_backend(impl, backend, torch.device("cpu"))
-        self.rule = Rule(mining, margin, distance)
-        self.reduction = reduction
+        self.rule = Rule(mining, margin, distance, reduction)
         self.impl = impl
         self.backend = backend
         self.backend_used: str | None = None
@@ -112,10 +107,9 @@ class TripletLoss(nn.Module):
 
     def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
         self.backend_used = _choose_backend(self.impl, self.backend, embeddings.device)
-        sums = _sums(embeddings, labels, self.rule, self.impl, self.backend_used)
-        self._tally = sums.tally
-        self._watch.see(sums.tally, self.rule)
-        return _reduce(sums, self.reduction)
+        loss, self._tally = _triplet(embeddings, labels, self.rule, self.impl, self.backend_used)
+        self._watch.see(self._tally, self.rule)
+        return loss
 
 
 def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.device) -> str:
@@ -124,18 +118,13 @@ def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.dev
     return "torch" if impl == "reference" else choose_backend(backend, device, has_triton=False)
 
 
-def _sums(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: str) -> Sums:
+def _triplet(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: str) -> Result:
     labels, points = check_embeddings(embeddings, labels), embeddings.to(working_dtype(embeddings))
     if backend == "numba" and len(labels):
         from fastexp.losses.triplet import in_numba  # A GPU run need not load numba.
 
-        return in_numba.triplet_sums(points, labels, rule)
-    form = reference if impl == "reference" or not len(labels) else in_torch
-    sums: Sums = form.triplet_sums(points, labels, rule)
-    return sums._replace(loss=sums.loss + (points * 0).sum())  # A row that is not finite may be in no triplet.
-
-
-def _reduce(sums: Sums, reduction: Reduction) -> Tensor:
-    if reduction == "sum":
-        return sums.loss
-    return sums.loss / sums.tally[int(reduction == "mean_active")].clamp(min=1).to(sums.loss.dtype)
+        return in_numba.triplet(points, labels, rule)
+    loss, tally = (reference.triplet if impl == "reference" or not len(labels) else in_torch.triplet)(
+        points, labels, rule
+    )
+    return Result(loss + (points * 0).sum(), tally)  # A row that is not finite may be in no triplet.

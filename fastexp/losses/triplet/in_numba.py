@@ -1,11 +1,11 @@
-"""The triplet loss on the CPU: one matrix product of the centred rows, one compiled sweep, and no list of triplets.
+"""The triplet loss on the CPU: a matrix product of the centred rows, compiled sweeps, and no list of triplets.
 
 A product loses digits on rows that are near each other. So it only narrows the search for the hardest triplets, and
 near pairs are always measured again from their differences. The result agrees with the reference to rounding.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,43 +14,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastexp.losses.triplet import kernels_numba as kernels
-from fastexp.losses.triplet.rule import Rule, Sums, Triplets
-from fastexp.support.buffers import empty
+from fastexp.losses.triplet import all_numba, hardest_numba, pairs_numba
+from fastexp.losses.triplet.rule import Result, Rule, Triplets
+from fastexp.support.dots_numba import upper_dots
+
+STRIP_ROWS = 96
+BLAS_FROM_ROWS = 384
+ROW_PADDING = 16
+"""Rows whose length is a power of two would compete for the same lines of the cache."""
 
 
-class _Batch(NamedTuple):
-    geometry: kernels.Geometry
-    centred: Tensor
-    products: Tensor
-    labels: NDArray[Any]
-
-    @classmethod
-    def of(cls, points: Tensor, labels: Tensor, rule: Rule, dtype: torch.dtype) -> "_Batch":
-        rows = points.detach().contiguous()
-        centred = (rows - rows.mean(0)).to(dtype)
-        products = torch.mm(centred, centred.T, out=empty((len(rows), len(rows)), centred))  # No autocast with `out`.
-        is_cosine = rule.distance == "cosine"
-        shortfalls = (~rows.any(1)).to(dtype).numpy() if is_cosine else np.zeros(len(rows), products.numpy().dtype)
-        error = (rows.shape[1] + 8) * torch.finfo(dtype).eps
-        geometry = kernels.Geometry(rows.numpy(), products.numpy().diagonal().copy(), shortfalls, is_cosine, error)
-        return cls(geometry, centred, products, labels.contiguous().numpy())
-
-    def hardest(self) -> NDArray[np.int64]:
-        """(B, 2): each anchor's positive and negative, or -1."""
-        chosen = np.empty((len(self.labels), 2), np.int64)
-        kernels.find_hardest(self.geometry, self.products.numpy(), self.labels, chosen)
-        return chosen
-
-
-def triplet_sums(embeddings: Tensor, labels: Tensor, rule: Rule) -> Sums:
-    return Sums(*_Triplets.apply(_points(embeddings, rule), labels, rule, embeddings.dtype))
+def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
+    sums = np.zeros(5)
+    loss = _Triplets.apply(_points(embeddings, rule), labels, rule, embeddings.dtype, sums)
+    return Result(loss, torch.from_numpy(sums[1:]))
 
 
 def mine_hardest(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
-    chosen = torch.from_numpy(_Batch.of(_points(embeddings, rule), labels, rule, embeddings.dtype).hardest())
-    anchors = (chosen >= 0).all(1).nonzero()[:, 0]
-    return Triplets(anchors, *chosen[anchors].T.contiguous())
+    chosen = torch.from_numpy(_Batch(_points(embeddings, rule), labels, rule, embeddings.dtype).hardest())
+    anchors = (chosen >= 0).all(0).nonzero()[:, 0]
+    return Triplets(anchors, *chosen[:, anchors])
 
 
 def _points(embeddings: Tensor, rule: Rule) -> Tensor:
@@ -58,29 +41,65 @@ def _points(embeddings: Tensor, rule: Rule) -> Tensor:
     return F.normalize(embeddings.double()) if rule.distance == "cosine" else embeddings
 
 
+class _Batch:
+    """Its arrays are NumPy's, whose small operations cost a fraction of torch's."""
+
+    def __init__(self, points: Tensor, labels: Tensor, rule: Rule, dtype: torch.dtype) -> None:
+        rows, self._labels = np.ascontiguousarray(points.detach().numpy()), np.ascontiguousarray(labels.numpy())
+        self._dtype, self._rule = np.float64 if dtype == torch.float64 else np.float32, rule
+        self._margin = math.nan if rule.margin is None else float(rule.margin)
+        self._centred, norms = np.empty(rows.shape, self._dtype), np.empty((2, len(rows)), self._dtype)
+        self._geometry = rows, norms, rule.distance == "cosine"
+        self.is_finite = pairs_numba.centre(self._geometry, np.zeros(rows.shape[1], rows.dtype), self._centred)
+
+    def hardest(self) -> NDArray[np.int64]:
+        """(2, B): each anchor's positive and negative, or -1."""
+        n_rows = len(self._labels)
+        chosen, scratch = np.empty((2, n_rows), np.int64), np.empty((3, n_rows), self._dtype)
+        flags = np.empty(n_rows // 8 + 1, np.uint64)
+        tags = self._labels.astype(np.int32) if self._labels.dtype == np.int64 else self._labels
+        products = self._upper_products()
+        hardest_numba.find(self._geometry, products, self._labels, tags, scratch, flags, flags.view(np.uint8), chosen)
+        return chosen
+
+    def _upper_products(self) -> NDArray[Any]:
+        products = np.empty((len(self._labels), len(self._labels) + ROW_PADDING), self._dtype)
+        if len(products) < BLAS_FROM_ROWS:
+            upper_dots(self._centred, products)
+            return products
+        centred = torch.from_numpy(self._centred)
+        for top in range(0, len(products), STRIP_ROWS):
+            out = torch.from_numpy(products[top : top + STRIP_ROWS, top:-ROW_PADDING])
+            torch.mm(centred[top : top + STRIP_ROWS], centred[top:].T, out=out)  # With `out`, autocast keeps off.
+        return products
+
+    def gradient(self, sums: NDArray[np.float64]) -> NDArray[Any]:
+        """Of the summed loss, which goes to `sums` with the tally."""
+        gradient = np.zeros_like(self._centred)
+        if not self.is_finite:
+            gradient[:] = sums[0] = math.nan
+        elif self._rule.mining == "hard":
+            hardest_numba.score(self._geometry, self.hardest(), self._margin, gradient, sums)
+        else:
+            centred, pulls = torch.from_numpy(self._centred), np.empty((len(gradient),) * 2, self._dtype)
+            torch.mm(centred, centred.T, out=torch.from_numpy(pulls))
+            scratch, is_semihard = np.empty((4, len(pulls)), self._dtype), self._rule.mining == "semihard"
+            all_numba.score(self._geometry, pulls, self._labels, self._margin, is_semihard, scratch, gradient, sums)
+            all_numba.to_laplacian(pulls)
+            torch.from_numpy(gradient).addmm_(torch.from_numpy(pulls), centred)
+        return gradient
+
+
 class _Triplets(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, points: Tensor, labels: Tensor, rule: Rule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        batch = _Batch.of(points, labels, rule, dtype)
-        gradient, sums = torch.zeros_like(batch.centred), np.zeros(5)
-        margin = math.nan if rule.margin is None else float(rule.margin)
-        if not np.isfinite(batch.geometry.lengths).all():
-            gradient.fill_(math.nan)
-            sums[0] = math.nan
-        elif rule.mining == "hard":
-            kernels.score_hardest(batch.geometry, batch.hardest(), margin, gradient.numpy(), sums)
-        else:
-            pulls = batch.products.numpy()
-            scratch = np.empty((4, len(pulls)), pulls.dtype)
-            is_semihard = rule.mining == "semihard"
-            kernels.score_all(batch.geometry, pulls, batch.labels, margin, is_semihard, scratch, gradient.numpy(), sums)
-            kernels.to_laplacian(pulls)
-            gradient.addmm_(batch.products, batch.centred)
-        ctx.save_for_backward(gradient)
-        ctx.mark_non_differentiable(tally := torch.from_numpy(sums[1:]))
-        return torch.tensor(sums[0], dtype=dtype), tally
+    def forward(
+        ctx: Any, points: Tensor, labels: Tensor, rule: Rule, dtype: torch.dtype, sums: NDArray[np.float64]
+    ) -> Tensor:
+        ctx.gradient = _Batch(points, labels, rule, dtype).gradient(sums)
+        ctx.divisor = 1 if rule.divisor is None else max(sums.item(1 + rule.divisor), 1)
+        return torch.scalar_tensor(sums.item(0) / ctx.divisor, dtype=dtype)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * upstream, None, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.from_numpy(ctx.gradient * (upstream.item() / ctx.divisor)), None, None, None, None

@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastexp.losses.batches import pair_masks
-from fastexp.losses.triplet.rule import Distance, Rule, Sums, Triplets
+from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 BLOCK_ELEMENTS = 1 << 22
 ROUNDING = 2.0**-48
 """A squared distance below this share of the two rows' squared lengths is the rounding of equal rows."""
 
 
-def triplet_sums(embeddings: Tensor, labels: Tensor, rule: Rule) -> Sums:
+def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
     distances = pairwise_distances(embeddings, rule.distance)
     values, masks = distances.detach(), pair_masks(labels)
     find_slopes = _hardest if rule.mining == "hard" else _soft if rule.margin is None else _counted
     loss, slopes, tally = find_slopes(values, *masks, rule)
     loss = loss + (slopes * (distances - values)).sum()  # The second term is 0, and carries the gradient.
-    return Sums(loss.to(embeddings.dtype), tally)
+    return Result.of(loss.to(embeddings.dtype), tally, rule)
 
 
 def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:

@@ -4,17 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastexp.losses.triplet.rule import Distance, Rule, Sums, Triplets
+from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 
-def triplet_sums(embeddings: Tensor, labels: Tensor, rule: Rule) -> Sums:
+def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
     distances = pairwise_distances(embeddings, rule.distance)
     anchors, positives, negatives = mine(distances.detach(), labels, rule)
     near, far = distances[anchors, positives], distances[anchors, negatives]
     losses = F.softplus(near - far, threshold=40) if rule.margin is None else F.relu(near - far + rule.margin)
     active = torch.ones_like(losses) if rule.margin is None else losses > 0
     tally = torch.stack([torch.ones_like(losses).sum(), active.sum(), near.sum(), far.sum()])
-    return Sums(losses.sum(), tally.detach())
+    return Result.of(losses.sum(), tally.detach(), rule)
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:

@@ -9,6 +9,7 @@ from fastexp.support.errors import check_choice, check_range
 
 Mining = Literal["hard", "all", "semihard"]
 Distance = Literal["euclidean", "cosine"]
+Reduction = Literal["mean", "mean_active", "sum"]
 
 
 @dataclass(frozen=True)
@@ -16,11 +17,18 @@ class Rule:
     mining: Mining
     margin: float | None
     distance: Distance
+    reduction: Reduction = "mean"
 
     def __post_init__(self) -> None:
         check_choice("mining", self.mining, get_args(Mining))
         check_choice("distance", self.distance, get_args(Distance))
         check_range("margin", self.margin, at_least=0)
+        check_choice("reduction", self.reduction, get_args(Reduction))
+
+    @property
+    def divisor(self) -> int | None:
+        """The count in the tally that the summed loss is divided by."""
+        return {"mean": 0, "mean_active": 1, "sum": None}[self.reduction]
 
 
 class Triplets(NamedTuple):
@@ -31,8 +39,11 @@ class Triplets(NamedTuple):
     negatives: Tensor
 
 
-class Sums(NamedTuple):
+class Result(NamedTuple):
     loss: Tensor
-    """Over the mined triplets. Only this has a gradient."""
     tally: Tensor
-    """(4,): how many were mined, how many of them are active, and their positive and negative distances, summed."""
+    """(4,): how many triplets were mined, how many are active, and their positive and negative distances, summed."""
+
+    @classmethod
+    def of(cls, total: Tensor, tally: Tensor, rule: Rule) -> "Result":
+        return cls(total if rule.divisor is None else total / tally[rule.divisor].clamp(min=1).to(total.dtype), tally)

@@ -1,0 +1,106 @@
+"""All triplets, or the semi-hard ones, compiled for the CPU: each positive sweeps over its anchor's negatives."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.losses.triplet import pairs_numba as pairs
+from fastexp.losses.triplet.pairs_numba import Floats, Geometry
+from fastexp.support.jit import kernel, reordering_kernel
+
+NEAR = 1 / 16
+"""Below this share of the two squared lengths, a squared distance from the product has lost over four bits."""
+TILE = 16
+
+
+@reordering_kernel
+def _sweep_hinge(near: float, fars: Floats, margin: float, is_semihard: bool, slopes: Floats, sums: Floats) -> float:
+    """One positive against all negatives, which are the finite `fars`. Returns the positive's slope."""
+    kind = fars.dtype.type
+    zero, one, reach = kind(0), kind(1), kind(margin)
+    lowest, highest = (zero, reach) if is_semihard else (kind(-math.inf), np.finfo(fars.dtype).max)
+    loss = n_mined = n_active = total_far = zero
+    for j in range(len(fars)):
+        gap = fars[j] - near
+        is_mined = (gap > lowest) & (gap <= highest)
+        is_active = is_mined & (gap < reach)
+        loss += reach - gap if is_active else zero
+        total_far += fars[j] if is_mined else zero
+        n_mined += one if is_mined else zero
+        n_active += one if is_active else zero
+        slopes[j] -= one if is_active else zero
+    pairs.add(sums, loss, n_mined, n_active, near, total_far)
+    return float(n_active)
+
+
+@kernel
+def _sweep_soft(near: float, fars: Floats, is_semihard: bool, slopes: Floats, sums: Floats) -> float:
+    loss = total_slope = total_far = 0.0
+    n_mined = 0
+    for j in range(len(fars)):
+        if fars[j] < math.inf and (fars[j] > near or not is_semihard):
+            value, slope = pairs.softplus(near - fars[j])
+            loss, total_slope, total_far, n_mined = loss + value, total_slope + slope, total_far + fars[j], n_mined + 1
+            slopes[j] -= slope
+    pairs.add(sums, loss, n_mined, n_mined, near, total_far)
+    return total_slope
+
+
+@kernel
+def score(
+    geometry: Geometry,
+    products: Floats,
+    labels: NDArray[Any],
+    margin: float,
+    is_semihard: bool,
+    scratch: Floats,
+    gradient: Floats,
+    sums: Floats,
+) -> None:
+    """Near pairs add to `gradient`. For the rest, products[a, j] becomes the factor of x_a - x_j in a's gradient."""
+    distances, fars, slopes, slack = scratch[0], scratch[1], scratch[2], scratch[3]
+    lengths, shortfalls, kind = geometry[1][0], geometry[1][1], products.dtype.type
+    is_cosine = geometry[2]
+    for a in range(len(labels)):
+        row, label, length, shortfall = products[a], labels[a], lengths[a], shortfalls[a]
+        for j in range(len(row)):
+            square = length + lengths[j] - kind(2) * row[j] + shortfall + shortfalls[j]
+            slack[j] = square - kind(NEAR) * (length + lengths[j])
+            distances[j] = square / kind(2) if is_cosine else np.sqrt(square)
+        for j in range(len(row)):
+            if slack[j] <= 0:
+                distances[j] = pairs.distance(geometry, a, j)
+        for j in range(len(row)):
+            fars[j], slopes[j] = kind(math.inf) if labels[j] == label else distances[j], 0
+
+        for p in range(len(row)):
+            if labels[p] == label and p != a:
+                if math.isnan(margin):
+                    slopes[p] = _sweep_soft(distances[p], fars, is_semihard, slopes, sums)
+                else:
+                    slopes[p] = _sweep_hinge(distances[p], fars, margin, is_semihard, slopes, sums)
+
+        for j in range(len(row)):
+            row[j] = (slopes[j] if is_cosine else slopes[j] / distances[j]) if slack[j] > 0 else kind(0)
+        for j in range(len(row)):
+            if slack[j] <= 0:
+                pairs.pull(geometry, a, j, distances[j], slopes[j], gradient)
+
+
+@reordering_kernel
+def to_laplacian(pulls: Floats) -> None:
+    """In place: diag(S 1) - S, for S = pulls + pulls.T. Its product with the points is the gradient."""
+    n = len(pulls)
+    for top in range(0, n, TILE):
+        for left in range(top, n, TILE):
+            for i in range(np.uint64(top), np.uint64(min(top + TILE, n))):
+                for j in range(max(np.uint64(left), i + np.uint64(1)), np.uint64(min(left + TILE, n))):
+                    pulls[i, j] = pulls[j, i] = -(pulls[i, j] + pulls[j, i])
+    for i in range(n):
+        row, total = pulls[i], 0.0
+        row[i] = 0
+        for j in range(n):
+            total += row[j]
+        row[i] = -total

@@ -1,0 +1,109 @@
+"""Each anchor's hardest triplet, compiled for the CPU."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastexp.losses.triplet import pairs_numba as pairs
+from fastexp.losses.triplet.pairs_numba import Floats, Geometry
+from fastexp.support.jit import kernel, lesser, reordering_kernel
+
+
+@kernel
+def find(
+    geometry: Geometry,
+    products: Floats,
+    labels: NDArray[Any],
+    tags: NDArray[Any],
+    scratch: Floats,
+    words: NDArray[np.uint64],
+    flags: NDArray[np.uint8],
+    chosen: NDArray[np.int64],
+) -> None:
+    """From the upper triangle of `products`. `words` and `flags` are the same scratch, to pass over zeros in eights.
+
+    A pair is measured only if the product's error leaves room for it to be the hardest. Ties go to the first row.
+    `tags` are narrower labels for the vector passes, which stay right if unequal labels have equal tags.
+    """
+    points, norms, _ = geometry
+    ceilings, nears, fars = scratch[0], scratch[1], scratch[2]
+    error = products.dtype.type((points.shape[1] + 8) * np.finfo(products.dtype).eps)
+    for a in range(len(labels)):
+        ceilings[a], nears[a] = np.finfo(products.dtype).max, -1
+        chosen[0, a] = chosen[1, a] = -1
+    for a in range(len(labels)):
+        _lower_ceilings(products[a, a:], norms[0, a:], norms[1, a:], tags[a:], error, ceilings[a:])
+
+    for a in range(len(labels)):
+        words[(len(labels) - a) // 8] = 0
+        _flag(products[a, a:], norms[0, a:], tags[a:], error, ceilings[a:], flags)
+        for word in range((len(labels) - a) // 8 + 1):
+            for k in range(8 * word, 8 * word + 8 * (words[word] != 0)):
+                j = a + k
+                if not flags[k] or j == a:
+                    continue
+                if labels[j] != labels[a]:
+                    _offer(-pairs.square(geometry, a, j), a, j, fars, chosen[1])
+                elif _at_most(products[a, j], norms, a, j, error) > min(nears[a], nears[j]):
+                    _offer(pairs.square(geometry, a, j), a, j, nears, chosen[0])
+
+
+@kernel
+def _at_most(product: float, norms: Floats, a: int, j: int, error: float) -> float:
+    return float((1 + error) * (norms[0, a] + norms[0, j]) - 2 * product + norms[1, a] + norms[1, j])
+
+
+@kernel
+def _offer(hardness: float, a: int, j: int, best: Floats, chosen: NDArray[np.int64]) -> None:
+    """Each of the two rows to the other."""
+    rounded = best.dtype.type(hardness)
+    if chosen[a] < 0 or rounded > best[a]:
+        best[a], chosen[a] = rounded, j
+    if chosen[j] < 0 or rounded > best[j]:
+        best[j], chosen[j] = rounded, a
+
+
+@reordering_kernel
+def _lower_ceilings(
+    products: Floats, lengths: Floats, shortfalls: Floats, labels: NDArray[Any], error: float, ceilings: Floats
+) -> None:
+    """For the first row against those after it: bounds from above on each one's squared distance to its negative."""
+    kind = products.dtype.type
+    label, own = labels[0], (kind(1) + error) * lengths[0] + shortfalls[0]
+    lowest, never = ceilings[0], np.finfo(products.dtype).max
+    for j in range(len(labels)):
+        bound = own + (kind(1) + error) * lengths[j] + shortfalls[j] - kind(2) * products[j]
+        bound = never if labels[j] == label else bound
+        ceilings[j], lowest = lesser(bound, ceilings[j]), lesser(bound, lowest)
+    ceilings[0] = lowest
+
+
+@reordering_kernel
+def _flag(
+    products: Floats, lengths: Floats, labels: NDArray[Any], error: float, ceilings: Floats, flags: NDArray[np.uint8]
+) -> None:
+    """The first row's positives, and the negatives that could be the nearest to it, or it to them."""
+    kind = products.dtype.type
+    label, own, ceiling = labels[0], (kind(1) - error) * lengths[0], ceilings[0]
+    for j in range(len(labels)):
+        bound = own + (kind(1) - error) * lengths[j] - kind(2) * products[j]
+        flags[j] = (labels[j] == label) | (bound <= ceiling) | (bound <= ceilings[j])
+
+
+@kernel
+def score(geometry: Geometry, chosen: NDArray[np.int64], margin: float, gradient: Floats, sums: Floats) -> None:
+    for a in range(chosen.shape[1]):
+        positive, negative = chosen[0, a], chosen[1, a]
+        if positive < 0 or negative < 0:
+            continue
+        near, far = pairs.distance(geometry, a, positive), pairs.distance(geometry, a, negative)
+        if math.isnan(margin):
+            (loss, slope), is_active = pairs.softplus(near - far), True
+        else:
+            is_active = near - far + margin > 0
+            loss, slope = max(near - far + margin, 0), 1.0 if is_active else 0.0
+        pairs.pull(geometry, a, positive, near, slope, gradient)
+        pairs.pull(geometry, a, negative, far, -slope, gradient)
+        pairs.add(sums, loss, 1, is_active, near, far)
