@@ -41,7 +41,8 @@ def write_recordings(folder: Path, n_train: int, minutes: int = 1) -> None:
 
 
 def train(scratch: Path, name: str, *overrides: str) -> dict[str, Any]:
-    places = [f"dataset.path={scratch / 'raw'}", f"cache_dir={scratch / 'cache'}", f"hydra.run.dir={scratch / name}"]
+    folders = {"dataset.path": "raw", "cache_dir": "cache", "hydra.run.dir": name}
+    places = [f"{key}='{scratch / folder}'" for key, folder in folders.items()]
     command = [sys.executable, "-m", "fastexp.train", "dataset=seld", "trainer.max_steps=30", *places, *overrides]
     subprocess.run(command, check=True, capture_output=True)
     result: dict[str, Any] = json.loads((scratch / name / "result.json").read_text())
