@@ -1,10 +1,15 @@
 """The files of a run. The engine writes them, and reports read them."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
+from filelock import FileLock, Timeout
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
@@ -19,6 +24,8 @@ CONFIG_SECTIONS = ("dataset", "trainer", "check", "compare")
 RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
 STEP_KEYS = {"loss", "grad_norm", "batch", "time_s"}
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "check")
+
+LAST_WORKER_S = 30
 
 Status = Literal["running", "finished", "failed", "killed", "interrupted"]
 
@@ -62,6 +69,30 @@ class RunFolder:
             file for file in (*records, self.checkpoint_file("best"), self.checkpoint_file("last")) if file.exists()
         ]
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For the command that runs the job. The system frees the lock however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = self._lock("command")
+        try:
+            lock.acquire(blocking=False)
+            with self._lock("worker").acquire(LAST_WORKER_S):  # It outlives a killed command by a moment.
+                pass
+        except Timeout:
+            lock.release()
+            raise InputError(f"The run in {self.path} is still alive. Wait for it, or stop it first.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def in_use(self) -> AbstractContextManager[Any]:
+        """For the process that writes the steps and checkpoints."""
+        return self._lock("worker")
+
+    def _lock(self, name: str) -> Any:
+        return FileLock(self.path / ".locks" / name)
+
     def write_config(self, config: dict[str, Any]) -> None:
         with atomic_write(self.config_file) as file:
             file.write((CONFIG_HEADER + OmegaConf.to_yaml({"defaults": ["base", "_self_"], **config})).encode())
@@ -79,7 +110,7 @@ class RunFolder:
     def start_result(self, **entries: Any) -> None:
         """Every result has these keys, however early the run ends."""
         measured = ("samples_per_s", "peak_rss_mb", "peak_device_mb", "prepare")
-        unknown = dict.fromkeys((*measured, "weights_sha256", "data", "checks", "numerics"))
+        unknown = dict.fromkeys((*measured, "weights_sha256", "data", "checks", "numerics", "resumed_from"))
         nothing_yet: dict[str, Any] = {
             "error": None,
             "steps": 0,
@@ -98,13 +129,36 @@ class RunFolder:
         return result
 
     def update_result(self, **entries: Any) -> None:
-        write_json(self.result_file, self.read_result() | entries)
+        with self._lock("result"):
+            write_json(self.result_file, self.read_result() | entries)
 
-    def end(self, status: Status, error: str | None = None) -> None:
-        """The first process to say how a run ended knows best."""
-        if self.read_result()["status"] == "running":
+    def end(self, status: Status, error: str | None = None) -> bool:
+        """The first process to say how a run ended knows best. Returns whether this one was."""
+        with self._lock("result"):
+            if (result := self.read_result())["status"] != "running":
+                return False
             n_steps = self.steps_file.read_bytes().count(b"\n") if self.steps_file.exists() else 0
-            self.update_result(status=status, error=error, steps=n_steps)
+            write_json(self.result_file, result | {"status": status, "error": error, "steps": n_steps})
+            return True
+
+    def rewind(self, step: int) -> None:
+        """Forget what came after that step's checkpoint, which is saved before that step's validation."""
+        steps, validations = (file.read_bytes().split(b"\n")[:-1] if file.exists() else [] for file in self._records)
+        if len(steps) < step:
+            raise InputError(f"{self.steps_file} has only {len(steps):,} of the {step:,} steps before the checkpoint.")
+        kept = (
+            steps[:step],
+            list(takewhile(lambda line: line[:1] == b"{" and json.loads(line)["step"] < step, validations)),
+        )
+        for file, lines in zip(self._records, kept, strict=True):
+            if file.exists():
+                os.truncate(file, sum(len(line) + 1 for line in lines))
+        for stale in (self.mismatch_file, *self.path.glob("checkpoints/.*.partial")):
+            stale.unlink(missing_ok=True)
+
+    @property
+    def _records(self) -> tuple[Path, Path]:
+        return self.steps_file, self.validation_file
 
     def read_steps(self) -> list[dict[str, Any]]:
         """A last line that a kill cut short is left out."""

@@ -14,6 +14,10 @@ from fastexp.protocols import Monitor, Prepared, Scores, StepOutput
 SIZES = {"train": 40, "val": 21, "test": 9}
 
 
+def rank():
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
 class Rows:
     def __init__(self, size, shift):
         self.ids = np.arange(size) % 7
@@ -82,6 +86,12 @@ class Loss(nn.Module):
             targets[0] = 0
         if fault == "raise":
             raise KeyError("a fault of the user's")
+        if fault == "planned" and (plan := Path(f"plan-{self.calls}-{rank()}")).exists():
+            action = plan.read_text()
+            plan.unlink()
+            if action == "raise":
+                raise KeyError("a planned fault")
+            os.kill(os.getpid(), getattr(signal, action))
         if fault == "greedy":
             torch.empty(1 << 40, device=loss.device)
         if fault == "unrepeatable":

@@ -5,3 +5,4 @@ gru_layers: 2
 attention_layers: 2
 dropout: 0.05
 stride: null
+batch_norm: true

@@ -6,8 +6,9 @@ import math
 import os
 import re
 import sys
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -25,12 +26,14 @@ from yaml import YAMLError
 
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
 from fastexp.config.options import CONF_DIR
+from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError, suggest
+from fastexp.support.machine import torchrun_size
 from fastexp.support.nodes import find_pairs
-from fastexp.support.terminal import log
+from fastexp.support.terminal import log, logging_to
 
 FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
 
@@ -41,6 +44,9 @@ class Job:
     config: dict[str, Any]
     overrides: list[str]
     in_sweep: bool
+    resumes: bool = False
+    launch: str | None = None
+    """Tells the jobs of this command from those that were in the sweep's folder before."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,10 @@ class SweepCallback(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).absolute()
         try:
-            if any(RunFolder(job).steps_file.exists() for job in folder.glob("*")):
-                raise InputError(f"{folder} already holds runs. Choose another folder, or delete this one.")
+            if RunFolder(folder).config_file.exists():
+                raise InputError(f"{folder} already holds a single run. Choose another folder for the sweep.")
+            if torchrun_size():
+                raise InputError("torchrun takes one run. In a sweep, set trainer.ranks instead.")
             for variant in _single_changes(config):
                 parse_config(resolve(variant))
         except InputError as error:
@@ -73,28 +81,32 @@ class SweepCallback(Callback):
 
 def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
-
-    refused: list[Path] = []
+    (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
 
     def task(composed: DictConfig) -> float | None:
+        """A launcher may run this in another process, or on another machine."""
         settings = HydraConfig.get()
-        folder = Path(settings.runtime.output_dir)
-        with chdir(settings.runtime.cwd):
+        own = folder = Path(settings.runtime.output_dir)
+        overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
+        with chdir(settings.runtime.cwd), logging_to():
             try:
-                overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
-                return run(Job(folder, freeze(composed), overrides, in_sweep))
+                config, resumes = freeze(composed), resumed is not None
+                if in_sweep:
+                    folder, resumes = place_in_sweep(own, config, overrides, launch)
+                return run(Job(folder, config, overrides, in_sweep, resumes, launch))
             except InputError as error:
-                if not any(folder.iterdir()):
-                    folder.rmdir()
                 log.error(str(error))
                 if not in_sweep:
                     sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
-                refused.append(folder)
+                Path(settings.sweep.dir, f".refused-{launch}-{settings.job.num}").touch()
                 return math.nan
+            finally:
+                with suppress(OSError):
+                    own.rmdir()  # If it has stayed empty.
 
     ConfigStore.instance().store(name="schema", node=Config)
     SweepCallback.started = None
-    with _hydra_environment():
+    with _hydra_environment(arguments):
         try:
             hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
@@ -102,14 +114,19 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
         except UnicodeDecodeError as error:
             raise InputError(f"A YAML file of your config is not UTF-8: {error}.") from error
     sweep: Sweep | None = SweepCallback.started
-    return sweep and replace(sweep, n_refused=len(refused))
+    if sweep is None:
+        return None
+    refused = list(sweep.folder.glob(f".refused-{launch}-*"))
+    for marker in refused:
+        marker.unlink()
+    return replace(sweep, n_refused=len(refused))
 
 
 @contextmanager
-def _hydra_environment() -> Iterator[None]:
+def _hydra_environment(arguments: list[str]) -> Iterator[None]:
     argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
     check_help = getattr(argparse.ArgumentParser, "_check_help", None)
-    sys.argv = [argv[0], *_tidy_arguments(argv[1:])]
+    sys.argv = [argv[0], *_tidy_arguments(arguments)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, instead of printing them and exiting.
     if check_help:  # From Python 3.14, this rejects one of Hydra's help texts.
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Turning a composed config into one that gives the same run at any later time, from any folder."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, escape, parse_config
 from fastexp.support.errors import InputError
-from fastexp.support.machine import default_cache_dir, usable_cores
+from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
+from fastexp.support.nodes import DATA_PATHS
 
 FOLLOWS_IMPL = "${impl}"
-PATH_KEYS = (
-    "cache_dir",
-    "export",
-    "dataset.path",
-    "dataset.store",
-    "dataset.audio_path",
-    "dataset.labels_path",
-    "check.settles",
-)
+PATH_KEYS = ("cache_dir", "export", *DATA_PATHS, "check.settles")
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:
@@ -32,7 +26,14 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
     parse_config(tree)
     check_something_is_checked(tree)
     tree["cache_dir"] = tree["cache_dir"] or default_cache_dir()
-    tree["trainer"]["threads"] = tree["trainer"]["threads"] or usable_cores()
+    trainer = tree["trainer"]
+    n_local_ranks = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun_size() else trainer["ranks"]
+    trainer["threads"] = trainer["threads"] or usable_cores(n_local_ranks)
+    if trainer["ranks"] not in (1, n_ranks := torchrun_size() or trainer["ranks"]):
+        raise InputError(
+            f"torchrun has started {n_ranks} rank(s), so set trainer.ranks={n_ranks}, not {trainer['ranks']}."
+        )
+    trainer["ranks"] = n_ranks
     for key in PATH_KEYS:
         section, _, name = key.rpartition(".")
         node = tree[section] if section else tree

@@ -20,12 +20,14 @@ class TrainerConfig:
     clip_norm: float | None = None
     validate_every: int | None = None
     checkpoint_every: int | None = None
+    checkpoint_minutes: float | None = 10.0
     device: str = "auto"
     precision: str = "float32"
     tf32: bool = False
     threads: int | None = None
     workers: int = 0
     ranks: int = 1
+    accumulate: int = 1
     deterministic: bool = True
     isolate: bool = True
 
@@ -35,15 +37,17 @@ class TrainerConfig:
 
     def check(self) -> None:
         counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
-        for key in (*counts, "checkpoint_every"):
+        for key in (*counts, "checkpoint_every", "accumulate"):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
         check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
         check_choice("trainer.precision", self.precision, ("float32", "bfloat16", "float16"))
         check_device("trainer.device", self.device)
-        if self.ranks != 1:
-            raise InputError(f"trainer.ranks must be 1, not {self.ranks}: a run trains in one process.")
+        check_range("trainer.checkpoint_minutes", self.checkpoint_minutes, above=0)
+        check_range("trainer.ranks", self.ranks, at_least=1, at_most=4096)
+        if self.ranks > 1 and ":" in self.device:
+            raise InputError("With trainer.ranks above 1, choose the GPUs by CUDA_VISIBLE_DEVICES, not trainer.device.")
 
 
 @dataclass

@@ -36,15 +36,24 @@ class Checks:
     """With no checked part, this does nothing."""
 
     def __init__(
-        self, parts: Parts, config: Config, device: Device, watch: Stopwatch, n_steps: int, replay_file: Path
+        self,
+        parts: Parts,
+        config: Config,
+        device: Device,
+        watch: Stopwatch,
+        n_steps: int,
+        replay_file: Path,
+        *,
+        checks_shared_parts: bool,
     ) -> None:
+        """The sampler, dataset and optimizer are alike on all ranks, so one checks them."""
         self._parts, self._config, self._device, self._watch = parts, config, device, watch
         self._replay_file = replay_file
         self._tolerance = Tolerance(config.check.rtol, config.check.atol)
         self._comparisons: dict[str, Comparison] = {
             group: COMPARISONS[group](component, config.seed, self._tolerance)
             for group, component in parts.components.items()
-            if component.is_checked
+            if component.is_checked and (checks_shared_parts or group in ("loss", "model"))
         }
         n_checks = -(-n_steps // config.check.every)
         self._max_ties = max(TIE_SHARE * n_checks, min(TIES_BY_CHANCE, n_checks / 2))
@@ -53,6 +62,7 @@ class Checks:
         self._mismatch: dict[str, Any] | None = None
         self._step = 0
         self._due = self._watching = False
+        self._behind: set[str] = set()
         for group in self._comparisons.keys() & {"loss", "model"}:
             live = self._comparisons[group].candidate = getattr(parts.task, group)  # type: ignore[attr-defined]
             live.register_forward_pre_hook(partial(self._check_call, group), with_kwargs=True)
@@ -100,6 +110,16 @@ class Checks:
         }
         return {"pairs": pairs, "every": self._config.check.every, "steps": self._spans, "mismatch": self._mismatch}
 
+    def catch_up(self) -> None:
+        """After a checkpoint has been loaded into the optimized side."""
+        self._behind = set(self._comparisons)
+
+    def restore(self, summary: dict[str, Any] | None) -> None:
+        if summary:
+            self._spans = summary["steps"]
+            for group, counts in self._counts.items():
+                counts.update({key: summary["pairs"][group][key] for key in ("checks", "ties")})
+
     def refuse_unchecked(self) -> None:
         if idle := [group for group, counts in self._counts.items() if not counts["checks"]]:
             raise InputError(f"{idle[0]}.impl=checked checked nothing: the task never called the {idle[0]} itself.")
@@ -111,7 +131,9 @@ class Checks:
         device: dict[str, Any] = {"device": str(self._device.where), "precision": self._device.precision}
         device["tf32"] = self._device.numerics["tf32"]
         # The reference keeps its own attributes for as long as it sees every call, so that a wrong update shows.
-        state = {"weights": None, "attributes": plain_state(module) if self._config.check.every > 1 else None}
+        has_missed_calls = self._config.check.every > 1 or group in self._behind
+        self._behind.discard(group)
+        state = {"weights": None, "attributes": plain_state(module) if has_missed_calls else None}
         self._check(group, args=args, kwargs=kwargs, generator_state=generators.get_state(), **state, **device)
         self._watching = True
 

@@ -18,8 +18,13 @@ ARRAY_KEY = "numpy.ndarray"
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:
-    with atomic_write(path) as file:
-        torch.save({"format": FORMAT, **_pack(content)}, file)
+    try:
+        with atomic_write(path) as file:
+            torch.save({"format": FORMAT, **_pack(content)}, file)
+    except (OSError, RuntimeError) as error:  # As it cleans up, torch replaces the system's error with one of its own.
+        if not isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
+            raise
+        raise InputError(f"{path} could not be saved: {cause.strerror}. Any earlier one is still whole.") from error
 
 
 def load(path: Path) -> dict[str, Any]:

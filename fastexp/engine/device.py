@@ -22,12 +22,12 @@ class Device:
     precision: str = "float32"
 
     @classmethod
-    def set_up(cls, trainer: TrainerConfig) -> "Device":
+    def set_up(cls, trainer: TrainerConfig, local_rank: int = 0) -> "Device":
         """Also applies the settings that hold for the whole process."""
         if trainer.threads:
             torch.set_num_threads(trainer.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with this.
-        device = cls.named(trainer.device, trainer.precision, tf32=trainer.tf32)
+        device = cls.named(_own_device(trainer, local_rank), trainer.precision, tf32=trainer.tf32)
         # On CUDA, attention takes its repeatable form only where other operations without one are refused.
         torch.use_deterministic_algorithms(trainer.deterministic, warn_only=not device.is_cuda)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -106,6 +106,17 @@ def explaining_device_errors(less_memory: str) -> Iterator[None]:
         raise InputError(
             f"torch's {operation[1]} does not repeat bit for bit on a GPU. Set trainer.deterministic=false."
         ) from error
+
+
+def _own_device(trainer: TrainerConfig, local_rank: int) -> str:
+    """Each rank takes a GPU of its own."""
+    if trainer.ranks == 1 or trainer.device == "cpu" or (trainer.device == "auto" and not torch.cuda.is_available()):
+        return trainer.device
+    if local_rank >= (n_gpus := torch.cuda.device_count()):
+        raise InputError(
+            f"Each rank needs a GPU, but torch sees {n_gpus}. Lower trainer.ranks, or set trainer.device=cpu."
+        )
+    return f"cuda:{local_rank}"
 
 
 def _cpu_has(precision: str) -> bool:

@@ -1,5 +1,6 @@
 """Bringing batches to the device."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from fastexp.engine.device import Device
 from fastexp.engine.draws import Draw
+from fastexp.engine.loader import Batches
+from fastexp.engine.shares import Share
 from fastexp.support.trees import map_leaves
 
 
 class Delivery(NamedTuple):
     draw: Draw
     counts: Mapping[str, int]
-    """Taken on the host, where that waits for nothing."""
-    batch: Any
+    """Of this rank's shares, taken on the host, where that waits for nothing."""
+    shares: list[tuple[Share, Any]]
 
 
 class Feed(Iterator[Delivery]):
@@ -24,9 +27,7 @@ class Feed(Iterator[Delivery]):
     No thread does this, since reading a batch seeds the global generators.
     """
 
-    def __init__(
-        self, batches: Iterator[tuple[Draw, Any]], count: Callable[[Any], Mapping[str, int]], device: Device
-    ) -> None:
+    def __init__(self, batches: Iterator[Batches], count: Callable[[Any], Mapping[str, int]], device: Device) -> None:
         self._batches, self._count, self._device = batches, count, device
         self._copies = torch.cuda.Stream() if device.is_cuda else None
         self._ready: Delivery | Exception | None = None
@@ -48,9 +49,12 @@ class Feed(Iterator[Delivery]):
                 self._ready = error
 
     def _fetch(self) -> Delivery:
-        draw, batch = next(self._batches)
-        counts = self._count(batch)
-        return Delivery(draw, counts, batch if self._copies is None else map_leaves(Tensor, self._copy, batch))
+        (draw, shares), counts = next(self._batches), Counter[str]()
+        for _, batch in shares:
+            counts.update(self._count(batch))
+        if self._copies is not None:
+            shares = [(share, map_leaves(Tensor, self._copy, batch)) for share, batch in shares]
+        return Delivery(draw, counts, shares)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cpu or tensor.is_sparse:

@@ -50,6 +50,12 @@ def check_parts(config: Config) -> str:
     if components["task"].is_checked:
         raise InputError("task.impl cannot be checked. Make a pair of the task's model or its loss instead.")
 
+    if config.trainer.accumulate > 1 and getattr(components["task"].target, "couples_rows", False):
+        raise InputError(
+            "trainer.accumulate must be 1 for this dataset: its loss compares the rows of a batch with each other, "
+            "so the batch cannot be trained in parts. Use trainer.ranks, or a smaller batch."
+        )
+
     heads = components["task"].target.heads  # type: ignore[attr-defined]
     offered = getattr(components["dataset"].target, "split_facts", SPLIT_FACTS)
     _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
-from fastexp.engine.processes import Stage, run_stage
+from fastexp.engine.processes import AlreadyReported, Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
@@ -12,10 +12,6 @@ from fastexp.support.nodes import find_pairs
 from fastexp.support.terminal import log
 
 DATA_KEYS = ("fingerprint", "inputs", "store", "splits", "synthetic", "notes", "facts")
-
-
-class AlreadyReported(Exception):
-    """Another process of this job has failed, and has said why."""
 
 
 def dataset_component(config: Config) -> Component:

@@ -1,16 +1,15 @@
 """What a run writes as it goes: its steps, validations, checkpoints and measurements."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.draws import Draw, Position
-from fastexp.engine.gradients import LossScale
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.protocols import Scores
@@ -21,16 +20,22 @@ from fastexp.support.terminal import log
 
 
 class Recorder:
-    def __init__(self, folder: RunFolder, config: Config, parts: Parts, watch: Stopwatch) -> None:
+    def __init__(self, folder: RunFolder, config: Config, parts: Parts, watch: Stopwatch, *, writes: bool) -> None:
+        """Only the first rank `writes`."""
+        self._writes = writes
         self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
         self._memory = PeakMemory()
-        self._steps = self._timed_samples = 0
+        self._steps = self._own_steps = self._timed_samples = 0
         self._timed_s = 0.0
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
         self._best_step: int | None = None
         self._best_merit = -math.inf
+
+    @property
+    def peak_rss_mb(self) -> float:
+        return self._memory.peak_rss_mb
 
     def step(self, draw: Draw, values: Mapping[str, float]) -> None:
         """On a GPU its line is written a step later, once its times are known."""
@@ -39,19 +44,20 @@ class Recorder:
         self._watch.end_lap()
         self._write_steps(wait=False)
         if self._config.trainer.workers:
-            self._memory.sample_children(force=self._steps < 4 or draw.ends_epoch)
+            self._memory.sample_children(force=self._own_steps < 4 or draw.ends_epoch)
 
     def _write_steps(self, *, wait: bool) -> None:
         for lap in self._watch.collect(wait=wait):
             if not self._untimed:  # What followed the last step.
                 continue
             record, times = self._untimed.popleft(), {phase: lap[phase] for phase in STEP_PHASES if phase in lap}
-            if self._steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
+            if self._own_steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
                 self._timed_samples, self._timed_s = 0, 0.0
-            self._steps += 1
+            self._steps, self._own_steps = self._steps + 1, self._own_steps + 1
             self._timed_samples += record["samples"]
             self._timed_s += sum(times.values())
-            _append(self._folder.steps_file, {**record, "time_s": times})
+            if self._writes:
+                _append(self._folder.steps_file, {**record, "time_s": times})
 
     def validation(self, position: Position, scores: Scores) -> None:
         """Keeps the weights if they are the best so far. A tie goes to the later ones, which have trained longer."""
@@ -71,13 +77,22 @@ class Recorder:
         log.info(f"The best checkpoint, of step {self._best_step:,}: {self._headline('test', scores)}")
         self._keep("test", scores)
 
-    def checkpoint(self, position: Position, loss_scale: LossScale | None) -> None:
+    def checkpoint(self, position: Position, state: dict[str, Any]) -> None:
         self._write_steps(wait=True)
+        if not self._writes:
+            return
+        own: dict[str, Any] = {"steps": self._steps, "metrics": self._metrics, "signatures": self._signatures}
+        own |= {"best_step": self._best_step, "best_merit": self._best_merit}
         with self._watch.phase("checkpoint"):
-            optimizers = [optimizer.state_dict() for optimizer in self._parts.optimizers]
-            state = {"optimizers": optimizers, "loss_scale": asdict(loss_scale) if loss_scale else None}
-            content = {**self._for_prediction(position), **state}
+            for file in filter(Path.exists, (self._folder.steps_file, self._folder.validation_file)):
+                with file.open("ab") as stream:  # After a power cut, the records must reach as far as the checkpoint.
+                    os.fsync(stream.fileno())
+            content = {**self._for_prediction(position), **state, "recorder": own}
             checkpoints.save(self._folder.checkpoint_file("last"), content)
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._steps, self._metrics, self._signatures = saved["steps"], saved["metrics"], saved["signatures"]
+        self._best_step, self._best_merit = saved["best_step"], saved["best_merit"]
 
     def summary(self) -> dict[str, Any]:
         self._watch.end_lap()
@@ -93,7 +108,6 @@ class Recorder:
             "signatures": self._signatures,
             "best_step": self._best_step,
             "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,
-            "peak_rss_mb": self._memory.peak_rss_mb,
             "backends": {name: part.backend_used for name, part in parts.items() if hasattr(part, "backend_used")},
         }
 

@@ -1,21 +1,28 @@
 """A training job, from its config to its result."""
 
 import time
+from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
 
+from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
-from fastexp.engine.checked import Checks
+from fastexp.engine.checked import Checks, Mismatch
 from fastexp.engine.device import Device, explaining_device_errors
-from fastexp.engine.draws import Position, draws
+from fastexp.engine.draws import Draw, Position, draws
 from fastexp.engine.evaluation import evaluate
-from fastexp.engine.gradients import LossScale
 from fastexp.engine.loop import Trainer
 from fastexp.engine.parts import Parts, build_parts, check_parts
 from fastexp.engine.preparation import dataset_component, find_or_prepare
+from fastexp.engine.processes import Member
+from fastexp.engine.ranks import Ranks
 from fastexp.engine.recorder import Recorder
+from fastexp.engine.resume import resume
+from fastexp.engine.snapshots import restore
+from fastexp.engine.step import Stepper
 from fastexp.engine.stopwatch import CudaClock, Stopwatch
+from fastexp.protocols import Dataset, Prepared
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
@@ -23,52 +30,79 @@ from fastexp.support.terminal import log
 TRAINED_STEPS = 100
 """How many steps a shortened settling job checks from the candidate's last checkpoint."""
 LESS_MEMORY = (
-    "Use a smaller batch (sampler.batch_size, max_tokens or n_labels), a smaller model, or trainer.precision=bfloat16."
+    "Raise trainer.accumulate, or use a smaller batch (sampler.batch_size, max_tokens or n_labels), a smaller model, "
+    "or trainer.precision=bfloat16."
 )
 
 
 @explaining_device_errors(LESS_MEMORY)
-def train(folder: RunFolder, config: Config) -> None:
+def train(folder: RunFolder, config: Config, member: Member) -> None:
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")
     head = check_parts(config)
-    device = Device.set_up(config.trainer)
+    device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
+    earlier = ranks.from_first(folder.read_result())
     component = dataset_component(config)
     dataset = component.build()
-    prepared = find_or_prepare(component, dataset, folder, config)
+    prepared = _prepare(component, dataset, folder, config, ranks)
+    ranks.start_training(device.where)
 
     watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
     with watch.phase("setup"):
         parts = build_parts(config, component, dataset, head, device)
+        ranks.copy_from_first(parts.task.parameters())
         total_steps = _planned_steps(config, parts)
         n_steps = config.check.until + TRAINED_STEPS if config.check.until else total_steps
-        checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file)
-        recorder = Recorder(folder, config, parts, watch)
-        loss_scale = LossScale() if device.precision == "float16" else None
-        trainer = Trainer(config, parts, device, checks, recorder, watch, total_steps, loss_scale)
-    n_weights = sum(parameter.numel() for parameter in parts.task.parameters())
-    log.info(f"Training {n_weights:,} weights for {n_steps:,} steps on {device.name}, {config.trainer.threads} threads")
-
-    try:
-        _fit(trainer)
-        checks.refuse_unchecked()
-        folder.update_result(weights_sha256=checkpoints.weights_sha256(parts.task))
-        if not config.check.settles and prepared.splits.get("test"):
-            with watch.phase("test"):
-                parts.task.load_state_dict(checkpoints.load(folder.checkpoint_file("best"))["weights"])
-                recorder.test(evaluate(parts.task, dataset.open("test"), device))
-    finally:
-        summary, ended = recorder.summary(), time.time()
-        folder.update_result(
-            **summary,
-            checks=checks.summary(),
-            time_s={**watch.totals, "total": ended - started},
-            started=started,
-            ended=ended,
-            device=device.name,
-            numerics=device.numerics,
-            peak_device_mb=device.peak_memory_mb,
+        checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, checks_shared_parts=ranks.is_first)
+        recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
+        trainer = Trainer(
+            Stepper(config, parts, device, ranks, checks, watch, total_steps), recorder, prepared.fingerprint
         )
+        start, validates = (
+            (Position(), False) if earlier.get("resumed_from") is None else resume(trainer, folder, earlier)
+        )
+    n_weights = sum(parameter.numel() for parameter in parts.task.parameters())
+    where = f"{f'{ranks.count} ranks of ' * (ranks.count > 1)}{device.name}, {config.trainer.threads} threads"
+    log.info(f"Training {n_weights:,} weights for {n_steps - start.step:,} steps on {where}")
+
+    others_mb: list[float] = []
+    try:
+        if ranks.is_first:
+            folder.update_result(started=started, device=device.name, numerics=device.numerics)
+        if validates:
+            trainer.validate(start)
+        _fit(trainer, start)
+        if ranks.is_first:
+            checks.refuse_unchecked()
+            folder.update_result(weights_sha256=checkpoints.weights_sha256(parts.task))
+        if not config.check.settles and prepared.splits.get("test"):
+            _test(trainer, folder)
+        others_mb = ranks.gather(recorder.peak_rss_mb)[1:]
+        ranks.leave()
+    except Mismatch:
+        folder.update_result(checks=checks.summary())
+        raise
+    finally:
+        if ranks.is_first:
+            summary, ended = recorder.summary(), time.time()
+            folder.update_result(
+                **summary,
+                checks=folder.read_result()["checks"] or checks.summary(),  # Another rank may have found a mismatch.
+                time_s={**watch.totals, "total": ended - started},
+                ended=ended,
+                peak_rss_mb=recorder.peak_rss_mb + sum(others_mb),
+                peak_device_mb=device.peak_memory_mb,
+            )
+
+
+def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config, ranks: Ranks) -> Prepared:
+    """The first rank builds the store. A rank on a machine with a cache of its own then builds it there."""
+    first = ranks.from_first(find_or_prepare(component, dataset, folder, config) if ranks.is_first else None)
+    fingerprints = ranks.gather((first if ranks.is_first else dataset.prepare()).fingerprint)
+    if others := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != first.fingerprint]:
+        raise InputError(f"Rank {others[0]} has other data than rank 0. Every machine needs the same files.")
+    prepared: Prepared = first
+    return prepared
 
 
 def _planned_steps(config: Config, parts: Parts) -> int:
@@ -77,26 +111,33 @@ def _planned_steps(config: Config, parts: Parts) -> int:
     return max(min(limits), 1)
 
 
-def _fit(trainer: Trainer) -> None:
-    config, parts = trainer.config, trainer.parts
-    epochs = config.trainer.epoch_limit
-    planned = islice(draws(parts.sampler, len(parts.train), config.seed), config.trainer.max_steps)
+def _fit(trainer: Trainer, start: Position) -> None:
+    config, parts = trainer.step.config, trainer.step.parts
+
+    def draws_from(position: Position) -> Iterator[Draw]:
+        return draws(parts.sampler, len(parts.train), config.seed, position)
+
+    epochs, steps = config.trainer.epoch_limit, config.trainer.max_steps
+    planned = islice(draws_from(start), None if steps is None else steps - start.step)
     planned_draws = takewhile(lambda draw: epochs is None or draw.epoch < epochs, planned)
     if config.check.settles is None or config.check.until is None:
-        trainer.fit(planned_draws, trainer.total_steps, validate=config.check.settles is None)
+        trainer.fit(planned_draws, trainer.step.total_steps - start.step, saves=config.check.settles is None)
         return
 
     # Some faults show only once the model has learned something, so the check goes on from the trained weights.
     last = RunFolder(Path(config.check.settles)).checkpoint_file("last")
     if not last.exists():
         raise InputError(f"check.settles: there is no checkpoint {last}. Unset check.until to check the whole run.")
-    trainer.fit(islice(planned_draws, config.check.until), config.check.until, validate=False)
-    saved = checkpoints.load(last)
-    parts.task.load_state_dict(saved["weights"])
-    for optimizer, state in zip(parts.optimizers, saved["optimizers"], strict=True):
-        optimizer.load_state_dict(state)
-    if saved.get("loss_scale"):
-        trainer.loss_scale = LossScale(**saved["loss_scale"])
-    start = Position(saved["step"], saved["epoch"], saved["offset"])
-    further = draws(parts.sampler, len(parts.train), config.seed, start)
-    trainer.fit(islice(further, TRAINED_STEPS), TRAINED_STEPS, validate=False)
+    trainer.fit(islice(planned_draws, config.check.until), config.check.until, saves=False)
+    trained = restore(trainer.step, checkpoints.load(last))
+    trainer.fit(islice(draws_from(trained), TRAINED_STEPS), TRAINED_STEPS, saves=False)
+
+
+def _test(trainer: Trainer, folder: RunFolder) -> None:
+    task, ranks = trainer.step.parts.task, trainer.step.ranks
+    with trainer.step.watch.phase("test"):
+        if ranks.is_first:
+            task.load_state_dict(checkpoints.load(folder.checkpoint_file("best"))["weights"])
+        ranks.copy_from_first([*task.parameters(), *task.buffers()])
+        if scores := evaluate(task, trainer.step.parts.dataset.open("test"), trainer.step.device, ranks):
+            trainer.recorder.test(scores)

@@ -1,23 +1,29 @@
-"""A job's process: python -m fastexp.engine.worker STAGE FOLDER PARENT_PID."""
+"""A job's process: python -m fastexp.engine.worker STAGE FOLDER PARENT_PID MEMBER."""
 
+import json
+import logging
 import sys
 import sysconfig
 import traceback
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
 import fastexp
 from fastexp.config.checks import parse_config
-from fastexp.engine.preparation import AlreadyReported, build_store, prepare
-from fastexp.engine.processes import Stage, exit_with_parent
+from fastexp.engine.preparation import build_store, prepare
+from fastexp.engine.processes import AlreadyReported, Member, Stage, exit_with_parent
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
+from fastexp.support.signals import interruption
 from fastexp.support.terminal import EXIT_INTERRUPTED, describe_mistake, log, logging_to
 
+ALONE = Member()
 
-def work(stage: Stage, folder: RunFolder) -> bool:
+
+def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
     """Run the stage in this process. A failure goes to the result and the terminal, and its traceback to the log."""
-    with logging_to(folder.log_file):
+    with logging_to(folder.log_file, only_errors=member.rank > 0):
         try:
             config = parse_config(folder.read_config())
             if stage == "prepare":
@@ -27,17 +33,23 @@ def work(stage: Stage, folder: RunFolder) -> bool:
             else:
                 from fastexp.engine.training import train  # Preparing is measured without torch.
 
-                train(folder, config)
+                train(folder, config, member)
         except AlreadyReported:
             return False
         except KeyboardInterrupt:
             folder.end("interrupted", "Interrupted.")
+            if folder.checkpoint_file("last").exists():
+                log.info(f"Interrupted. To go on: python -m fastexp.train resume={folder.path}")
             raise
         except Exception as error:
             is_mistake = isinstance(error, InputError | OSError)
             message = describe_mistake(error) if isinstance(error, InputError | OSError) else _describe_fault(error)
-            log.error(message if is_mistake else f"{message}\nThe traceback is in {folder.log_file}", exc_info=error)
-            folder.end("failed", message)
+            message = f"On rank {member.rank}: {message}" if member.rank and not is_mistake else message
+            is_news = True
+            with suppress(OSError):  # The disk may be full.
+                is_news = folder.end("failed", message)
+            shown = message if is_mistake else f"{message}\nThe traceback is in {folder.log_file}"
+            log.log(logging.ERROR if is_news else logging.DEBUG, shown, exc_info=error)
             return False
     return True
 
@@ -51,13 +63,16 @@ def _describe_fault(error: Exception) -> str:
 
 
 def main() -> None:
-    stage, path, parent_pid = sys.argv[1:]
-    folder = RunFolder(Path(path))
-    exit_with_parent(int(parent_pid), folder)
+    stage, path, parent_pid, place = sys.argv[1:]
+    folder, member = RunFolder(Path(path)), Member(*json.loads(place))
+    leads = stage in ("train", "prepare") and member.rank == 0
+    exit_with_parent(int(parent_pid), lambda: leads and folder.end("killed", "The command of this job was killed."))
     try:
-        sys.exit(0 if work(cast(Stage, stage), folder) else 1)
+        with interruption.handled(), folder.in_use() if leads else nullcontext():
+            succeeded = work(cast(Stage, stage), folder, member)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
+    sys.exit(not succeeded)
 
 
 if __name__ == "__main__":

@@ -24,14 +24,24 @@ class ClipEncoder(nn.Module):
     heads = ("embedding",)
 
     def __init__(
-        self, n_mels: int, *, widths: Sequence[int] = (64, 64, 128), embedding_dim: int = 64, normalize: bool = True
+        self,
+        n_mels: int,
+        *,
+        widths: Sequence[int] = (64, 64, 128),
+        embedding_dim: int = 64,
+        normalize: bool = True,
+        batch_norm: bool = True,
     ) -> None:
         super().__init__()
         check_range("embedding_dim", embedding_dim, at_least=1)
         if not widths or any(not hasattr(width, "__index__") or width < 1 for width in widths):
             raise ArgumentError(f"widths must be whole numbers from 1, not {list(widths)}.")
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.Conv1d(a, b, KERNEL, 2 if k else 1, KERNEL // 2, bias=False), nn.BatchNorm1d(b), nn.ReLU())
+            nn.Sequential(
+                nn.Conv1d(a, b, KERNEL, 2 if k else 1, KERNEL // 2, bias=not batch_norm),
+                nn.BatchNorm1d(b) if batch_norm else nn.Identity(),
+                nn.ReLU(),
+            )
             for k, (a, b) in enumerate(pairwise([n_mels, *widths]))
         )
         self.output = nn.Linear(2 * widths[-1], embedding_dim)

@@ -36,6 +36,7 @@ class SeldCRNN(nn.Module):
         attention_layers: int = 2,
         dropout: float = 0.05,
         stride: int | None = None,
+        batch_norm: bool = True,
     ) -> None:
         super().__init__()
         for name, value in {"filters": filters, "width": width, "gru_layers": gru_layers, "stride": stride}.items():
@@ -53,8 +54,8 @@ class SeldCRNN(nn.Module):
         self.convolutions = nn.Sequential()
         for k, pool in enumerate(COLUMN_POOLS):
             self.convolutions += nn.Sequential(
-                nn.Conv2d(filters if k else n_channels, filters, 3, 1 if k else stride, 1, bias=False),
-                nn.BatchNorm2d(filters),
+                nn.Conv2d(filters if k else n_channels, filters, 3, 1 if k else stride, 1, bias=not batch_norm),
+                nn.BatchNorm2d(filters) if batch_norm else nn.Identity(),
                 nn.MaxPool2d((1 if k else frames_per_label // stride, pool)),
                 nn.ReLU(inplace=True),  # The same as before the pool, on a fraction of the values.
                 nn.Dropout2d(dropout),

@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 
 from fastexp.run_folder import RESULT_FILE, STEP_PHASES, RunFolder
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import find_pairs, flatten
+from fastexp.support.nodes import DATA_PATHS, MACHINE_KEYS, find_pairs, flatten
 
-MACHINE_KEYS = ("trainer.threads", "trainer.workers", "trainer.device", "trainer.isolate")
-"""They change a run's speed, and at most its rounding. Runs that differ in them are compared, with a flag."""
-DATA_PATHS = ("dataset.path", "dataset.store", "dataset.audio_path", "dataset.labels_path")
-INCIDENTAL_KEYS = ("cache_dir", *DATA_PATHS, "trainer.checkpoint_every", "check", "compare")
+INCIDENTAL_KEYS = (
+    "cache_dir",
+    *DATA_PATHS,
+    "trainer.checkpoint_every",
+    "trainer.checkpoint_minutes",
+    "check",
+    "compare",
+)
 """They do not change what is computed. The data is told by its fingerprint instead of its path."""
 MAX_WARMUP_STEPS = 5
 
@@ -30,6 +34,11 @@ class Run:
     @property
     def finished(self) -> bool:
         return bool(self.result["status"] == "finished")
+
+    @property
+    def resumed_from(self) -> list[int]:
+        """The steps after which another process went on. Starting again from nothing is no such break."""
+        return [step for step in self.result.get("resumed_from") or [] if step]
 
     @property
     def is_settling_job(self) -> bool:
@@ -61,7 +70,7 @@ class Run:
     @cached_property
     def machine(self) -> dict[str, Any]:
         flat = flatten(self.config)
-        chosen = {key: flat[key] for key in MACHINE_KEYS if key != "trainer.device"}
+        chosen = {key: flat.get(key) for key in MACHINE_KEYS if key != "trainer.device"}
         return {**chosen, "device": self.result.get("device"), "hardware": self.result["hardware"]}
 
     @cached_property
@@ -75,7 +84,9 @@ class Run:
     def phase_times(self) -> NDArray[np.float64]:
         """(steps, STEP_PHASES) seconds, without the first steps, which compile kernels and warm caches."""
         warmup = min(max(len(self.steps) // 5, 1), MAX_WARMUP_STEPS)
-        rows = [[step["time_s"].get(phase, 0.0) for phase in STEP_PHASES] for step in self.steps[warmup:]]
+        cold = {start + k for start in (0, *self.resumed_from) for k in range(warmup)}
+        warm = (step for k, step in enumerate(self.steps) if k not in cold)
+        rows = [[step["time_s"].get(phase, 0.0) for phase in STEP_PHASES] for step in warm]
         return np.array(rows, np.float64).reshape(-1, len(STEP_PHASES))
 
     def curve(self, name: str) -> NDArray[np.float64]:

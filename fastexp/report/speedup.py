@@ -10,6 +10,7 @@ from fastexp.report.runs import Run
 
 CONFIDENCE = 0.95
 MAX_BLOCKS = 8
+OVERLAP_FLAG = "Jobs overlapped in time, and may have slowed each other."
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,10 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
 def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str]:
     """Why the two runs' times and memory may not be comparable."""
     flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
-    if any(_overlap(run, other) for run in (baseline, candidate) for other in runs):
-        flags.append("Jobs overlapped in time, and may have slowed each other.")
+    if any(overlap(run, other) for run in (baseline, candidate) for other in runs):
+        flags.append(OVERLAP_FLAG)
+    if baseline.resumed_from or candidate.resumed_from:
+        flags.append("A run was resumed, so its times are of several processes, and its memory is the last one's.")
     if "checked" in (*baseline.impls.values(), *candidate.impls.values()):
         flags.append("The times include checking.")
     if not (baseline.config["trainer"]["isolate"] and candidate.config["trainer"]["isolate"]):
@@ -58,7 +61,7 @@ def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str
     return flags
 
 
-def _overlap(a: Run, b: Run) -> bool:
-    if a is b or "started" not in a.result or "started" not in b.result:
+def overlap(a: Run, b: Run) -> bool:
+    if a is b or "ended" not in a.result or "ended" not in b.result:
         return False
     return bool(a.result["started"] < b.result["ended"] and b.result["started"] < a.result["ended"])

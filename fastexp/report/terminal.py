@@ -1,7 +1,7 @@
 """A report as tables in the terminal. Users' text is never read as markup."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -11,12 +11,14 @@ from rich.text import Text
 from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
+from fastexp.report.speedup import OVERLAP_FLAG, overlap
 from fastexp.report.verdicts import describe_checks
 from fastexp.run_folder import STEP_PHASES
 from fastexp.support.errors import listing
 
 COLOURS = {"identical": "green", "equivalent": "green", "different": "red", "unsettled": "yellow"}
 PIPE_WIDTH = 200
+METRICS_SIDE_BY_SIDE = 3
 
 
 def show(report: Report) -> None:
@@ -24,7 +26,7 @@ def show(report: Report) -> None:
     if not console.is_terminal:
         console.width = PIPE_WIDTH
     names = _names(report.runs)
-    tables = [_costs(report.runs, names), _metrics(report.runs, names)]
+    tables = [_costs(report.runs, names), *_metrics(report.runs, names)]
     for table in tables:
         if table.rows:
             console.print()
@@ -76,16 +78,21 @@ def _costs(runs: Sequence[Run], names: dict[Run, str]) -> Table:
     return _table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, "preparing"], rows)
 
 
-def _metrics(runs: Sequence[Run], names: dict[Run, str]) -> Table:
+def _metrics(runs: Sequence[Run], names: dict[Run, str]) -> Iterator[Table]:
+    """A table for each kind of task, and for each split where both would not fit side by side."""
     scored = [run for run in runs if run.result["metrics"]]
-    keys = dict.fromkeys(
-        key for run in scored for key in run.result["metrics"] if key.split("/", 1)[1] in run.result["headline_metrics"]
-    )
-    rows = []
-    for run in scored:
-        values = [run.result["metrics"].get(key, "") for key in keys]
-        rows.append([names[run], *("undefined" if v is None else v if v == "" else f"{v:#.4g}" for v in values)])
-    return _table(["run", *keys], rows)
+    for headlines in dict.fromkeys(tuple(run.result["headline_metrics"]) for run in scored):
+        alike = [run for run in scored if tuple(run.result["headline_metrics"]) == headlines]
+        for splits in [("val", "test")] if len(headlines) <= METRICS_SIDE_BY_SIDE else [("val",), ("test",)]:
+            wanted = (f"{split}/{name}" for split in splits for name in headlines)
+            if keys := [key for key in wanted if any(key in run.result["metrics"] for run in alike)]:
+                yield _table(["run", *keys], ([names[run], *(_score(run, key) for key in keys)] for run in alike))
+
+
+def _score(run: Run, key: str) -> str:
+    if key not in run.result["metrics"]:
+        return ""
+    return "undefined" if (value := run.result["metrics"][key]) is None else f"{value:#.4g}"
 
 
 def _remarks(report: Report, names: dict[Run, str]) -> list[str]:
@@ -97,6 +104,10 @@ def _remarks(report: Report, names: dict[Run, str]) -> list[str]:
             lines.append(f"{names[run]}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
         elif run.result["checks"]:
             lines.append(f"{names[run]}: {describe_checks(run.result['checks'])}.")
+        if run.resumed_from:
+            lines.append(f"{names[run]}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
+    if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):
+        lines.append(OVERLAP_FLAG)
     return list(dict.fromkeys(lines))
 
 

@@ -20,14 +20,20 @@ CPU_INFO = Path("/proc/cpuinfo")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
-def usable_cores() -> int:
-    """Physical cores, or fewer where the scheduler, a container or OMP_NUM_THREADS says so."""
+def torchrun_size() -> int | None:
+    """The number of ranks, if torchrun started this process."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def usable_cores(n_processes: int = 1) -> int:
+    """For each process: physical cores, or fewer where the scheduler, a container or OMP_NUM_THREADS says so."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):  # No such file, or a quota of "max".
         quota, period = map(int, CPU_QUOTA.read_text().split())
         limits.append(math.ceil(quota / period))
+    limits = [min(limits) // n_processes]
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
         limits.append(int(os.environ["OMP_NUM_THREADS"]))
     return max(min(limits), 1)

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
+MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
+"""They change a run's speed, and at most its rounding, dropout and batch statistics."""
+DATA_PATHS = ("dataset.path", "dataset.store", "dataset.audio_path", "dataset.labels_path")
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -38,23 +38,31 @@ class _TerminalHandler(logging.Handler):
             console.print(record.getMessage())
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by whatever else it stops, without a traceback for each line of the log."""
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 @contextmanager
-def logging_to(path: Path | None = None) -> Iterator[None]:
+def logging_to(path: Path | None = None, *, only_errors: bool = False) -> Iterator[None]:
     """Send the log to the terminal and, with tracebacks, to `path`."""
     handlers: list[logging.Handler] = [_TerminalHandler()]
     if path is not None:
-        handlers.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+        handlers.append(_LogFile(path, encoding="utf-8", errors="backslashreplace"))
         handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     before = log.handlers, log.propagate, log.level
     log.handlers, log.propagate = handlers, False
-    log.setLevel(logging.DEBUG)
+    log.setLevel(logging.ERROR if only_errors else logging.DEBUG)
     try:
         yield
     finally:
         log.handlers, log.propagate, level = before
         log.setLevel(level)
         for handler in handlers:
-            handler.close()
+            with suppress(OSError):
+                handler.close()
 
 
 @contextmanager
@@ -81,7 +89,7 @@ def describe_mistake(error: InputError | OSError) -> str:
 @contextmanager
 def progress(title: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
     """Yield `advance(count, status)`, which moves a bar on a terminal, and elsewhere logs a line now and then."""
-    if console.is_terminal:
+    if console.is_terminal and log.level < logging.ERROR:
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=24),

@@ -34,6 +34,14 @@ def test_the_axe_example():
     assert not names["logits"].grad[1, 3:].any()
 
 
+def test_the_audio_examples():
+    seld, clips = {}, {}
+    exec(*blocks("docs/seld.md", "python"), seld)
+    exec(*blocks("docs/clips.md", "python"), clips)
+    assert seld["features"].shape == (7, 81, 200)
+    assert clips["model"].weight.grad.any()
+
+
 @pytest.mark.parametrize("key", [key for key in flatten(asdict(Config())) if key not in COMPONENTS])
 def test_every_key_is_documented(key):
     assert f"`{key}`" in (ROOT / "docs/configuration.md").read_text(encoding="utf-8")

@@ -78,7 +78,9 @@ def test_a_job_ends_with_its_command(cli, name, status):
     )
     wait_until(lambda: Path("hanging").exists() and Path("hanging").read_text())
     worker = psutil.Process(int(Path("hanging").read_text()))
-    command.send_signal(getattr(signal, name))
+    for _ in range(2):  # The first Ctrl-C waits for the step, which here never ends.
+        command.send_signal(getattr(signal, name))
+        time.sleep(0.5)
     assert b"Traceback" not in command.communicate(timeout=60)[1]
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert command.returncode != 0
@@ -88,3 +90,39 @@ def test_a_job_ends_with_its_command(cli, name, status):
 def test_library_parts_load_neither_hydra_nor_zarr():
     program = "import sys, fastexp.losses, fastexp.samplers; print({'hydra', 'zarr', 'omegaconf'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+@posix_only
+def test_ctrl_c_to_the_whole_group_saves_and_a_kill_loses_nothing(cli):
+    settings = ["dataset=toy", "trainer.max_steps=400", "trainer.workers=1", "trainer.validate_every=150"]
+    first = ["--config-dir", Path(__file__).parents[1] / "conf", *settings, "hydra.run.dir=run"]
+    folder = RunFolder(Path("run"))
+    for arguments, number, n_steps in [(first, signal.SIGINT, 20), (["resume=run"], signal.SIGKILL, 170)]:
+        command = subprocess.Popen(
+            [sys.executable, "-m", "fastexp.train", *arguments],
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        wait_until(lambda n_steps=n_steps: len(folder.read_steps()) >= n_steps)
+        os.killpg(command.pid, number)
+        assert command.wait(60) != 0
+        if number == signal.SIGINT:
+            assert folder.read_result()["status"] == "interrupted"
+            saved = len(folder.read_steps())
+    cli.run("train", "resume=run", "trainer.isolate=false", "trainer.workers=0").succeeded()
+    assert folder.read_result()["resumed_from"][0] == saved
+    assert (
+        folder.read_result()["weights_sha256"] == cli.train(*settings, "trainer.workers=0").result()["weights_sha256"]
+    )
+
+
+@pytest.mark.parametrize(
+    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda words: words[0]
+)
+def test_a_sweep_under_a_launcher_ends_with_its_table(cli, launcher):
+    name, *options = launcher
+    pytest.importorskip(f"hydra_plugins.hydra_{name.partition('_')[0]}_launcher")
+    sweep = cli.toy(
+        "-m", f"hydra/launcher={name}", *options, "loss.impl=reference,optimized", "trainer.workers=1", fresh=True
+    )
+    assert "identical" in sweep.succeeded().out

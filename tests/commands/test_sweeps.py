@@ -36,7 +36,6 @@ def test_a_fault_in_evaluation_alone_is_different(cli):
 def test_a_job_that_is_refused_fails_the_sweep_but_not_the_others(cli):
     sweep = cli.nat("-m", "loss=cross_entropy,axe", "sampler=shuffle", "impl=checked").refused("1 job(s) were refused")
     assert sweep.result("1")["status"] == "finished"
-    cli.nat("-m", "seed=0,1", f"hydra.sweep.dir={sweep.folder}").refused("already holds runs")
 
 
 def test_a_users_right_rewrite_passes(cli):

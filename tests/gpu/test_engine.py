@@ -8,12 +8,12 @@ from devices import needs_gpu
 
 from fastexp.engine import checkpoints
 from fastexp.engine.gradients import STEPS_TO_DOUBLE, LossScale
-from fastexp.engine.loop import Trainer
+from fastexp.engine.step import Stepper
 from fastexp.engine.stopwatch import CudaClock, Stopwatch
 
 
 def test_float16_skips_the_steps_that_overflow_and_then_trains_like_float32(cli, monkeypatch):
-    monkeypatch.setattr("fastexp.engine.training.LossScale", lambda: LossScale(2.0**20))
+    monkeypatch.setattr("fastexp.engine.step.LossScale", lambda: LossScale(2.0**20))
     run = cli.toy("trainer.precision=float16", "trainer.max_steps=12").succeeded()
     steps = run.steps()
     skipped = [step["grad_norm"] is None for step in steps]
@@ -51,7 +51,7 @@ def test_a_sweep_in_half_precision_passes(cli, precision):
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("dataset", ["translation", "criteo", "clips", "seld"])
 def test_a_step_waits_for_the_gpu_once(cli, monkeypatch, dataset, precision):
-    step, waits = Trainer._step, []
+    step, waits = Stepper.__call__, []
 
     def counting(*arguments):
         with warnings.catch_warnings(record=True) as caught:
@@ -63,7 +63,7 @@ def test_a_step_waits_for_the_gpu_once(cli, monkeypatch, dataset, precision):
                 torch.cuda.set_sync_debug_mode("default")
                 waits.append([f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)])
 
-    monkeypatch.setattr(Trainer, "_step", counting)
+    monkeypatch.setattr(Stepper, "__call__", counting)
     unvalidated = ["loss.validate=false"] if dataset == "translation" else []
     cli.train(f"dataset={dataset}", *unvalidated, f"trainer.precision={precision}", "trainer.max_steps=4").succeeded()
     assert [len(places) for places in waits[1:]] == [1] * 3, waits

@@ -1,0 +1,89 @@
+"""Going on with a run: the command line for it, what may change, and finding a sweep's earlier jobs."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from fastexp.config.schema import Config
+from fastexp.run_folder import RunFolder
+from fastexp.support.errors import InputError
+from fastexp.support.nodes import COMPONENTS, DATA_PATHS, MACHINE_KEYS, flatten
+
+LIMITS = ("trainer.max_steps", "trainer.max_epochs")
+FREE_KEYS = (*MACHINE_KEYS, *DATA_PATHS, "cache_dir", "trainer.checkpoint_every", "trainer.checkpoint_minutes")
+FREE_SECTION = "compare."
+
+
+def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
+    """`resume=RUN` means that run's own config, in its own folder."""
+    named = [argument for argument in arguments if argument.lstrip("+").startswith("resume=")]
+    if not named:
+        return arguments, None
+    others = [argument for argument in arguments if argument not in named]
+    path = Path(named[-1].partition("=")[2].strip("'\"") or "''").expanduser().absolute()
+    if not RunFolder(path).config_file.is_file():
+        is_sweep = any(path.glob("*/run.yaml"))
+        hint = " It is a sweep: give its command again, with hydra.sweep.dir set to it." if is_sweep else ""
+        raise InputError(f"resume: {path} holds no run, as it has no run.yaml.{hint}")
+    groups = (*COMPONENTS, "experiment", "features", "hydra.run.dir")
+    if extra := [word for word in others if word.startswith("-") or word.lstrip("+").partition("=")[0] in groups]:
+        raise InputError(f"resume takes the whole config from the run, so leave out {extra[0]}.")
+    if not any(word.startswith("trainer.threads=") for word in others):
+        ranks = f"trainer.ranks={RunFolder(path).read_config()['trainer']['ranks']}"
+        if any(word.startswith("trainer.ranks=") and word != ranks for word in others):
+            others.append("trainer.threads=null")  # The cores are shared out anew.
+    quoted = str(path).replace("'", r"\'")
+    return [*others, f"hydra.run.dir='{quoted}'", "--config-dir", str(path), "--config-name", "run"], path
+
+
+def changes(folder: RunFolder, config: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The run's value and the new one, for each key in which they differ."""
+    resolved: Any = OmegaConf.to_container(OmegaConf.create(dict(config)), resolve=True)
+    defaults = {key: value for key, value in asdict(Config()).items() if key not in COMPONENTS}
+    old, new = flatten(defaults) | flatten(folder.read_config()), flatten(resolved)
+    pairs = {key: (old.get(key, "unset"), new.get(key, "unset")) for key in old | new}
+    return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
+
+
+def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
+    for key, (old, new) in changed.items():
+        if key in LIMITS:
+            if old is not None and (new or math.inf) < old:
+                return f"{key} can only be raised, but it was {old}"
+        elif key not in FREE_KEYS and not key.startswith(FREE_SECTION):
+            return f"{key} was {old}, and cannot become {new}"
+    return None
+
+
+def place_in_sweep(own: Path, config: Mapping[str, Any], overrides: list[str], launch: str) -> tuple[Path, bool]:
+    """A job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose."""
+
+    def is_earlier(folder: RunFolder, *, exactly: bool) -> bool:
+        with suppress(InputError):  # A damaged folder is the report's to name.
+            result = folder.read_result() if folder.result_file.exists() else {}
+            if not folder.config_file.exists() or result.get("launch") == launch:
+                return False
+            changed = changes(folder, config)
+            same_words = _without_limits(result.get("overrides", overrides)) == _without_limits(overrides)
+            return not changed if exactly else same_words and not forbidden_change(changed)
+        return False
+
+    # A grid that has grown numbers its jobs anew.
+    if own.is_dir() and any(own.parent.glob("*/run.yaml")):
+        for path in [own, *sorted(own.parent.iterdir())]:
+            if is_earlier(RunFolder(path), exactly=True):
+                return path, True
+    if is_earlier(RunFolder(own), exactly=False):
+        return own, True
+    free = (own.with_name(f"{own.name}-{k}") if k > 1 else own for k in count(1))
+    return next(path for path in free if not RunFolder(path).config_file.exists()), False
+
+
+def _without_limits(overrides: list[str]) -> set[str]:
+    return {word for word in overrides if word.lstrip("+").partition("=")[0] not in LIMITS}

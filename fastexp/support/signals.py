@@ -1,0 +1,52 @@
+"""Ctrl-C and SIGTERM, which both mean: stop, and lose as little as possible."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interruption:
+    """The first signal raises KeyboardInterrupt, unless that is deferred. A second Ctrl-C always does.
+
+    Further SIGTERMs do nothing, since a process may get one from its parent and one from a scheduler.
+    """
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._defers = self._saw_ctrl_c = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        self.requested = self._saw_ctrl_c = False
+        may_handle = threading.current_thread() is threading.main_thread()
+        heeded = [number for number in STOP_SIGNALS if may_handle and signal.getsignal(number) != signal.SIG_IGN]
+        before = {number: signal.signal(number, self._handle) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def deferred(self, defers: bool = True) -> Iterator[None]:
+        """In the block, a signal only sets `requested`. With False, an inner block takes that back."""
+        before, self._defers = self._defers, defers
+        try:
+            if self.requested and not defers:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._defers = before
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        is_first, insists = not self.requested, number == signal.SIGINT and self._saw_ctrl_c
+        self.requested, self._saw_ctrl_c = True, self._saw_ctrl_c or number == signal.SIGINT
+        if insists or (is_first and not self._defers):
+            raise KeyboardInterrupt
+
+
+interruption = Interruption()
