@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from omegaconf import OmegaConf
 from yaml import YAMLError
 
@@ -90,7 +90,7 @@ class RunFolder:
         """For the process that writes the steps and checkpoints."""
         return self._lock("worker")
 
-    def _lock(self, name: str) -> Any:
+    def _lock(self, name: str) -> BaseFileLock:
         return FileLock(self.path / ".locks" / name)
 
     def write_config(self, config: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ from fastexp.run_folder import RunFolder
 
 def lead_or_follow(job: Job) -> Callable[[RunFolder], bool]:
     """The first rank gets what runs the job once its folder is ready. The others train on its terms, and exit."""
-    member = Member(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")), rendezvous="env://")
+    member = Member(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), "env://")
     ranks = Ranks(member)
 
     def lead(folder: RunFolder) -> bool:
