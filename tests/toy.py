@@ -93,9 +93,9 @@ class Loss(nn.Module):
                 raise KeyError("a planned fault")
             os.kill(os.getpid(), getattr(signal, action))
         if fault == "greedy":
+            if loss.is_cpu:
+                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 4096.00 GiB.")
             torch.empty(1 << 40, device=loss.device)
-        if fault == "unrepeatable":
-            outputs.histc()
         if fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if fault == "hang":

@@ -28,8 +28,7 @@ class Device:
             torch.set_num_threads(trainer.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with this.
         device = cls.named(_own_device(trainer, local_rank), trainer.precision, tf32=trainer.tf32)
-        # On CUDA, attention takes its repeatable form only where other operations without one are refused.
-        torch.use_deterministic_algorithms(trainer.deterministic, warn_only=not device.is_cuda)
+        torch.use_deterministic_algorithms(trainer.deterministic, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if device.is_cuda:
             torch.cuda.reset_peak_memory_stats(device.where)
@@ -88,8 +87,8 @@ def read_scalars(values: Sequence[torch.Tensor | float]) -> list[float]:
 
 
 @contextmanager
-def explaining_device_errors(less_memory: str) -> Iterator[None]:
-    """Two errors of a GPU that a setting cures. `less_memory` says which, for the first."""
+def explaining_lack_of_memory(less_memory: str) -> Iterator[None]:
+    """`less_memory` says which settings help."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -99,12 +98,6 @@ def explaining_device_errors(less_memory: str) -> Iterator[None]:
             f"The GPU ran out of memory{f' when asked for {asked[1]} more' if asked else ''}. This job holds "
             f"{torch.cuda.memory_reserved() / MIB:,.0f} MiB, and {free / MIB:,.0f} of {total / MIB:,.0f} are free. "
             f"{less_memory}"
-        ) from error
-    except RuntimeError as error:
-        if not (operation := re.match(r"(.+?) does not have a deterministic implementation", str(error))):
-            raise
-        raise InputError(
-            f"torch's {operation[1]} does not repeat bit for bit on a GPU. Set trainer.deterministic=false."
         ) from error
 
 

@@ -11,12 +11,12 @@ from yaml import YAMLError
 from fastexp.config.checks import unknown_key
 from fastexp.config.component import Component
 from fastexp.engine import checkpoints
-from fastexp.engine.device import Device, explaining_device_errors
+from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.parts import TaskModule
 from fastexp.support.errors import InputError
 
 
-@explaining_device_errors("Use a smaller --batch-size, or --device cpu.")
+@explaining_lack_of_memory("Use a smaller --batch-size, or --device cpu.")
 def predict(
     checkpoint: Path, source: Path, output: Path, overrides: Sequence[str], device: str, batch_size: int | None
 ) -> None:

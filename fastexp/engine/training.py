@@ -9,7 +9,7 @@ from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.checked import Checks, Mismatch
-from fastexp.engine.device import Device, explaining_device_errors
+from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.draws import Draw, Position, draws
 from fastexp.engine.evaluation import evaluate
 from fastexp.engine.loop import Trainer
@@ -35,7 +35,7 @@ LESS_MEMORY = (
 )
 
 
-@explaining_device_errors(LESS_MEMORY)
+@explaining_lack_of_memory(LESS_MEMORY)
 def train(folder: RunFolder, config: Config, member: Member) -> None:
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")

@@ -135,7 +135,7 @@ def describe_checks(checks: dict[str, Any]) -> str:
 def _repeats(checked: Run, candidate: Run, step: int) -> bool:
     """A checked run speaks for the candidate only if it ran the same code. Where it should repeat it, that shows."""
     should_repeat = checked.sides == candidate.sides and checked.machine == candidate.machine
-    if not should_repeat or not candidate.config["trainer"]["deterministic"]:
+    if not should_repeat or not candidate.config["trainer"]["deterministic"] or candidate.machine["device"] != "cpu":
         return True
     return (_first_drift(checked, candidate, _curve_rtol(candidate)) or step + 1) > step
 

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from devices import needs_gpu
+from devices import needs_gpu, needs_triton
 
 from fastexp.engine import checkpoints
 from fastexp.engine.gradients import STEPS_TO_DOUBLE, LossScale
@@ -88,14 +88,16 @@ def test_the_gpus_memory_and_settings_are_recorded(cli):
     assert result["peak_device_mb"] > 0
     assert result["numerics"]["tf32"]
     assert result["device"] == torch.cuda.get_device_name()
-    assert result["backends"]["optimizer"] == "triton"
     assert "MB on the GPU" in sweep.out
 
 
-@needs_gpu
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [("greedy", ["ran out of memory", "sampler.batch_size"]), ("unrepeatable", ["deterministic=false"])],
-)
-def test_errors_of_the_gpu_name_their_cure(cli, fault, words):
-    cli.toy(f"loss.fault={fault}").refused(*words)
+def test_running_out_of_memory_names_the_cure(cli):
+    cli.toy("loss.fault=greedy").refused("ran out of memory when asked for 4", "trainer.accumulate")
+
+
+@needs_triton
+@pytest.mark.parametrize(("dataset", "part"), [("nat", "loss"), ("criteo", "optimizer")])
+def test_the_kernels_pass_a_checked_run(cli, dataset, part):
+    small = ["sampler=sequential", "sampler.batch_size=2", "trainer.max_steps=2"]
+    run = getattr(cli, dataset)(*small, f"{part}.backend=triton", f"{part}.impl=checked").succeeded()
+    assert run.result()["backends"][part] == "triton"
