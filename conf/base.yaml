@@ -24,6 +24,7 @@ hydra:
         python -m fastexp.train -m impl=reference,optimized  a sweep, which ends with a verdict
         python -m fastexp.train impl=checked                 compare both sides at every step
         python -m fastexp.train resume=RUN                   go on from a run's last checkpoint
+        python -m fastexp.ablate                             flip each pair alone
         python -m fastexp.prepare dataset.path=FOLDER        only build the store
 
       == Groups (group=option) ==

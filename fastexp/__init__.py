@@ -4,10 +4,14 @@ from typing import TYPE_CHECKING
 
 from fastexp.support.errors import InputError
 from fastexp.support.lazy import lazy_exports
+from fastexp.support.pair import pair
 
 if TYPE_CHECKING:
     from fastexp.engine.checked import replay
+    from fastexp.parity.pair import PairResult, check_pair
 
-__all__ = ["InputError", "replay"]
+__all__ = ["InputError", "PairResult", "check_pair", "pair", "replay"]
 
-__getattr__ = lazy_exports(__name__, {"replay": ".engine.checked"})
+__getattr__ = lazy_exports(
+    __name__, {"PairResult": ".parity.pair", "check_pair": ".parity.pair", "replay": ".engine.checked"}
+)

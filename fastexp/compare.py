@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from fastexp.report.files import write_report
 from fastexp.report.report import COMPARISON_FILE, compare_folders
 from fastexp.report.terminal import show
 from fastexp.support.terminal import command, log
@@ -16,7 +17,7 @@ def main() -> None:
         "--output",
         type=Path,
         metavar="DIR",
-        help=f"where to write {COMPARISON_FILE}; without this, only a single sweep's own is brought up to date",
+        help="where to write the report's files; without this, only a single sweep's own is brought up to date",
     )
     arguments = parser.parse_intermixed_args()
     with command():
@@ -26,7 +27,7 @@ def main() -> None:
             log.info("\nThere is no verdict, since no two of the runs differ in impl alone.")
         first, *others = arguments.folders
         if output := arguments.output or (not others and (first / COMPARISON_FILE).exists() and first):
-            report.write(output)
+            write_report(report, output)
         sys.exit(0 if report.passed else 1)
 
 

@@ -28,9 +28,7 @@ def train(job: Job) -> float:
 def main() -> None:
     with command():
         if sweep := run_jobs(train):
-            passed = conclude(sweep)
-            log.info(f"\nThe sweep is in {sweep.folder}")
-            sys.exit(0 if passed else 1)
+            sys.exit(0 if conclude(sweep) else 1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +25,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from yaml import YAMLError
 
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
-from fastexp.config.options import CONF_DIR
+from fastexp.config.options import CONF_DIR, refuse_shadowed
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
@@ -47,6 +47,7 @@ class Job:
     resumes: bool = False
     launch: str | None = None
     """Tells the jobs of this command from those that were in the sweep's folder before."""
+    command_line: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class SweepCallback(Callback):
 def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
     (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
+    repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
+    command_line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
 
     def task(composed: DictConfig) -> float | None:
         """A launcher may run this in another process, or on another machine."""
@@ -90,10 +93,11 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
         overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
         with chdir(settings.runtime.cwd), logging_to():
             try:
+                refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
                 config, resumes = freeze(composed), resumed is not None
                 if in_sweep:
                     folder, resumes = place_in_sweep(own, config, overrides, launch)
-                return run(Job(folder, config, overrides, in_sweep, resumes, launch))
+                return run(Job(folder, config, overrides, in_sweep, resumes, launch, command_line))
             except InputError as error:
                 log.error(str(error))
                 if not in_sweep:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import Parameter
-from typing import Any
+from typing import Any, get_args
 
 from hydra.utils import get_object
 
@@ -14,6 +14,8 @@ from fastexp.config.checks import not_a_pair, unknown_key
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, InputError
 from fastexp.support.nodes import flatten
+
+PAIR_TARGET = "fastexp.pair"
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,22 @@ class Component:
     facts: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
+    def sides(self) -> "dict[str, Component]":
+        """Of a pair that is made of two classes. For anything else, there are none."""
+        if self.node["_target_"] != PAIR_TARGET:
+            return {}
+        for name in self._arguments.keys() - {"impl", *get_args(Side)}:
+            raise unknown_key(f"{self.key}.{name}", ["impl", *get_args(Side)])
+        if "impl" not in self.node or not all(_is_component(self.node.get(side)) for side in get_args(Side)):
+            raise InputError(
+                f"{self.key}: a pair needs `impl: ${{impl}}`, and a _target_ under `reference` and `optimized`."
+            )
+        return {side: Component(f"{self.key}.{side}", self.node[side]).given(self.facts) for side in get_args(Side)}
+
+    @cached_property
     def target(self) -> Callable[..., Any]:
+        if self.sides:
+            return self.sides["optimized"].target
         try:
             target: Callable[..., Any] = get_object(self.node["_target_"])
         except (ImportError, ValueError) as error:
@@ -39,6 +56,8 @@ class Component:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
+        if self.sides:
+            return self.sides["reference"].parameters | self.sides["optimized"].parameters
         return {
             name: parameter
             for name, parameter in self._signature.parameters.items()
@@ -59,6 +78,8 @@ class Component:
     @property
     def missing(self) -> list[str]:
         """The required arguments that neither the config nor the facts give."""
+        if self.sides:
+            return [name for side in self.sides.values() for name in side.missing]
         required = (name for name, parameter in self.parameters.items() if parameter.default is Parameter.empty)
         return [name for name in required if name not in self.node and name not in self.facts]
 
@@ -78,6 +99,10 @@ class Component:
 
     def check(self, pairs: list[str]) -> None:
         """Refuse unknown keys and values of the wrong type. `pairs` are the run's, for the message."""
+        if self.sides:
+            for side in self.sides.values():
+                side.check(pairs)
+            return
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
         for name, value in self._arguments.items():
             parameter = self.parameters.get(name)
@@ -94,6 +119,8 @@ class Component:
 
     def build(self, checked_as: Side = "optimized") -> Any:
         """A component never sees `impl="checked"`: it gets `checked_as` instead."""
+        if self.sides:
+            return self.sides[self._build_value("impl", self.node["impl"], checked_as)].build(checked_as)
         if self.missing:
             raise InputError(
                 f"{self.key}: {self.node['_target_']} needs {', '.join(self.missing)}, which neither the config nor "

@@ -13,10 +13,10 @@ from omegaconf import OmegaConf
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import COMPONENTS, DATA_PATHS, MACHINE_KEYS, flatten
+from fastexp.support.nodes import COMPONENTS, DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, flatten
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
-FREE_KEYS = (*MACHINE_KEYS, *DATA_PATHS, "cache_dir", "trainer.checkpoint_every", "trainer.checkpoint_minutes")
+FREE_KEYS = (*MACHINE_KEYS, *DATA_PATHS, "cache_dir", *RECORDING_KEYS)
 FREE_SECTION = "compare."
 
 

@@ -30,6 +30,8 @@ class TrainerConfig:
     accumulate: int = 1
     deterministic: bool = True
     isolate: bool = True
+    tensorboard: bool = False
+    profile_steps: int | None = None
 
     @property
     def epoch_limit(self) -> int | None:
@@ -37,7 +39,7 @@ class TrainerConfig:
 
     def check(self) -> None:
         counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
-        for key in (*counts, "checkpoint_every", "accumulate"):
+        for key in (*counts, "checkpoint_every", "accumulate", "profile_steps"):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)

@@ -44,7 +44,14 @@ def launch(stage: Stage, job: Job) -> dict[str, Any]:
 
 def _run(folder: RunFolder, job: Job, run: Runner, **entries: Any) -> dict[str, Any]:
     folder.write_config(job.config)
-    folder.start_result(**entries, launch=job.launch, versions=versions(), git_commit=git_commit(), hardware=hardware())
+    folder.start_result(
+        **entries,
+        launch=job.launch,
+        command_line=job.command_line,
+        versions=versions(),
+        git_commit=git_commit(),
+        hardware=hardware(),
+    )
     if run(folder):
         folder.end("finished")
     elif folder.end("failed", message := "Another rank of this job has ended. Its own output says why."):

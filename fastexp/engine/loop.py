@@ -10,6 +10,7 @@ from fastexp.engine.draws import Draw, Position
 from fastexp.engine.evaluation import evaluate
 from fastexp.engine.feed import Feed
 from fastexp.engine.loader import load
+from fastexp.engine.monitors import profiling
 from fastexp.engine.recorder import Recorder
 from fastexp.engine.snapshots import snapshot
 from fastexp.engine.step import Stepper
@@ -32,11 +33,20 @@ class Trainer:
         config, parts = self.step.config, self.step.parts
         batches = load(parts.train, config.seed, draws, self.step.sharing, config.trainer.workers)
         feed = Feed(batches, parts.task.counts, self.step.device)
-        with interruption.deferred(saves), closing(batches), progress("Training", n_steps) as advance:
+        profiler = profiling(
+            self.recorder.trace_file, config.trainer.profile_steps if self.step.ranks.is_first else None
+        )
+        with (
+            interruption.deferred(saves),
+            closing(batches),
+            profiler as profile,
+            progress("Training", n_steps) as advance,
+        ):
             for delivery in self.step.watch.iterate("data", feed):
                 draw, values = delivery.draw, self.step(delivery, feed.prefetch)
                 self.recorder.step(draw, values)
                 advance(1, f"epoch {draw.epoch + 1}  loss {values['loss']:.4g}")
+                profile()
                 if saves:
                     self._after(draw)
         if self.unvalidated:

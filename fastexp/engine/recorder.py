@@ -4,18 +4,21 @@ import math
 import os
 from collections import deque
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.draws import Draw, Position
+from fastexp.engine.loss_timer import LOSS_SPAN
+from fastexp.engine.monitors import Board
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.protocols import Scores
 from fastexp.run_folder import STEP_PHASES, RunFolder
 from fastexp.support.files import to_json
-from fastexp.support.memory import PeakMemory
+from fastexp.support.memory import MemoryTrace, PeakMemory
 from fastexp.support.terminal import log
 
 
@@ -24,9 +27,9 @@ class Recorder:
         """Only the first rank `writes`."""
         self._writes = writes
         self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
-        self._memory = PeakMemory()
+        self._memory, self._trace = PeakMemory(), MemoryTrace()
         self._steps = self._own_steps = self._timed_samples = 0
-        self._timed_s = 0.0
+        self._timed_s = self._loss_s = 0.0
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
@@ -37,10 +40,22 @@ class Recorder:
     def peak_rss_mb(self) -> float:
         return self._memory.peak_rss_mb
 
+    @property
+    def trace_file(self) -> Path:
+        return self._folder.path / "trace.json"
+
+    @cached_property
+    def _board(self) -> Board | None:
+        wanted = self._writes and self._config.trainer.tensorboard
+        return Board(self._folder.path / "tensorboard", self._steps + 1) if wanted else None
+
     def step(self, draw: Draw, values: Mapping[str, float]) -> None:
         """On a GPU its line is written a step later, once its times are known."""
         where = {"step": draw.step, "epoch": draw.epoch + 1}
         self._untimed.append({**where, **values, "batch": draw.digest, "samples": len(draw.indices)})
+        self._trace.sample()
+        if self._board:
+            self._board.add("train", draw.step, values)
         self._watch.end_lap()
         self._write_steps(wait=False)
         if self._config.trainer.workers:
@@ -52,16 +67,19 @@ class Recorder:
                 continue
             record, times = self._untimed.popleft(), {phase: lap[phase] for phase in STEP_PHASES if phase in lap}
             if self._own_steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
-                self._timed_samples, self._timed_s = 0, 0.0
+                self._timed_samples, self._timed_s, self._loss_s = 0, 0.0, 0.0
             self._steps, self._own_steps = self._steps + 1, self._own_steps + 1
             self._timed_samples += record["samples"]
             self._timed_s += sum(times.values())
+            self._loss_s += lap.get(LOSS_SPAN, 0)
             if self._writes:
                 _append(self._folder.steps_file, {**record, "time_s": times})
 
     def validation(self, position: Position, scores: Scores) -> None:
         """Keeps the weights if they are the best so far. A tie goes to the later ones, which have trained longer."""
         _append(self._folder.validation_file, {"step": position.step, **scores.values})
+        if self._board:
+            self._board.add("val", position.step, scores.values)
         metric, maximize = self._parts.task.monitor
         value = scores.values[metric]
         merit = -math.inf if math.isnan(value) else value if maximize else -value
@@ -97,6 +115,8 @@ class Recorder:
     def summary(self) -> dict[str, Any]:
         self._watch.end_lap()
         self._write_steps(wait=True)
+        if board := vars(self).get("_board"):
+            board.close()
         task = self._parts.task
         parts = {"dataset": self._parts.dataset, "sampler": self._parts.sampler, "model": task.model, "loss": task.loss}
         parts["optimizer"] = self._parts.optimizers[0]
@@ -108,6 +128,8 @@ class Recorder:
             "signatures": self._signatures,
             "best_step": self._best_step,
             "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,
+            "loss_share": self._loss_s / self._timed_s if self._loss_s else None,
+            "rss_mb_by_second": self._trace.samples,
             "backends": {name: part.backend_used for name, part in parts.items() if hasattr(part, "backend_used")},
         }
 

@@ -81,6 +81,13 @@ class Stopwatch:
                     return
             yield item
 
+    def mark(self) -> Any:
+        return self._clock.mark()
+
+    def add_span(self, name: str, start: Any) -> None:
+        """From that mark until now. It also counts for whatever phase it lies in."""
+        self._spans.append((name, start, self._clock.mark()))
+
     def end_lap(self) -> None:
         self._laps.append(self._spans)
         self._spans = []

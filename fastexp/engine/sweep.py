@@ -5,6 +5,7 @@ from omegaconf import DictConfig, OmegaConf
 from fastexp.config.app import Job, Sweep
 from fastexp.config.checks import escape
 from fastexp.engine.launch import launch
+from fastexp.report.files import write_report
 from fastexp.report.report import compare_folders
 from fastexp.report.settling import Settlement
 from fastexp.report.terminal import show
@@ -12,7 +13,7 @@ from fastexp.support.terminal import log
 
 
 def conclude(sweep: Sweep) -> bool:
-    """Print the report and write comparison.json. Returns whether every job finished and every verdict passes."""
+    """Print the report and write its files. Returns whether every job finished and every verdict passes."""
     report = compare_folders([sweep.folder])
     needed = [
         pair.verdict.settlement
@@ -24,8 +25,8 @@ def conclude(sweep: Sweep) -> bool:
         launch("train", _job(settlement))
     if needed:
         report = compare_folders([sweep.folder])
-    report.write(sweep.folder)
     show(report)
+    write_report(report, sweep.folder)
     if sweep.n_refused:
         log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
     return report.passed and not sweep.n_refused

@@ -13,6 +13,7 @@ from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.draws import Draw, Position, draws
 from fastexp.engine.evaluation import evaluate
 from fastexp.engine.loop import Trainer
+from fastexp.engine.loss_timer import LOSS_SPAN, time_loss
 from fastexp.engine.parts import Parts, build_parts, check_parts
 from fastexp.engine.preparation import dataset_component, find_or_prepare
 from fastexp.engine.processes import Member
@@ -54,6 +55,8 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
         total_steps = _planned_steps(config, parts)
         n_steps = config.check.until + TRAINED_STEPS if config.check.until else total_steps
         checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, checks_shared_parts=ranks.is_first)
+        if not parts.components["loss"].is_checked:
+            time_loss(parts.task.get_submodule("loss"), watch)
         recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
         trainer = Trainer(
             Stepper(config, parts, device, ranks, checks, watch, total_steps), recorder, prepared.fingerprint
@@ -88,7 +91,7 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
             folder.update_result(
                 **summary,
                 checks=folder.read_result()["checks"] or checks.summary(),  # Another rank may have found a mismatch.
-                time_s={**watch.totals, "total": ended - started},
+                time_s={**{name: s for name, s in watch.totals.items() if name != LOSS_SPAN}, "total": ended - started},
                 ended=ended,
                 peak_rss_mb=recorder.peak_rss_mb + sum(others_mb),
                 peak_device_mb=device.peak_memory_mb,

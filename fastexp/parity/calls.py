@@ -1,5 +1,6 @@
 """Calling two modules on equal inputs, weights and generator states, and comparing outputs and gradients."""
 
+import copy
 import math
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from torch.func import functional_call
 from fastexp.parity import generators
 from fastexp.parity.state import stand_in
 from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import coarsest_dtype, find_difference, norm
-from fastexp.support.trees import leaves, map_leaves
+from fastexp.parity.values import coarsest_dtype, comparable, find_difference, norm
+from fastexp.support.trees import leaves, map_every_leaf, map_leaves
 
 JITTER = 1e-9
 NOISE_FLOOR = 0.01
@@ -47,7 +48,9 @@ def compare_calls(
     fresh_reference = stand_in(reference)
 
     def trace_both(reference: nn.Module, precise: bool) -> tuple[_Trace, _Trace]:
-        own_weights, *call = _in_float64((weights, args, kwargs)) if precise else (weights, args, kwargs)
+        own_weights, *call = (
+            jittered((weights, args, kwargs), JITTER, dtype=torch.float64) if precise else (weights, args, kwargs)
+        )
         shared = {name: weight for name, weight in as_reference(own_weights).items() if name in known}
         expected, found = _trace(reference, shared, *call), _trace(stand_in(candidate), own_weights, *call)
         return expected, found._replace(gradients=as_reference(found.gradients))
@@ -77,6 +80,21 @@ def compare_calls(
     return Outcome(difference, is_tie=not (persists or _gradient_difference(expected, found, tolerance, torch.float32)))
 
 
+def fresh_copy(tree: Any) -> Any:
+    """A tensor's copy passes its gradient back to it. Whatever cannot be copied is shared."""
+
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            with torch.enable_grad():
+                return leaf.clone()
+        try:
+            return leaf if isinstance(leaf, int | float | str | nn.Module) else copy.deepcopy(leaf)
+        except (TypeError, RuntimeError):
+            return leaf
+
+    return map_every_leaf(copy_leaf, tree)
+
+
 def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
     """The output, and the gradients of inputs and parameters under fixed random upstream weights."""
     args, kwargs = map_leaves(Tensor, _detached, (args, kwargs))
@@ -84,8 +102,9 @@ def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...],
     named = [*leaves(args, "input"), *leaves(kwargs, "input"), *weights.items()]
     sources = {name: value for name, value in named if isinstance(value, Tensor) and value.requires_grad}
     with generators.forked(), torch.enable_grad():
-        own_args, own_kwargs = map_leaves(Tensor, Tensor.clone, (args, kwargs))
-        output = functional_call(module, weights, own_args, own_kwargs)  # It puts reassigned buffers into `weights`.
+        own_args, own_kwargs = fresh_copy((args, kwargs))
+        # This puts reassigned buffers into `weights`.
+        output = comparable(functional_call(module, weights, own_args, own_kwargs))
         generator = torch.Generator().manual_seed(0)
         floats = [leaf for _, leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         weighted = [(leaf, _upstream(leaf, generator)) for leaf in floats]
@@ -121,17 +140,18 @@ def _upstream(output: Tensor, generator: torch.Generator) -> Tensor:
     return (steps / 64 + steps.sign() * (0.5 - 1 / 128)).to(output)
 
 
-def _in_float64(tree: Any) -> Any:
-    """Widened, and jittered to break exact ties."""
-    generator = torch.Generator().manual_seed(0)
+def jittered(tree: Any, size: float, seed: int = 0, dtype: torch.dtype | None = None) -> Any:
+    """Each float moved by about that share of itself, to break exact ties; and widened, if there is a `dtype`."""
+    generator = torch.Generator().manual_seed(seed)
 
-    def widen(tensor: Tensor) -> Tensor:
+    def move(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
         noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64).to(tensor.device)
-        return (tensor.detach().double() * (1 + JITTER * noise)).requires_grad_(tensor.requires_grad)
+        moved = tensor.detach().double() * (1 + size * noise)
+        return moved.to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
 
-    return map_leaves(Tensor, widen, tree)
+    return map_leaves(Tensor, move, tree)
 
 
 def _autocast_devices() -> list[str]:

@@ -16,7 +16,7 @@ def pair_up(runs: list[Run], *, both_named: bool = False) -> list[tuple[Run, Run
             groups.append([run])
         else:
             group.append(run)
-    pairs = [pair for group in groups for pair in _within(group)]
+    pairs = [pair for group in groups for pair in _across_commits(group)]
 
     lone = sorted((group[0] for group in groups if len(group) == 1), key=_references, reverse=True)
     for k, candidate in enumerate(lone):
@@ -32,6 +32,18 @@ def differing_parts(a: Run, b: Run) -> list[str]:
 def _references(run: Run) -> tuple[int, int, bool]:
     impls = list(run.impls.values())
     return impls.count("reference"), -impls.count("checked"), run.config["impl"] == "reference"
+
+
+def _across_commits(group: list[Run]) -> list[tuple[Run, Run]]:
+    """The runs of each commit among themselves, and each with its like in the first commit."""
+    first, *later = (
+        [run for run in group if run.commit == commit] for commit in dict.fromkeys(run.commit for run in group)
+    )
+    pairs = [pair for runs in (first, *later) for pair in _within(runs)]
+    for runs in later:
+        likes = [(old, new) for new in runs for old in [run for run in first if run.impls == new.impls][:1]]
+        pairs += likes or _within([first[0], runs[0]])
+    return pairs
 
 
 def _within(group: list[Run]) -> list[tuple[Run, Run]]:

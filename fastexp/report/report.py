@@ -3,11 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from fastexp.report.pairing import pair_up
 from fastexp.report.runs import Run, find_runs
-from fastexp.report.speedup import Speedup, estimate_speedup, timing_flags
+from fastexp.report.speedup import Speedup, estimate_speedup, order_flags, timing_flags
 from fastexp.report.verdicts import Verdict, judge
 from fastexp.run_folder import RESULT_FILE
 from fastexp.support.files import write_json
@@ -34,6 +35,14 @@ class Report:
     @property
     def passed(self) -> bool:
         return all(run.finished for run in self.runs) and all(pair.verdict.passed for pair in self.pairs)
+
+    @cached_property
+    def names(self) -> dict[Run, str]:
+        """Each run's folder, and those of its overrides that not all runs have."""
+        parent = os.path.commonpath([run.folder.path.parent for run in self.runs])
+        shared = set.intersection(*(set(run.result["overrides"]) for run in self.runs))
+        own = {run: [word for word in run.result["overrides"] if word not in shared] for run in self.runs}
+        return {run: " ".join([run.folder.path.relative_to(parent).as_posix(), *own[run]]) for run in self.runs}
 
     def write(self, folder: Path) -> None:
         pairs = [
@@ -64,17 +73,17 @@ def compare_folders(folders: Sequence[Path]) -> Report:
     for pair, verdict in verdicts.items():
         if pair in timed:
             by_seed = {other[1].config["seed"]: other for other in [*timed, pair] if _same_but_for_seed(pair, other)}
-            pairs.append(Pair(*pair, verdict, estimate_speedup([*by_seed.values()]), timing_flags(*pair, known)))
+            seeded = [*by_seed.values()]
+            pairs.append(
+                Pair(*pair, verdict, estimate_speedup(seeded), timing_flags(*pair, known) + order_flags(seeded))
+            )
         else:
             pairs.append(Pair(*pair, verdict, None, []))
     return Report(runs, pairs)
 
 
 def _same_but_for_seed(pair: tuple[Run, Run], other: tuple[Run, Run]) -> bool:
-    def identity(run: Run) -> tuple[object, ...]:
-        return run.settings | {"seed": None}, run.fingerprint, run.impls, run.machine
-
-    return list(map(identity, pair)) == list(map(identity, other))
+    return all(a.identity_but_for_seed == b.identity_but_for_seed for a, b in zip(pair, other, strict=True))
 
 
 def _relative(run: Run, folder: Path) -> str:

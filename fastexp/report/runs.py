@@ -11,16 +11,9 @@ from numpy.typing import NDArray
 
 from fastexp.run_folder import RESULT_FILE, STEP_PHASES, RunFolder
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import DATA_PATHS, MACHINE_KEYS, find_pairs, flatten
+from fastexp.support.nodes import DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten
 
-INCIDENTAL_KEYS = (
-    "cache_dir",
-    *DATA_PATHS,
-    "trainer.checkpoint_every",
-    "trainer.checkpoint_minutes",
-    "check",
-    "compare",
-)
+INCIDENTAL_KEYS = ("cache_dir", *DATA_PATHS, *RECORDING_KEYS, "check", "compare")
 """They do not change what is computed. The data is told by its fingerprint instead of its path."""
 MAX_WARMUP_STEPS = 5
 
@@ -88,6 +81,28 @@ class Run:
         warm = (step for k, step in enumerate(self.steps) if k not in cold)
         rows = [[step["time_s"].get(phase, 0.0) for phase in STEP_PHASES] for step in warm]
         return np.array(rows, np.float64).reshape(-1, len(STEP_PHASES))
+
+    @property
+    def step_s(self) -> float:
+        return float(self.phase_times.sum(1).mean()) if len(self.phase_times) else 0.0
+
+    @property
+    def commit(self) -> str | None:
+        return self.result.get("git_commit")
+
+    @cached_property
+    def identity_but_for_seed(self) -> str:
+        return repr((self.settings | {"seed": None}, self.fingerprint, self.impls, self.machine, self.commit))
+
+    def share_of_step(self, part: str) -> float | None:
+        """An upper bound, where a phase also holds other work: the sampler and the dataset share `data`."""
+        if not self.step_s or not self.finished:
+            return None
+        shares = dict(zip(STEP_PHASES, (self.phase_times.mean(0) / self.step_s).tolist(), strict=True))
+        loss = self.result.get("loss_share")
+        model = shares["forward"] + shares["backward"] - (loss or 0)
+        by_part = {"sampler": shares["data"], "dataset": shares["data"], "optimizer": shares["optimizer"]}
+        return {**by_part, "loss": loss, "model": model}.get(part)
 
     def curve(self, name: str) -> NDArray[np.float64]:
         return np.array([step[name] for step in self.steps], np.float64)

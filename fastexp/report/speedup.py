@@ -10,6 +10,8 @@ from fastexp.report.runs import Run
 
 CONFIDENCE = 0.95
 MAX_BLOCKS = 8
+BETWEEN_PROCESSES = 1.15
+"""Two runs of the same code can be this far apart, which their steps do not show. One pair's interval allows for it."""
 OVERLAP_FLAG = "Jobs overlapped in time, and may have slowed each other."
 
 
@@ -41,6 +43,7 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
         )
     logs = np.log([baseline.sum() / candidate.sum() for baseline, candidate in times])
     margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
+    margin += np.log(BETWEEN_PROCESSES) * (len(pairs) == 1)
     median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
     if len(pairs) > 1:
         return Speedup(median, low, high, "seeds", len(pairs))
@@ -54,11 +57,21 @@ def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str
         flags.append(OVERLAP_FLAG)
     if baseline.resumed_from or candidate.resumed_from:
         flags.append("A run was resumed, so its times are of several processes, and its memory is the last one's.")
+    if any(run.config["trainer"].get("profile_steps") for run in (baseline, candidate)):
+        flags.append("The times include profiling.")
     if "checked" in (*baseline.impls.values(), *candidate.impls.values()):
         flags.append("The times include checking.")
     if not (baseline.config["trainer"]["isolate"] and candidate.config["trainer"]["isolate"]):
         flags.append("With trainer.isolate=false, a job's peak memory includes that of earlier jobs.")
     return flags
+
+
+def order_flags(pairs: Sequence[tuple[Run, Run]]) -> list[str]:
+    """If one side ran with all its seeds before the other began, a change in the machine's speed looks like a gain."""
+    first, second = ([run.result.get("started", 0) for run in side] for side in zip(*pairs, strict=True))
+    if len(pairs) > 1 and (max(first) < min(second) or max(second) < min(first)):
+        return ["The sides did not take turns, so a drifting machine could bias this. Put seed=... before the impl."]
+    return []
 
 
 def overlap(a: Run, b: Run) -> bool:

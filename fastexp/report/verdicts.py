@@ -62,7 +62,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
 
     batches = zip_longest(*([step["batch"] for step in run.steps] for run in (baseline, candidate)))
     if step := next((step for step, (a, b) in enumerate(batches, 1) if a != b), None):
-        unrepeatable = "" if "sampler" in groups else ", though both runs have the same one"
+        unrepeatable = (
+            "" if "sampler" in groups or baseline.commit != candidate.commit else ", though both runs have the same one"
+        )
         return Verdict("different", f"The sampler gave other batches at step {step}{unrepeatable}.", "sampler", step)
 
     if baseline.fingerprint != candidate.fingerprint:
@@ -75,7 +77,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
             "different", f"The same weights score {difference}.", parts[0] if len(parts) == 1 else None, n_steps
         )
     if same_weights and np.array_equal(baseline.curve("loss"), candidate.curve("loss")):
-        aside = "" if parts else " Both runs trained with the same implementations."
+        aside = (
+            "" if parts or baseline.commit != candidate.commit else " Both runs trained with the same implementations."
+        )
         return Verdict("identical", f"The same batches, losses and final weights over {n_steps} steps.{aside}")
 
     rtol = _curve_rtol(candidate)
@@ -97,6 +101,13 @@ def _other_scores(a: Run, b: Run) -> str | None:
 
 def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
     parts = differing_parts(baseline, candidate)
+    if baseline.commit != candidate.commit and baseline.machine == candidate.machine and not parts:
+        if drift == 1:
+            return Verdict("different", "The two commits give another loss or gradient at the first step.", step=1)
+        advice = (
+            "Only a check on equal inputs can tell: make the old and the new code a pair, or use fastexp.check_pair."
+        )
+        return Verdict("unsettled", f"{opening}, between two commits. {advice}", step=drift)
     if not parts:
         if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
             return Verdict("incomparable", f"{opening}, and the runs differ not in impl but in {', '.join(machine)}.")

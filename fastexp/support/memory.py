@@ -53,6 +53,23 @@ class PeakMemory:
         return own_peak_rss_mb() + self._children_mb
 
 
+class MemoryTrace:
+    """This process's resident size over time, in a bounded number of samples that grow sparser as it runs."""
+
+    def __init__(self, max_samples: int = 200) -> None:
+        self.samples: list[tuple[float, float]] = []
+        """Seconds since the start, and MiB."""
+        self._process, self._start = psutil.Process(), time.monotonic()
+        self._max_samples, self._interval_s = max_samples, 0.02
+
+    def sample(self) -> None:
+        seconds = time.monotonic() - self._start
+        if not self.samples or seconds > self.samples[-1][0] + self._interval_s:
+            self.samples.append((round(seconds, 3), round(self._process.memory_info().rss / MIB, 1)))
+        if len(self.samples) > self._max_samples:
+            self.samples, self._interval_s = self.samples[::2], 2 * seconds / self._max_samples
+
+
 def keep_freed_memory() -> None:
     """For code that streams blocks of a few MiB, which glibc would hand back to the system and fault in again.
 

@@ -6,6 +6,9 @@ from typing import Any
 COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
 MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
 """They change a run's speed, and at most its rounding, dropout and batch statistics."""
+RECORDING_KEYS = tuple(
+    f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
+)
 DATA_PATHS = ("dataset.path", "dataset.store", "dataset.audio_path", "dataset.labels_path")
 
 

@@ -26,15 +26,15 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
     """A copy of the tree, with `change` applied to the leaves of one kind."""
-    if isinstance(tree, kind):
-        return change(tree)
+    return map_every_leaf(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, tree)
+
+
+def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
-        return {key: map_leaves(kind, change, value) for key, value in tree.items()}
+        return {key: map_every_leaf(change, value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):
-        children = [map_leaves(kind, change, value) for value in tree]
+        children = [map_every_leaf(change, value) for value in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     if is_dataclass(tree) and not isinstance(tree, type):
-        return replace(
-            tree, **{f.name: map_leaves(kind, change, getattr(tree, f.name)) for f in fields(tree) if f.init}
-        )
-    return tree
+        return replace(tree, **{f.name: map_every_leaf(change, getattr(tree, f.name)) for f in fields(tree) if f.init})
+    return change(tree)

@@ -1,35 +1,10 @@
-"""Reports of run folders that are written by hand, so that times and curves are known."""
+"""Pairing, verdicts and speed-ups."""
 
-import json
-from dataclasses import asdict
 
 import pytest
 
-from fastexp.config.schema import Config
 from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
-from fastexp.run_folder import RunFolder
-
-
-@pytest.fixture
-def make_run(tmp_path):
-    def make(name, impl, times=(1.0,) * 20, *, sampler=None, losses=None, seed=0, threads=1, **result):
-        folder = RunFolder(tmp_path / name)
-        config = asdict(Config(seed=seed, dataset={}, task={}, model={}, optimizer={}))
-        config |= {"loss": {"impl": impl}, "sampler": {"impl": sampler or "optimized"}}
-        config["trainer"]["threads"] = threads
-        folder.write_config(config)
-        losses = losses or [1.0] * len(times)
-        steps = [
-            {"loss": loss, "grad_norm": 1.0, "batch": str(k), "time_s": {"forward": seconds}}
-            for k, (loss, seconds) in enumerate(zip(losses, times, strict=True))
-        ]
-        folder.steps_file.write_text("".join(json.dumps(step) + "\n" for step in steps))
-        facts = {"command": "train", "overrides": [], "hardware": {}, "device": "cpu", "steps": len(steps)}
-        costs = {"peak_rss_mb": 1, "prepare": {"time_s": 1, "peak_rss_mb": 1}}
-        folder.start_result(**{**facts, **costs, "status": "finished", "weights_sha256": name, **result})
-
-    return make
 
 
 def pairs(folder):
@@ -44,7 +19,7 @@ def test_the_speed_up_leaves_out_the_warm_up(make_run, tmp_path):
     make_run("a", "reference", [3.0] * 20)
     make_run("b", "optimized", [100.0] + [1.0] * 19)
     speedup = pairs(tmp_path)["a", "b"].speedup
-    assert (speedup.low, speedup.median, speedup.high) == pytest.approx((3, 3, 3))
+    assert (speedup.low, speedup.median, speedup.high) == pytest.approx((3 / 1.15, 3, 3 * 1.15))
 
 
 def test_the_interval_over_seeds_is_students(make_run, tmp_path):

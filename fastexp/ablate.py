@@ -1,0 +1,38 @@
+"""python -m fastexp.ablate [key=value ...]: what each pair of a run buys alone, and which one breaks parity."""
+
+import copy
+import sys
+from dataclasses import replace
+
+from fastexp.config.app import Job, Sweep, run_jobs
+from fastexp.engine.launch import launch
+from fastexp.engine.sweep import conclude
+from fastexp.support.errors import InputError
+from fastexp.support.nodes import find_pairs
+from fastexp.support.terminal import command, log
+
+
+def ablate(job: Job) -> None:
+    """All parts on their reference side; each alone on its optimized side; and all of them there."""
+    if job.in_sweep or job.resumes:
+        raise InputError("ablate makes a sweep of its own, so it takes neither -m nor resume.")
+    if not (parts := [part for part in find_pairs(job.config) if "." not in part]):
+        raise InputError("No part of this run is a pair, so there is nothing to flip.")
+    variants = {"reference": [], **{part: [part] for part in parts}, **({"all": parts} if parts[1:] else {})}
+    for name, flipped in variants.items():
+        log.info(f"\nJob {name}")
+        config, folder = copy.deepcopy(job.config), job.folder / name
+        for part in parts:
+            config[part]["impl"] = "optimized" if part in flipped else "reference"
+        launch("train", replace(job, folder=folder, config=config, in_sweep=True, resumes=folder.exists()))
+    sys.exit(0 if conclude(Sweep(job.folder, is_local=True)) else 1)
+
+
+def main() -> None:
+    with command():
+        if run_jobs(ablate):
+            sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""A report as Markdown, for a pull request. Users' text is never read as markup."""
+
+import re
+
+from fastexp.report import story, tables
+from fastexp.report.report import Report
+
+
+def to_markdown(report: Report) -> str:
+    commands = "\n".join(story.commands(report))
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", commands))])
+    details = [_table(tables.costs(report)), _table(story.config_differences(report)), _list(story.machines(report))]
+    blocks = [
+        f"### {_text(story.headline(report))}",
+        _table(tables.verdicts(report)),
+        _list(tables.reasons(report)),
+        _table(tables.parts(report)),
+        *map(_table, tables.metrics(report)),
+        _list(tables.remarks(report)),
+        "<details><summary>Costs, settings and hardware</summary>",
+        *details,
+        "</details>",
+        f"{fence}sh\n{commands}\n{fence}",
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _table(table: tables.Table) -> str:
+    rule = ["---" if k < table.n_text_columns else "--:" for k in range(len(table.headers))]
+    rows = [map(_text, table.headers), rule, *(map(_text, row) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows) if table.rows else ""
+
+
+def _list(lines: list[str]) -> str:
+    return "\n".join(
+        f"- {re.sub(r'^([-+]|[0-9]+[.)])', lambda start: _entities(start[0]), _text(line))}" for line in lines
+    )
+
+
+def _text(text: str) -> str:
+    """An underscore inside a word has no meaning, so keys stay readable."""
+    return re.sub(r"[\\`*\[\]<>&|~$#!]|\b_|_\b", lambda mark: _entities(mark[0]), " ".join(text.split()))
+
+
+def _entities(characters: str) -> str:
+    return "".join(f"&#{ord(character)};" for character in characters)

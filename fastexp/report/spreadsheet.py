@@ -1,0 +1,47 @@
+"""All runs as one CSV. Users' text is never read as a formula."""
+
+import csv
+import io
+
+from fastexp.report.report import Report
+from fastexp.run_folder import STEP_PHASES
+from fastexp.support.nodes import flatten
+
+RESULT_KEYS = (
+    "status",
+    "error",
+    "steps",
+    "samples_per_s",
+    "peak_rss_mb",
+    "peak_device_mb",
+    "weights_sha256",
+    "git_commit",
+    "device",
+)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def to_csv(report: Report) -> str:
+    """A row for each run: its result, its verdict as a candidate, its metrics, and its whole config."""
+    pairs, rows = {pair.candidate: pair for pair in report.pairs}, []
+    for run, name in report.names.items():
+        row = {"run": name, "folder": str(run.folder.path), **{key: run.result.get(key) for key in RESULT_KEYS}}
+        if pair := pairs.get(run):
+            row |= {"baseline": report.names[pair.baseline], "verdict": pair.verdict.name}
+            row |= {f"speedup_{key}": getattr(pair.speedup, key, None) for key in ("median", "low", "high")}
+        if len(run.phase_times):
+            row |= {
+                f"{phase}_s_per_step": seconds
+                for phase, seconds in zip(STEP_PHASES, run.phase_times.mean(0).tolist(), strict=True)
+            }
+        rows.append(
+            row | flatten(run.result.get("prepare") or {}, "prepare.") | run.result["metrics"] | flatten(run.config)
+        )
+
+    columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
+    csv.writer(text).writerows([map(_cell, row) for row in (columns, *(map(row.get, columns) for row in rows))])
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

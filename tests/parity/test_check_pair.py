@@ -1,0 +1,250 @@
+"""Right rewrites must pass, and planted bugs must not."""
+
+import random
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastexp import InputError, check_pair
+from fastexp.losses import mine_triplets, triplet_loss
+from fastexp.samplers import BalancedSampler
+
+check = partial(check_pair, time_s=0)
+
+
+def classified(scale=1.0):
+    generator = torch.Generator().manual_seed(0)
+    return scale * torch.randn(32, 10, generator=generator), torch.randint(10, (32,), generator=generator)
+
+
+def padded():
+    return classified()[0], torch.arange(32) % 10 + 1
+
+
+def mean_of_each(values, lengths):
+    return torch.stack([row[:n].mean() for row, n in zip(values, lengths, strict=True)])
+
+
+def batches(n_items, size):
+    order = list(range(n_items))
+    random.shuffle(order)
+    for start in range(0, n_items, size):
+        yield order[start : start + size]
+
+
+def hardest_positives(points, labels, *, with_itself=False):
+    same = (labels[:, None] == labels) & (with_itself | ~torch.eye(len(labels), dtype=torch.bool))
+    return torch.cdist(points, points).where(same, -1).argmax(1)
+
+
+class WrongSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return F.silu(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream * ctx.saved_tensors[0].sigmoid()
+
+
+class FirstOnly(torch.autograd.Function):
+    """Right, with no gradient for its targets."""
+
+    @staticmethod
+    def forward(ctx, x, targets):
+        ctx.save_for_backward(x - targets)
+        return (x - targets).square().sum()
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * upstream * ctx.saved_tensors[0], None
+
+
+class ByHand(nn.Linear):
+    def forward(self, x):
+        return (x[:, None] * self.weight).sum(-1) + self.bias
+
+
+class FrozenBias(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight, self.bias.detach())
+
+
+def layers_and_their_product():
+    first, second, joined = nn.Linear(10, 7, bias=False), nn.Linear(7, 3, bias=False), nn.Linear(10, 3, bias=False)
+    joined.weight.data = second.weight.data @ first.weight.data
+    return nn.Sequential(first, second), joined
+
+
+DUPLICATES = (torch.tensor([[0.0, 0], [0, 0], [3, 4], [3, 4]]), torch.tensor([0, 0, 1, 1]))
+RIGHT = {
+    "a reordered sum": (
+        lambda x: x.sum(),
+        lambda x: x.flip(0).sum(0).sum(),
+        torch.randn(4000, 50, generator=torch.manual_seed(0)) + 1,
+    ),
+    "a fused form": (
+        lambda x, y: -x.softmax(1).log()[torch.arange(len(y)), y].mean(),
+        F.cross_entropy,
+        [classified(), classified(5)],
+    ),
+    "another algorithm": (
+        lambda x, k: F.conv1d(x[:, None], k.flip(0)[None, None], padding=9)[:, 0],
+        lambda x, k: torch.fft.irfft(torch.fft.rfft(x, 19) * torch.fft.rfft(k, 19), 19),
+        (classified()[0], classified()[0][0]),
+    ),
+    "a mask": (mean_of_each, lambda x, n: (x * (torch.arange(10) < n[:, None])).sum(1) / n, padded()),
+    "dropout": (lambda x: F.dropout(x, 0.5), lambda x: x * F.dropout(torch.ones_like(x), 0.5), classified()[0]),
+    "numpy": (
+        lambda x: [float(np.dot(a, a)) for a in x],
+        lambda x: np.einsum("ij,ij->i", x, x),
+        np.linspace(0, 1, 60).reshape(6, 10),
+    ),
+    "a candidate outside autograd": (lambda x: x.sum(1), lambda x: x.numpy().sum(1), classified()[0]),
+    "a generator and an array": (batches, lambda n, size: np.array(list(batches(n, size))), (12, 4)),
+    "a generator as an argument": (
+        lambda g: g.random(3),
+        lambda g: [g.random() for _ in range(3)],
+        (np.random.default_rng(0),),
+    ),
+    "samplers": (partial(BalancedSampler, impl="reference"), BalancedSampler, (list("mississippi"), 2, 2)),
+    "nested outputs": (
+        lambda x: {"max": x.max(1), "n": len(x)},
+        lambda x: {"n": 32, "max": (x.amax(1), x.argmax(1))},
+        classified()[0],
+    ),
+    "modules": (nn.Linear(10, 3), ByHand(10, 3), classified()[0]),
+    "modules with other weights": (*layers_and_their_product(), classified()[0]),
+    "batch statistics": (nn.BatchNorm1d(10), nn.BatchNorm1d(10), [classified()[0], classified(3)[0]]),
+    "no gradient for targets": (
+        partial(F.mse_loss, reduction="sum"),
+        FirstOnly.apply,
+        (classified()[0], classified(2)[0]),
+    ),
+    "a tie": (lambda x: x.max(0).values, lambda x: x.amax(0), torch.ones(3, 2)),
+    "in place on both sides": (lambda x: x.add_(1), lambda x: x.sub_(-1), torch.arange(3)),
+    "bfloat16": (lambda x: x.float().logsumexp(1), lambda x: x.float().exp().sum(1).log(), classified()[0].bfloat16()),
+    "triplets": (partial(triplet_loss, impl="reference"), triplet_loss, [classified(), DUPLICATES]),
+    "a miner": (hardest_positives, lambda x, y: mine_triplets(x, y).positives, DUPLICATES),
+}
+WRONG = {
+    "a clamp on confident predictions": (
+        F.cross_entropy,
+        lambda x, y: F.nll_loss(x.softmax(1).clamp(min=1e-7).log(), y),
+        [classified(), classified(8)],
+        "on case 2: output is",
+    ),
+    "a right value with a wrong gradient": (F.silu, WrongSlope.apply, classified()[0], "the gradient of input[0]"),
+    "a detached output": (
+        torch.sin,
+        lambda x: x.detach().sin(),
+        classified()[0].requires_grad_(),
+        "the gradient of input[0]",
+    ),
+    "a mask off by one": (
+        mean_of_each,
+        lambda x, n: (x * (torch.arange(10) <= n[:, None])).sum(1) / n,
+        padded(),
+        "output[",
+    ),
+    "a mean over padding": (
+        mean_of_each,
+        lambda x, n: (x * (torch.arange(10) < n[:, None])).mean(1),
+        padded(),
+        "output[",
+    ),
+    "an overflow in float32": (F.softplus, lambda x: x.exp().log1p(), torch.tensor([1.0, 100]), "output[1] is inf"),
+    "a gradient lost in float32": (
+        torch.sin,
+        lambda x: x.sin().detach() + ((x - x.detach()) * ((x.detach().cos() + 1e5) - 1e5)),
+        classified()[0],
+        "the gradient",
+    ),
+    "a dropped last item": (
+        batches,
+        lambda n, size: [b[:-1] if len(b) < size else b for b in batches(n, size)],
+        (11, 4),
+        "output[2] has shape (2,)",
+    ),
+    "a dropped last batch": (batches, lambda n, size: list(batches(n, size))[:-1], (11, 4), "only in the reference"),
+    "an anchor as its own positive": (
+        hardest_positives,
+        partial(hardest_positives, with_itself=True),
+        DUPLICATES,
+        "output[0] is 0, but 1",
+    ),
+    "ids through float32": (
+        lambda ids: ids.flip(0),
+        lambda ids: ids.float().flip(0).long(),
+        torch.tensor([5, 2**24 + 1]),
+        "16777216",
+    ),
+    "float ids": (lambda ids: ids, lambda ids: ids.astype("float32"), np.array([2**24 + 1]), "16777216"),
+    "float64 through float32": (np.cumsum, lambda x: x.astype("float32").cumsum(), np.linspace(0, 1, 99), "output["),
+    "a frozen parameter": (nn.Linear(10, 3), FrozenBias(10, 3), classified()[0], "the gradient of bias"),
+    "other running statistics": (nn.BatchNorm1d(10), nn.BatchNorm1d(10, momentum=0.2), classified()[0], "running_mean"),
+    "a changed tensor": (torch.relu, torch.relu_, classified()[0], "the candidate changes its inputs"),
+    "a changed list": (lambda x: x.sort() or x[0], min, ([3, 1, 2],), "the reference changes its inputs"),
+    "an unseeded generator": (
+        lambda: 0.5,
+        lambda: np.random.default_rng().random(),
+        (),
+        "the candidate disagrees with itself",
+    ),
+    "an exception": (torch.sum, lambda x: x[99], torch.ones(3), "the candidate raised IndexError"),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_rewrite_passes(name):
+    assert check_pair(*RIGHT[name], time_s=1e-6)
+
+
+@pytest.mark.parametrize("name", WRONG)
+def test_a_planted_bug_is_found(name):
+    *arguments, words = WRONG[name]
+    result = check(*arguments)
+    assert not result
+    assert words in repr(result)
+
+
+def test_it_leaves_inputs_modules_and_generators_as_they_were():
+    sides, x = (nn.BatchNorm1d(10), nn.BatchNorm1d(10)), classified()[0]
+    state = torch.get_rng_state()
+    assert check_pair(*sides, x, time_s=1e-6).gradients_of == ["input[0]", "the parameters"]
+    assert not any([sides[0].running_mean.any(), sides[1].running_mean.any(), x.requires_grad, sides[1].weight.grad])
+    assert torch.get_rng_state().equal(state)
+
+
+def test_the_result_shows_the_worst_elements_and_takes_a_tolerance():
+    arguments = (torch.clone, lambda x: x + torch.tensor([0, 0.01, 0, 0.03]), torch.ones(4))
+    assert [line.split()[0] for line in str(check(*arguments)).splitlines()[2:]] == ["output[3]", "output[1]"]
+    assert check(*arguments, rtol=0.02)
+
+
+def test_costs_are_measured_for_tensors_and_arrays(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def side(seconds, allocate):
+        def call():
+            clock[0] += seconds
+            return float(allocate(2**20).sum())
+
+        return call
+
+    costs = check_pair(side(3, torch.ones), side(2, np.ones), (), time_s=1e-6).costs
+    assert (costs.seconds, costs.speedup) == ((3, 2), 1.5)
+    assert costs.peak_mb == pytest.approx((4, 8), abs=0.2)
+
+
+@pytest.mark.parametrize("inputs", [[], {"x": 1}])
+def test_inputs_that_hold_no_case_are_refused(inputs):
+    with pytest.raises(InputError, match="inputs"):
+        check(abs, abs, inputs)
