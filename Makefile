@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval
+BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval \
+	soak false_alarms calibration
 
 .PHONY: demo test lint bench gpu
 

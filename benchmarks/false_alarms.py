@@ -9,7 +9,7 @@ from pathlib import Path
 
 TINY = {
     "translation": "model.width=8 model.ffn_width=8 model.n_heads=1 model.encoder_layers=1 model.decoder_layers=1 "
-    "dataset.vocab_size=120 sampler.max_tokens=80",
+    "dataset.vocab_size=120 sampler.max_tokens=120",
     "criteo": "model.embedding_dim=4 model.bottom=[8] model.top=[8] sampler.batch_size=16 dataset.id_modulus=50",
     "clips": "model.widths=[8] model.embedding_dim=8 dataset.crop_s=0.3 sampler.n_labels=4 sampler.n_instances=4",
     "seld": "model.filters=2 model.width=8 model.gru_layers=1 model.attention_layers=0 dataset.window_s=0.3 "

@@ -20,6 +20,7 @@ from pathlib import Path
 import psutil
 
 from fastexp.run_folder import RunFolder
+from fastexp.support.signals import is_alive
 
 SETTINGS = {
     "seld": ["trainer.max_steps=40", "model.filters=8", "model.width=32", "dataset.window_s=2"],
@@ -74,16 +75,10 @@ def kill(command: "subprocess.Popen[bytes]", is_time: Callable[[], bool], chance
             victim.kill()
     command.wait(120)
     deadline = time.monotonic() + 5
-    while alive := [process for process in family if _is_alive(process)]:
+    while alive := [process for process in family if is_alive(process.pid)]:
         assert time.monotonic() < deadline, f"Left behind: {alive}"
         time.sleep(0.05)
     return True
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def finish(dataset: str, scratch: Path) -> object:

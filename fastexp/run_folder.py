@@ -22,6 +22,7 @@ CONFIG_HEADER = "# To run this again: python -m fastexp.train --config-dir FOLDE
 
 CONFIG_SECTIONS = ("dataset", "trainer", "check", "compare")
 RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
+OUTCOME_KEYS = ("metrics", "headline_metrics", "monitor", "best_step", "weights_sha256", "data", "prepare")
 STEP_KEYS = {"loss", "grad_norm", "batch", "time_s"}
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "check")
 

@@ -25,6 +25,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from yaml import YAMLError
 
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
+from fastexp.config.launchers import following, stop_file
 from fastexp.config.options import CONF_DIR, refuse_shadowed
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
@@ -33,6 +34,7 @@ from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
 from fastexp.support.nodes import find_pairs
+from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to
 
 FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
@@ -62,6 +64,7 @@ class SweepCallback(Callback):
     """Tells the command where a sweep went, and refuses a bad value before the first job rather than in the last."""
 
     started: ClassVar[Sweep | None] = None
+    launch: ClassVar[str] = ""
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).absolute()
@@ -76,54 +79,91 @@ class SweepCallback(Callback):
             if "HydraConfig was not set" not in str(error):  # A ${hydra:...} value exists only inside a job.
                 log.error(str(error))
                 sys.exit(1)  # Hydra would turn an exception into a warning.
-        is_local = "slurm" not in config.hydra.launcher._target_.lower()
-        SweepCallback.started = Sweep(folder, is_local)
+        SweepCallback.started = Sweep(folder, _is_local(config.hydra))
+        if _is_local(config.hydra) and not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+            interruption.pass_on = stop_file(folder, self.launch).touch
+
+
+@dataclass(frozen=True)
+class _Command:
+    """Hydra's task. A launcher may pickle it, and call it in another process or on another machine."""
+
+    run: Callable[[Job], float | None]
+    line: list[str]
+    resumes: bool
+    swept_keys: set[str]
+    launch: str
+    pid: int
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        settings = HydraConfig.get()
+        with chdir(settings.runtime.cwd), logging_to():
+            try:
+                if os.getpid() == self.pid:
+                    return self._run_job(composed, settings)
+                stop = stop_file(Path(settings.sweep.dir).absolute(), self.launch)
+                with following(self.pid, stop) if _is_local(settings) else interruption.handled():
+                    if not stop.exists():
+                        return self._run_job(composed, settings)
+                return math.nan
+            finally:
+                with suppress(OSError):
+                    Path(settings.runtime.output_dir).rmdir()  # If it has stayed empty.
+
+    def _run_job(self, composed: DictConfig, settings: Any) -> float | None:
+        folder, resumes = Path(settings.runtime.output_dir), self.resumes
+        overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
+        try:
+            refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
+            config = freeze(composed)
+            if in_sweep:
+                folder, resumes = place_in_sweep(folder, config, self.swept_keys, self.launch)
+            return self.run(Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line))
+        except InputError as error:
+            log.error(str(error))
+            if not in_sweep:
+                sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
+            Path(settings.sweep.dir, f".refused-{self.launch}-{settings.job.num}").touch()
+            return math.nan
 
 
 def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
     (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
     repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
-    command_line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
+    line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
+    swept_keys = {word.lstrip("+").partition("=")[0] for word in arguments if re.search(r"=.*[,(]", word)}
+    command = _Command(run, line, resumed is not None, swept_keys, launch, os.getpid())
 
-    def task(composed: DictConfig) -> float | None:
-        """A launcher may run this in another process, or on another machine."""
-        settings = HydraConfig.get()
-        own = folder = Path(settings.runtime.output_dir)
-        overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
-        with chdir(settings.runtime.cwd), logging_to():
-            try:
-                refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
-                config, resumes = freeze(composed), resumed is not None
-                if in_sweep:
-                    folder, resumes = place_in_sweep(own, config, overrides, launch)
-                return run(Job(folder, config, overrides, in_sweep, resumes, launch, command_line))
-            except InputError as error:
-                log.error(str(error))
-                if not in_sweep:
-                    sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
-                Path(settings.sweep.dir, f".refused-{launch}-{settings.job.num}").touch()
-                return math.nan
-            finally:
-                with suppress(OSError):
-                    own.rmdir()  # If it has stayed empty.
+    def task(composed: DictConfig) -> float | None:  # Hydra wants a function.
+        return command(composed)
 
     ConfigStore.instance().store(name="schema", node=Config)
-    SweepCallback.started = None
-    with _hydra_environment(arguments):
+    SweepCallback.started, SweepCallback.launch = None, launch
+    with _hydra_environment(arguments), interruption.handled():
         try:
             hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
-        except (HydraException, OmegaConfBaseException, YAMLError) as error:
-            raise _explain(error) from error
-        except UnicodeDecodeError as error:
-            raise InputError(f"A YAML file of your config is not UTF-8: {error}.") from error
+        except Exception as error:
+            if interruption.requested:  # The launcher's complaint about a job that the signal has ended.
+                raise KeyboardInterrupt from error
+            if isinstance(error, UnicodeDecodeError):
+                raise InputError(f"A YAML file of your config is not UTF-8: {error}.") from error
+            if isinstance(error, HydraException | OmegaConfBaseException | YAMLError):
+                raise _explain(error) from error
+            raise
     sweep: Sweep | None = SweepCallback.started
     if sweep is None:
         return None
     refused = list(sweep.folder.glob(f".refused-{launch}-*"))
-    for marker in refused:
-        marker.unlink()
+    for marker in (*refused, stop_file(sweep.folder, launch)):
+        marker.unlink(missing_ok=True)
+    if interruption.requested:
+        raise KeyboardInterrupt
     return replace(sweep, n_refused=len(refused))
+
+
+def _is_local(settings: Any) -> bool:
+    return "slurm" not in settings.launcher._target_.lower()
 
 
 @contextmanager

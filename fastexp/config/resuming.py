@@ -61,29 +61,21 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
     return None
 
 
-def place_in_sweep(own: Path, config: Mapping[str, Any], overrides: list[str], launch: str) -> tuple[Path, bool]:
-    """A job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose."""
+def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], launch: str) -> tuple[Path, bool]:
+    """A job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose.
 
-    def is_earlier(folder: RunFolder, *, exactly: bool) -> bool:
-        with suppress(InputError):  # A damaged folder is the report's to name.
-            result = folder.read_result() if folder.result_file.exists() else {}
-            if not folder.config_file.exists() or result.get("launch") == launch:
-                return False
-            changed = changes(folder, config)
-            same_words = _without_limits(result.get("overrides", overrides)) == _without_limits(overrides)
-            return not changed if exactly else same_words and not forbidden_change(changed)
-        return False
-
-    # A grid that has grown numbers its jobs anew.
-    if own.is_dir() and any(own.parent.glob("*/run.yaml")):
-        for path in [own, *sorted(own.parent.iterdir())]:
-            if is_earlier(RunFolder(path), exactly=True):
-                return path, True
-    if is_earlier(RunFolder(own), exactly=False):
-        return own, True
+    A grid that has grown numbers its jobs anew. A key that `resume` lets change sets jobs apart only if it is swept.
+    """
+    matches = {}
+    for folder in map(RunFolder, dict.fromkeys([own, *sorted(own.parent.iterdir())])):
+        with suppress(InputError, OSError):  # It holds no run, or a damaged one, which is the report's to name.
+            if not folder.result_file.exists() or folder.read_result().get("launch") != launch:
+                changed = changes(folder, config)
+                if not changed:
+                    return folder.path, True
+                if not forbidden_change(changed) and not changed.keys() & {*swept_keys, *DATA_PATHS}:
+                    matches[folder.path] = len(changed)
+    if matches:
+        return min(matches, key=matches.__getitem__), True
     free = (own.with_name(f"{own.name}-{k}") if k > 1 else own for k in count(1))
     return next(path for path in free if not RunFolder(path).config_file.exists()), False
-
-
-def _without_limits(overrides: list[str]) -> set[str]:
-    return {word for word in overrides if word.lstrip("+").partition("=")[0] not in LIMITS}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import soundfile
@@ -15,10 +15,16 @@ from numpy.typing import NDArray
 
 from fastexp.support.errors import InputError
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".w64", ".rf64")
+SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".rf64")
 MAX_HOURS = 24
 BLOCK_FRAMES = 1 << 16
 IN_MEMORY_BYTES = 1 << 25
+BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
+    b"RIFF": "little",
+    b"RF64": "little",
+    b"RIFX": "big",
+    b"FORM": "big",
+}
 UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes WAV to a pipe gives its data a size about this large."""
 
@@ -69,15 +75,20 @@ def read_header(path: Path) -> Header:
 
 @contextmanager
 def decoded(
-    path: Path, rate: int, *, mono: bool = False, start_s: float = 0, scratch: Path | None = None
+    path: Path,
+    rate: int,
+    *,
+    mono: bool = False,
+    span_s: tuple[float, float | None] = (0, None),
+    scratch: Path | None = None,
 ) -> Iterator[Decoded]:
-    """The whole recording from `start_s` on, at `rate`. Every sample has been checked before it is handed out."""
+    """The recording, or a span of it, at `rate`. Every sample has been checked before it is handed out."""
     with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(scratch) if scratch else None) as spool:
         with _opened(path) as file:
             header = Header(file.frames, file.samplerate, file.channels)
             channels = 1 if mono else file.channels
             resampler = soxr.ResampleStream(header.rate, rate, channels) if header.rate != rate else None
-            for block, is_last in _blocks(path, file, round(start_s * header.rate)):
+            for block, is_last in _blocks(path, file, *span_s):
                 samples = block.mean(1, keepdims=True) if mono and header.channels > 1 else block
                 spool.write(resampler.resample_chunk(samples, is_last).tobytes() if resampler else samples.data)
         if not spool.tell():
@@ -85,19 +96,23 @@ def decoded(
         yield Decoded(spool, channels, header)
 
 
-def _blocks(path: Path, file: soundfile.SoundFile, position: int) -> Iterator[tuple[NDArray[np.float32], bool]]:
+def _blocks(
+    path: Path, file: soundfile.SoundFile, start_s: float, end_s: float | None
+) -> Iterator[tuple[NDArray[np.float32], bool]]:
+    position = round(start_s * file.samplerate)
+    end = file.frames if end_s is None else min(max(round(end_s * file.samplerate), position + 1), file.frames)
     if position >= file.frames:
         raise BadAudio(path, f"ends at {file.frames / file.samplerate:g} s, before its start time")
     if position:
         file.seek(position)
-    while position < file.frames:
-        block = file.read(min(BLOCK_FRAMES, file.frames - position), "float32", always_2d=True)
+    while position < end:
+        block = file.read(min(BLOCK_FRAMES, end - position), "float32", always_2d=True)
         if not len(block):
             raise BadAudio(path, f"is truncated: it has {position:,} of its {file.frames:,} samples")
         if not file.subtype.startswith("PCM") and not np.isfinite(block).all():
             raise BadAudio(path, "has samples that are NaN or infinite")
         position += len(block)
-        yield block, position == file.frames
+        yield block, position == end
 
 
 @contextmanager
@@ -115,18 +130,38 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
 
 
 def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
-    """libsndfile reads a truncated file as a shorter one, and says so only in its log."""
-    sizes = re.search(r"^\s*(?:data|SSND)\s*: (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-    if (
-        sizes
-        and int(sizes[2]) < int(sizes[1])
-        and not UNKNOWN_SIZE <= int(sizes[1]) <= 2**31
-        and int(sizes[1]) < 2**32 - 1
-    ):
-        raise BadAudio(path, f"is truncated: it has {int(sizes[2]):,} of its {int(sizes[1]):,} bytes of samples")
+    """libsndfile reads a truncated file as a shorter one, and guesses the length of an MP3 that does not state it."""
+    if missing := _missing_bytes(path):
+        raise BadAudio(path, f"is truncated: the last {missing:,} bytes of its samples are missing")
+    if file.format == "MP3" and not _states_its_length(path):
+        raise BadAudio(path, "is an MP3 with no header for its length, so it cannot be read whole. Convert it to FLAC")
     if file.frames == 2**63 - 1 or re.search("end-of-stream|ended unexpectedly", file.extra_info, re.IGNORECASE):
         raise BadAudio(path, "is truncated: its stream has no end")
     if not file.frames:
         raise BadAudio(path, "is empty: it has no samples")
     if file.frames > MAX_HOURS * 3600 * file.samplerate:
         raise BadAudio(path, f"is longer than the limit of {MAX_HOURS} hours")
+
+
+def _missing_bytes(path: Path) -> int:
+    """Of the chunk of samples in a WAV, RF64 or AIFF file."""
+    with path.open("rb") as file:
+        if (order := BYTE_ORDERS.get(file.read(12)[:4])) is None:
+            return 0
+        long_size = 0
+        while len(head := file.read(8)) == 8:
+            name, size, start = head[:4], int.from_bytes(head[4:], order), file.tell()
+            if name == b"ds64":
+                long_size = int.from_bytes(file.read(16)[8:], order)
+            elif name in (b"data", b"SSND"):
+                size = long_size if size == 2**32 - 1 or UNKNOWN_SIZE <= size <= 2**31 else size
+                return max(start + size - file.seek(0, os.SEEK_END), 0)
+            file.seek(start + size + size % 2)
+    return 0
+
+
+def _states_its_length(mp3: Path) -> bool:
+    with mp3.open("rb") as file:
+        tag = file.read(10)
+        file.seek(10 + sum(byte << 7 * k for k, byte in enumerate(tag[:5:-1])) if tag.startswith(b"ID3") else 0)
+        return bool(re.search(b"Xing|Info", file.read(4096)))

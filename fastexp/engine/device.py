@@ -32,6 +32,12 @@ class Device:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if device.is_cuda:
             torch.cuda.reset_peak_memory_stats(device.where)
+            for kind in (
+                "flash",
+                "mem_efficient",
+                "cudnn",
+            ):  # With `warn_only`, their backward passes would not repeat.
+                getattr(torch.backends.cuda, f"enable_{kind}_sdp")(not trainer.deterministic)
         elif device.precision != "float32" and not _cpu_has(device.precision):
             log.warning(f"This CPU has no {device.precision} instructions, so that is many times slower than float32.")
         return device

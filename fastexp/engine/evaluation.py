@@ -11,6 +11,7 @@ from fastexp.engine.parts import TaskModule
 from fastexp.engine.ranks import Ranks
 from fastexp.engine.seeds import Stream, row_seeds, seed_generators
 from fastexp.protocols import Scores, Split
+from fastexp.support.trees import map_leaves
 
 
 @torch.no_grad()
@@ -27,7 +28,8 @@ def evaluate(task: TaskModule, split: Split, device: Device, ranks: Ranks) -> Sc
         indices = np.arange(start, min(start + task.eval_batch_size, len(split)))
         batch = device.move(split.read(indices, row_seeds(0, Stream.EVALUATION, start, len(indices))))
         with device.autocast():
-            pickle.dump(task.infer(batch), inferred)
+            output = task.infer(batch)
+        pickle.dump(map_leaves(torch.Tensor, torch.Tensor.cpu, output) if device.is_cuda else output, inferred)
     task.train()
     inferred.seek(0)
     streams = ranks.gather(inferred)

@@ -1,6 +1,7 @@
 """Starting or resuming a job, and seeing it end. Nothing here needs torch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,10 @@ from fastexp.config.app import Job
 from fastexp.config.resuming import LIMITS, changes, forbidden_change
 from fastexp.engine.processes import Stage, run_stage
 from fastexp.engine.worker import work
-from fastexp.run_folder import RunFolder
+from fastexp.run_folder import OUTCOME_KEYS, RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
 from fastexp.support.machine import git_commit, hardware, torchrun_size, versions
-from fastexp.support.signals import interruption
 from fastexp.support.terminal import log
 
 Runner = Callable[[RunFolder], bool]
@@ -21,25 +21,24 @@ ROUNDING_KEYS = ("trainer.ranks", "trainer.accumulate", "trainer.threads", "trai
 
 def launch(stage: Stage, job: Job) -> dict[str, Any]:
     """Run the job to its end, and return its result."""
-    folder, trainer = RunFolder(job.folder), job.config["trainer"]
-    with interruption.handled():
-        n_ranks = trainer["ranks"] if stage == "train" else 1
-        run: Runner = partial(run_stage, stage, n_ranks=n_ranks)
-        if stage == "train" and torchrun_size():
-            from fastexp.engine.torchrun import lead_or_follow
+    folder = RunFolder(job.folder)
+    with _runner(stage, job) as run, folder.claimed():
+        if job.resumes and stage == "train":
+            return _resume(folder, job, run)
+        if folder.steps_file.exists() or (folder.result_file.exists() and _was_cut_short(folder.read_result())):
+            raise InputError(f"{folder.path} already holds a run. Choose another folder, or set resume={folder.path}")
+        return _run(folder, job, run, command=stage, overrides=job.overrides)
 
-            run = lead_or_follow(job)
-        elif not trainer["isolate"] and n_ranks == 1:
-            run = partial(work, stage)
 
-        with folder.claimed():
-            if job.resumes and stage == "train":
-                return _resume(folder, job, run)
-            if folder.steps_file.exists() or (folder.result_file.exists() and _was_cut_short(folder.read_result())):
-                raise InputError(
-                    f"{folder.path} already holds a run. Choose another folder, or go on with resume={folder.path}"
-                )
-            return _run(folder, job, run, command=stage, overrides=job.overrides)
+def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
+    if stage == "train" and torchrun_size():
+        from fastexp.engine.torchrun import lead_or_follow
+
+        return lead_or_follow(job)
+    n_ranks = job.config["trainer"]["ranks"] if stage == "train" else 1
+    is_apart = job.config["trainer"]["isolate"] or n_ranks > 1
+    run: Runner = partial(run_stage, stage, n_ranks=n_ranks) if is_apart else partial(work, stage)
+    return nullcontext(run)
 
 
 def _run(folder: RunFolder, job: Job, run: Runner, **entries: Any) -> dict[str, Any]:
@@ -68,7 +67,7 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
     changed = changes(folder, job.config)
     if reason := forbidden_change(changed):
         raise InputError(f"{folder.path} cannot be resumed with other settings: {reason}.")
-    before: dict[str, Any] = {"command": "train", "status": None, "overrides": [], "data": None}
+    before: dict[str, Any] = {"command": "train", "status": None, "overrides": []}
     if folder.result_file.exists():
         folder.end("killed", "It died together with its command.")
         before = folder.read_result()
@@ -79,6 +78,8 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
             "It has already finished." + " To train on, raise trainer.max_steps or max_epochs." * (not job.in_sweep)
         )
         return before
+    if before["status"] == "finished":
+        _check_is_raised(job.config["trainer"], changed, before["steps"])
     for key in changed.keys() & set(ROUNDING_KEYS):
         log.warning(
             "{} goes from {} to {}, so the rest is not bit for bit an unbroken run's.".format(key, *changed[key])
@@ -86,6 +87,7 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
 
     kept = {file: file.read_bytes() for file in (folder.config_file, folder.result_file) if file.exists()}
     overrides = {word.partition("=")[0]: word for word in [*before["overrides"], *job.overrides]}
+    outcome = {key: value for key, value in before.items() if key in OUTCOME_KEYS}  # until training begins again
     earlier = before.get("resumed_from") or []
     try:
         result = _run(
@@ -94,8 +96,8 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
             run,
             command="train",
             overrides=[*overrides.values()],
-            data=before["data"],
             resumed_from=earlier,
+            **outcome,
         )
     finally:
         if not (
@@ -107,3 +109,11 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
     if not has_begun:
         raise InputError(f"{folder.path} was not resumed, and is as it was.")
     return result
+
+
+def _check_is_raised(trainer: dict[str, Any], changed: dict[str, tuple[Any, Any]], n_steps: int) -> None:
+    """A run ends at whichever limit comes first, so raising the other one does nothing."""
+    steps_before = changed.get("trainer.max_steps", [trainer["max_steps"]])[0]
+    binding = "max_steps" if steps_before == n_steps else "max_epochs"
+    if f"trainer.{binding}" not in changed and trainer[binding] is not None:
+        raise InputError(f"The run ended at trainer.{binding}={trainer[binding]}. Raise that too, or set it to null.")

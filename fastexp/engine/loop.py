@@ -62,9 +62,9 @@ class Trainer:
 
     def _after(self, draw: Draw) -> None:
         trainer, self.unvalidated = self.step.config.trainer, draw.position_after
-        stops = any(self.step.ranks.gather(interruption.requested))
         is_due = trainer.checkpoint_every and draw.step % trainer.checkpoint_every == 0
         is_overdue = trainer.checkpoint_minutes and time.monotonic() - self._saved_at > 60 * trainer.checkpoint_minutes
+        stops, is_overdue = map(any, zip(*self.step.ranks.gather((interruption.requested, is_overdue)), strict=True))
         if draw.step % trainer.validate_every == 0 if trainer.validate_every else draw.ends_epoch:
             self.validate(draw.position_after)
         elif stops or is_due or is_overdue:

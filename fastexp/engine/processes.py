@@ -13,9 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
-import psutil
-
 from fastexp.run_folder import RunFolder
+from fastexp.support.signals import is_alive
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
 Stage = Literal["train", "prepare", "store", "reference-store"]
@@ -66,8 +65,9 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
         except KeyboardInterrupt:
             for worker in workers:  # Ctrl-C in a terminal reaches them too, but a signal to this process does not.
                 worker.terminate()
+            has_started = "started" in folder.read_result()  # Before that, a rank may be waiting for one that has gone.
             with suppress(KeyboardInterrupt):
-                _wait(lambda codes: None not in codes, workers, SAVING_GRACE_S)
+                _wait(lambda codes: None not in codes, workers, SAVING_GRACE_S if has_started else FAILING_GRACE_S)
             _kill(workers)
             folder.end("interrupted", "Interrupted.")
             raise
@@ -82,10 +82,8 @@ def exit_with_parent(parent_pid: int, last_words: Callable[[], object] = lambda:
     """End this process soon after that one, however it dies."""
 
     def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            parent = psutil.Process(parent_pid)
-            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(PARENT_POLL_S)
+        while is_alive(parent_pid):
+            time.sleep(PARENT_POLL_S)
         try:
             last_words()
         finally:

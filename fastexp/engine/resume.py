@@ -32,7 +32,7 @@ def resume(trainer: Trainer, folder: RunFolder, earlier: dict[str, Any]) -> tupl
     step.ranks.gather(None)  # Nothing is changed before every rank has found the checkpoint sound.
     if step.ranks.is_first:
         folder.rewind(start.step)
-        folder.update_result(resumed_from=[*earlier["resumed_from"], start.step])
+        folder.update_result(resumed_from=[*earlier["resumed_from"], start.step], metrics={}, weights_sha256=None)
     log.info(f"Resuming after step {start.step:,}" if saved else "There is no checkpoint yet, so the run starts again")
     if planned < step.total_steps and step.config.schedule.decay in ("linear", "cosine"):
         log.warning(

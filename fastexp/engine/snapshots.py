@@ -14,7 +14,9 @@ def snapshot(step: Stepper) -> dict[str, Any]:
     return {
         "optimizers": [optimizer.state_dict() for optimizer in step.parts.optimizers],
         "loss_scale": asdict(step.loss_scale) if step.loss_scale else None,
-        "attributes": {name: plain_state(module) for name, module in modules if not _is_library(module)},
+        "attributes": step.ranks.gather(
+            {name: plain_state(module) for name, module in modules if not _is_library(module)}
+        ),
         "checks": step.checks.summary(),
         "total_steps": step.total_steps,
     }
@@ -26,12 +28,13 @@ def restore(step: Stepper, saved: dict[str, Any]) -> Position:
         optimizer.load_state_dict(state)
     if saved.get("loss_scale"):
         step.loss_scale = LossScale(**saved["loss_scale"])
+    by_rank = saved.get("attributes", [{}])
     for name, module in step.parts.task.named_modules():
-        set_plain_state(module, saved.get("attributes", {}).get(name, {}))
+        set_plain_state(module, by_rank[step.ranks.rank % len(by_rank)].get(name, {}))
     step.checks.catch_up()
     return Position(saved["step"], saved["epoch"], saved["offset"])
 
 
 def _is_library(module: object) -> bool:
-    """Only users' modules may keep state, such as a count of their calls, in plain attributes."""
+    """torch's own modules keep no state, such as a count of their calls, in plain attributes."""
     return type(module).__module__.startswith("torch.")

@@ -2,31 +2,42 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NoReturn
 
 from fastexp.config.app import Job
-from fastexp.engine.processes import Member, RankLost
+from fastexp.engine.processes import Member, RankLost, exit_with_parent
 from fastexp.engine.ranks import Ranks
 from fastexp.engine.worker import work
 from fastexp.run_folder import RunFolder
 
 
-def lead_or_follow(job: Job) -> Callable[[RunFolder], bool]:
+@contextmanager
+def lead_or_follow(job: Job) -> Iterator[Callable[[RunFolder], bool]]:
     """The first rank gets what runs the job once its folder is ready. The others train on its terms, and exit."""
     member = Member(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), "env://")
-    ranks = Ranks(member)
+    exit_with_parent(os.getppid())
+    ranks, has_led = Ranks(member), False
+    if not ranks.is_first:
+        _follow(job, member, ranks)
 
     def lead(folder: RunFolder) -> bool:
+        nonlocal has_led
+        has_led = True
         ranks.from_first((folder.path, job.config))
         return work("train", folder, member)
 
-    if ranks.is_first:
-        return lead
+    yield lead
+    if not has_led:  # There was nothing left to do.
+        ranks.from_first(None)
+
+
+def _follow(job: Job, member: Member, ranks: Ranks) -> NoReturn:
     try:
-        path, config = ranks.from_first(None)
+        path, config = ranks.from_first(None) or sys.exit(0)
     except RankLost:
         sys.exit(1)
     if path != job.folder:

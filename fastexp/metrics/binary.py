@@ -38,9 +38,14 @@ def log_loss(logits: ArrayLike, labels: ArrayLike) -> float:
 
 
 def checked_trials(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    values, classes = np.asarray(scores), np.asarray(labels)
+    values, classes = _array(scores), _array(labels)
     if values.ndim != 1 or values.shape != classes.shape or not len(values):
         raise ArgumentError(f"labels and scores must be equally long vectors, not {classes.shape} and {values.shape}.")
     if classes.dtype != bool and ((classes != 0) & (classes != 1)).any():
         raise ArgumentError("labels must be 0 or 1.")
     return values, classes.astype(bool, copy=False)
+
+
+def _array(values: Any) -> NDArray[Any]:
+    """A tensor may need a gradient, lie on a GPU, or be bfloat16."""
+    return np.asarray(values.double().numpy(force=True) if hasattr(values, "detach") else values)

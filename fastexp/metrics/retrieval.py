@@ -23,7 +23,7 @@ def retrieval_scores(
     *,
     is_query: ArrayLike | None = None,
     is_gallery: ArrayLike | None = None,
-    ks: Sequence[int] = (1,),
+    ks: Sequence[int] | int = (1,),
 ) -> dict[str, float]:
     """`map@r`, `r_precision`, and `cmc@k` for each k, with R the gallery's rows of a query's label.
 
@@ -31,6 +31,7 @@ def retrieval_scores(
     others the scores are NaN. At equal distances misses rank first, so that collapsed embeddings do not score well.
     """
     points, classes = _checked(embeddings, labels)
+    ks = [ks] if isinstance(ks, int) else ks
     for k in ks:
         check_range("ks", k, at_least=1)
     queries, gallery = (

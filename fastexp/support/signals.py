@@ -2,9 +2,11 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
+
+import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -17,6 +19,8 @@ class Interruption:
 
     def __init__(self) -> None:
         self.requested = False
+        self.pass_on: Callable[[], object] | None = None
+        """If it is set, the first signal calls this instead of raising."""
         self._defers = self._saw_ctrl_c = False
 
     @contextmanager
@@ -28,6 +32,7 @@ class Interruption:
         try:
             yield
         finally:
+            self.pass_on = None
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -45,8 +50,16 @@ class Interruption:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         is_first, insists = not self.requested, number == signal.SIGINT and self._saw_ctrl_c
         self.requested, self._saw_ctrl_c = True, self._saw_ctrl_c or number == signal.SIGINT
-        if insists or (is_first and not self._defers):
+        if is_first and self.pass_on:
+            self.pass_on()
+        elif insists or (is_first and not self._defers):
             raise KeyboardInterrupt
 
 
 interruption = Interruption()
+
+
+def is_alive(pid: int) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,5 +1,6 @@
 """Values nested in tuples, lists and dicts."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
@@ -31,7 +32,10 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
 
 def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, Mapping):
-        return {key: map_every_leaf(change, value) for key, value in tree.items()}
+        mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # A Counter, say, stays one.
+        for key, value in tree.items():
+            mapped[key] = map_every_leaf(change, value)
+        return mapped
     if isinstance(tree, tuple | list):
         children = [map_every_leaf(change, value) for value in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)

@@ -8,6 +8,7 @@ import torch
 
 from fastexp import InputError
 from fastexp.datasets import ClipsDataset
+from fastexp.datasets.audio import read_header
 from fastexp.datasets.clips import extraction
 from fastexp.features import LogMel
 from fastexp.metrics import retrieval_scores
@@ -111,6 +112,32 @@ def test_tables_with_folds(tmp_path, write, dataset, header, folder):
     assert "fold 9 validates and fold 10 tests" in prepared.notes[0]
     with pytest.raises(InputError, match=r"meta/set\.csv"):
         dataset().prepare()
+
+
+def test_a_table_of_segments(tmp_path, write, dataset):
+    write("long.wav", seconds=4)
+    rows = [["long.wav", k % 2, "Train" if k < 4 else "dev", k / 2, k / 2 + 0.3] for k in range(8)]
+    (tmp_path / "raw/t.csv").write_text(table(rows, ("file", "class", "subset", "start_time", "end_time")))
+    stretches = dataset("t.csv").open("val").read(np.arange(4), np.zeros(4, np.uint64)).stretches
+    assert stretches.lengths.tolist() == [31] * 4
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"), [(["train", "test", "unlabelled"], "also unlabelled"), (["fold1", "fold2"], "are folds")]
+)
+def test_folders_that_are_no_classes_are_not_taken_for_them(write, dataset, folders, message):
+    for folder in folders:
+        write(f"{folder}/dog/a.wav")
+    with pytest.raises(InputError, match=message):
+        dataset().prepare()
+
+
+def test_an_mp3_is_read_only_if_it_states_its_length(write):
+    path = write("a.mp3", seconds=1)
+    assert read_header(path).frames == 16_000
+    path.write_bytes(path.read_bytes().replace(b"Xing", b"\0" * 4).replace(b"Info", b"\0" * 4))
+    with pytest.raises(InputError, match="no header for its length"):
+        read_header(path)
 
 
 def test_omls_roles_and_start_times_are_kept(tmp_path, dataset, rows):

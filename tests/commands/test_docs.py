@@ -17,14 +17,21 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
-def test_the_own_loss_example(cli, monkeypatch):
-    (code,), (config,), (command,) = (blocks("docs/own-parts.md", language) for language in ("python", "yaml", "sh"))
-    Path("my_loss.py").write_text(code)
+@pytest.mark.parametrize(("example", "name", "dataset"), [(0, "mine", "nat"), (1, "against_pml", "clips")])
+def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
+    code, configs, commands = (blocks("docs/own-parts.md", language) for language in ("python", "yaml", "sh"))
+    Path("my_loss.py").write_text(code[1])
     Path("my_conf/loss").mkdir(parents=True)
-    Path("my_conf/loss/mine.yaml").write_text(config)
+    Path(f"my_conf/loss/{name}.yaml").write_text(configs[example])
     monkeypatch.syspath_prepend(cli.folder)
-    sweep = cli.nat(*shlex.split(command.partition("fastexp.train")[2])).succeeded()
+    sweep = getattr(cli, dataset)(*shlex.split(commands[example].partition("fastexp.train")[2])).succeeded()
     assert sweep.pair["verdict"] in ("identical", "equivalent")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/own-parts.md"])
+def test_the_examples_of_check_pair(capsys, page):
+    exec(blocks(page, "python")[0], {})
+    assert "The same on" in capsys.readouterr().out
 
 
 def test_the_axe_example():

@@ -12,6 +12,7 @@ import pytest
 
 from fastexp.run_folder import RunFolder
 from fastexp.support import memory
+from fastexp.support.signals import is_alive
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
 
@@ -116,13 +117,33 @@ def test_ctrl_c_to_the_whole_group_saves_and_a_kill_loses_nothing(cli):
     )
 
 
-@pytest.mark.parametrize(
-    "launcher", [["joblib", "hydra.launcher.n_jobs=2"], ["submitit_local"]], ids=lambda words: words[0]
-)
-def test_a_sweep_under_a_launcher_ends_with_its_table(cli, launcher):
-    name, *options = launcher
-    pytest.importorskip(f"hydra_plugins.hydra_{name.partition('_')[0]}_launcher")
-    sweep = cli.toy(
-        "-m", f"hydra/launcher={name}", *options, "loss.impl=reference,optimized", "trainer.workers=1", fresh=True
+@posix_only
+@pytest.mark.parametrize(("launcher", "number"), [("joblib", "SIGINT"), ("submitit_local", "SIGKILL")])
+def test_a_launchers_jobs_save_when_their_command_ends_and_then_reach_the_table(cli, launcher, number):
+    pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
+    arguments = ["--config-dir", Path(__file__).parents[1] / "conf", "-m", "dataset=toy", f"hydra/launcher={launcher}"]
+    arguments += [
+        "loss.impl=reference,optimized",
+        "trainer.workers=1",
+        "trainer.max_steps=300",
+        "trainer.validate_every=300",
+    ]
+    arguments += ["hydra.sweep.dir=sweep", *["hydra.launcher.n_jobs=2"] * (launcher == "joblib")]
+    command = subprocess.Popen(
+        [sys.executable, "-m", "fastexp.train", *arguments],
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    assert "identical" in sweep.succeeded().out
+    jobs = [RunFolder(Path("sweep", name)) for name in "01"]
+    wait_until(lambda: any(job.steps_file.exists() for job in jobs))
+    family, training = (
+        psutil.Process(command.pid).children(recursive=True),
+        [job for job in jobs if job.steps_file.exists()],
+    )
+    (os.killpg if number == "SIGINT" else os.kill)(command.pid, getattr(signal, number))
+    assert command.wait(60) != 0
+    wait_until(lambda: not any(is_alive(process.pid) for process in family))
+    assert all(
+        job.read_result()["status"] == "interrupted" and job.checkpoint_file("last").exists() for job in training
+    )
+    assert "identical" in cli.run("train", *arguments, fresh=True).succeeded().out

@@ -177,3 +177,18 @@ def test_a_relaunched_sweep_redoes_only_its_broken_jobs(cli):
 def test_equal_jobs_of_one_launch_each_run(cli):
     sweep = cli.toy("-m", "seed=3,3").succeeded()
     assert [json.loads(path.read_text())["resumed_from"] for path in sweep.folder.glob("*/result.json")] == [None] * 2
+
+
+def test_a_swept_limit_makes_a_new_job_and_a_fixed_one_extends_the_old(cli):
+    sweep = cli.toy("-m", "trainer.max_steps=3").succeeded()
+    cli.toy("-m", "trainer.max_steps=4", "trainer.accumulate=2", f"hydra.sweep.dir={sweep.folder}").succeeded()
+    cli.toy("-m", "trainer.max_steps=6,4", "trainer.accumulate=2", f"hydra.sweep.dir={sweep.folder}").succeeded()
+    found = {path.parent.name: sweep.result(path.parent.name) for path in sweep.folder.glob("*/result.json")}
+    assert {name: (result["steps"], result["resumed_from"]) for name, result in found.items()} == {
+        "0": (4, [3]),
+        "0-2": (6, None),
+    }
+
+
+def test_raising_the_limit_that_did_not_end_the_run_is_refused(cli):
+    resume(cli, cli.toy("trainer.max_steps=4"), "trainer.max_epochs=20").refused("ended at trainer.max_steps=4")

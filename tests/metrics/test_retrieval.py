@@ -13,7 +13,9 @@ def test_golden_retrieval(golden, monkeypatch, case, offset):
     saved = np.load(golden(f"clips/retrieval_{case}.npz"))
     roles = {key: saved[key] for key in ("is_query", "is_gallery")}
     found = retrieval_scores(saved["embeddings"] + offset, saved["labels"], ks=saved["ks"], **roles)
-    assert list(found.values()) == pytest.approx([saved["map_at_r"], saved["r_precision"], *saved["cmc"], 0], abs=1e-6)
+    assert list(found.values()) == pytest.approx(
+        [float(saved["map_at_r"]), float(saved["r_precision"]), *saved["cmc"], 0], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("case", ["smooth", "ties"])

@@ -99,6 +99,7 @@ def read(tmp_path, content, **options):
         "4 1  0 0 30\n 7 2 0 -90 0\n",
         '"4", "1", "0", "0", "30",\n7.0, 2.0, 0.0, −90, 0,\n',
         "Room 21, take 3\nFrame,Class,Elevation,Azimuth\n4,1,30,0\n7,2,0,-90\n",
+        "4,1,0,17.320508,0,10\n7,2,0,0,-12,-0.0000001\n",
         gzip.compress(b"4,1,0,30\n7,2,-90,0\n"),
     ],
 )
@@ -124,6 +125,9 @@ def test_labels_as_people_save_them(tmp_path, content):
         ("sound_event_recording,start_time,end_time,ele,azi,dist\nknock,0.3,1.2,10,20,1\n", "another format"),
         ("0,0,0,0,0,1\n", "Set coordinates to polar or cartesian"),
         ("0,0,0,2.5,1.5,0.3\n", "Set coordinates to polar or cartesian"),
+        ("0,0,0,1.57,-0.3\n", "look like radians"),
+        ("0,1,2,3,4\n7,0,0,10,0\n", "header=False"),
+        ("0,1,-30,10,80\n", "give a header"),
         ("hello\n", "no row of numbers"),
     ],
 )

@@ -1,6 +1,5 @@
 """Pairing, verdicts and speed-ups."""
 
-
 import pytest
 
 from fastexp.report.report import compare_folders

@@ -105,13 +105,37 @@ def test_folds_can_be_chosen_but_not_shared(record, dataset):
     data = dataset(train_folds=[3], val_folds=[1])
     assert names(data) == {"train": ["fold3"], "val": ["fold1"], "test": []}
     assert any("Fold(s) 2 are in no split" in note for note in data.prepare().notes)
+    record("fold4_a.wav", 0.3)
+    assert names(dataset(val_folds=[2])) == {"train": ["fold1", "fold3"], "val": ["fold2"], "test": ["fold4"]}
+    with pytest.raises(InputError, match="val_folds has fold 5, but no recording"):
+        dataset(val_folds=[5]).prepare()
     with pytest.raises(InputError, match="test_folds has fold 1, which val_folds has too"):
         dataset(train_folds=[3], val_folds=[1], test_folds=[1])
 
 
+def test_folders_named_like_splits_and_formats_are_heeded(tmp_path, record, dataset):
+    for name in ("mic/dev-train/room/a", "mic/train_set/silent", "mic/dev-test/room/c"):
+        record(f"{name}.wav", 3)
+    (tmp_path / "raw/mic/train_set/silent.csv").write_text("")
+    assert names(dataset(audio_format="mic")) == {"train": ["silent.wav"], "val": ["a.wav"], "test": ["c.wav"]}
+    with pytest.raises(InputError, match="only mic"):
+        dataset().prepare()
+
+
+@pytest.mark.parametrize("container", ["WAV", "RF64", "AIFF"])
+def test_a_truncated_file_is_named_whatever_precedes_its_samples(record, dataset, container):
+    with soundfile.SoundFile(path := record("a.wav"), "w", 24_000, 4, format=container) as file:
+        file.title = file.comment = "x" * 1500
+        file.write(np.zeros((48_000, 4)))
+    dataset().prepare()
+    path.write_bytes(path.read_bytes()[:100_000])
+    with pytest.raises(InputError, match="is truncated"):
+        dataset().prepare()
+
+
 def test_sample_formats_are_read_rightly_and_other_rates_resampled(tmp_path, record, dataset):
     samples, _ = soundfile.read(path := record("a.wav", 1), dtype="float32")
-    fingerprint, expected = dataset().prepare().fingerprint, batch(dataset().open("train")).features
+    fingerprint = dataset().prepare().fingerprint
     path.unlink()
     for suffix, subtype in [(".WAV", "PCM_24"), (".wav", "FLOAT"), (".flac", "PCM_16")]:
         soundfile.write(other := path.with_suffix(suffix), samples, 24_000, subtype)
@@ -119,9 +143,11 @@ def test_sample_formats_are_read_rightly_and_other_rates_resampled(tmp_path, rec
         other.unlink()
     soundfile.write(path, soxr.resample(samples, 24_000, 44_100), 44_100, "FLOAT")
     assert "1 recording(s) were resampled from 44100 to 24000 Hz." in dataset().prepare().notes
-    torch.testing.assert_close(
-        batch(dataset().open("train")).features[0, :4, 2:-2, :150], expected[0, :4, 2:-2, :150], atol=0.1, rtol=0
+    gaps = (
+        zarr.open_group(dataset().prepare().store, mode="r")["features"][:4, 2:78, :150]
+        - salsa(samples.T)[:4, 2:78, :150]
     )
+    assert np.median(np.abs(gaps)) < 0.01
 
 
 def test_salsas_hdf5_files_give_the_same_store(tmp_path, record, dataset):

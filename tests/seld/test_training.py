@@ -20,6 +20,10 @@ def test_predictions_score_as_the_test_split_did(cli, record, tmp_path, loss):
         assert scores[name] == pytest.approx(metrics[f"test/{name}"], rel=0.02)
     assert (tmp_path / "out/c.png").read_bytes().startswith(b"\x89PNG")
     cli.run("predict", run.folder, tmp_path / "raw/test/c.wav", "--output", tmp_path / "raw/test").refused("labels")
+    cli.run("predict", run.folder, tmp_path / "raw/test/c.wav", "--output", tmp_path / "raw/val/b.csv").refused(
+        "labels"
+    )
+    cli.run("predict", run.folder, tmp_path / "raw/test", "--output", "out").succeeded()
 
 
 def test_odd_recordings_train(cli, record, tmp_path):

@@ -94,7 +94,7 @@ class ClipsDataset(StoredDataset):
     def _find_files(self, path: Path) -> RawFiles:
         clips = self._listing.clips
         files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
-        described = [(clip.label, clip.split, clip.start_s, clip.is_query, clip.is_gallery) for clip in clips]
+        described = [(clip.label, clip.split, clip.span_s, clip.is_query, clip.is_gallery) for clip in clips]
         return RawFiles(files, self._listing.notes, described)
 
     def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:

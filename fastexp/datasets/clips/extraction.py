@@ -56,7 +56,7 @@ class Extraction:
         if clip.label == "":
             return _fault(clip, "has an empty or NaN label")
         try:
-            with decoded(clip.path, self._features.sample_rate, mono=True, start_s=clip.start_s) as audio:
+            with decoded(clip.path, self._features.sample_rate, mono=True, span_s=clip.span_s) as audio:
                 self.rates.add(audio.header.rate)
                 if audio.shape[1] > MAX_CLIP_MINUTES * 60 * self._features.sample_rate:
                     return _fault(clip, f"is longer than the limit for a clip, {MAX_CLIP_MINUTES} minutes")

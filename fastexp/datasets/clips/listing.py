@@ -1,19 +1,22 @@
 """Which clips there are: from a table, or from a folder for each class."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES, find_files
-from fastexp.datasets.splits import SPLIT_NAMES
+from fastexp.datasets.splits import split_named
 from fastexp.support.errors import InputError, listing
 from fastexp.support.tables import Row, Table, column_name, read_table
 
 PATH_COLUMNS = ("path", "filepath", "filename", "file", "audiopath", "audio", "wav", "slicefilename")
 LABEL_COLUMNS = ("label", "target", "class", "classid", "category", "speaker")
-NO_LABEL = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL")
+SPLIT_COLUMNS = ("split", "subset", "set", "partition")
+SPREADSHEET_ERRORS = ("#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!")
+NO_LABEL = (*SPREADSHEET_ERRORS, "", "None", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL")
 FLAGS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 PROBED_ROWS = 50
 
@@ -26,7 +29,7 @@ class Clip(NamedTuple):
     """Empty where the table has none, and None where none is needed."""
     split: str = "train"
     line: int | None = None
-    start_s: float = 0.0
+    span_s: tuple[float, float | None] = (0.0, None)
     is_query: bool = True
     is_gallery: bool = True
 
@@ -64,22 +67,20 @@ def _audio_below(folder: Path) -> list[Path]:
 
 def _from_folders(root: Path) -> Listing:
     names = [file.relative_to(root) for file in _audio_below(root)]
-    has_splits = all(name.parts[0].lower() in SPLIT_NAMES for name in names)
+    splits = {folder: split_named(folder) for folder in sorted({name.parts[0] for name in names})}
+    if (has_splits := "train" in splits.values() or all(splits.values())) and not all(splits.values()):
+        others = listing([folder for folder, split in splits.items() if split is None])
+        raise InputError(f"{root} has folders for splits, but also {others}. Move those elsewhere, or use a table.")
     tables = [table.relative_to(root).as_posix() for table in find_files(root, (".csv", ".tsv"))]
     hint = f" To take the labels from a table, set dataset.path to it: {listing(tables, 3)}." if tables else ""
     if loose := [name.as_posix() for name in names if len(name.parts) < 2 + has_splits]:
         raise InputError(f"{root}: each clip must lie in a folder named for its class, unlike {listing(loose)}.{hint}")
-    clips = [
-        Clip(
-            root / name,
-            name.as_posix(),
-            name.parts[has_splits],
-            SPLIT_NAMES[name.parts[0].lower()] if has_splits else "train",
-        )
-        for name in names
-    ]
+    split_of = {folder: (has_splits and split) or "train" for folder, split in splits.items()}
+    clips = [Clip(root / name, name.as_posix(), name.parts[has_splits], split_of[name.parts[0]]) for name in names]
     if len({clip.label for clip in clips}) < 2:
         raise InputError(f"{root} has only one class, the folder {clips[0].label}.{hint}")
+    if all(re.fullmatch(r"fold\W?\d+", clip.label or "", re.IGNORECASE) for clip in clips):
+        raise InputError(f"The folders in {root} are folds, not classes. Set dataset.path to the table of labels.")
     return Listing(clips, [f"The labels are the folders' names.{hint}"] if tables else [])
 
 
@@ -110,7 +111,7 @@ class _Columns:
     def clips(self) -> Iterator[Clip]:
         for row in self._rows:
             name = self._cell(row, self._path_column)
-            yield Clip(self._locate(row, self._folder), name, None, line=row.line, start_s=self._start_s(row))
+            yield Clip(self._locate(row, self._folder), name, None, line=row.line, span_s=self._span_s(row))
 
     def listing(self, label_column: str | None) -> Listing:
         wanted = LABEL_COLUMNS if label_column is None else [column_name(label_column)]
@@ -122,6 +123,8 @@ class _Columns:
         notes, splits = self._splits()
         if "sequence" in self._names:
             notes.append("The column `sequence` is not used: a query may retrieve clips of its own recording.")
+        if {"start", "onset"} & {*self._names} and "slicefilename" not in self._names:  # UrbanSound8K's clips are cut.
+            notes.append("Each file is used whole. To cut clips from files, call the columns start_time and end_time.")
         clips = []
         for row, clip, split in zip(self._rows, self.clips(), splits, strict=True):
             label = "" if self._cell(row, found[0]) in NO_LABEL else self._cell(row, found[0])
@@ -130,14 +133,21 @@ class _Columns:
         return Listing(clips, notes)
 
     def _splits(self) -> tuple[list[str], list[str]]:
-        if "split" in self._names:
-            return [], [SPLIT_NAMES[self._choice(row, "split", SPLIT_NAMES)] for row in self._rows]
+        if column := next((name for name in SPLIT_COLUMNS if name in self._names), None):
+            splits = [split_named(self._cell(row, column)) for row in self._rows]
+            if column == "split" or any(splits):
+                for row in (row for row, split in zip(self._rows, splits, strict=True) if split is None):
+                    value = self._cell(row, column)
+                    raise InputError(f"{self._path}, line {row.line}: {column} is {value!r}, not train, val or test.")
+                return [], list(filter(None, splits))
         folds = [self._cell(row, "fold") for row in self._rows]
-        if len(distinct := sorted(set(folds) - {""}, key=lambda fold: (len(fold), fold))) < 3:
+        if len(distinct := sorted(set(folds) - {""}, key=lambda fold: (len(fold), fold))) < 2:
             return [], ["train"] * len(folds)
-        roles = {distinct[-2]: "val", distinct[-1]: "test"}  # Clips of one recording share a fold.
-        note = f"There is no column `split`, so fold {distinct[-2]} validates and fold {distinct[-1]} tests."
-        return [note], [roles.get(fold, "train") for fold in folds]
+        roles = dict(zip(distinct[:0:-1], ("test", "val"), strict=False))  # Clips of one recording share a fold.
+        said = " and ".join(
+            f"fold {fold} {'tests' if split == 'test' else 'validates'}" for fold, split in reversed(roles.items())
+        )
+        return [f"There is no column `split`, so {said}."], [roles.get(fold, "train") for fold in folds]
 
     def _find_audio(self, given: Path | None) -> str:
         """The first usual place that has any of the first clips. ESC-50 and UrbanSound8K keep theirs in ../audio."""
@@ -162,22 +172,29 @@ class _Columns:
         place = self._names.index(name) if name in self._names else len(row.cells)
         return row.cells[place] if place < len(row.cells) else ""
 
-    def _choice(self, row: Row, name: str, choices: dict[str, str] | dict[str, bool]) -> str:
-        if (value := self._cell(row, name).lower()) not in choices:
-            column = self._header[self._names.index(name)]
-            raise InputError(f"{self._path}, line {row.line}: {column} is {value!r}, not one of {', '.join(choices)}.")
-        return value
-
     def _flag(self, row: Row, name: str) -> bool:
-        return self._cell(row, name) in NO_LABEL or FLAGS[self._choice(row, name, FLAGS)]
+        if (value := self._cell(row, name)) not in NO_LABEL and value.lower() not in FLAGS:
+            column = self._header[self._names.index(name)]
+            raise InputError(f"{self._path}, line {row.line}: {column} is {value!r}, not true or false.")
+        return FLAGS.get(value.lower(), True)
 
-    def _start_s(self, row: Row) -> float:
-        if (text := self._cell(row, "starttime")) in NO_LABEL:
-            return 0.0
+    def _span_s(self, row: Row) -> tuple[float, float | None]:
+        start, end, duration = (self._seconds(row, name) for name in ("starttime", "endtime", "duration"))
+        end = start + duration if end is None and start is not None and duration is not None else end
+        if end is not None and end <= (start or 0):
+            raise InputError(
+                f"{self._path}, line {row.line}: the clip ends at {end:g} s, which is not after its start."
+            )
+        return start or 0.0, end
+
+    def _seconds(self, row: Row, name: str) -> float | None:
+        if (text := self._cell(row, name)) in NO_LABEL or (name == "duration" and "starttime" not in self._names):
+            return None
         try:
             seconds = self._table.number(text)
         except ValueError:
             seconds = math.nan
         if not 0 <= seconds < math.inf:
-            raise InputError(f"{self._path}, line {row.line}: start_time is {text!r}, not seconds from 0.")
+            column = self._header[self._names.index(name)]
+            raise InputError(f"{self._path}, line {row.line}: {column} is {text!r}, not seconds from 0.")
         return seconds

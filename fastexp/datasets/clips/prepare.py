@@ -56,7 +56,7 @@ def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel) -> 
     spread = float(np.sqrt((squares / len(arrays["train"]) - mean**2).mean().clip(0)))
     store.info = {"classes": classes, "features": features.settings, "mean": mean.tolist(), "std": max(spread, 1.0)}
     store.notes += extraction.notes
-    store.facts.append(f"{len(classes):,} classes")
+    store.facts.append(f"{len(classes):,} classes: {listing(classes)}")
     if others := sorted(extraction.rates - {features.sample_rate}):
         store.facts.append(f"Clips at {listing(list(map(str, others)))} Hz were resampled to {features.sample_rate} Hz")
     return {split: len(clips) for split, clips in kept.items() if clips}
@@ -101,8 +101,8 @@ def _look_alikes(labels: Iterable[str]) -> list[str]:
 
 
 def _leaks(clips: list[Clip]) -> list[str]:
-    counts = Counter((clip.path, clip.start_s) for clip in clips if clip.name)
-    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.start_s] > 1))
+    counts = Counter((clip.path, clip.span_s) for clip in clips if clip.name)
+    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.span_s] > 1))
     return (
         [f"{len(repeated):,} clip(s) are listed more than once, which flatters the scores: {listing(repeated)}."]
         if repeated

@@ -118,7 +118,7 @@ class ClipsTask(nn.Module):
         while batch := list(islice(extracted, batch_size)):
             clips, features = zip(*batch, strict=True)
             stretches = Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames)
-            yield [clip.name for clip in clips], self._embed(stretches)
+            yield [_name(clip) for clip in clips], self._embed(stretches)
 
     def _encode(self, features: Tensor, lengths: Tensor) -> Tensor:
         real = torch.arange(features.shape[1], device=features.device) < lengths[:, None]
@@ -134,3 +134,9 @@ class ClipsTask(nn.Module):
         )
         clips = encoded.split(stretches.owners.bincount().tolist())
         return torch.stack([F.normalize(clip.mean(0), dim=0) * clip.norm(dim=1).mean() for clip in clips]).numpy()
+
+
+def _name(clip: Clip) -> str:
+    """A part of a file is named as in a media URL."""
+    start, end = clip.span_s
+    return clip.name + (f"#t={start:g}" if start or end else "") + (f",{end:g}" if end else "")

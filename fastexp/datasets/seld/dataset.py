@@ -198,15 +198,13 @@ class SeldDataset(StoredDataset):
         store.origin["recordings"] = [recording.path.relative_to(self._raw_path).as_posix() for recording in recordings]
         hours = sum(n_labels for n_labels, _, _ in spans) / 36_000
         layout = "" if year is None else f", laid out as DCASE {year}'s"
-        store.facts.append(f"Those are recordings{layout}: {hours:.2f} hours, {n_classes} classes")
+        store.facts.append(
+            f"{self._features.audio_format.upper()} recordings{layout}: {hours:.2f} hours, {n_classes} classes"
+        )
         return {split: size for split, size in sizes.items() if size}
 
 
-def _checked_folds(given: dict[str, list[int] | None]) -> dict[str, list[int]] | None:
-    if all(folds is None for folds in given.values()):
-        return None
-    if not given["train"]:
-        raise ArgumentError("train_folds must be set, and not be empty, if the other folds are set.")
+def _checked_folds(given: dict[str, list[int] | None]) -> dict[str, list[int]]:
     owners: dict[int, str] = {}
     for split, folds in given.items():
         for fold in folds or []:
@@ -214,4 +212,4 @@ def _checked_folds(given: dict[str, list[int] | None]) -> dict[str, list[int]] |
                 raise ArgumentError(f"{split}_folds must be whole numbers, not {folds}.")
             if owners.setdefault(fold, split) != split:
                 raise ArgumentError(f"{split}_folds has fold {fold}, which {owners[fold]}_folds has too.")
-    return {split: folds or [] for split, folds in given.items()}
+    return {split: folds for split, folds in given.items() if folds is not None}

@@ -1,9 +1,13 @@
-"""Where predictions go. They have the names and the form of labels, so they must never land among those."""
+"""Where predictions go. They have the names and the form of labels, so they must never replace or join those."""
 
 from collections import Counter
 from pathlib import Path
 
 from fastexp.support.errors import InputError
+from fastexp.support.files import digest_file
+
+RECEIPTS = ".predicted"
+"""A hidden file beside predictions, with a digest of each, by which a later call knows what it may replace."""
 
 
 def plan_outputs(source: Path, recordings: list[Path], output: Path) -> list[Path]:
@@ -20,11 +24,20 @@ def plan_outputs(source: Path, recordings: list[Path], output: Path) -> list[Pat
         raise InputError(f"Several recordings in {source} differ only in their endings, and would share {repeated[0]}.")
 
     is_inside = source.is_dir() and output.resolve().is_relative_to(source.resolve())
-    usual_labels = {path.with_suffix(".csv").resolve() for path in recordings}
-    if is_inside or any(file.resolve() in usual_labels or _is_among_labels(file) for file in files):
+    if is_inside or {file.resolve() for file in files} & {path.with_suffix(".csv").resolve() for path in recordings}:
         raise InputError(f"--output {output} lies among the recordings or their labels. Choose a folder of its own.")
+    if foreign := [file for file in files if file.is_file() and not _was_predicted(file)]:
+        raise InputError(
+            f"{foreign[0]} exists and is no earlier prediction. It may hold labels, so choose another place."
+        )
     return files
 
 
-def _is_among_labels(file: Path) -> bool:
-    return any(folder.name in ("metadata_dev", "metadata_eval") for folder in file.resolve().parents[:2])
+def note_predicted(file: Path) -> None:
+    with (file.parent / RECEIPTS).open("a", encoding="ascii") as receipts:
+        receipts.write(f"{digest_file(file)}\n")
+
+
+def _was_predicted(file: Path) -> bool:
+    receipts = file.parent / RECEIPTS
+    return receipts.exists() and digest_file(file) in receipts.read_text(encoding="ascii").split()

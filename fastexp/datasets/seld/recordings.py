@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES, find_files
-from fastexp.datasets.splits import SPLIT_NAMES, SPLITS, held_out
+from fastexp.datasets.splits import SPLITS, held_out, split_named
 from fastexp.features.extractor import AudioFormat
 from fastexp.support.errors import InputError, listing
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
 FORMAT_FOLDER = re.compile(r"(foa|mic)(?:_(dev|eval))?", re.IGNORECASE)
+SHORTEST_ROW = len("0,0,0,0")
 Folds = Mapping[str, Sequence[int]]
 
 
@@ -51,7 +52,7 @@ def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
     elif not (found := find_files(root) or find_files(root, HDF5_SUFFIXES)):
         raise InputError(f"{root} holds no recordings: no file ends in {', '.join((*SUFFIXES, *HDF5_SUFFIXES))}.")
     found = [path for path in found if not path.stem.endswith("_feature_scaler")]
-    if not (fitting := [path for path in found if _format_of(path) in (None, audio_format)]):
+    if not (fitting := [path for path in found if _format_of(root, path) in (None, audio_format)]):
         other = "mic" if audio_format == "foa" else "foa"
         raise InputError(
             f"By its folders' names {root} holds only {other} recordings, but the features are for {audio_format}. "
@@ -85,16 +86,17 @@ def find_corpus(
     if all(number is None for number in numbers):
         if folds:
             raise InputError("Folds are set, but no recording's name starts with one, as fold3_room21_mix001 does.")
-        splits = [
-            next((SPLIT_NAMES[p.lower()] for p in _below(root, path) if p.lower() in SPLIT_NAMES), "train")
-            for path in paths
-        ]
+        named = [next(filter(None, map(split_named, reversed(_below(root, path)))), None) for path in paths]
+        splits = [split or "train" for split in named]
+        if "train" in named and None in named:
+            loose = listing([path.name for path, split in zip(paths, named, strict=True) if split is None])
+            notes.append(f"These recordings lie in no split's folder, and are trained on: {loose}.")
     elif None in numbers:
         odd = listing([path.name for path, number in zip(paths, numbers, strict=True) if number is None])
         raise InputError(f"Most names here start with a fold, as fold3_room21_mix001 does, but not {odd}.")
     else:
         year = year or _tell_year(paths, numbers)
-        split_of = {fold: split for split, chosen in (folds or YEARS[year].folds).items() for fold in chosen}
+        split_of = _split_of_folds(YEARS[year].folds, folds or {}, set(numbers))
         splits = [split_of.get(number or 0, "") for number in numbers]
         if unused := sorted({str(number) for number in numbers if number not in split_of}):
             notes.append(
@@ -103,20 +105,31 @@ def find_corpus(
 
     by_split = {s: [Recording(*row) for row in zip(paths, labels, splits, strict=True) if row[2] == s] for s in SPLITS}
     if not by_split["train"]:
-        raise InputError(f"None of the {len(paths):,} recordings in {root} is for training. Set dataset.train_folds.")
+        cure = "Those go in a folder `train`, or in none." if None in numbers else "Set dataset.train_folds."
+        raise InputError(f"None of the {len(paths):,} recordings in {root} is for training. {cure}")
     if not by_split["val"]:
         by_split["train"], by_split["val"], note = _hold_out(by_split["train"])
         notes.append(note)
     return Corpus([recording for split in SPLITS for recording in by_split[split][:limit]], year, notes)
 
 
+def _split_of_folds(usual: Folds, given: Folds, present: set[int | None]) -> dict[int, str]:
+    """A split whose folds are not given keeps the year's, less those that are given to another."""
+    for split, folds in given.items():
+        if absent := [fold for fold in folds if fold not in present]:
+            raise InputError(f"dataset.{split}_folds has fold {absent[0]}, but no recording is of that fold.")
+    kept = {split: folds for split, folds in usual.items() if split not in given}
+    return {fold: split for split, folds in (*kept.items(), *given.items()) for fold in folds}
+
+
 def _below(root: Path, path: Path) -> tuple[str, ...]:
     return path.relative_to(root).parts[:-1]
 
 
-def _format_of(path: Path) -> str | None:
-    """DCASE's recordings lie at most two folders below foa_dev or mic_dev."""
-    matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:2])
+def _format_of(root: Path, path: Path) -> str | None:
+    """By the nearest folder named for one, as far up as the root's parent, which may be DCASE's foa_dev."""
+    depth = max(len(path.relative_to(root).parts) + 1, 2)
+    matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:depth])
     return next((match[1].lower() for match in matches if match), None)
 
 
@@ -169,7 +182,9 @@ def _hold_out(train: list[Recording]) -> tuple[list[Recording], list[Recording],
     if len(train) == 1:
         note = "There is one training recording, so it also validates. Those scores say nothing of new recordings."
         return train, [train[0]._replace(split="val")], note
-    chosen = held_out(len(train), 1)
+    # A recording with no events would leave the error rate undefined.
+    eventful = [k for k, recording in enumerate(train) if recording.labels.stat().st_size >= SHORTEST_ROW] or [0]
+    chosen = {eventful[k] for k in held_out(len(eventful), 1)}
     kept = [recording for k, recording in enumerate(train) if k not in chosen]
     note = f"There is no validation split, so {len(chosen):,} of the {len(train):,} training recordings are held out."
-    return kept, [train[k]._replace(split="val") for k in chosen], note
+    return kept, [train[k]._replace(split="val") for k in sorted(chosen)], note

@@ -1,5 +1,6 @@
 """Training, scoring and running a model of sound events."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 
 import fastexp.features
 from fastexp.datasets.seld.decoding import decode
-from fastexp.datasets.seld.outputs import plan_outputs
+from fastexp.datasets.seld.outputs import note_predicted, plan_outputs
 from fastexp.datasets.seld.recordings import find_sound
 from fastexp.datasets.seld.sources import measure, read_features
 from fastexp.datasets.seld.split import Scaler, SeldBatch
@@ -108,8 +109,10 @@ class SeldTask(nn.Module):
         scores = seld_scores(
             references, predictions, n_classes=self.n_classes, version=self.version, official=self.official
         )
-        if not any(len(events.frames) for events in references):
-            log.warning("The error rate and the SELD score are undefined, since the split has no labelled event.")
+        if math.isnan(scores["error_rate"]):
+            log.warning(
+                "The error rate and the SELD score are undefined, since the split has no labelled event to score."
+            )
         return Scores(dict(scores), {"seld_score": scores.signature})
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
@@ -123,6 +126,7 @@ class SeldTask(nn.Module):
             for path, (n_labels, _), file in zip(recordings, extents, files, strict=True):
                 events = Events.joined(list(self._detect(path, n_labels, batch_size or self.eval_batch_size)))
                 write_events(file, events)
+                note_predicted(file)
                 if self.plot:
                     from fastexp.datasets.seld.plot import plot_events  # matplotlib is slow to import.
 

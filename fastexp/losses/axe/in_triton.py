@@ -40,8 +40,11 @@ class _AXE(torch.autograd.Function):
         ids = F.pad(sentences.targets, (1, 0), value=blank).contiguous()
         input_lengths, target_lengths = sentences.input_lengths.contiguous(), sentences.target_lengths.contiguous()
         (n_sentences, n_positions, vocab_size), width = logits.shape, ids.shape[1]
-        costs, weights = logits.new_zeros((2, n_sentences, n_positions, width), dtype=working_dtype(logits))
-        peaks, totals, uniform_costs = costs.new_zeros((3, n_sentences, n_positions))
+        # Views of one tensor would be aligned by chance, and Triton compiles anew for each alignment.
+        costs, weights = (
+            logits.new_zeros((n_sentences, n_positions, width), dtype=working_dtype(logits)) for _ in range(2)
+        )
+        peaks, totals, uniform_costs = (costs.new_zeros((n_sentences, n_positions)) for _ in range(3))
         kernels.score_positions[(n_sentences * n_positions,)](
             *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
             *(n_positions, width, vocab_size),

@@ -1,7 +1,7 @@
 """The scores of DCASE's task on sound event localization and detection."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import reduce
 from operator import add
 from os import PathLike
@@ -52,13 +52,13 @@ def seld_scores(
             overlap in a segment as a miss and a false alarm, and scores all frames, not those up to the last reference.
         coordinates: What the last three of six columns are. "auto" tells by their values.
     """
-    year = str(version)
+    year = "2023" if str(version) == "2022" else str(version)
     check_choice("version", year, get_args(Version))
     check_range("n_classes", n_classes, at_least=1)
     average = average or ("micro" if year == "2021" else "macro")
     check_choice("average", average, get_args(Average))
     for name, files in [("references", references), ("predictions", predictions)]:
-        if isinstance(files, str | PathLike | Events) or not len(files):
+        if isinstance(files, str | Events) or not isinstance(files, Sized) or not len(files):
             raise ArgumentError(f"{name} must be a list of CSV files, one for each recording.")
     if len(references) != len(predictions):
         raise ArgumentError(f"predictions has {len(predictions)} files for {len(references)} references.")

@@ -97,7 +97,9 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
             row = bad.argmax()
             raise InputError(f"{path}, line {rows[row].line}: the {name} is {columns[name][row]:g}, but {rule}.")
 
-    for name in columns.keys() & {"frame", "class", "source"}:
+    if not names and values.shape[1] == 5 and columns["source"].min() < 0:
+        raise InputError(f"{path}: its third column cannot be a source. For another order of columns, give a header.")
+    for name in filter(columns.__contains__, ("frame", "class", "source")):
         refuse(
             name,
             (columns[name] % 1 != 0) | (columns[name] < 0) | (columns[name] >= 2**31),
@@ -112,7 +114,18 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
     else:
         refuse("azimuth", np.abs(columns["azimuth"]) > 360, "it must be degrees from -180 to 180, or from 0 to 360")
         refuse("elevation", np.abs(columns["elevation"]) > 90, "it must be degrees from -90 to 90")
+        angles = np.abs([columns[name] for name in POLAR])
+        if (
+            (angles.max(1) <= (2 * np.pi + 0.01, np.pi / 2 + 0.01)).all()
+            and (angles % 1).any()
+            and coordinates != "polar"
+        ):
+            raise InputError(
+                f"{path}: its angles look like radians. If they are degrees, set {key_prefix}coordinates=polar."
+            )
         directions, unit_m = to_vectors(columns["azimuth"], columns["elevation"]), 0.01
+    if "distance" in columns:
+        refuse("distance", columns["distance"] < 0, "it cannot be negative")
     distances = columns.get("distance", math.nan) * unit_m
     events = Events.of(columns["frame"], columns["class"], directions, columns.get("source", 0), distances)
     return events.take(np.argsort(events.frames, kind="stable"))
@@ -124,21 +137,34 @@ def _header(path: Path, table: Table) -> tuple[tuple[str, ...], list[Row]]:
     def is_text(row: Row) -> bool:
         return not any(cell.lstrip("+-.−")[:1].isdigit() and not cell[-1].isalpha() for cell in row.cells[:4])
 
+    if (
+        table.rows
+        and table.rows[0].cells == list(map(str, range(len(table.rows[0].cells))))
+        and table.rows[0].line == 1
+    ):
+        raise InputError(f"{path}, line 1 numbers the columns, as pandas does. Save it with header=False, index=False.")
     start = next((k for k, row in enumerate(table.rows) if not is_text(row)), len(table.rows))
     if not (headers := [row for row in table.rows[:start] if len(row.cells) >= 4]):
         if table.rows and start == len(table.rows):
             raise InputError(f"{path} holds text, but no row of numbers such as frame,class,source,azimuth,elevation.")
         return (), table.rows[start:]
     plain = (
-        column_name(cell).removesuffix("index").removesuffix("idx").removesuffix("id") for cell in headers[-1].cells
+        column_name(cell)
+        .removesuffix("degrees")
+        .removesuffix("deg")
+        .removesuffix("index")
+        .removesuffix("idx")
+        .removesuffix("id")
+        for cell in headers[-1].cells
     )
     names = tuple(ALIASES.get(name, name) for name in plain)
     if sorted(set(names) - {"source", "distance"}) not in [
         sorted(("frame", "class", *axes)) for axes in (POLAR, CARTESIAN)
     ] or len(set(names)) < len(names):
         raise InputError(
-            f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)} are of another format, such as "
-            "DCASE 2019's or 2025's. It takes a row for each frame of 100 ms: frame, class, source, azimuth, elevation."
+            f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)} are not known, or of another "
+            "format, such as DCASE 2019's or 2025's. It takes a row for each frame of 100 ms: frame, class, source, "
+            "azimuth, elevation."
         )
     return names, [row for row in table.rows[start:] if row.cells != headers[-1].cells]
 
@@ -165,10 +191,12 @@ def _is_cartesian(path: Path, values: NDArray[np.float64], coordinates: Coordina
     if coordinates != "auto":
         return coordinates == "cartesian"
     largest = np.abs(values).max()
+    if (values[:, 2] < 0).any():  # No distance is.
+        return True
     if largest > 10 or not values.any(1).all():
         return False
     has_fractions = (values[:, :2] % 1 != 0).any()
-    if (values[:, 2] < 0).any() or (largest <= 1.001 and has_fractions):
+    if largest <= 1.001 and has_fractions:
         return True
     raise InputError(
         f"{path}: its last three columns could be azimuth, elevation and distance, or x, y and z. "

@@ -1,0 +1,42 @@
+"""Jobs that a launcher runs in other processes on this machine, and how they stop together with their command."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fastexp.support.signals import interruption, is_alive
+
+POLL_S = 0.2
+_busy = threading.Lock()
+_watching = threading.Event()
+
+
+def stop_file(sweep: Path, launch: str) -> Path:
+    """The command leaves this when it is interrupted, and waits. The launcher would kill jobs before they save."""
+    return sweep / f".stop-{launch}"
+
+
+@contextmanager
+def following(command_pid: int, stop: Path) -> Iterator[None]:
+    """The block is interrupted when the command is, or dies. In the second case the process then ends."""
+
+    def watch() -> None:
+        while is_alive(command_pid):
+            if stop.exists() and _busy.locked():
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(POLL_S)
+        while not _busy.acquire(timeout=POLL_S):
+            os.kill(os.getpid(), signal.SIGTERM)
+        os._exit(1)
+
+    if not _watching.is_set():
+        _watching.set()
+        for number in (signal.SIGINT, signal.SIGTERM):  # Between jobs, dying would make the launcher kill the others.
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=watch, daemon=True).start()
+    with suppress(KeyboardInterrupt), interruption.handled(), _busy:
+        yield
