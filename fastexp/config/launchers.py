@@ -27,10 +27,10 @@ def following(command_pid: int, stop: Path) -> Iterator[None]:
     def watch() -> None:
         while is_alive(command_pid):
             if stop.exists() and _busy.locked():
-                os.kill(os.getpid(), signal.SIGTERM)
+                signal.raise_signal(signal.SIGTERM)
             time.sleep(POLL_S)
         while not _busy.acquire(timeout=POLL_S):
-            os.kill(os.getpid(), signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
         os._exit(1)
 
     if not _watching.is_set():

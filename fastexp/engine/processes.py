@@ -59,11 +59,11 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
                 ]
                 workers.append(subprocess.Popen(line))
             _wait(lambda codes: any(codes) or None not in codes, workers)
-            if EXIT_INTERRUPTED in [worker.poll() for worker in workers]:
-                raise KeyboardInterrupt
-            codes = _wait(lambda codes: None not in codes, workers, FAILING_GRACE_S)
+            is_saving = EXIT_INTERRUPTED in [worker.poll() for worker in workers] and "started" in folder.read_result()
+            codes = _wait(lambda codes: None not in codes, workers, SAVING_GRACE_S if is_saving else FAILING_GRACE_S)
         except KeyboardInterrupt:
-            for worker in workers:  # Ctrl-C in a terminal reaches them too, but a signal to this process does not.
+            # Ctrl-C in a terminal reaches them too, but a signal to this process does not. On Windows this would kill.
+            for worker in workers if os.name == "posix" else []:
                 worker.terminate()
             has_started = "started" in folder.read_result()  # Before that, a rank may be waiting for one that has gone.
             with suppress(KeyboardInterrupt):
@@ -116,5 +116,5 @@ def _report(stage: Stage, folder: RunFolder, codes: list[int | None]) -> None:
         message = f"{who} was killed by {signal.Signals(-code).name}{hint}."
     else:
         message = f"{who} ended with exit status {code}."
-    if folder.end("killed" if code < 0 else "failed", message):
+    if folder.end("interrupted" if code == EXIT_INTERRUPTED else "killed" if code < 0 else "failed", message):
         log.error(message)

@@ -194,5 +194,5 @@ def _call(side: nn.Module, arguments: Arguments) -> tuple[Any, Any]:
 
 def _contents(arguments: Arguments) -> Any:
     """What of the arguments can be told to have changed: not generators, modules and other such objects."""
-    plain = Tensor | np.ndarray | np.generic | int | float | str | set
+    plain = (Tensor, np.ndarray, np.generic, int, float, str, set)
     return comparable(map_every_leaf(lambda leaf: leaf if isinstance(leaf, plain) else None, arguments))

@@ -42,8 +42,7 @@ def comparable(tree: Any) -> Any:
         return {key: comparable(value) for key, value in tree.items()}
     if not isinstance(tree, list | tuple):
         return tree
-    kinds = set(map(type, tree))
-    is_plain = len(kinds) == 1 and issubclass(*kinds, int | float | np.number)
+    is_plain = len(set(map(type, tree))) == 1 and isinstance(tree[0], int | float | np.number)
     return np.array(tree) if is_plain or not tree else list(map(comparable, tree))
 
 

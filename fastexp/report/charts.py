@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -36,10 +36,10 @@ def line_chart(
     x_ticks = _ticks(0, xs.max(), whole=x_label == "step")
     y_ticks = _ticks(0 if from_zero else ys.min(), ys.max(), whole=logarithmic)
 
-    def across(x: ArrayLike) -> NDArray[np.float64]:
+    def across(x: ArrayLike) -> Any:
         return np.interp(np.asarray(x), x_ticks[[0, -1]], [LEFT, WIDTH - RIGHT]).round(1)
 
-    def up(y: ArrayLike) -> NDArray[np.float64]:
+    def up(y: ArrayLike) -> Any:
         return np.interp(np.asarray(y), y_ticks[[0, -1]], [HEIGHT - BOTTOM, TOP]).round(1)
 
     lines = {

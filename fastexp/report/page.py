@@ -43,7 +43,7 @@ def _curves(runs: dict[str, Run]) -> list[charts.Chart]:
     if len(runs) == 2:
         n_steps = min(len(run.steps) for run in runs.values())
         expected, candidate = (curve[:n_steps] for _, curve in losses.values())
-        gaps = np.abs(candidate - expected) / np.maximum(np.abs(expected), np.finfo(np.float32).tiny)
+        gaps = np.abs(candidate - expected) / np.abs([expected, candidate]).max(0).clip(np.finfo(np.float32).tiny)
         series = {"difference": (np.arange(1, n_steps + 1), gaps)}
         found.append(charts.line_chart("Relative difference in loss", "step", series, logarithmic=True))
     memory = {name: np.array(run.result.get("rss_mb_by_second") or []).reshape(-1, 2).T for name, run in runs.items()}

@@ -17,6 +17,7 @@ from torch.autograd.function import once_differentiable
 from fastexp.losses.triplet import all_numba, hardest_numba, pairs_numba
 from fastexp.losses.triplet.rule import Result, Rule, Triplets
 from fastexp.support.dots_numba import upper_dots
+from fastexp.support.errors import ArgumentError
 
 STRIP_ROWS = 96
 BLAS_FROM_ROWS = 384
@@ -31,7 +32,9 @@ def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
 
 
 def mine_hardest(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
-    chosen = torch.from_numpy(_Batch(_points(embeddings, rule), labels, rule, embeddings.dtype).hardest())
+    if not (batch := _Batch(_points(embeddings, rule), labels, rule, embeddings.dtype)).is_finite:
+        raise ArgumentError(f"embeddings are so large that their distances overflow {embeddings.dtype}.")
+    chosen = torch.from_numpy(batch.hardest())
     anchors = (chosen >= 0).all(0).nonzero()[:, 0]
     return Triplets(anchors, *chosen[:, anchors])
 
