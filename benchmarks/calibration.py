@@ -22,7 +22,7 @@ SLOWDOWN = 0.3
 OVERRIDES = [
     "dataset=criteo",
     "impl=reference",
-    "trainer.max_steps=30",
+    "trainer.max_steps=60",
     "trainer.threads=1",
     "task._target_=benchmarks.calibration.Task",
 ]
