@@ -15,7 +15,7 @@ class PlainCrossEntropy:
         self.impl = impl
 
     def __call__(self, logits, targets, input_lengths, target_lengths):
-        real = torch.arange(targets.shape[1]) < target_lengths[:, None]
+        real = torch.arange(targets.shape[1], device=targets.device) < target_lengths[:, None]
         logits, targets = logits[real].float(), targets[real]
         if self.impl == "reference":
             return F.cross_entropy(logits, targets)

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.losses.precision import working_dtype
-from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce, within
+from fastexp.losses.sequences import Lengths, Reduction, as_sentences, check_options, check_values, reduce, within
 
 
 def cross_entropy_loss(
@@ -19,9 +19,8 @@ def cross_entropy_loss(
 ) -> Tensor:
     """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets."""
     check_options(label_smoothing, reduction)
-    targets, _, target_lengths = check_sentences(
-        logits, targets, input_lengths, target_lengths, blank=None, validate=validate
-    )
+    sentences = as_sentences(logits, targets, input_lengths, target_lengths)
+    targets, _, target_lengths = check_values(logits, sentences, blank=None, validate=validate)
     width = min(logits.shape[1], targets.shape[1])
     real = within(target_lengths, width)
     costs = F.cross_entropy(

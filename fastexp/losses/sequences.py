@@ -10,12 +10,13 @@ from fastexp.support.errors import ArgumentError, check_choice, check_range
 
 Lengths = Tensor | Sequence[int]
 Reduction = Literal["mean", "sentence_mean", "sum", "none"]
+OUT_OF_RANGE = "A target or a length is out of range. validate=True names it."
 
 
 class Sentences(NamedTuple):
-    """Checked labels, as int64 on the logits' device."""
+    """Labels, as int64 on the logits' device."""
 
-    targets: Tensor  # (B, N), with the padding replaced by a valid id
+    targets: Tensor  # (B, N)
     input_lengths: Tensor  # (B,)
     target_lengths: Tensor  # (B,)
 
@@ -30,24 +31,20 @@ def check_options(label_smoothing: float, reduction: str) -> None:
     check_choice("reduction", reduction, get_args(Reduction))
 
 
-def check_sentences(
-    logits: Tensor,
-    targets: Tensor,
-    input_lengths: Lengths,
-    target_lengths: Lengths,
-    *,
-    blank: int | None,
-    validate: bool,
-) -> Sentences:
-    """With no `blank`, each sentence needs a position for each target."""
+def as_sentences(logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Sentences:
+    """This checks their shapes and types, and `check_values` the rest."""
     if logits.ndim != 3 or not logits.is_floating_point():
         raise ArgumentError(f"logits must be floats of shape (B, M, V), not {logits.dtype} {tuple(logits.shape)}.")
-    _, n_positions, vocab_size = logits.shape
-    check_range("blank", blank, at_least=0, below=vocab_size)
-    targets = _integers("targets", targets, logits, ndim=2)
-    input_lengths = _integers("input_lengths", input_lengths, logits, ndim=1)
-    target_lengths = _integers("target_lengths", target_lengths, logits, ndim=1)
+    return Sentences(
+        _integers("targets", targets, logits, ndim=2),
+        _integers("input_lengths", input_lengths, logits, ndim=1),
+        _integers("target_lengths", target_lengths, logits, ndim=1),
+    )
 
+
+def check_values(logits: Tensor, sentences: Sentences, *, blank: int | None, validate: bool) -> Sentences:
+    """Returns them with a valid id as padding. With no `blank`, each sentence needs a position for each target."""
+    (_, n_positions, vocab_size), (targets, input_lengths, target_lengths) = logits.shape, sentences
     n_targets = targets.shape[1]
     real = within(target_lengths, n_targets)
     rules = [
@@ -109,7 +106,7 @@ def _enforce(rules: list[_Rule], validate: bool) -> None:
     """Naming the culprit makes the host wait for a GPU, once. Without that, the device itself stops."""
     any_broken = torch.cat([rule.broken.flatten() for rule in rules]).any()
     if not validate:
-        torch._assert_async(~any_broken, "A target or a length is out of range. validate=True names it.")
+        torch._assert_async(~any_broken, OUT_OF_RANGE)
     elif any_broken:
         name, values, broken, reason = next(rule for rule in rules if rule.broken.any())
         where = broken.nonzero()[0].tolist()

@@ -41,7 +41,9 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
 
 
 def test_each_job_has_its_own_peak_memory(cli):
-    sweep = cli.nat("-m", "model.ffn_width=20000,16", "trainer.max_steps=1", fresh=True).succeeded()
+    sweep = cli.nat(
+        "-m", "model.ffn_width=20000,16", "trainer.device=cpu", "trainer.max_steps=1", fresh=True
+    ).succeeded()
     assert sweep.result("0")["peak_rss_mb"] > sweep.result("1")["peak_rss_mb"] + 100
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click_logs import as_text, random_rows, with_field
+from devices import FASTEST, HAS_GPU
 
 from fastexp.datasets.criteo.optimized import encoder
 from fastexp.metrics import log_loss
@@ -23,7 +24,7 @@ def test_the_sweep_passes_and_each_side_builds_its_own_store(cli, optimizer):
     assert {pair["verdict"] for pair in sweep.pairs} <= {"identical", "equivalent"}
     reference, optimized, checked = (sweep.result(job) for job in "012")
     assert [result["prepare"]["cached"] for result in (reference, optimized, checked)] == [False, False, True]
-    assert optimized["backends"] == dict.fromkeys(["dataset", "model", "optimizer"], "numba")
+    assert optimized["backends"] == {"dataset": "numba", "model": "torch" if HAS_GPU else "numba", "optimizer": FASTEST}
     assert checked["checks"]["pairs"].keys() == {"dataset", "model", "optimizer"}
     assert checked["weights_sha256"] == optimized["weights_sha256"]
 

@@ -12,10 +12,11 @@ from triton.compiler import ASTSource
 from fastexp.losses.axe import kernels_triton as axe
 from fastexp.optimizers import kernels_triton as tables
 
-INDICES = ("ids", "input_lengths", "target_lengths", "places")
+INDICES = ("ids", "input_lengths", "target_lengths", "places", "targets", "is_valid")
 STORED = ("logits", "gradient", "table", "sums", "values")
 BLOCKS = {"BLOCK": 4096, "ID_BLOCK": 128}
 VARIANTS = [
+    (axe.list_ids, {"BLOCK": 1024}),
     *((axe.score_positions, {"SMOOTH": smooth, **BLOCKS}) for smooth in (False, True)),
     (axe.find_paths, {"BLOCK": 128}),
     (axe.write_gradient, BLOCKS),

@@ -100,7 +100,7 @@ def read(tmp_path, content, **options):
         '"4", "1", "0", "0", "30",\n7.0, 2.0, 0.0, −90, 0,\n',
         "Room 21, take 3\nFrame,Class,Elevation,Azimuth\n4,1,30,0\n7,2,0,-90\n",
         "4,1,0,17.320508,0,10\n7,2,0,0,-12,-0.0000001\n",
-        gzip.compress(b"4,1,0,30\n7,2,-90,0\n"),
+        pytest.param(gzip.compress(b"4,1,0,30\n7,2,-90,0\n"), id="gzip"),
     ],
 )
 def test_labels_as_people_save_them(tmp_path, content):

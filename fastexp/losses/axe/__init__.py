@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.losses.axe import optimized, reference
-from fastexp.losses.sequences import Lengths, Reduction, check_options, check_sentences, reduce
+from fastexp.losses.sequences import Lengths, Reduction, as_sentences, check_options, check_values, reduce
 from fastexp.protocols import Side
 from fastexp.support.backends import Backend, ChosenBackend, choose_backend
 from fastexp.support.errors import ArgumentError, check_choice, check_range
@@ -49,11 +49,12 @@ def axe_loss(
         label_smoothing: This share of the loss is the cross entropy of every position against a uniform target.
         observed: (B, N) booleans. Where target i was shown to the model, it costs nothing at position i.
         reduction: "mean" over target tokens, "sentence_mean", "sum", or "none" for shape (B,).
-        backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
+        backend: Of the optimized form. "auto" is numba on the CPU, Triton on NVIDIA's GPUs and torch elsewhere.
         validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
     """
     _check_options(delta, label_smoothing, reduction, impl, backend)
-    sentences = check_sentences(logits, targets, input_lengths, target_lengths, blank=blank, validate=validate)
+    sentences = as_sentences(logits, targets, input_lengths, target_lengths)
+    check_range("blank", blank, at_least=0, below=logits.shape[2])
     if observed is not None:
         if observed.dtype != torch.bool or observed.shape != sentences.targets.shape:
             raise ArgumentError(
@@ -62,14 +63,14 @@ def axe_loss(
             )
         observed = observed.to(logits.device)
     chosen = _choose_backend(impl, backend, logits.device)
-    if impl == "reference":
-        losses = reference.axe(logits, sentences, observed, blank, delta, label_smoothing)
-    elif chosen == "triton":
+    if chosen == "triton":
         from fastexp.losses.axe import in_triton
 
-        losses = in_triton.axe(logits, sentences, observed, blank, delta, label_smoothing)
+        losses = in_triton.axe(logits, sentences, observed, blank, delta, label_smoothing, validate)
     else:
-        losses = optimized.axe(logits, sentences, observed, blank, delta, label_smoothing, chosen)
+        sentences = check_values(logits, sentences, blank=blank, validate=validate)
+        arguments = logits, sentences, observed, blank, delta, label_smoothing
+        losses = reference.axe(*arguments) if impl == "reference" else optimized.axe(*arguments, chosen)
     return reduce(losses, sentences.target_lengths, reduction)
 
 

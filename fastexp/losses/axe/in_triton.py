@@ -1,9 +1,11 @@
-"""The optimized AXE as three launches on a GPU. It reads the logits twice and writes the gradient once."""
+"""The optimized AXE on a GPU. It reads the logits twice and writes the gradient once.
+
+That takes as long as launching a few dozen of torch's small operations, so even the input checks are a kernel.
+"""
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
@@ -11,18 +13,38 @@ from triton import cdiv, next_power_of_2
 from fastexp.losses.axe import kernels_triton as kernels
 from fastexp.losses.axe.optimized import clear_observed
 from fastexp.losses.precision import working_dtype
-from fastexp.losses.sequences import Sentences
+from fastexp.losses.sequences import OUT_OF_RANGE, Sentences, check_values
 
 VOCABULARY_BLOCK = 4096
 TARGET_BLOCK = 128
 
 
 def axe(
-    logits: Tensor, sentences: Sentences, observed: Tensor | None, blank: int, delta: float, label_smoothing: float
+    logits: Tensor,
+    sentences: Sentences,
+    observed: Tensor | None,
+    blank: int,
+    delta: float,
+    label_smoothing: float,
+    validate: bool,
 ) -> Tensor:
-    """(B,) losses."""
+    """(B,) losses. The sentences' values have not been checked yet."""
+    targets, input_lengths, target_lengths = (labels.contiguous() for labels in sentences)
+    (n_sentences, n_positions, vocab_size), width = logits.shape, targets.shape[1] + 1
+    ids, is_valid = targets.new_empty((n_sentences, width)), targets.new_empty(1)
     with torch.cuda.device_of(logits):
-        losses: Tensor = _AXE.apply(logits, sentences, observed, blank, float(delta), float(label_smoothing))
+        kernels.list_ids[(1,)](
+            *(targets, input_lengths, target_lengths, ids, is_valid, blank),
+            *(n_sentences, n_positions, width, vocab_size),
+            BLOCK=VOCABULARY_BLOCK // 4,
+        )
+        if not validate:
+            torch._assert_async(is_valid, OUT_OF_RANGE)
+        elif not is_valid:
+            check_values(logits, sentences, blank=blank, validate=True)
+        losses: Tensor = _AXE.apply(
+            logits, ids, input_lengths, target_lengths, observed, float(delta), float(label_smoothing)
+        )
     return losses
 
 
@@ -31,20 +53,18 @@ class _AXE(torch.autograd.Function):
     def forward(
         ctx: Any,
         logits: Tensor,
-        sentences: Sentences,
+        ids: Tensor,
+        input_lengths: Tensor,
+        target_lengths: Tensor,
         observed: Tensor | None,
-        blank: int,
         delta: float,
         label_smoothing: float,
     ) -> Tensor:
-        ids = F.pad(sentences.targets, (1, 0), value=blank).contiguous()
-        input_lengths, target_lengths = sentences.input_lengths.contiguous(), sentences.target_lengths.contiguous()
         (n_sentences, n_positions, vocab_size), width = logits.shape, ids.shape[1]
         # Views of one tensor would be aligned by chance, and Triton compiles anew for each alignment.
-        costs, weights = (
-            logits.new_zeros((n_sentences, n_positions, width), dtype=working_dtype(logits)) for _ in range(2)
-        )
-        peaks, totals, uniform_costs = (costs.new_zeros((n_sentences, n_positions)) for _ in range(3))
+        costs = logits.new_empty((n_sentences, n_positions, width), dtype=working_dtype(logits))
+        peaks, totals = (costs.new_empty((n_sentences, n_positions)) for _ in range(2))
+        uniform_costs = torch.zeros_like(peaks) if label_smoothing else peaks  # Only smoothing writes them.
         kernels.score_positions[(n_sentences * n_positions,)](
             *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
             *(n_positions, width, vocab_size),
@@ -54,6 +74,7 @@ class _AXE(torch.autograd.Function):
 
         clear_observed(costs, observed)
         losses: Tensor = costs.new_empty(n_sentences)
+        weights = torch.zeros_like(costs)
         moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
         edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
         kernels.find_paths[(n_sentences,)](
@@ -81,7 +102,7 @@ class _AXE(torch.autograd.Function):
             *(n_positions, ids.shape[1], vocab_size),
             **_blocks(vocab_size),
         )
-        return gradient, None, None, None, None, None
+        return gradient, None, None, None, None, None, None
 
 
 def _blocks(vocab_size: int) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The three Triton kernels of AXE. Offsets are 64-bit, and sums have the dtype of `costs`.
+"""The Triton kernels of AXE. Offsets are 64-bit, and sums have the dtype of `costs`.
 
 `costs` and `weights` are (B, M, width): at each position, the entry of the blank and then that of each target.
 """
@@ -10,6 +10,35 @@ from triton.language import tensor
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = (tl.constexpr(move) for move in range(3))
 CHANGING_SIZES = ("n_positions", "width")
 """Triton would otherwise compile anew whenever a batch makes one of these 1, or a multiple of 16."""
+
+
+@triton.jit(do_not_specialize=("blank", "n_sentences", *CHANGING_SIZES))
+def list_ids(
+    targets: tensor,
+    input_lengths: tensor,
+    target_lengths: tensor,
+    ids: tensor,
+    is_valid: tensor,
+    blank: int,
+    n_sentences: int,
+    n_positions: int,
+    width: int,
+    vocab_size: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program. It writes each sentence's blank and targets, padded with blanks, and whether all are in range."""
+    n_ids = tl.cast(n_sentences, tl.int64) * width
+    faults = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, n_ids, BLOCK):
+        k = start + tl.arange(0, BLOCK).to(tl.int64)
+        sentence, i, inside = k // width, k % width, k < n_ids
+        m, n = tl.load(input_lengths + sentence, inside, 1), tl.load(target_lengths + sentence, inside, 0)
+        is_target = (i > 0) & (i <= n)
+        token = tl.load(targets + k - sentence - 1, is_target, blank)
+        tl.store(ids + k, token, inside)
+        is_wrong = is_target & ((token < 0) | (token >= vocab_size) | (token == blank))
+        faults |= (is_wrong | (m < 1) | (m > n_positions) | (n < 0) | (n >= width)).to(tl.int32)
+    tl.store(is_valid, 1 - tl.max(faults))
 
 
 @triton.jit(do_not_specialize=CHANGING_SIZES)
