@@ -107,6 +107,17 @@ class Loss(nn.Module):
         return outputs if fault == "vector" else faults.get(fault, loss)
 
 
+class Weighted(nn.Module):
+    """Wrong in a constant that is no part of its state_dict."""
+
+    def __init__(self, impl):
+        super().__init__()
+        self.register_buffer("weight", torch.tensor(1.0 if impl == "reference" else 3.0), persistent=False)
+
+    def forward(self, outputs, targets):
+        return self.weight * (outputs - targets).square().mean()
+
+
 class WarmingLoss:
     """Right on both sides, with its state in plain attributes."""
 

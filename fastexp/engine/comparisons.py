@@ -18,7 +18,7 @@ from fastexp.engine.loader import read_batch
 from fastexp.engine.parts import build_optimizer, build_seeded
 from fastexp.engine.preparation import store_difference
 from fastexp.parity import EXACT, Tolerance, generators
-from fastexp.parity.calls import Outcome, compare_calls
+from fastexp.parity.calls import Outcome, compare_calls, unlike_buffers
 from fastexp.parity.state import plain_state, set_plain_state
 from fastexp.parity.values import find_difference, norm
 from fastexp.protocols import Side
@@ -90,6 +90,7 @@ class ModuleComparison:
         self._tolerance = declared_tolerance(self.candidate, tolerance)
         weights = self.reference.state_dict(), self.candidate.state_dict()
         self._start_difference = find_difference("the initial state_dict", *weights, self._tolerance)
+        self._own_buffers = unlike_buffers(self.reference, self.candidate) - self.reference.state_dict().keys()
         theirs = plain_state(self.reference)
         self._alike_at_first = {
             name for name, value in plain_state(self.candidate).items() if theirs.get(name) == value
@@ -118,10 +119,15 @@ class ModuleComparison:
             set_plain_state(
                 self.reference, {name: attributes[name] for name in self._alike_at_first & attributes.keys()}
             )
+        modes = {name: module.training for name, module in self.candidate.named_modules()}
+        for name, module in self.reference.named_modules():
+            module.training = modes.get(name, self.candidate.training)
         generators.set_state(generator_state)
         with where.autocast():
             reference = self.reference.to(where.where)
-            return compare_calls(reference, self.candidate, where.move(args), where.move(kwargs), self._tolerance)
+            return compare_calls(
+                reference, self.candidate, where.move(args), where.move(kwargs), self._tolerance, self._own_buffers
+            )
 
 
 class OptimizerComparison:

@@ -3,18 +3,15 @@
 import json
 import logging
 import sys
-import sysconfig
-import traceback
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import cast
 
-import fastexp
 from fastexp.config.checks import parse_config
 from fastexp.engine.preparation import build_store, prepare
 from fastexp.engine.processes import AlreadyReported, Member, Stage, exit_with_parent
 from fastexp.run_folder import RunFolder
-from fastexp.support.errors import InputError
+from fastexp.support.errors import InputError, describe_fault
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import EXIT_INTERRUPTED, describe_mistake, log, logging_to
 
@@ -43,7 +40,7 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
             raise
         except Exception as error:
             is_mistake = isinstance(error, InputError | OSError)
-            message = describe_mistake(error) if isinstance(error, InputError | OSError) else _describe_fault(error)
+            message = describe_mistake(error) if isinstance(error, InputError | OSError) else describe_fault(error)
             message = f"On rank {member.rank}: {message}" if member.rank and not is_mistake else message
             is_news = True
             with suppress(OSError):  # The disk may be full.
@@ -52,14 +49,6 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
             log.log(logging.ERROR if is_news else logging.DEBUG, shown, exc_info=error)
             return False
     return True
-
-
-def _describe_fault(error: Exception) -> str:
-    """The exception, at the last line of the user's own code that it passed through."""
-    libraries = (str(Path(fastexp.__file__).parent), "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib")))
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
-    place = f"\n  at {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
 
 
 def main() -> None:

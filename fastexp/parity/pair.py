@@ -1,9 +1,9 @@
 """`check_pair`: whether two callables agree, how much faster one is, and how much memory it saves."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.parity import generators
-from fastexp.parity.calls import Outcome, compare_calls, fresh_copy, jittered
+from fastexp.parity.calls import Outcome, compare_calls, fresh_copy, jittered, unlike_buffers
 from fastexp.parity.costs import Costs, measure
-from fastexp.parity.state import CallableModule
+from fastexp.parity.sides import Arguments, Sides, as_modules, cases, copied, needs_gradient, with_gradients
 from fastexp.parity.tolerance import EXACT, Tolerance
 from fastexp.parity.values import coarsest_dtype, comparable, find_difference
-from fastexp.support.errors import ArgumentError, check_range
-from fastexp.support.trees import leaves, map_every_leaf, map_leaves
+from fastexp.support.errors import ArgumentError, check_range, describe_fault
+from fastexp.support.trees import leaves, map_every_leaf
 
-Arguments = tuple[Any, ...]
 TIMED_CASES = 8
 
 
@@ -78,17 +77,20 @@ def check_pair(
     tolerance = Tolerance(rtol, atol).otherwise(declared if isinstance(declared, Tolerance) else Tolerance())
     result, timed = PairResult(), list[Arguments]()
     with generators.forked():
-        sides = _as_modules(reference, candidate, result.notes)
-    for arguments in _cases(inputs):
+        sides = as_modules(reference, candidate, result.notes)
+    for arguments in cases(inputs):
         result.n_cases += 1
         with generators.forked():
-            arguments = _with_gradients(sides, fresh_copy(arguments))
+            is_chosen = any(needs_gradient(leaf) for _, leaf in leaves(arguments))
+            arguments = fresh_copy(arguments if is_chosen else with_gradients(sides, arguments, result.notes))
             difference, is_tie = _compare(sides, arguments, tolerance, result.notes)
+        if difference and not is_tie and not is_chosen and difference.startswith("the gradient of input"):
+            result.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
         if difference and not is_tie:
             result.difference = difference
             return result
         result.n_ties += is_tie
-        names = [name for name, leaf in leaves(arguments, "input") if _needs_gradient(leaf)]
+        names = [name for name, leaf in leaves(arguments, "input") if needs_gradient(leaf)]
         names += ["the parameters"] * any(parameter.requires_grad for parameter in sides[1].parameters())
         result.gradients_of = list(dict.fromkeys([*result.gradients_of, *names]))
         timed += [arguments][: TIMED_CASES - len(timed)]
@@ -101,69 +103,17 @@ def check_pair(
     return result
 
 
-def _cases(inputs: Any) -> Iterator[Arguments]:
-    if isinstance(inputs, Mapping | str):
-        raise ArgumentError("inputs must be a tuple of arguments, or an iterable of such. Bind keywords with partial.")
-    for case in [inputs] if isinstance(inputs, tuple | Tensor | np.ndarray) else inputs:
-        is_batch = isinstance(case, list) and all(isinstance(item, Tensor) for item in case)  # as a DataLoader's is
-        yield tuple(case) if isinstance(case, tuple) or (is_batch and case) else (case,)
-
-
-def _as_modules(reference: Any, candidate: Any, notes: list[str]) -> tuple[nn.Module, nn.Module]:
-    """Copies, since a call may change a module's state."""
-    first, second = (
-        _copied(side) if isinstance(side, nn.Module) else CallableModule(side) for side in (reference, candidate)
-    )
-    ours = getattr(second, "as_reference", dict)(dict(second.named_parameters()))
-    shapes = [
-        {name: weight.shape for name, weight in weights.items()} for weights in (dict(first.named_parameters()), ours)
-    ]
-    if shapes[0] == shapes[1]:
-        return first, second
-    notes.append(
-        "The sides' parameters differ in name or shape, so each ran on its own, and their gradients were not compared."
-    )
-    return CallableModule(first.__call__), CallableModule(second.__call__)
-
-
-def _copied(module: nn.Module) -> nn.Module:
-    """It shares the parameters, which may be large and which nothing here changes."""
-    kept = [*module.parameters(), *(v for m in module.modules() for v in vars(m).values() if _needs_gradient(v))]
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in kept})
-
-
-def _needs_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _with_gradients(sides: tuple[nn.Module, nn.Module], arguments: Arguments) -> Arguments:
-    """If no input asks for a gradient: for the first float tensor, and for those to which both sides give one."""
-    if any(_needs_gradient(leaf) for _, leaf in leaves(arguments)):
-        return arguments
-    trial = map_leaves(Tensor, lambda tensor: tensor.detach().requires_grad_(tensor.is_floating_point()), arguments)
-    floats = [leaf for _, leaf in leaves(trial) if _needs_gradient(leaf)]
-    for side in sides if floats else ():
-        try:
-            with generators.forked(), torch.enable_grad():
-                outputs = [leaf.sum() for _, leaf in leaves(side(*fresh_copy(trial))) if _needs_gradient(leaf)]
-                gradients = torch.autograd.grad(outputs, floats, allow_unused=True)
-        except Exception:  # It is not differentiable. If it fails without gradients too, the comparison shows that.
-            return arguments
-        for tensor, gradient in list(zip(floats, gradients, strict=True))[1:]:
-            tensor.requires_grad_(gradient is not None)
-        floats = list(filter(_needs_gradient, floats))
-    chosen: Arguments = trial
-    return chosen
-
-
-def _compare(
-    sides: tuple[nn.Module, nn.Module], arguments: Arguments, tolerance: Tolerance, notes: list[str]
-) -> Outcome:
+def _compare(sides: Sides, arguments: Arguments, tolerance: Tolerance, notes: list[str]) -> Outcome:
     output, left = _call(sides[0], arguments)
     try:
         own_output, own_left = _call(sides[1], arguments)
     except Exception as error:
-        return Outcome(f"the candidate raised {error!r}, and the reference did not")
+        return _raised(error)
+    trained = [{name for name, weight in side.named_parameters() if weight.requires_grad} for side in sides]
+    if frozen := trained[0] & dict(sides[1].named_parameters()).keys() - trained[1]:
+        return Outcome(f"the parameter {min(frozen)} requires a gradient only in the reference")
+    if all(leaf is None or (isinstance(leaf, Tensor) and leaf.isnan().all()) for _, leaf in leaves(output)):
+        notes.append("The reference's output is empty, None or all NaN, so that agreeing with it says little.")
 
     changes = [find_difference("input", _contents(arguments), after, EXACT) for after in (left, own_left)]
     if change_alike := all(changes) and not find_difference("input", left, own_left, tolerance):
@@ -177,18 +127,27 @@ def _compare(
         if again:
             return Outcome(f"the {role} disagrees with itself: {again.replace('in the reference', 'the first time')}")
 
-    outcome = compare_calls(*sides, arguments, {}, tolerance)
+    compare = partial(compare_calls, *sides, kwargs={}, tolerance=tolerance, own_buffers=unlike_buffers(*sides))
+    try:
+        outcome = compare(arguments)
+    except Exception as error:
+        compare_calls(sides[0], sides[0], arguments, {}, tolerance)  # If the fault is the reference's, this raises it.
+        return _raised(error)
     if outcome.is_tie:  # A tie goes away if the inputs move a little, and a fault of the narrow dtype does not.
         size = math.sqrt(torch.finfo(coarsest_dtype([arguments])).eps)
-        moved = (compare_calls(*sides, jittered(arguments, size, seed), {}, tolerance) for seed in range(3))
+        moved = (compare(jittered(arguments, size, seed)) for seed in range(3))
         return outcome._replace(is_tie=any(other.difference is None for other in moved))
     return outcome
+
+
+def _raised(error: Exception) -> Outcome:
+    return Outcome(f"the candidate raised {describe_fault(error)}")
 
 
 def _call(side: nn.Module, arguments: Arguments) -> tuple[Any, Any]:
     """The output, and the arguments as the call left them."""
     with generators.forked(), torch.enable_grad():
-        output = comparable(_copied(side)(*(own := fresh_copy(arguments))))
+        output = comparable(copied(side)(*(own := fresh_copy(arguments))))
     return output, _contents(own)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Set
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from fastexp.support.trees import leaves
 
 MAX_ITEMS = 10_000_000
 WORST_ELEMENTS = 5
+FILL_FROM = 1e4
+"""Values this large and exactly equal are taken for a mask's fill, which in the norm would hide any other error."""
 
 
 class Difference(str):
@@ -27,6 +30,8 @@ def consumed(tree: Any) -> Any:
     """With a list in place of each iterator, sampler or other lazy iterable."""
     if isinstance(tree, Mapping):
         return {key: consumed(value) for key, value in tree.items()}
+    if hasattr(tree, "toarray"):  # SciPy's sparse matrices are made of rows without end.
+        return tree.toarray()
     if not isinstance(tree, Iterable) or isinstance(tree, str | bytes | Set) or hasattr(tree, "__array__"):
         return tree
     items = tree if isinstance(tree, list | tuple) else list(islice(tree, MAX_ITEMS + 1))
@@ -37,6 +42,8 @@ def consumed(tree: Any) -> Any:
 
 def comparable(tree: Any) -> Any:
     """Without the differences in form that mean nothing: between a list, a tuple, an iterator and an array."""
+    if isinstance(tree, SimpleNamespace | torch.distributions.Distribution):
+        tree = {name: value for name, value in vars(tree).items() if not name.startswith("_")}
     tree = consumed(tree)
     if isinstance(tree, Mapping):
         return {key: comparable(value) for key, value in tree.items()}
@@ -103,9 +110,14 @@ def _compare_tensors(path: str, reference: Tensor, candidate: Tensor, rtol: floa
     if reference.shape != candidate.shape:
         return f"{path} has shape {tuple(candidate.shape)}, but {tuple(reference.shape)} in the reference"
     candidate = candidate.to(reference.device)
-    if reference.is_complex() and candidate.is_complex():
-        reference, candidate = torch.view_as_real(reference), torch.view_as_real(candidate)
+    if reference.is_complex() or candidate.is_complex():
+        reference, candidate = (
+            torch.view_as_real(x.to(torch.complex128).resolve_conj()) for x in (reference, candidate)
+        )
     inexact = reference.is_floating_point() and candidate.is_floating_point()
+    if inexact and not norm(reference) < FILL_FROM:
+        is_fill = (reference == candidate) & (reference.abs() >= FILL_FROM)
+        reference, candidate = reference.masked_fill(is_fill, 0), candidate.masked_fill(is_fill, 0)
     if inexact and rtol and norm(candidate - reference) <= rtol * norm(reference) + atol < math.inf:
         return None  # Nearly always. What follows takes many passes, and is right for NaN and infinity too.
     # A float that stands for an integer is widened too, or ids that passed through float32 would compare equal.

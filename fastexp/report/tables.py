@@ -79,7 +79,11 @@ def parts(report: Report) -> Table:
         ceiling = f"{1 / (1 - share):.2f}x" if share < 0.99 else "-"
         remark = "too small a share to matter" if share < NEGLIGIBLE_SHARE else ""
         remark = "breaks parity" if pair.verdict.name == "different" else remark
-        bought = (f"{saved_ms:.1f}", f"{pair.speedup.median:.2f}x") if pair.speedup else ("-", "-")
+        bought = (
+            (f"{saved_ms:.1f}", "{median:.2f}x ({low:.2f} to {high:.2f})".format(**vars(pair.speedup)))
+            if pair.speedup
+            else ("-", "-")
+        )
         rows.append(
             (
                 part,

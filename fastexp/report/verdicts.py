@@ -16,7 +16,7 @@ from fastexp.report.runs import Run, differences
 from fastexp.report.settling import Settlement
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
-METRIC_RTOL = 0.01
+METRIC_RTOL, DOUBTFUL_METRIC_RTOL = 0.01, 0.1
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,20 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
     rtol = _curve_rtol(candidate)
     drift = _first_drift(baseline, candidate, rtol)
     if drift is None:
-        return Verdict("equivalent", f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}.")
+        scores = _other_scores(baseline, candidate, DOUBTFUL_METRIC_RTOL)
+        doubt = f" But evaluation is not checked, and the runs score {scores}." if scores else ""
+        return Verdict(
+            "equivalent", f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}.{doubt}"
+        )
     return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
 
 
-def _other_scores(a: Run, b: Run) -> str | None:
+def _other_scores(a: Run, b: Run, rtol: float = METRIC_RTOL) -> str | None:
     """No check sees evaluation, but a fault there shows in the metrics. Rounding moves those by far less than this."""
     for name, value in a.result["metrics"].items():
         other = b.result["metrics"].get(name)
         is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
-        if is_headline and None not in (value, other) and not math.isclose(value, other, rel_tol=METRIC_RTOL):
+        if is_headline and None not in (value, other) and not math.isclose(value, other, rel_tol=rtol):
             return f"{name} {value:.4g} on one side and {other:.4g} on the other"
     return None
 

@@ -2,7 +2,10 @@
 
 import difflib
 import math
+import sysconfig
+import traceback
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -53,3 +56,11 @@ def suggest(typed: object, known: Iterable[str]) -> str:
 def listing(names: Sequence[str], at_most: int = 8) -> str:
     more = f" and {len(names) - at_most:,} more" if len(names) > at_most else ""
     return ", ".join(names[:at_most]) + more
+
+
+def describe_fault(error: Exception) -> str:
+    """The exception, at the last line of the user's own code that it passed through."""
+    libraries = (str(Path(__file__).parents[1]), "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib")))
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    place = f"\n  at {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -100,3 +100,8 @@ def test_a_pair_that_impl_does_not_reach_is_named(cli):
     run = cli.nat("impl=checked", "loss.impl=optimized", "~sampler.impl", "optimizer=sgd").succeeded()
     assert "impl=checked does not reach the loss" in run.err
     assert "The sampler takes an impl, but its YAML file lacks" in run.err
+
+
+def test_a_wrong_constant_in_a_buffer_is_a_mismatch(cli):
+    run = cli.toy("loss=weighted", "loss.impl=checked")
+    run.refused("The two sides of the loss differ at step 1")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from torch import nn
 
 from fastexp import InputError, check_pair
@@ -82,8 +83,37 @@ def layers_and_their_product():
     return nn.Sequential(first, second), joined
 
 
+class Checkpointed(nn.Linear):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(
+            lambda y: nn.Linear.forward(self, y).sin().sin(), x, use_reentrant=False
+        )
+
+    def plain(self, x):
+        return super().forward(x).sin().sin()
+
+    def detached(self, x):
+        return F.linear(x, self.weight.detach(), self.bias).sin().sin()
+
+
+FROZEN_NORM = nn.Sequential(nn.Linear(10, 4), nn.BatchNorm1d(4).eval())
+LAYER = Checkpointed(10, 3)
 DUPLICATES = (torch.tensor([[0.0, 0], [0, 0], [3, 4], [3, 4]]), torch.tensor([0, 0, 1, 1]))
 RIGHT = {
+    "checkpointing": (Checkpointed(10, 3).forward, LAYER.plain, classified()[0]),
+    "a part in evaluation mode": (FROZEN_NORM, FROZEN_NORM, classified()[0]),
+    "a parametrized layer": (
+        *(nn.utils.parametrizations.weight_norm(nn.Linear(10, 3)) for _ in range(2)),
+        classified()[0],
+    ),
+    "another order of keys": (
+        lambda x: {"a": 2 * x, "b": x.sin()},
+        lambda x: {"b": x.sin(), "a": x + x},
+        classified()[0],
+    ),
+    "a loop outside autograd": (lambda x: [row.sum().item() for row in x], lambda x: x.sum(1), classified()[0]),
+    "a generator to consume": (sum, lambda items: sum(list(items)), ((k for k in range(4)),)),
+    "a distribution": (*[lambda x: torch.distributions.Normal(x, 1)] * 2, classified()[0]),
     "a reordered sum": (
         lambda x: x.sum(),
         lambda x: x.flip(0).sum(0).sum(),
@@ -134,6 +164,38 @@ RIGHT = {
     "a miner": (hardest_positives, lambda x, y: mine_triplets(x, y).positives, DUPLICATES),
 }
 WRONG = {
+    "other class weights": (
+        nn.CrossEntropyLoss(torch.ones(10)),
+        nn.CrossEntropyLoss(torch.arange(10.0)),
+        classified(),
+        "output is",
+    ),
+    "a failing backward pass": (
+        lambda x: x.exp() + 1,
+        lambda x: x.exp().add_(1),
+        classified()[0],
+        "the candidate raised RuntimeError",
+    ),
+    "an error beside a mask": (
+        lambda x: x.masked_fill(x > 1, -1e9),
+        lambda x: (x + 5).masked_fill(x > 1, -1e9),
+        classified()[0],
+        "output[",
+    ),
+    "a method": (LAYER.plain, LAYER.detached, classified()[0], "the gradient of module.weight"),
+    "a lost imaginary part": (np.fft.fft, lambda x: np.fft.fft(x).real, np.arange(8.0), "output["),
+    "a complex output's gradient": (
+        torch.fft.rfft,
+        lambda x: torch.fft.rfft(2 * x - x.detach()),
+        classified()[0],
+        "the gradient",
+    ),
+    "a frozen layer": (
+        nn.Linear(10, 3),
+        nn.Linear(10, 3).requires_grad_(False),
+        classified()[0],
+        "only in the reference",
+    ),
     "a clamp on confident predictions": (
         F.cross_entropy,
         lambda x, y: F.nll_loss(x.softmax(1).clamp(min=1e-7).log(), y),
