@@ -10,7 +10,7 @@ from fastexp.support.trees import map_leaves
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 """Where `trainer.device=auto` trains, and where Triton's kernels run: compiled on a GPU, otherwise interpreted."""
-FASTEST = "triton" if HAS_GPU else "numba"
+FASTEST = "torch" if HAS_GPU else "numba"
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")

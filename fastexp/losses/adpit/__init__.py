@@ -63,4 +63,4 @@ class ADPITLoss(nn.Module):
 def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.device) -> str:
     check_choice("impl", impl, get_args(Side))
     check_choice("backend", backend, get_args(BackendWithoutTriton))
-    return "torch" if impl == "reference" else choose_backend(backend, device, has_triton=False)
+    return "torch" if impl == "reference" else choose_backend(backend, device)

@@ -49,7 +49,7 @@ def axe_loss(
         label_smoothing: This share of the loss is the cross entropy of every position against a uniform target.
         observed: (B, N) booleans. Where target i was shown to the model, it costs nothing at position i.
         reduction: "mean" over target tokens, "sentence_mean", "sum", or "none" for shape (B,).
-        backend: Of the optimized form. "auto" is numba on the CPU, Triton on NVIDIA's GPUs and torch elsewhere.
+        backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
         validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
     """
     _check_options(delta, label_smoothing, reduction, impl, backend)

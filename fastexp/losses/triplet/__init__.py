@@ -115,7 +115,7 @@ class TripletLoss(nn.Module):
 def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.device) -> str:
     check_choice("impl", impl, get_args(Side))
     check_choice("backend", backend, get_args(BackendWithoutTriton))
-    return "torch" if impl == "reference" else choose_backend(backend, device, has_triton=False)
+    return "torch" if impl == "reference" else choose_backend(backend, device)
 
 
 def _triplet(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: str) -> Result:
