@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= axe token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval \
+BENCHMARKS ?= axe fused translation_prepare token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval \
 	soak false_alarms calibration
 
 .PHONY: demo test lint bench gpu

@@ -19,6 +19,9 @@ __all__ = ["Dataset", "Monitor", "Prepared", "Sampler", "Scores", "Side", "Split
 Side = Literal["reference", "optimized"]
 """The `impl` that a component sees. The engine provides `checked` by building both sides."""
 
+SKIPPED = "skipped/"
+"""A task's count whose name starts with this is of what a batch leaves out. The run adds it up and reports it."""
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -106,7 +109,11 @@ class Monitor(NamedTuple):
 class Task(Protocol):
     """An `nn.Module` that holds its `model` and `loss` under those names. For prediction it gets no loss.
 
-    It may set `sparse_gradients`, so that optimizers which cannot take those are refused at the start.
+    It may set `sparse_gradients`, so that optimizers which cannot take those are refused at the start. It may have:
+
+    - `check_fit(keys, head, loss_class)`, a static method that refuses a combination before the data is touched;
+    - `tune(validate, score)`, which is called with the final weights and their `score` by the monitor. It tries its own
+      keys, each time calling `validate()` for their score, and returns those that it has kept.
     """
 
     heads: Sequence[str]

@@ -62,6 +62,10 @@ class RunFolder:
     def checkpoint_file(self, which: Literal["best", "last"]) -> Path:
         return self.path / "checkpoints" / f"{which}.pt"
 
+    def kept_checkpoint_file(self, step: int | str) -> Path:
+        """One of the best few, which are to be averaged."""
+        return self.path / "checkpoints" / f"step-{step}.pt"
+
     @property
     def files(self) -> list[Path]:
         """Those of its own that exist."""
@@ -116,6 +120,8 @@ class RunFolder:
             "error": None,
             "steps": 0,
             "metrics": {},
+            "tuned": {},
+            "skipped": {},
             "time_s": {},
             **unknown,
             "backends": {},

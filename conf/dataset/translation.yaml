@@ -14,14 +14,24 @@ dataset:
   limit: null
   source: de
   target: en
+  distilled: null
+  columns: null
+  segmentation: auto
+  sentencepiece: null
   vocab_size: 4000
   character_coverage: 1.0
   max_length: 256
 
 task:
   _target_: fastexp.datasets.TranslationTask
+  inputs: masked
+  glance_from: 0.5
+  glance_to: 0.3
+  upsample: 2
   length_weight: 0.1
   length_stretch: null
+  length_beam: 1
+  passes: 1
   merge_repeats: false
   bleu_tokenizer: 13a
 

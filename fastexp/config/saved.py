@@ -14,7 +14,7 @@ from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cor
 from fastexp.support.nodes import DATA_PATHS
 
 FOLLOWS_IMPL = "${impl}"
-PATH_KEYS = ("cache_dir", "export", *DATA_PATHS, "check.settles")
+PATH_KEYS = ("cache_dir", "export", "init_from", *DATA_PATHS, "check.settles")
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:

@@ -21,6 +21,7 @@ class TrainerConfig:
     validate_every: int | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = 10.0
+    average_best: int = 1
     device: str = "auto"
     precision: str = "float32"
     tf32: bool = False
@@ -39,7 +40,7 @@ class TrainerConfig:
 
     def check(self) -> None:
         counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
-        for key in (*counts, "checkpoint_every", "accumulate", "profile_steps"):
+        for key in (*counts, "checkpoint_every", "average_best", "accumulate", "profile_steps"):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
@@ -98,6 +99,7 @@ class Config:
     impl: str = "optimized"
     cache_dir: str | None = None
     export: str | None = None
+    init_from: str | None = None
     # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
     dataset: Any = MISSING
     task: Any = MISSING

@@ -14,7 +14,7 @@ from fastexp.engine.monitors import profiling
 from fastexp.engine.recorder import Recorder
 from fastexp.engine.snapshots import snapshot
 from fastexp.engine.step import Stepper
-from fastexp.protocols import Split
+from fastexp.protocols import Scores, Split
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import progress
 
@@ -54,11 +54,14 @@ class Trainer:
 
     def validate(self, position: Position) -> None:
         self._save(position, validates=True)  # First, so that a failing validation loses no training.
-        with interruption.deferred(False), self.step.watch.phase("validation"):
-            scores = evaluate(self.step.parts.task, self._validation_split, self.step.device, self.step.ranks)
-        if scores:
+        if scores := self.validation_scores():
             self.recorder.validation(position, scores)
         self.unvalidated = None
+
+    def validation_scores(self) -> Scores | None:
+        """Only the first rank gets them."""
+        with interruption.deferred(False), self.step.watch.phase("validation"):
+            return evaluate(self.step.parts.task, self._validation_split, self.step.device, self.step.ranks)
 
     def _after(self, draw: Draw) -> None:
         trainer, self.unvalidated = self.step.config.trainer, draw.position_after

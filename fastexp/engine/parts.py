@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
-from fastexp.config.schema import Config
+from fastexp.config.schema import Config, TrainerConfig
 from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.parity.state import CallableModule
@@ -38,6 +38,7 @@ class Parts:
     sampler: Sampler
     task: TaskModule
     optimizers: list[Optimizer]
+    total_steps: int
 
 
 def check_parts(config: Config) -> str:
@@ -64,12 +65,14 @@ def check_parts(config: Config) -> str:
     _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
     if getattr(components["task"].target, "sparse_gradients", False):
         _check_fit(components["optimizer"], _takes_sparse_gradients)
+    if check_fit := getattr(components["task"].target, "check_fit", None):
+        check_fit(config.task, head, components["loss"].target)
     return head
 
 
 def build_parts(config: Config, dataset_component: Component, dataset: Dataset, head: str, device: Device) -> Parts:
     train = dataset.open("train")
-    facts = {**dataset.info, "head": head, "seed": config.seed}
+    facts = {**dataset.info, "head": head, "seed": config.seed, "pretrained": config.init_from is not None}
     offered = getattr(dataset, "split_facts", SPLIT_FACTS)
     asked = Component("sampler", config.sampler).parameters  # Labels may be too many to read unless they are needed.
     split_facts = {name: getattr(train, name) for name in offered if name in asked and hasattr(train, name)}
@@ -83,9 +86,11 @@ def build_parts(config: Config, dataset_component: Component, dataset: Dataset, 
     sampler = build_seeded(components["sampler"], config.seed)
     loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
     loss.register_forward_hook(_check_loss_is_scalar)
-    task = Component("task", config.task).given({**facts, "model": model, "loss": loss}).build().to(device.where)
+    total_steps = _planned_steps(config.trainer, len(sampler))
+    facts |= {"model": model, "loss": loss, "total_steps": total_steps}
+    task = Component("task", config.task).given(facts).build().to(device.where)
     optimizers = task.optimizers(lambda parameters: build_optimizer(components["optimizer"], parameters))
-    return Parts(components, dataset, train, head, sampler, task, optimizers)
+    return Parts(components, dataset, train, head, sampler, task, optimizers, total_steps)
 
 
 def build_seeded(component: Component, seed: int, checked_as: Side = "optimized") -> Any:
@@ -99,6 +104,11 @@ def build_seeded(component: Component, seed: int, checked_as: Side = "optimized"
 def build_optimizer(component: Component, parameters: Iterable[Any], checked_as: Side = "optimized") -> Optimizer:
     optimizer: Optimizer = component.given({"params": parameters}).build(checked_as)
     return optimizer
+
+
+def _planned_steps(trainer: TrainerConfig, steps_per_epoch: int) -> int:
+    limits = trainer.max_steps, trainer.epoch_limit and trainer.epoch_limit * steps_per_epoch
+    return max(min(limit for limit in limits if limit is not None), 1)
 
 
 def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -33,8 +33,10 @@ class Recorder:
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
-        self._best_step: int | None = None
-        self._best_merit = -math.inf
+        self._skipped: Counter[str] = Counter()
+        self._tuned: dict[str, Any] = {}
+        self.best: list[tuple[float, int]] = []
+        """The merit and step of the best validations, from the very best. A tie goes to the later, trained longer."""
 
     @property
     def peak_rss_mb(self) -> float:
@@ -49,10 +51,13 @@ class Recorder:
         wanted = self._writes and self._config.trainer.tensorboard
         return Board(self._folder.path / "tensorboard", self._steps + 1) if wanted else None
 
-    def step(self, draw: Draw, values: Mapping[str, float]) -> None:
+    def step(self, draw: Draw, values: Mapping[str, Any]) -> None:
         """On a GPU its line is written a step later, once its times are known."""
         where = {"step": draw.step, "epoch": draw.epoch + 1}
         self._untimed.append({**where, **values, "batch": draw.digest, "samples": len(draw.indices)})
+        for what in values.get("skipped", {}).keys() - self._skipped.keys():
+            log.warning(f"From step {draw.step:,}, training skips some {what}.")
+        self._skipped.update(values.get("skipped"))
         self._trace.sample()
         if self._board:
             self._board.add("train", draw.step, values)
@@ -76,23 +81,37 @@ class Recorder:
                 _append(self._folder.steps_file, {**record, "time_s": times})
 
     def validation(self, position: Position, scores: Scores) -> None:
-        """Keeps the weights if they are the best so far. A tie goes to the later ones, which have trained longer."""
+        """Keeps the weights if they are the best so far, or among those to be averaged."""
         _append(self._folder.validation_file, {"step": position.step, **scores.values})
         if self._board:
             self._board.add("val", position.step, scores.values)
+        n_kept, entry = self._config.trainer.average_best, (self.merit(scores), position.step)
+        self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
+        log.info(f"Step {position.step:,}: {self._headline('val', scores)}{'  (best)' * (entry == self.best[0])}")
+        with self._watch.phase("checkpoint"):
+            if entry == self.best[0]:
+                self._keep("val", scores)
+                checkpoints.save(self._folder.checkpoint_file("best"), self._for_prediction(position))
+            if n_kept > 1 and entry in self.best:
+                checkpoints.save(self._folder.kept_checkpoint_file(position.step), self._for_prediction(position))
+
+    def merit(self, scores: Scores) -> float:
+        """The monitored metric, such that more is better."""
         metric, maximize = self._parts.task.monitor
         value = scores.values[metric]
-        merit = -math.inf if math.isnan(value) else value if maximize else -value
-        is_best = merit >= self._best_merit
-        log.info(f"Step {position.step:,}: {self._headline('val', scores)}{'  (best)' * is_best}")
-        if is_best:
-            self._best_step, self._best_merit = position.step, merit
+        return -math.inf if math.isnan(value) else value if maximize else -value
+
+    def improvement(self, what: str, position: Position, scores: Scores | None, tuned: Mapping[str, Any]) -> None:
+        """After training: the task as it now stands becomes the best checkpoint. It has `scores` if they changed."""
+        log.info(f"{what}: {self._headline('val', scores)}" if scores else what)
+        if scores:
             self._keep("val", scores)
-            with self._watch.phase("checkpoint"):
-                checkpoints.save(self._folder.checkpoint_file("best"), self._for_prediction(position))
+        self._tuned |= tuned
+        with self._watch.phase("checkpoint"):
+            checkpoints.save(self._folder.checkpoint_file("best"), self._for_prediction(position))
 
     def test(self, scores: Scores) -> None:
-        log.info(f"The best checkpoint, of step {self._best_step:,}: {self._headline('test', scores)}")
+        log.info(f"The best checkpoint: {self._headline('test', scores)}")
         self._keep("test", scores)
 
     def checkpoint(self, position: Position, state: dict[str, Any]) -> None:
@@ -100,23 +119,29 @@ class Recorder:
         if not self._writes:
             return
         own: dict[str, Any] = {"steps": self._steps, "metrics": self._metrics, "signatures": self._signatures}
-        own |= {"best_step": self._best_step, "best_merit": self._best_merit}
+        own |= {"best": self.best, "skipped": dict(self._skipped)}
         with self._watch.phase("checkpoint"):
             for file in filter(Path.exists, (self._folder.steps_file, self._folder.validation_file)):
                 with file.open("ab") as stream:  # After a power cut, the records must reach as far as the checkpoint.
                     os.fsync(stream.fileno())
             content = {**self._for_prediction(position), **state, "recorder": own}
             checkpoints.save(self._folder.checkpoint_file("last"), content)
+            # Only now, since a resumed run goes back to the ranking in this checkpoint.
+            pattern, kept = self._folder.kept_checkpoint_file("*"), [step for _, step in self.best]
+            for outdone in {*pattern.parent.glob(pattern.name)} - {*map(self._folder.kept_checkpoint_file, kept)}:
+                outdone.unlink()
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._steps, self._metrics, self._signatures = saved["steps"], saved["metrics"], saved["signatures"]
-        self._best_step, self._best_merit = saved["best_step"], saved["best_merit"]
+        self.best, self._skipped = saved["best"], Counter(saved["skipped"])
 
     def summary(self) -> dict[str, Any]:
         self._watch.end_lap()
         self._write_steps(wait=True)
         if board := vars(self).get("_board"):
             board.close()
+        for what, count in self._skipped.items():
+            log.warning(f"Over all epochs, training skipped {count:,} {what}.")
         task = self._parts.task
         parts = {"dataset": self._parts.dataset, "sampler": self._parts.sampler, "model": task.model, "loss": task.loss}
         parts["optimizer"] = self._parts.optimizers[0]
@@ -126,7 +151,9 @@ class Recorder:
             "headline_metrics": list(task.headline_metrics),
             "monitor": f"val/{task.monitor.metric}",
             "signatures": self._signatures,
-            "best_step": self._best_step,
+            "best_step": self.best[0][1] if self.best else None,
+            "tuned": {f"task.{key}": value for key, value in self._tuned.items()},
+            "skipped": dict(self._skipped),
             "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,
             "loss_share": self._loss_s / self._timed_s if self._loss_s else None,
             "rss_mb_by_second": self._trace.samples,
@@ -137,7 +164,7 @@ class Recorder:
         return {
             **position._asdict(),
             "weights": self._parts.task.state_dict(),
-            "config": {"model": self._config.model, "task": self._config.task, "seed": self._config.seed},
+            "config": {"model": self._config.model, "task": self._config.task | self._tuned, "seed": self._config.seed},
             "head": self._parts.head,
             "info": self._parts.dataset.info,
         }

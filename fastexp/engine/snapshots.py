@@ -18,7 +18,7 @@ def snapshot(step: Stepper) -> dict[str, Any]:
             {name: plain_state(module) for name, module in modules if not _is_library(module)}
         ),
         "checks": step.checks.summary(),
-        "total_steps": step.total_steps,
+        "total_steps": step.parts.total_steps,
     }
 
 

@@ -22,6 +22,7 @@ from fastexp.engine.schedule import lr_factor
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.engine.shares import Sharing
 from fastexp.engine.stopwatch import Stopwatch
+from fastexp.protocols import SKIPPED
 from fastexp.support.errors import InputError
 
 Numbers = dict[str | None, Tensor | float]
@@ -36,7 +37,6 @@ class Stepper:
     ranks: Ranks
     checks: Checks
     watch: Stopwatch
-    total_steps: int
 
     def __post_init__(self) -> None:
         task, ranks = self.parts.task, self.ranks
@@ -50,7 +50,9 @@ class Stepper:
         step, phase = delivery.draw.step, self.watch.phase
         scale = self.loss_scale.value if self.loss_scale else 1.0
         self.checks.check_data(delivery.draw)
-        numbers = self._backpropagate(delivery, scale)
+        with phase("data"):
+            counts = self._over_ranks(delivery.counts)
+        numbers = self._backpropagate(delivery, counts, scale)
         if self.ranks.count > 1:
             with phase("backward"):
                 sum_gradients(self._parameters, self.ranks)
@@ -70,13 +72,13 @@ class Stepper:
             else:
                 _stop_unless_finite(values, step)
                 self._update(values["grad_norm"], scale)
-        return {**values, "lr": lr, **({"loss_scale": scale} if self.loss_scale else {}), "stats": stats}
+        skipped = {name.removeprefix(SKIPPED): n for name, n in counts.items() if name.startswith(SKIPPED) and n}
+        if_any = {"loss_scale": self.loss_scale and scale, "skipped": skipped}
+        return {**values, "lr": lr, **{key: value for key, value in if_any.items() if value}, "stats": stats}
 
-    def _backpropagate(self, delivery: Delivery, scale: float) -> Numbers:
+    def _backpropagate(self, delivery: Delivery, counts: Mapping[str, int], scale: float) -> Numbers:
         """Each term's sum is divided by its count in the global batch, so the shares' gradients simply add up."""
         draw, numbers = delivery.draw, Numbers()
-        with self.watch.phase("data"):
-            counts = self._over_ranks(delivery.counts)
         for share, batch in delivery.shares:
             with self.watch.phase("forward"), self.device.autocast(), self.checks.checking_calls():
                 seed_generators(self.config.seed, Stream.STEP, draw.step, *share.stream)
@@ -104,7 +106,7 @@ class Stepper:
         return dict(totals)
 
     def _set_learning_rates(self, step: int) -> float:
-        factor = lr_factor(self.config.schedule, step, self.total_steps)
+        factor = lr_factor(self.config.schedule, step, self.parts.total_steps)
         for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
             group["lr"] = peak * factor
         return float(self._peak_lrs[0] * factor)

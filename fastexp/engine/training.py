@@ -11,10 +11,10 @@ from fastexp.engine import checkpoints
 from fastexp.engine.checked import Checks, Mismatch
 from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.draws import Draw, Position, draws
-from fastexp.engine.evaluation import evaluate
+from fastexp.engine.finishing import finish
 from fastexp.engine.loop import Trainer
 from fastexp.engine.loss_timer import LOSS_SPAN, time_loss
-from fastexp.engine.parts import Parts, build_parts, check_parts
+from fastexp.engine.parts import build_parts, check_parts
 from fastexp.engine.preparation import dataset_component, find_or_prepare
 from fastexp.engine.processes import Member
 from fastexp.engine.ranks import Ranks
@@ -23,6 +23,7 @@ from fastexp.engine.resume import resume
 from fastexp.engine.snapshots import restore
 from fastexp.engine.step import Stepper
 from fastexp.engine.stopwatch import CudaClock, Stopwatch
+from fastexp.engine.warm_start import read_start, warm_start
 from fastexp.protocols import Dataset, Prepared
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
@@ -43,6 +44,8 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
     head = check_parts(config)
     device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
     earlier = ranks.from_first(folder.read_result())
+    goes_on = earlier.get("resumed_from") is not None and ranks.from_first(folder.checkpoint_file("last").exists())
+    trained = None if goes_on or config.init_from is None else read_start(Path(config.init_from))
     component = dataset_component(config)
     dataset = component.build()
     prepared = _prepare(component, dataset, folder, config, ranks)
@@ -51,16 +54,15 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
     watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
     with watch.phase("setup"):
         parts = build_parts(config, component, dataset, head, device)
+        if trained:
+            warm_start(parts, trained, config.seed)
         ranks.copy_from_first(parts.task.parameters())
-        total_steps = _planned_steps(config, parts)
-        n_steps = config.check.until + TRAINED_STEPS if config.check.until else total_steps
+        n_steps = config.check.until + TRAINED_STEPS if config.check.until else parts.total_steps
         checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, checks_shared_parts=ranks.is_first)
         if not parts.components["loss"].is_checked:
             time_loss(parts.task.get_submodule("loss"), watch)
         recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
-        trainer = Trainer(
-            Stepper(config, parts, device, ranks, checks, watch, total_steps), recorder, prepared.fingerprint
-        )
+        trainer = Trainer(Stepper(config, parts, device, ranks, checks, watch), recorder, prepared.fingerprint)
         start, validates = (
             (Position(), False) if earlier.get("resumed_from") is None else resume(trainer, folder, earlier)
         )
@@ -78,8 +80,8 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
         if ranks.is_first:
             checks.refuse_unchecked()
             folder.update_result(weights_sha256=checkpoints.weights_sha256(parts.task))
-        if not config.check.settles and prepared.splits.get("test"):
-            _test(trainer, folder)
+        if not config.check.settles:
+            finish(trainer, folder, has_test=bool(prepared.splits.get("test")))
         others_mb = ranks.gather(recorder.peak_rss_mb)[1:]
         ranks.leave()
     except Mismatch:
@@ -108,12 +110,6 @@ def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: 
     return prepared
 
 
-def _planned_steps(config: Config, parts: Parts) -> int:
-    epochs, steps = config.trainer.epoch_limit, config.trainer.max_steps
-    limits = [limit for limit in (steps, epochs and epochs * len(parts.sampler)) if limit is not None]
-    return max(min(limits), 1)
-
-
 def _fit(trainer: Trainer, start: Position) -> None:
     config, parts = trainer.step.config, trainer.step.parts
 
@@ -124,7 +120,7 @@ def _fit(trainer: Trainer, start: Position) -> None:
     planned = islice(draws_from(start), None if steps is None else steps - start.step)
     planned_draws = takewhile(lambda draw: epochs is None or draw.epoch < epochs, planned)
     if config.check.settles is None or config.check.until is None:
-        trainer.fit(planned_draws, trainer.step.total_steps - start.step, saves=config.check.settles is None)
+        trainer.fit(planned_draws, parts.total_steps - start.step, saves=config.check.settles is None)
         return
 
     # Some faults show only once the model has learned something, so the check goes on from the trained weights.
@@ -134,13 +130,3 @@ def _fit(trainer: Trainer, start: Position) -> None:
     trainer.fit(islice(planned_draws, config.check.until), config.check.until, saves=False)
     trained = restore(trainer.step, checkpoints.load(last))
     trainer.fit(islice(draws_from(trained), TRAINED_STEPS), TRAINED_STEPS, saves=False)
-
-
-def _test(trainer: Trainer, folder: RunFolder) -> None:
-    task, ranks = trainer.step.parts.task, trainer.step.ranks
-    with trainer.step.watch.phase("test"):
-        if ranks.is_first:
-            task.load_state_dict(checkpoints.load(folder.checkpoint_file("best"))["weights"])
-        ranks.copy_from_first([*task.parameters(), *task.buffers()])
-        if scores := evaluate(task, trainer.step.parts.dataset.open("test"), trainer.step.device, ranks):
-            trainer.recorder.test(scores)

@@ -19,15 +19,19 @@ class NATransformer(nn.Module):
 
     Args:
         max_length: The longest source, and the longest length that can be predicted.
+        head: With "upsampled_tokens" there is no length predictor.
+        mask: The id that stands for a position whose token is not shown.
     """
 
-    heads = ("tokens_and_blanks", "tokens")
+    heads = ("tokens_and_blanks", "tokens", "upsampled_tokens")
 
     def __init__(
         self,
         vocab_size: int,
         max_length: int = 256,
         *,
+        head: str = "tokens",
+        mask: int = 2,
         width: int = 128,
         ffn_width: int = 256,
         n_heads: int = 4,
@@ -44,28 +48,43 @@ class NATransformer(nn.Module):
             raise ArgumentError(f"width must be a multiple of twice the {n_heads} heads, not {width}.")
         self.width = width
         self.max_length = max_length
+        self.mask = mask
         self.embedding = nn.Embedding(vocab_size, width)
         self.encoder = Stack(encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False)
         self.decoder = Stack(decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True)
-        self.length_offsets = nn.Linear(width, 2 * max_length + 1)
-
+        self.length_offsets = None if head == "upsampled_tokens" else nn.Linear(width, 2 * max_length + 1)
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
-        with torch.no_grad():  # Start near the source's length, or an untrained model would decode very long outputs.
-            self.length_offsets.bias.copy_(-torch.arange(-max_length, max_length + 1).abs() / LENGTH_PRIOR_SCALE)
+        if self.length_offsets is not None:  # Start near the source's length, or untrained outputs would be very long.
+            self.length_offsets.bias.data.copy_(-torch.arange(-max_length, max_length + 1).abs() / LENGTH_PRIOR_SCALE)
+
+    @property
+    def projection(self) -> Tensor:
+        """The (V, width) weight that turns the decoder's states into logits."""
+        return self.embedding.weight
 
     def forward(
-        self, sources: Tensor, source_lengths: Tensor, output_lengths: Tensor, n_positions: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Token logits, (B, M, V), and length logits, (B, max_length + 1), for (B, S) padded sources."""
+        self,
+        sources: Tensor,
+        source_lengths: Tensor,
+        output_lengths: Tensor,
+        n_positions: int | None = None,
+        *,
+        shown: Tensor | None = None,
+        project: bool = True,
+    ) -> tuple[Tensor, Tensor | None]:
+        """What `decode` gives, and the length logits of `encode`, for (B, S) padded sources."""
         states, length_logits = self.encode(sources, source_lengths)
-        return self.decode(states, source_lengths, output_lengths, n_positions), length_logits
+        outputs = self.decode(states, source_lengths, output_lengths, n_positions, shown=shown, project=project)
+        return outputs, length_logits
 
-    def encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor | None]:
         """The encoder's states, (B, S, width), and a logit for each output length from 0 to `max_length`."""
         positions = torch.arange(sources.shape[1], device=sources.device)
         real = positions < source_lengths[:, None]
-        embedded = self.embedding(sources) * math.sqrt(self.width)
+        embedded = self._embed(sources)
         states = self.encoder(embedded + sinusoids(positions, self.width).to(embedded.dtype), real)
+        if self.length_offsets is None:
+            return states, None
 
         # What is learned is the difference from the source's length, which carries over to lengths seldom seen.
         pooled = (states * real[..., None]).sum(1) / source_lengths[:, None]
@@ -73,9 +92,20 @@ class NATransformer(nn.Module):
         return states, self.length_offsets(pooled).gather(1, offsets + self.max_length)
 
     def decode(
-        self, states: Tensor, source_lengths: Tensor, output_lengths: Tensor, n_positions: int | None = None
+        self,
+        states: Tensor,
+        source_lengths: Tensor,
+        output_lengths: Tensor,
+        n_positions: int | None = None,
+        *,
+        shown: Tensor | None = None,
+        project: bool = True,
     ) -> Tensor:
-        """Token logits, (B, M, V). M is `n_positions`, or else the largest length, which the host has to wait for."""
+        """Token logits, (B, M, V), or without `project`, the states before the `projection`.
+
+        M is `n_positions`, or else the largest length, which the host has to wait for. `shown`, (B, M), holds the
+        tokens that the decoder starts from, and `mask` wherever it starts from the encoder's states.
+        """
         source_positions = torch.arange(states.shape[1], device=states.device)
         positions = torch.arange(n_positions or int(output_lengths.max()), device=states.device)
         source_real = source_positions < source_lengths[:, None]
@@ -83,6 +113,12 @@ class NATransformer(nn.Module):
         centres = (positions + 0.5) * (source_lengths / output_lengths)[:, None] - 0.5
         closeness = -(centres[..., None] - source_positions).square().to(states.dtype)
         copied = closeness.masked_fill(~source_real[:, None], -torch.inf).softmax(-1) @ states
+        if shown is not None:
+            copied = copied.where((shown == self.mask)[..., None], self._embed(shown))
         inputs = copied + sinusoids(positions, self.width).to(copied.dtype)
-        outputs = self.decoder(inputs, positions < output_lengths[:, None], states, source_real)
-        return F.linear(outputs, self.embedding.weight)
+        outputs: Tensor = self.decoder(inputs, positions < output_lengths[:, None], states, source_real)
+        return F.linear(outputs, self.projection) if project else outputs
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.embedding(tokens)
+        return embedded * math.sqrt(self.width)

@@ -9,7 +9,9 @@ MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks",
 RECORDING_KEYS = tuple(
     f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
 )
-DATA_PATHS = ("dataset.path", "dataset.store", "dataset.audio_path", "dataset.labels_path")
+DATA_PATHS = tuple(
+    f"dataset.{key}" for key in ("path", "store", "audio_path", "labels_path", "distilled", "sentencepiece")
+)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -34,15 +34,14 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
-    if path.suffix.lower() in WORKBOOKS:
-        raise InputError(f"{path} is a workbook. Save it as CSV, in UTF-8.")
+    refuse_workbook(path)
     text = io.StringIO(newline="")
     for line in read_lines(path, strip=False):
         text.write(line)
         if text.tell() > MAX_TABLE_BYTES:
             raise InputError(f"{path} is larger than the limit for a table, {MAX_TABLE_BYTES >> 20:,} MiB.")
     text.seek(0)
-    separator = _separator([text.readline() for _ in range(SAMPLE_LINES)])
+    separator = find_separator([text.readline() for _ in range(SAMPLE_LINES)])
     text.seek(0)
 
     rows, line_before = [], 0
@@ -60,12 +59,17 @@ def read_table(path: Path) -> Table:
     return Table(rows, separator)
 
 
+def refuse_workbook(path: Path) -> None:
+    if path.suffix.lower() in WORKBOOKS:
+        raise InputError(f"{path} is a workbook. Save it as CSV, in UTF-8.")
+
+
 def column_name(cell: str) -> str:
     """So that "File Name", "file_name" and "FILENAME" are one name."""
     return re.sub(r"[\W_]+", "", cell).lower()
 
 
-def _separator(lines: list[str]) -> str:
+def find_separator(lines: list[str]) -> str:
     """The one that cuts the most lines into equally many cells; of several, into the most cells."""
     unquoted = [re.sub(r'"[^"]*"', "", line) for line in lines if line.strip()]
 

@@ -47,6 +47,17 @@ def test_a_resumed_run_equals_an_unbroken_one(cli, action, step):
     assert broken.result()["resumed_from"] == [step if action == "SIGTERM" else (step - 1) // 3 * 3]
 
 
+@pytest.mark.parametrize("step", [5, 8])
+def test_the_checkpoints_to_average_survive(cli, step):
+    options = [*PLANNED, "trainer.average_best=3", "trainer.validate_every=1"]
+    unbroken = cli.toy(*options).succeeded()
+    plan("raise", step)
+    resumed = resume(cli, cli.toy(*options)).succeeded()
+    assert record(resumed) == record(unbroken)
+    best = [checkpoints.load(run.folder / "checkpoints/best.pt")["weights"] for run in (resumed, unbroken)]
+    torch.testing.assert_close(*best, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("options", [["impl=checked"], ["trainer.precision=float16"], ["trainer.workers=2"]], ids=str)
 def test_checks_loss_scales_and_workers_resume_too(cli, options):
     unbroken = cli.toy(*PLANNED, *options).succeeded()

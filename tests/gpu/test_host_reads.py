@@ -3,12 +3,25 @@
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastexp.losses import ACCDOALoss, ADPITLoss, AXELoss, CrossEntropyLoss, SedDoaLoss, supcon_loss, triplet_loss
+from fastexp.datasets import TranslationTask
+from fastexp.datasets.translation.split import TranslationBatch
+from fastexp.datasets.translation.vocabulary import ListedPieces
+from fastexp.losses import (
+    ACCDOALoss,
+    ADPITLoss,
+    AXELoss,
+    CrossEntropyLoss,
+    CTCLoss,
+    SedDoaLoss,
+    supcon_loss,
+    triplet_loss,
+)
 from fastexp.models import DLRM, ClipEncoder, NATransformer, SeldCRNN, SeldResNet
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 from fastexp.support.sparse import totals_among_zeros
@@ -59,8 +72,12 @@ def test_the_guard_sees_a_read(read):
 
 @pytest.mark.parametrize(
     "loss",
-    [AXELoss(backend="torch", label_smoothing=0.1, validate=False), CrossEntropyLoss(validate=False)],
-    ids=["axe", "cross_entropy"],
+    [
+        AXELoss(backend="torch", label_smoothing=0.1, validate=False),
+        CrossEntropyLoss(validate=False),
+        CTCLoss(backend="torch", skip_unalignable=True, validate=False),
+    ],
+    ids=["axe", "cross_entropy", "ctc"],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_translation(loss, dtype):
@@ -68,6 +85,21 @@ def test_translation(loss, dtype):
     with no_host_reads():
         loss(model(tokens, lengths, lengths, 5)[0].to(dtype), tokens, lengths, lengths).backward()
     assert model.embedding.weight.grad.any()
+
+
+@pytest.mark.parametrize("make", [AXELoss, partial(CTCLoss, skip_unalignable=True)], ids=["axe", "ctc"])
+def test_a_fused_step_with_glancing(make):
+    loss, tokens, lengths = (
+        make(backend="torch", validate=False, fused=True),
+        torch.randint(4, 9, (3, 5)),
+        torch.tensor([5, 2, 4]),
+    )
+    facts = {"head": loss.head, "max_length": 8}
+    vocabulary = np.frombuffer(ListedPieces.of("abcde", "subword_nmt").content, np.uint8)
+    task = TranslationTask(NATransformer(9, width=8, **facts), loss, vocabulary=vocabulary, inputs="glancing", **facts)
+    with no_host_reads():
+        task(TranslationBatch(tokens, lengths, tokens, lengths, torch.arange(3), []), 1).sums["tokens"].backward()
+    assert task.model.embedding.weight.grad.any()
 
 
 def test_without_validation_a_bad_target_still_stops_the_loss():

@@ -6,10 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from devices import DEVICE, forms, on_device
+from sentences import loss_and_gradient, random_batch, uneven
 
 from fastexp import InputError
-from fastexp.losses import AXELoss, axe_loss, cross_entropy_loss
-from fastexp.losses.axe import optimized
+from fastexp.losses import AXELoss, axe_alignment, axe_loss, cross_entropy_loss
+from fastexp.losses.sentences import gathered
 
 GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "translation").glob("*.npz"))
 
@@ -17,24 +18,6 @@ GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "translation").glob("*.n
 @pytest.fixture(params=forms("numba", "torch", "triton"))
 def axe(request):
     return on_device(axe_loss, *request.param)
-
-
-def random_batch(seed, n_sentences=4, n_positions=4, n_targets=4, vocab_size=6, dtype=torch.float64):
-    generator = torch.Generator().manual_seed(seed)
-    logits = 2 * torch.randn(n_sentences, n_positions, vocab_size, generator=generator, dtype=torch.float64)
-    targets = torch.randint(1, vocab_size, (n_sentences, n_targets), generator=generator)
-    input_lengths = torch.randint(1, n_positions + 1, (n_sentences,), generator=generator)
-    target_lengths = torch.randint(0, n_targets + 1, (n_sentences,), generator=generator)
-    return logits.to(dtype).requires_grad_(), targets, input_lengths, target_lengths
-
-
-def uneven(n_sentences, dtype=torch.float64):
-    return torch.linspace(-1.5, 2.5, n_sentences, dtype=dtype)
-
-
-def loss_and_gradient(axe, logits, *labels, **options):
-    losses = axe(logits, *labels, reduction="none", **options)
-    return losses.detach(), torch.autograd.grad(losses, logits, uneven(len(losses), losses.dtype))[0]
 
 
 def all_paths(n, m):
@@ -100,6 +83,21 @@ def test_gradcheck(axe, label_smoothing, request):
     logits, *labels = random_batch(1, n_sentences=3)
     options = {"delta": 1.7, "label_smoothing": label_smoothing, "observed": labels[0] % 2 == 0, "reduction": "none"}
     assert torch.autograd.gradcheck(lambda x: axe(x, *labels, **options), logits, fast_mode=is_interpreted)
+
+
+@pytest.mark.parametrize("form", forms("numba", "torch", "triton")[1:4])
+def test_the_alignment_is_the_best_path(form):
+    logits, targets, input_lengths, target_lengths = batch = random_batch(10, n_sentences=12, n_positions=5)
+    tokens, positions = on_device(axe_alignment, *form)(*batch, delta=1.5)
+    for b, (m, n) in enumerate(zip(input_lengths.tolist(), target_lengths.tolist(), strict=True)):
+        costs, ids = (-logits[b].log_softmax(-1)).tolist(), dict(enumerate(targets[b].tolist())) | {None: 0}
+        paths = (
+            (sum(costs[j][ids[i]] * (1.5 if move == "skip" else 1) for move, i, j in p), p) for p in all_paths(n, m)
+        )
+        best = min(paths, key=lambda path: path[0])[1]
+        assert positions[b].tolist() == [j for _, i, j in best if i is not None] + [-100] * (4 - n)
+        said = [min((i for _, i, at in best if at == j), key=lambda i: -1 if i is None else i) for j in range(m)]
+        assert tokens[b].tolist() == [ids[i] for i in said] + [-100] * (5 - m)
 
 
 def test_leading_blank_is_not_weighted_by_delta(axe):
@@ -173,7 +171,7 @@ def test_half_precision_is_scored_in_float32(axe, dtype):
 def test_blocks_and_strides_change_nothing(monkeypatch, elements, dtype):
     logits, *labels = random_batch(7, n_sentences=7, n_positions=5, dtype=dtype)
     expected = loss_and_gradient(axe_loss, logits, *labels, label_smoothing=0.1, impl="reference")
-    monkeypatch.setattr(optimized, "CPU_BLOCK_ELEMENTS", elements)
+    monkeypatch.setattr(gathered, "CPU_BLOCK_ELEMENTS", elements)
     time_major = logits.transpose(0, 1).contiguous().transpose(0, 1)
     strided = [label.int().repeat_interleave(2, 0)[::2] for label in labels]
     torch.testing.assert_close(loss_and_gradient(axe_loss, time_major, *strided, label_smoothing=0.1), expected)

@@ -15,6 +15,12 @@ def test_equals_torch_over_the_real_tokens():
     torch.testing.assert_close(loss, expected)
 
 
+def test_observed_targets_cost_nothing():
+    logits, targets = torch.randn(1, 3, 4, generator=torch.Generator().manual_seed(0)), torch.tensor([[1, 2, 3]])
+    loss = CrossEntropyLoss(reduction="sum")(logits, targets, [3], [3], observed=targets == 2)
+    torch.testing.assert_close(loss, F.cross_entropy(logits[0, ::2], targets[0, ::2], reduction="sum"))
+
+
 def test_unequal_lengths_are_refused():
     with pytest.raises(InputError, match="input_lengths must equal target_lengths"):
         CrossEntropyLoss()(torch.zeros(1, 3, 4), torch.ones(1, 3, dtype=torch.long), [3], [2])

@@ -7,7 +7,7 @@ import pytest
 from fastexp import InputError
 from fastexp.datasets import TranslationDataset
 from fastexp.datasets.translation import prepare
-from fastexp.datasets.translation.vocabulary import PAD, Vocabulary
+from fastexp.datasets.translation.vocabulary import PAD, load_vocabulary
 from fastexp.support.text import read_lines
 
 GERMAN = [f"Die Tür {k} ist {'sehr ' * (k % 4)}groß." for k in range(40)]
@@ -35,8 +35,8 @@ def make(tmp_path):
 
 
 def texts(dataset, split):
-    pairs, vocabulary = dataset.open(split), Vocabulary(dataset.info["vocabulary"])
-    batch = pairs.read(np.arange(len(pairs)), None)
+    pairs, vocabulary = dataset.open(split), load_vocabulary(dataset.info["vocabulary"])
+    batch = pairs.read(*[np.arange(len(pairs))] * 2)
     return [[vocabulary.decode(row) for row in side.tolist()] for side in (batch.sources, batch.targets)]
 
 
@@ -46,7 +46,7 @@ def test_the_text_comes_back_across_blocks(make, monkeypatch):
     assert (dataset.prepare().splits, dataset.prepare().notes) == ({"train": 40, "val": 5}, [])
     assert texts(dataset, "train") == [GERMAN, ENGLISH]
     assert texts(make(source="en", target="de"), "train") == [ENGLISH, GERMAN]
-    batch = dataset.open("val").read(np.array([3, 0, 3]), None)
+    batch = dataset.open("val").read(np.array([3, 0, 3]), np.arange(3))
     assert batch.references == [ENGLISH[3], ENGLISH[0], ENGLISH[3]]
     assert (batch.sources != PAD).sum(1).equal(batch.source_lengths)
 
@@ -88,7 +88,7 @@ def test_empty_and_long_pairs_are_counted_and_evaluation_keeps_the_long(make):
 
 def test_validation_is_held_out_where_there_is_none(make):
     dataset = make({"valid.de": None, "valid.en": None, "newstest.de": ["x"]})
-    train, held_out = texts(dataset, "train")[1], dataset.open("val").read(np.arange(2), None).references
+    train, held_out = texts(dataset, "train")[1], dataset.open("val").read(np.arange(2), np.arange(2)).references
     assert sorted(train + held_out) == sorted(ENGLISH)
     assert "newstest.de" in dataset.prepare().notes[0]
     assert "2 training pairs are held out" in dataset.prepare().notes[1]
@@ -137,7 +137,7 @@ def test_a_file_that_changes_while_it_is_read(make):
         ({"train.de": b"a\rb\r", "train.en": b"a\rb\r"}, "CR alone"),
         ({"train.de": b"", "train.en": b""}, "no pair of sentences"),
         ({"train.de": ["\u200b"], "train.en": ["\u200b"]}, "no pair of sentences"),
-        ({"valid.de": b"", "valid.en": b""}, r"valid.en hold no usable pair"),
+        ({"valid.de": b"", "valid.en": b""}, r"valid.en: no usable pair"),
         ({"train.en": None}, r"has no train.en; it holds train.de, valid.de, valid.en"),
         ({"test.de": ["x"]}, r"has no test.en"),
         ({"train.de.gz": b""}, r"several files for train.de"),

@@ -4,38 +4,8 @@ import shutil
 import pytest
 import torch
 
-from fastexp.datasets.translation.decoding import Decoder
-from fastexp.datasets.translation.vocabulary import BLANK, PAD
 from fastexp.metrics import translation_scores
 from fastexp.models import NATransformer
-
-
-class Parrot(torch.nn.Linear):
-    """Predicts the source's length, then says the source with blanks after it."""
-
-    def encode(self, sources, lengths):
-        return sources, 50.0 * torch.nn.functional.one_hot(lengths, 20)
-
-    def decode(self, states, source_lengths, lengths):
-        self.lengths = lengths.tolist()
-        tokens = torch.nn.functional.pad(states, (0, 20))[:, : lengths.max()]
-        logits = torch.nn.functional.one_hot(tokens.where(tokens != PAD, BLANK), 10).float()
-        logits[..., PAD], logits[..., 9] = 9, 0.5
-        return logits
-
-
-def test_stretch_blanks_and_repeats():
-    model, sources = Parrot(1, 1), [[5, 5, 6, 0, 6, 7, 7, 7, 8, 4]]
-    outputs, counts = Decoder(12, 1.1, merge_repeats=False, allow_blanks=True).translate(model, sources)
-    assert (model.lengths, outputs) == ([11], [[5, 5, 6, 6, 7, 7, 7, 8, 4]])
-    assert counts == {"positions": 11, "tokens": 9, "repeats": 4}
-    assert Decoder(12, 1.05, merge_repeats=True, allow_blanks=True).translate(model, sources)[0] == [[5, 6, 7, 8, 4]]
-    assert Decoder(12, 1.5, merge_repeats=False, allow_blanks=False).translate(model, [[5, 6]])[0] == [[5, 6, 9]]
-
-
-def test_empty_and_long_sources_lose_nothing():
-    sources = [[], [4, 5, 6, 7, 8] * 5, [6], []]
-    assert Decoder(4, 1.0, merge_repeats=False, allow_blanks=True).translate(Parrot(1, 1), sources)[0] == sources
 
 
 def test_padding_does_not_change_a_sentence():

@@ -1,1 +1,1 @@
-"""Non-autoregressive translation of line-aligned text."""
+"""Non-autoregressive translation of parallel text."""

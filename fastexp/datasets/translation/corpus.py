@@ -1,77 +1,164 @@
-"""A folder of line-aligned files, such as train.de and train.en."""
+"""Finding each split's files, and the reader for their format."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastexp.datasets.stored import RawFiles
+from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
+from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin
+from fastexp.datasets.translation.formats.delimited import read_delimited
+from fastexp.datasets.translation.formats.fields import Fields
+from fastexp.datasets.translation.formats.lines import read_aligned
+from fastexp.datasets.translation.formats.records import read_json_lines, read_parquet
 from fastexp.support.errors import InputError, listing
-from fastexp.support.text import read_lines
+from fastexp.support.tables import refuse_workbook
 
-SPLIT_NAMES = {"train": ("train",), "val": ("valid", "val", "dev", "validation"), "test": ("test",)}
-
-
-def find_corpus(folder: Path, source: str, target: str) -> RawFiles:
-    """Files named SPLIT.LANG or SPLIT.LANG-LANG.LANG, perhaps ending in .txt or .gz, in the roles "SPLIT/SIDE"."""
-    if not folder.is_dir():
-        raise InputError(
-            f"dataset.path must be a folder with train.{source} and train.{target}, not the file {folder}."
-        )
-    files = sorted(path for path in folder.iterdir() if not path.is_dir() and not path.name.startswith("."))
-    pair = "|".join(re.escape(f".{a}-{b}") for a, b in [(source, target), (target, source)])
-
-    def named(stem: str, language: str) -> list[Path]:
-        pattern = re.compile(rf"({stem})({pair})?\.{re.escape(language)}(\.txt)?(\.gz)?", re.IGNORECASE)
-        return [path for path in files if pattern.fullmatch(path.name)]
-
-    by_role: dict[str, Path] = {}
-    for split, names in SPLIT_NAMES.items():
-        sides = {language: named("|".join(names), language) for language in (source, target)}
-        if split != "train" and not any(sides.values()):
-            continue
-        for side, (language, found) in zip(("source", "target"), sides.items(), strict=True):
-            if not found:
-                raise InputError(
-                    f"{folder} has no {names[0]}.{language}; it holds {_listing(files)}. Each split needs a file "
-                    f"for dataset.source ({source}) and one for dataset.target ({target})."
-                )
-            if len(found) > 1:
-                raise InputError(f"{folder} has several files for {names[0]}.{language}: {_listing(found)}. Keep one.")
-            by_role[f"{split}/{side}"] = found[0]
-
-    unused = sorted({*named(".*", source), *named(".*", target)} - {*by_role.values()})
-    notes = [f"Left out, as not named train, valid or test: {_listing(unused)}."] if unused else []
-    return RawFiles(by_role, notes)
-
-
-def _listing(files: list[Path]) -> str:
-    return listing([path.name for path in files]) or "no files"
+TABLE_FORMATS = {"tsv": "tsv", "csv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
+TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)})(\.gz)?"
+SHARD = r"(-\d+-of-(?P<shards>\d+)(-\w+)?)?"
+Pair = tuple[str, str]
 
 
 @dataclass(frozen=True)
-class ParallelText:
-    """Two files that are known to be valid and equally long. Iterating gives the pairs with text on both sides."""
+class Text:
+    format: str
+    files: tuple[Path, ...]
+    is_reversed: bool = False
+    """Whether its name puts the target first."""
 
-    source: Path
-    target: Path
-    n_lines: int
-    n_pairs: int
+    def __str__(self) -> str:
+        return " and ".join(map(str, self.files[:: 3 if self.format == "data-bin" else 1][:2]))
 
-    @classmethod
-    def check(cls, source: Path, target: Path, limit: int | None = None) -> "ParallelText":
-        n_sources, n_targets = (sum(1 for _ in read_lines(path)) for path in (source, target))
-        if n_sources != n_targets:
-            raise InputError(
-                f"{source} has {n_sources:,} lines, but {target} has {n_targets:,}. "
-                "Each line of one must translate the same line of the other, blank lines included."
+    @property
+    def dictionaries(self) -> tuple[Path, ...]:
+        return self.files[2::3] if self.format == "data-bin" else ()
+
+    def read(self, fields: Fields, note: Callable[[str], None]) -> Iterator[Pair]:
+        if self.format == "lines":
+            yield from read_aligned(*self.files)
+        elif self.format == "data-bin":
+            yield from read_data_bin(BinarySide(*self.files[:3]), BinarySide(*self.files[3:]))
+        elif self.format in ("jsonl", "parquet"):
+            for file in self.files:
+                yield from (read_json_lines if self.format == "jsonl" else read_parquet)(file, fields)
+        else:
+            for file in self.files:
+                yield from read_delimited(file, fields, note, is_csv=self.format == "csv", is_reversed=self.is_reversed)
+
+
+@dataclass
+class Corpus:
+    texts: dict[str, Text]
+    """By split. "distilled" takes the place of "train", which then only gives the vocabulary and what is held out."""
+    notes: list[str] = field(default_factory=list)
+
+
+def find_corpus(path: Path, source: str, target: str, distilled: Path | None) -> Corpus:
+    finder = _Finder(path, source, target)
+    if path.is_dir():
+        found = {split: finder.text(split, is_needed=split == "train" and not distilled) for split in SPLITS}
+        texts = {split: text for split, text in found.items() if text}
+    else:
+        texts = {"train": finder.lone_table("dataset.path")}
+    if distilled:
+        texts["distilled"] = _find_distilled(_Finder(distilled, source, target), texts.get("train"))
+    unused = sorted(set(finder.likely_texts()) - {file for text in texts.values() for file in text.files})
+    return Corpus(texts, [f"Left out: {_listing(unused)}. The splits are train, valid and test."] if unused else [])
+
+
+def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
+    path = finder.path
+    if not path.exists():
+        raise InputError(f"dataset.distilled does not exist: {path}")
+    if path.is_dir():
+        outputs, has_sources = finder.lines("train", finder.target), finder.lines("train", finder.source)
+        if len(outputs) != 1 or has_sources or not real or real.format != "lines":
+            text = finder.text("train", is_needed=True)
+            assert text
+            return text
+        return Text("lines", (real.files[0], outputs[0]))
+    if real and real.format == "lines" and not re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
+        return Text("lines", (real.files[0], path))
+    return finder.lone_table("dataset.distilled")
+
+
+class _Finder:
+    def __init__(self, path: Path, source: str, target: str) -> None:
+        self.path, self.source, self.target = path, source, target
+        self._files = sorted(f for f in path.iterdir() if not f.is_dir() and f.name[0] != ".") if path.is_dir() else []
+        self._reversed = re.escape(f"{target}-{source}")
+        self._direction = rf"([._-]({re.escape(f'{source}-{target}')}|{self._reversed}))?"
+
+    def text(self, split: str, *, is_needed: bool) -> Text | None:
+        """Line-aligned files go before tables, and those before fairseq's, which are all made from them."""
+        stem = "|".join(name for name, meant in SPLIT_NAMES.items() if meant == split)
+        shown, languages = "valid" if split == "val" else split, (self.source, self.target)
+        sides = {f"{shown}.{language}": self.lines(stem, language) for language in languages}
+        tables = self._named(rf"({stem}){self._direction}{SHARD}{TABLE_ENDING}")
+        binary = {
+            f"{shown}.{self.source}-{self.target}.{language}.{ending}" if ending else f"dict.{language}.txt": list(
+                self._named(
+                    rf"({stem}){self._direction}\.{re.escape(language)}\.{ending}"
+                    if ending
+                    else rf"dict\.{re.escape(language)}\.txt"
+                )
             )
-        if n_sources == 1 and "\r" in next(read_lines(source)):
-            raise InputError(f"{source} seems to end its lines with CR alone. Save it with LF or CRLF.")
-        n_lines = min(n_sources, limit or n_sources)
-        return cls(source, target, n_lines, sum(1 for _ in cls(source, target, n_lines, 0)))
+            for language in languages
+            for ending in ("idx", "bin", None)
+        }
+        has_binary = any(files for name, files in binary.items() if not name.startswith("dict."))
+        if not all(sides.values()) and tables:
+            return self._table(shown, tables)
+        if not all(sides.values()) and has_binary:
+            return Text("data-bin", self._one_each(binary))
+        return Text("lines", self._one_each(sides)) if is_needed or any(sides.values()) else None
 
-    def __iter__(self) -> Iterator[tuple[str, str]]:
-        lines = islice(zip(read_lines(self.source), read_lines(self.target), strict=True), self.n_lines)
-        return (pair for pair in lines if all(pair))
+    def lone_table(self, key: str) -> Text:
+        refuse_workbook(self.path)
+        if found := re.search(rf"{TABLE_ENDING}$|\.(txt|tab)(\.gz)?$", self.path.name, re.IGNORECASE):
+            return Text(TABLE_FORMATS[(found["ending"] or "tsv").lower()], (self.path,), self._is_reversed(self.path))
+        raise InputError(
+            f"{key} must be a folder, such as one with train.{self.source} and train.{self.target}, or a table "
+            f"(.tsv, .csv, .jsonl or .parquet); not the file {self.path}."
+        )
+
+    def lines(self, stem: str, language: str) -> list[Path]:
+        return list(self._named(rf"({stem}){self._direction}\.{re.escape(language)}(\.txt)?(\.gz)?"))
+
+    def likely_texts(self) -> list[Path]:
+        others = self._named(rf".*({TABLE_ENDING}|\.idx)")
+        return [*self.lines(r"(?!dict\.).*", self.source), *self.lines(r"(?!dict\.).*", self.target), *others]
+
+    def _named(self, pattern: str) -> dict[Path, re.Match[str]]:
+        return {file: found for file in self._files if (found := re.fullmatch(pattern, file.name, re.IGNORECASE))}
+
+    def _one_each(self, candidates: dict[str, list[Path]]) -> tuple[Path, ...]:
+        for name, found in candidates.items():
+            if not found:
+                raise InputError(
+                    f"{self.path} has no {name}; it holds {_listing(self._files)}. Each split needs a file for "
+                    f"dataset.source ({self.source}) and one for dataset.target ({self.target}), or a table such as "
+                    "train.tsv, train.jsonl or train.parquet."
+                )
+            if len(found) > 1:
+                raise InputError(f"{self.path} has several files for {name}: {_listing(found)}. Keep one.")
+        return tuple(found[0] for found in candidates.values())
+
+    def _table(self, split: str, found: dict[Path, re.Match[str]]) -> Text:
+        files, first = tuple(found), next(iter(found.values()))
+        n_shards = int(first["shards"] or 1)
+        if len({(match["ending"], match["shards"]) for match in found.values()}) > 1 or len(files) > n_shards:
+            raise InputError(f"{self.path} has several tables for {split}: {_listing(files)}. Keep one.")
+        if len(files) < n_shards:
+            raise InputError(
+                f"{self.path} has only {len(files)} of the {n_shards} parts of {split}: {_listing(files)}."
+            )
+        return Text(TABLE_FORMATS[first["ending"].lower()], files, self._is_reversed(files[0]))
+
+    def _is_reversed(self, file: Path) -> bool:
+        return bool(re.search(rf"(^|[._-]){self._reversed}[._-]", file.name, re.IGNORECASE))
+
+
+def _listing(files: "list[Path] | tuple[Path, ...]") -> str:
+    return listing([path.name for path in files]) or "no files"

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from fastexp.datasets.stored import RawFiles, StoredDataset
-from fastexp.datasets.translation.corpus import find_corpus
+from fastexp.datasets.translation.corpus import Corpus, find_corpus
 from fastexp.datasets.translation.demo import write_demo
-from fastexp.datasets.translation.prepare import fill_store
-from fastexp.datasets.translation.vocabulary import BLANK, PAD
+from fastexp.datasets.translation.formats.fields import Fields
+from fastexp.datasets.translation.prepare import Tokenising, fill_store
+from fastexp.datasets.translation.selection import select
+from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, SentencePieces, load_vocabulary
 from fastexp.storage import StoreWriter
-from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
+from fastexp.support.files import atomic_write
+from fastexp.support.terminal import log
 
 if TYPE_CHECKING:
     from fastexp.datasets.translation.split import TranslationSplit
 
 
 class TranslationDataset(StoredDataset):
-    """Line-aligned text as tokens of one vocabulary.
+    """Parallel text as tokens of one vocabulary. docs/translation.md has the formats.
 
     Args:
-        path: A folder with train.SOURCE and train.TARGET, and likewise valid and test. None makes demo data.
-        vocab_size: The most pieces. A small text may not have that many.
+        path: A folder with the splits' files, or one table. None makes demo data.
+        distilled: A teacher's translations, to train on in place of those in `path`.
+        columns: The source's and the target's in a table: two names, or two numbers from 0.
+        sentencepiece: A model file, to use instead of learning one.
+        vocab_size: The most pieces to learn. A small text may not have that many.
         character_coverage: The share of the text's characters that get a piece. The rarest become unknown.
         max_length: Training pairs with more tokens on either side are skipped.
-        limit: Read only this many lines of each split.
+        limit: Read only this many pairs of each split.
     """
 
     kind = "translation"
@@ -39,6 +49,10 @@ class TranslationDataset(StoredDataset):
         *,
         source: str = "de",
         target: str = "en",
+        distilled: str | Path | None = None,
+        columns: Sequence[int | str] | None = None,
+        segmentation: Literal["auto", "none", "subword_nmt", "sentencepiece"] = "auto",
+        sentencepiece: str | Path | None = None,
         vocab_size: int = 4000,
         character_coverage: float = 1.0,
         max_length: int = 256,
@@ -51,16 +65,22 @@ class TranslationDataset(StoredDataset):
                 raise ArgumentError(f"{name} must be the ending of the files' names, such as de; not {language!r}.")
         if source.lower() == target.lower():
             raise ArgumentError(f"target must differ from the source, which is also {source!r}.")
-        check_range("vocab_size", vocab_size, at_least=8, at_most=1_000_000)
+        check_range("vocab_size", vocab_size, at_least=8, at_most=MAX_SIZE)
         check_range("character_coverage", character_coverage, at_least=0.98, at_most=1)
         check_range("max_length", max_length, at_least=1, at_most=16_384)
+        check_choice("segmentation", segmentation, ("auto", "none", "subword_nmt", "sentencepiece"))
+        if columns is not None and not _are_two_columns(columns):
+            raise ArgumentError(f"columns must be two different names, or two numbers from 0; not {columns}.")
+        for name, value in [("distilled", distilled), ("sentencepiece", sentencepiece)]:
+            if value is not None and store is not None:
+                raise ArgumentError(f"{name} cannot change a store that is already built. Give the raw files.")
         self.source, self.target = source, target
-        self._options: dict[str, Any] = {
-            "vocab_size": vocab_size,
-            "character_coverage": float(character_coverage),
-            "max_length": max_length,
-        }
-        settings = {"source": source, "target": target, **self._options}
+        self._fields = Fields(source, target, columns and list(columns))
+        self._distilled, self._model = (
+            Path(file).expanduser() if file else None for file in (distilled, sentencepiece)
+        )
+        self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation)
+        settings = asdict(self._fields) | asdict(self._options)
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
 
     @property
@@ -69,6 +89,7 @@ class TranslationDataset(StoredDataset):
             **self.store.manifest["info"],
             "blank": BLANK,
             "pad": PAD,
+            "mask": MASK,
             "vocabulary": self.store["vocabulary"].read(),
         }
 
@@ -77,11 +98,35 @@ class TranslationDataset(StoredDataset):
 
         return TranslationSplit(self.store, split, self.limit)
 
+    def export(self, folder: Path) -> None:
+        """The SentencePiece model, with which another corpus gets the same vocabulary."""
+        vocabulary = load_vocabulary(self.info["vocabulary"])
+        if not isinstance(vocabulary, SentencePieces):
+            raise InputError("export cannot be set: segmented text has no SentencePiece model to export.")
+        with atomic_write(folder / "sentencepiece.model") as file:
+            file.write(vocabulary.content)
+        log.info(f"Wrote {folder / 'sentencepiece.model'}")
+
     def _write_demo(self, folder: Path) -> None:
         write_demo(folder, self.source, self.target)
 
+    @cached_property
+    def _corpus(self) -> Corpus:
+        return find_corpus(self._raw_path, self.source, self.target, self._distilled)
+
     def _find_files(self, path: Path) -> RawFiles:
-        return find_corpus(path, self.source, self.target)
+        texts = self._corpus.texts
+        files = {f"{split}/{k}": file for split, text in texts.items() for k, file in enumerate(text.files)}
+        if self._model and not self._model.is_file():
+            raise InputError(f"dataset.sentencepiece: there is no file {self._model}.")
+        formats = {split: [text.format, text.is_reversed] for split, text in texts.items()}
+        return RawFiles(files | ({"sentencepiece": self._model} if self._model else {}), self._corpus.notes, formats)
 
     def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        return fill_store(store, files, limit=self.limit, **self._options)
+        splits, real = select(self._corpus, self._fields, self.limit, store.notes)
+        return fill_store(store, splits, real, self._options, self._model)
+
+
+def _are_two_columns(columns: Sequence[int | str]) -> bool:
+    kinds = {str if isinstance(column, str) else type(column) is int and column >= 0 for column in columns}
+    return kinds in ({str}, {True}) and len(columns) == len(set(columns)) == 2

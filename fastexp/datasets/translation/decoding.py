@@ -1,4 +1,4 @@
-"""One-pass decoding: predict a length, stretch it, take the best token at each position, and tidy up."""
+"""Translating any number of sentences of any length: batching them, and tidying up what the search found."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,58 +8,59 @@ from itertools import groupby, pairwise
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastexp.datasets.translation.vocabulary import BLANK, MASK, PAD
+from fastexp.datasets.translation.search import Search
+from fastexp.datasets.translation.vocabulary import BLANK, PAD
 from fastexp.models import NATransformer
 from fastexp.samplers import TokenBudgetSampler
 
-TOKENS_PER_BATCH = 2048
+POSITIONS_PER_BATCH = 2048
+CLOSE_CALL = 2e-4
+"""In logits: about ten times the most that a batch's shape has been seen to move one, in float32."""
 
 
 @dataclass(frozen=True)
 class Decoder:
+    search: Search
     max_length: int
-    length_stretch: float
-    merge_repeats: bool
-    allow_blanks: bool
+    merge_repeats: bool = False
 
     @torch.no_grad()
     def translate(
-        self, model: NATransformer, sources: Sequence[list[int]], batch_size: int | None = None
+        self, model: NATransformer, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
     ) -> tuple[list[list[int]], Counter[str]]:
         """One output for each source, and counts of what the model did.
 
-        An empty source gives an empty output. One longer than `max_length` is translated in equal parts.
+        An empty source gives an empty output. One longer than `max_length` is translated in equal parts. Rounding
+        depends on the batch, so for `steady` outputs a sentence with a close call is translated again, alone.
         """
         parts = [(owner, part) for owner, source in enumerate(sources) for part in self._parts(source)]
-        positions: dict[int, list[int]] = {}
-        if parts:
-            budget = max(TOKENS_PER_BATCH, self.max_length)
-            for batch in TokenBudgetSampler([len(part) for _, part in parts], budget, max_sentences=batch_size):
-                positions.update(zip(batch, self._best_tokens(model, [parts[k][1] for k in batch]), strict=True))
+        budget = max(POSITIONS_PER_BATCH // self.search.length_beam // (self.search.upsample or 1), self.max_length)
+        said: dict[int, list[int]] = {}
+        for batch in TokenBudgetSampler([len(p) for _, p in parts], budget, max_sentences=batch_size) if parts else []:
+            said.update(zip(batch, self._search(model, [parts[k][1] for k in batch], steady), strict=True))
 
         outputs: list[list[int]] = [[] for _ in sources]
         counts: Counter[str] = Counter()
         for k, (owner, _) in enumerate(parts):
-            tokens = [token for token in positions[k] if token != BLANK]
-            counts.update(
-                positions=len(positions[k]), tokens=len(tokens), repeats=sum(a == b for a, b in pairwise(tokens))
-            )
-            outputs[owner] += [token for token, _ in groupby(tokens)] if self.merge_repeats else tokens
+            tokens = [token for token in (_merged(said[k]) if self.search.upsample else said[k]) if token != BLANK]
+            repeats = sum(a == b for a, b in pairwise(tokens))
+            counts.update(positions=len(said[k]), blanks=said[k].count(BLANK), tokens=len(tokens), repeats=repeats)
+            outputs[owner] += _merged(tokens) if self.merge_repeats else tokens
         return outputs, counts
 
     def _parts(self, source: list[int]) -> list[list[int]]:
         n_parts = -(-len(source) // self.max_length)
         return [source[k * len(source) // n_parts : (k + 1) * len(source) // n_parts] for k in range(n_parts)]
 
-    def _best_tokens(self, model: NATransformer, sources: list[list[int]]) -> list[list[int]]:
+    def _search(self, model: NATransformer, sources: list[list[int]], steady: bool) -> list[list[int]]:
         device = next(model.parameters()).device
-        tokens = pad_sequence([torch.tensor(source) for source in sources], batch_first=True, padding_value=PAD)
-        source_lengths = torch.tensor([len(source) for source in sources], device=device)
-        states, length_logits = model.encode(tokens.to(device), source_lengths)
+        padded = pad_sequence([torch.tensor(source) for source in sources], batch_first=True, padding_value=PAD)
+        found = self.search(model, padded.to(device), torch.tensor(list(map(len, sources)), device=device))
+        return [
+            self._search(model, [source], False)[0] if steady and len(sources) > 1 and margin < CLOSE_CALL else row[:n]
+            for source, row, n, margin in zip(sources, *(values.tolist() for values in found), strict=True)
+        ]
 
-        # The median is steadier than the likeliest length. The small margin keeps 1.1 * 10 from rounding up to 12.
-        median = (length_logits.float().softmax(-1).cumsum(-1) < 0.5).sum(-1).clamp(min=1)
-        lengths = (median * self.length_stretch - 1e-3).ceil().long().clamp(min=1)
-        logits = model.decode(states, source_lengths, lengths)
-        logits[..., [PAD, MASK] if self.allow_blanks else [PAD, MASK, BLANK]] = -torch.inf
-        return [row[:length] for row, length in zip(logits.argmax(-1).tolist(), lengths.tolist(), strict=True)]
+
+def _merged(tokens: list[int]) -> list[int]:
+    return [token for token, _ in groupby(tokens)]

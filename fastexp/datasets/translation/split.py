@@ -16,6 +16,7 @@ class TranslationBatch(NamedTuple):
     source_lengths: Tensor  # (B,)
     targets: Tensor  # (B, N) int64, padded
     target_lengths: Tensor  # (B,)
+    seeds: Tensor  # (B,) int64, for masks
     references: list[str]  # the raw target text; empty in training
 
 
@@ -41,7 +42,7 @@ class TranslationSplit:
         sources, targets = (side.copy() for side in np.hsplit(both, [real[0].shape[1]]))
         texts = self._references
         references = [texts.read(index).tobytes().decode() for index in indices[:, None]] if texts else []
-        tensors = map(torch.from_numpy, (sources, source_lengths, targets, target_lengths))
+        tensors = map(torch.from_numpy, (sources, source_lengths, targets, target_lengths, seeds.astype(np.int64)))
         return TranslationBatch._make([*tensors, references])
 
 

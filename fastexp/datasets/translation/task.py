@@ -1,29 +1,34 @@
-"""Training, scoring and running a one-pass translation model."""
+"""Training, scoring and running a non-autoregressive translation model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import nn
 from torch.optim import Optimizer
 
 from fastexp.datasets.translation.decoding import Decoder
+from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, Objective, check_inputs_fit
+from fastexp.datasets.translation.search import Search
+from fastexp.datasets.translation.segmentation import detect
 from fastexp.datasets.translation.split import TranslationBatch
-from fastexp.datasets.translation.vocabulary import Vocabulary
+from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vocabulary
 from fastexp.metrics.translation import BleuTokenizer, translation_scores
 from fastexp.models import NATransformer
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import check_range
+from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 from fastexp.support.text import read_lines
 
 STRETCH_FOR_BLANKS = 1.05
+STRETCH_STEP, MOST_STRETCH_STEPS = 0.025, 12
+LEAST_GAIN_BLEU = 0.05
 LINES_PER_BLOCK = 4096
 
 
@@ -34,16 +39,15 @@ class Translated(NamedTuple):
 
 
 class TranslationTask(nn.Module):
-    """The model is trained with as many positions as there are targets, none of which it is shown.
+    """docs/translation.md explains the arguments.
 
     Args:
-        head: "tokens_and_blanks" if the loss teaches the model to leave positions blank, otherwise "tokens".
-        length_weight: The weight of the length predictor's cross entropy.
-        length_stretch: Multiplies the predicted length. None makes room for blanks where the head has them.
-        merge_repeats: Whether equal neighbouring tokens become one.
+        head: "tokens"; "tokens_and_blanks" if the loss teaches the model to leave positions blank; or
+            "upsampled_tokens" if it has `upsample` positions for each source token, and CTC's repeats.
+        length_stretch: None is tuned on validation after training. Until then, it makes room for any blanks.
     """
 
-    heads = ("tokens_and_blanks", "tokens")
+    heads = ("tokens_and_blanks", "tokens", UPSAMPLED)
     headline_metrics = ("bleu", "chrf")
     monitor = Monitor("bleu", maximize=True)
     couples_rows = False
@@ -57,36 +61,60 @@ class TranslationTask(nn.Module):
         head: str,
         vocabulary: NDArray[np.uint8],
         max_length: int,
+        total_steps: int = 1,
+        inputs: Inputs = "masked",
+        glance_from: float = 0.5,
+        glance_to: float = 0.3,
+        upsample: int = 2,
         length_weight: float = 0.1,
         length_stretch: float | None = None,
+        length_beam: int = 1,
+        passes: int = 1,
         merge_repeats: bool = False,
         bleu_tokenizer: BleuTokenizer = "13a",
     ) -> None:
         super().__init__()
+        check_range("glance_from", glance_from, at_least=0, at_most=1)
+        check_range("glance_to", glance_to, at_least=0, at_most=1)
+        check_range("upsample", upsample, at_least=1, at_most=16)
         check_range("length_weight", length_weight, at_least=0)
         check_range("length_stretch", length_stretch, above=0, at_most=4)
+        check_range("length_beam", length_beam, at_least=1, at_most=64)
+        check_range("passes", passes, at_least=1, at_most=1000)
+        if head == UPSAMPLED and (length_beam > 1 or length_stretch not in (None, 1)):
+            key = "length_beam" if length_beam > 1 else "length_stretch"
+            raise ArgumentError(f"{key} cannot be set for CTC, which predicts no length.")
+        if passes > 1 and inputs == "masked":
+            log.warning(
+                f"task.passes={passes} shows the model its own tokens, but it is trained fully masked and has never "
+                "been shown any. Expect worse output; train with task.inputs=cmlm or glancing."
+            )
         self.model = cast(NATransformer, model)
         self.loss = loss
-        self.length_weight = length_weight
         self.bleu_tokenizer = bleu_tokenizer
-        self.vocabulary = Vocabulary(vocabulary)
-        has_blanks = head == "tokens_and_blanks"
-        stretch = length_stretch or (STRETCH_FOR_BLANKS if has_blanks else 1.0)
-        self.decoder = Decoder(max_length, stretch, merge_repeats, allow_blanks=has_blanks)
+        self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
+        search = Search(
+            allow_blanks=head != "tokens",
+            length_stretch=length_stretch or (STRETCH_FOR_BLANKS if head == "tokens_and_blanks" else 1.0),
+            length_beam=length_beam,
+            passes=passes,
+            upsample=upsample if head == UPSAMPLED else None,
+        )
+        self.decoder = Decoder(search, max_length, merge_repeats)
+        self._tunes_stretch = length_stretch is None and head != UPSAMPLED
+        self._objective = Objective(
+            self.model, loss, search, inputs, length_weight, (glance_from, glance_to), total_steps
+        )
+
+    @staticmethod
+    def check_fit(keys: Mapping[str, Any], head: str, loss: Any) -> None:
+        check_inputs_fit(keys.get("inputs", "masked"), head, loss)
 
     def counts(self, batch: TranslationBatch) -> dict[str, int]:
-        return {"tokens": int(batch.target_lengths.sum()), "length": len(batch.targets)}
+        return self._objective.counts(batch)
 
     def forward(self, batch: TranslationBatch, step: int) -> StepOutput:
-        assert self.loss is not None, "A task that was built for prediction cannot train."
-        lengths = batch.target_lengths
-        logits, length_logits = self.model(batch.sources, batch.source_lengths, lengths, batch.targets.shape[1])
-        token_loss = self.loss(logits, batch.targets, lengths, lengths)
-        length_loss = F.cross_entropy(length_logits.float(), lengths, reduction="sum")
-        return StepOutput(
-            sums={"tokens": token_loss.float() * lengths.sum(), "length": self.length_weight * length_loss},
-            stats={"token_loss": token_loss.detach(), "length_loss": length_loss.detach() / len(lengths)},
-        )
+        return self._objective(batch, step)
 
     def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
         return [make(self.parameters())]
@@ -103,24 +131,52 @@ class TranslationTask(nn.Module):
         counts = sum((batch.counts for batch in inferred), Counter[str]())
         scores = translation_scores(hypotheses, references, bleu_tokenizer=self.bleu_tokenizer)
         scores.values.update(
-            blank_rate=1 - counts["tokens"] / counts["positions"],
+            blank_rate=counts["blanks"] / counts["positions"],
             repeat_rate=counts["repeats"] / max(counts["tokens"], 1),
             length_ratio=counts["outputs"] / counts["targets"],
         )
         return scores
 
+    def tune(self, validate: Callable[[], float], score: float) -> dict[str, float]:
+        """Lengthen the stretch for as long as validation gains by it; if it does not at all, shorten it."""
+        if not self._tunes_stretch:
+            return {}
+        first = best = self.decoder
+        for step in (STRETCH_STEP, -STRETCH_STEP):
+            for k in range(1, MOST_STRETCH_STEPS + 1):
+                stretch = round(first.search.length_stretch + k * step, 6)
+                self.decoder = replace(first, search=replace(first.search, length_stretch=stretch))
+                if (gain := validate() - score) > 0:
+                    best, score = self.decoder, score + gain
+                if gain < LEAST_GAIN_BLEU:
+                    break
+            if best is not first:
+                break
+        self.decoder = best
+        return {"length_stretch": best.search.length_stretch}
+
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Write one line for each line of `source`, empty ones included."""
         lines = read_lines(source)
-        n_lines = n_long = 0
+        n_lines = n_long = n_unknown = 0
         with atomic_write(output) as file, progress("Translating", None) as advance:
             while block := list(islice(lines, LINES_PER_BLOCK)):
+                if not n_lines:
+                    self._warn_of_other_segmentation(source, block)
                 sources = self.vocabulary.encode(block)
-                outputs, _ = self.decoder.translate(self.model, sources, batch_size)
+                outputs, _ = self.decoder.translate(self.model, sources, batch_size, steady=True)
                 file.write("".join(f"{self.vocabulary.decode(tokens)}\n" for tokens in outputs).encode())
                 n_lines += len(block)
                 n_long += sum(len(tokens) > self.decoder.max_length for tokens in sources)
+                n_unknown += sum(tokens.count(UNKNOWN) for tokens in sources)
                 advance(len(block), "")
+        if n_unknown:
+            log.warning(f"{n_unknown:,} token(s) of the input are unknown to the vocabulary.")
         if n_long:
             log.warning(f"{n_long:,} line(s) longer than {self.decoder.max_length} tokens were translated in parts.")
         log.info(f"Wrote {n_lines:,} lines to {output}")
+
+    def _warn_of_other_segmentation(self, source: Path, lines: list[str]) -> None:
+        found, expected = detect(lines), self.vocabulary.segmentation
+        if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
+            log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")

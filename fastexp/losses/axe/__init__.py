@@ -10,16 +10,22 @@ With c(i, j) = -log p_j(y_i) the cost of target i at position j, and e(j) = -log
 Ties go to the first of these moves.
 """
 
-from typing import get_args
+from functools import partial
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from fastexp.losses.axe import optimized, reference
-from fastexp.losses.sequences import Lengths, Reduction, as_sentences, check_options, check_values, reduce
+from fastexp.losses.axe import path_torch, reference
+from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
+from fastexp.losses.sentences.gathered import Alignment, Gathered
+from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_options, check_values, reduce
 from fastexp.protocols import Side
 from fastexp.support.backends import Backend, ChosenBackend, choose_backend
-from fastexp.support.errors import ArgumentError, check_choice, check_range
+from fastexp.support.errors import check_choice, check_range
+
+if TYPE_CHECKING:
+    from fastexp.losses.axe.in_triton import InTriton
 
 
 def axe_loss(
@@ -32,6 +38,7 @@ def axe_loss(
     delta: float = 1.0,
     label_smoothing: float = 0.0,
     observed: Tensor | None = None,
+    projection: Projection | None = None,
     reduction: Reduction = "mean",
     impl: Side = "optimized",
     backend: Backend = "auto",
@@ -48,34 +55,51 @@ def axe_loss(
         delta: The weight of a target that shares its position with another.
         label_smoothing: This share of the loss is the cross entropy of every position against a uniform target.
         observed: (B, N) booleans. Where target i was shown to the model, it costs nothing at position i.
+        projection: The output layer's (V, D) weight, or (weight, bias). `logits` are then its (B, M, D) inputs, and
+            the optimized form never holds the logits of more than a few sentences.
         reduction: "mean" over target tokens, "sentence_mean", "sum", or "none" for shape (B,).
         backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
         validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
     """
     _check_options(delta, label_smoothing, reduction, impl, backend)
-    sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    check_range("blank", blank, at_least=0, below=logits.shape[2])
-    if observed is not None:
-        if observed.dtype != torch.bool or observed.shape != sentences.targets.shape:
-            raise ArgumentError(
-                f"observed must be booleans of the shape of targets, {tuple(sentences.targets.shape)}, "
-                f"not {observed.dtype} {tuple(observed.shape)}."
-            )
-        observed = observed.to(logits.device)
-    chosen = _choose_backend(impl, backend, logits.device)
-    if chosen == "triton":
-        from fastexp.losses.axe import in_triton
-
-        losses = in_triton.axe(logits, sentences, observed, blank, delta, label_smoothing, validate)
+    sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
+    chosen, shape = _choose_backend(impl, backend, logits.device), logits_shape(logits, projection)
+    check_range("blank", blank, at_least=0, below=shape[2])
+    checks_itself = chosen == "triton" and projection is None
+    if not checks_itself:
+        sentences = check_values(shape, sentences, blank=blank, validate=validate)
+    if impl == "reference":
+        losses = reference.axe(project(logits, sentences, projection), sentences, blank, delta, label_smoothing)
     else:
-        sentences = check_values(logits, sentences, blank=blank, validate=validate)
-        arguments = logits, sentences, observed, blank, delta, label_smoothing
-        losses = reference.axe(*arguments) if impl == "reference" else optimized.axe(*arguments, chosen)
+        form = _form(chosen, blank, float(delta), float(label_smoothing), validate and checks_itself)
+        losses = apply_form(form, logits, sentences, projection, reduction)
     return reduce(losses, sentences.target_lengths, reduction)
 
 
+def axe_alignment(
+    logits: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    blank: int = 0,
+    delta: float = 1.0,
+    backend: Backend = "auto",
+    validate: bool = True,
+) -> Alignment:
+    """The path that `axe_loss` scores."""
+    check_range("delta", delta, above=0)
+    sentences = as_sentences(logits, targets, input_lengths, target_lengths)
+    sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
+    return _form(choose_backend(backend, logits.device), blank, float(delta), 0.0, False).align(logits, sentences)
+
+
 class AXELoss(nn.Module):
-    """`axe_loss` as a module."""
+    """`axe_loss` as a module.
+
+    Args:
+        fused: Whether a run hands it the hidden states and the `projection`; "auto" is where that is faster.
+    """
 
     head = "tokens_and_blanks"
 
@@ -89,6 +113,7 @@ class AXELoss(nn.Module):
         impl: Side = "optimized",
         backend: Backend = "auto",
         validate: bool = True,
+        fused: bool | Literal["auto"] = False,
     ) -> None:
         super().__init__()
         _check_options(delta, label_smoothing, reduction, impl, backend)
@@ -99,6 +124,7 @@ class AXELoss(nn.Module):
         self.impl = impl
         self.backend = backend
         self.validate = validate
+        self.fused = fused
         self.backend_used: str | None = None
 
     def forward(
@@ -108,6 +134,7 @@ class AXELoss(nn.Module):
         input_lengths: Lengths,
         target_lengths: Lengths,
         observed: Tensor | None = None,
+        projection: Projection | None = None,
     ) -> Tensor:
         self.backend_used = _choose_backend(self.impl, self.backend, logits.device)
         return axe_loss(
@@ -119,10 +146,17 @@ class AXELoss(nn.Module):
             delta=self.delta,
             label_smoothing=self.label_smoothing,
             observed=observed,
+            projection=projection,
             reduction=self.reduction,
             impl=self.impl,
             backend=self.backend,
             validate=self.validate,
+        )
+
+    def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
+        arguments = logits, targets, input_lengths, target_lengths
+        return axe_alignment(
+            *arguments, blank=self.blank, delta=self.delta, backend=self.backend, validate=self.validate
         )
 
 
@@ -135,3 +169,18 @@ def _check_options(delta: float, label_smoothing: float, reduction: str, impl: s
 
 def _choose_backend(impl: Side, backend: Backend, device: torch.device) -> ChosenBackend:
     return "torch" if impl == "reference" else choose_backend(backend, device)
+
+
+def _form(
+    backend: ChosenBackend, blank: int, delta: float, label_smoothing: float, validate: bool
+) -> "Gathered | InTriton":
+    """Importing numba or Triton costs time and memory, which a run that needs the other one saves."""
+    if backend == "triton":
+        from fastexp.losses.axe.in_triton import InTriton
+
+        return InTriton(blank, delta, label_smoothing, validate)
+    if backend == "numba":
+        from fastexp.losses.axe import path_numba
+
+        return Gathered(partial(path_numba.best_path, delta=delta), blank, label_smoothing, may_read_values=True)
+    return Gathered(partial(path_torch.best_path, delta=delta), blank, label_smoothing)

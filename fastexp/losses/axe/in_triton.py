@@ -3,6 +3,7 @@
 That takes as long as launching a few dozen of torch's small operations, so even the input checks are a kernel.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,84 +12,84 @@ from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
 
 from fastexp.losses.axe import kernels_triton as kernels
-from fastexp.losses.axe.optimized import clear_observed
 from fastexp.losses.precision import working_dtype
-from fastexp.losses.sequences import OUT_OF_RANGE, Sentences, check_values
+from fastexp.losses.sentences.gathered import Alignment, clear_observed
+from fastexp.losses.sentences.labels import OUT_OF_RANGE, Sentences, check_values
 
 VOCABULARY_BLOCK = 4096
 TARGET_BLOCK = 128
 
 
-def axe(
-    logits: Tensor,
-    sentences: Sentences,
-    observed: Tensor | None,
-    blank: int,
-    delta: float,
-    label_smoothing: float,
-    validate: bool,
-) -> Tensor:
-    """(B,) losses. The sentences' values have not been checked yet."""
-    targets, input_lengths, target_lengths = (labels.contiguous() for labels in sentences)
-    (n_sentences, n_positions, vocab_size), width = logits.shape, targets.shape[1] + 1
-    ids, is_valid = targets.new_empty((n_sentences, width)), targets.new_empty(1)
-    with torch.cuda.device_of(logits):
+@dataclass(frozen=True)
+class InTriton:
+    """It takes sentences whose values have not been checked yet."""
+
+    blank: int
+    delta: float
+    label_smoothing: float
+    validate: bool
+
+    def __call__(self, logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
+        """(B,) losses."""
+        with torch.cuda.device_of(logits):
+            losses: Tensor = _AXE.apply(logits, sentences, self)
+        return losses
+
+    @torch.no_grad()
+    def align(self, logits: Tensor, sentences: Sentences) -> Alignment:
+        with torch.cuda.device_of(logits):
+            _, ids, _, weights, _, _ = self.solve(logits, sentences)
+        return Alignment.from_weights(weights, ids)
+
+    def solve(self, logits: Tensor, sentences: Sentences) -> tuple[Tensor, ...]:
+        """The losses, and what the kernel for their gradient needs."""
+        (n_sentences, n_positions, vocab_size), width = logits.shape, sentences.targets.shape[1] + 1
+        targets, input_lengths = sentences.targets.contiguous(), sentences.input_lengths.contiguous()
+        target_lengths, smoothing = sentences.target_lengths.contiguous(), self.label_smoothing
+        ids, is_valid = targets.new_empty((n_sentences, width)), targets.new_empty(1)
         kernels.list_ids[(1,)](
-            *(targets, input_lengths, target_lengths, ids, is_valid, blank),
+            *(targets, input_lengths, target_lengths, ids, is_valid, self.blank),
             *(n_sentences, n_positions, width, vocab_size),
             BLOCK=VOCABULARY_BLOCK // 4,
         )
-        if not validate:
+        if not self.validate:
             torch._assert_async(is_valid, OUT_OF_RANGE)
         elif not is_valid:
-            check_values(logits, sentences, blank=blank, validate=True)
-        losses: Tensor = _AXE.apply(
-            logits, ids, input_lengths, target_lengths, observed, float(delta), float(label_smoothing)
+            check_values(logits.shape, sentences, blank=self.blank, validate=True)
+
+        # Views of one tensor would be aligned by chance, and Triton compiles anew for each alignment.
+        costs = logits.new_empty((n_sentences, n_positions, width), dtype=working_dtype(logits))
+        peaks, totals = (costs.new_empty((n_sentences, n_positions)) for _ in range(2))
+        uniform_costs = torch.zeros_like(peaks) if smoothing else peaks  # Only smoothing writes them.
+        kernels.score_positions[(n_sentences * n_positions,)](
+            *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
+            *(n_positions, width, vocab_size),
+            SMOOTH=smoothing > 0,
+            **_blocks(vocab_size),
         )
-    return losses
+        clear_observed(costs, sentences.observed)
+
+        losses, weights = costs.new_empty(n_sentences), torch.zeros_like(costs)
+        moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
+        edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
+        kernels.find_paths[(n_sentences,)](
+            *(costs, input_lengths, target_lengths, moves, edges, losses, weights, self.delta, n_positions, width),
+            BLOCK=TARGET_BLOCK,
+            enable_fp_fusion=False,  # A fused multiply-add would break exact ties otherwise than the reference does.
+        )
+        clear_observed(weights, sentences.observed)
+        if smoothing:
+            losses = (1 - smoothing) * losses + smoothing * uniform_costs.sum(1)
+            weights *= 1 - smoothing
+        return losses, ids, input_lengths, weights, peaks, totals
 
 
 class _AXE(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        ids: Tensor,
-        input_lengths: Tensor,
-        target_lengths: Tensor,
-        observed: Tensor | None,
-        delta: float,
-        label_smoothing: float,
-    ) -> Tensor:
-        (n_sentences, n_positions, vocab_size), width = logits.shape, ids.shape[1]
-        # Views of one tensor would be aligned by chance, and Triton compiles anew for each alignment.
-        costs = logits.new_empty((n_sentences, n_positions, width), dtype=working_dtype(logits))
-        peaks, totals = (costs.new_empty((n_sentences, n_positions)) for _ in range(2))
-        uniform_costs = torch.zeros_like(peaks) if label_smoothing else peaks  # Only smoothing writes them.
-        kernels.score_positions[(n_sentences * n_positions,)](
-            *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
-            *(n_positions, width, vocab_size),
-            SMOOTH=label_smoothing > 0,
-            **_blocks(vocab_size),
-        )
-
-        clear_observed(costs, observed)
-        losses: Tensor = costs.new_empty(n_sentences)
-        weights = torch.zeros_like(costs)
-        moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
-        edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
-        kernels.find_paths[(n_sentences,)](
-            *(costs, input_lengths, target_lengths, moves, edges, losses, weights, delta, n_positions, width),
-            BLOCK=TARGET_BLOCK,
-            enable_fp_fusion=False,  # A fused multiply-add would break exact ties otherwise than the reference does.
-        )
-        clear_observed(weights, observed)
-
-        if label_smoothing:
-            losses = (1 - label_smoothing) * losses + label_smoothing * uniform_costs.sum(1)
-            weights *= 1 - label_smoothing
-        ctx.save_for_backward(logits, ids, input_lengths, weights, peaks, totals)
-        ctx.label_smoothing = label_smoothing
+    def forward(ctx: Any, logits: Tensor, sentences: Sentences, form: InTriton) -> Tensor:
+        losses, *saved = form.solve(logits, sentences)
+        ctx.save_for_backward(logits, *saved)
+        ctx.label_smoothing = form.label_smoothing
         return losses
 
     @staticmethod
@@ -102,7 +103,7 @@ class _AXE(torch.autograd.Function):
             *(n_positions, ids.shape[1], vocab_size),
             **_blocks(vocab_size),
         )
-        return gradient, None, None, None, None, None, None
+        return gradient, None, None
 
 
 def _blocks(vocab_size: int) -> dict[str, int]:

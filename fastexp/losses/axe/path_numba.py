@@ -7,18 +7,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastexp.losses.sentences.labels import Sentences
 from fastexp.support.jit import kernel
 
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = range(3)
 
 
-def best_path(costs: Tensor, input_lengths: Tensor, target_lengths: Tensor, delta: float) -> tuple[Tensor, Tensor]:
-    """Each sentence's least cost, (B,), and how many times its path pays each entry of `costs`.
-
-    `costs` is (B, M, N + 1): at each position, the blank's cost and then each target's.
-    """
+def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor, Tensor]:
+    """A `Solver`: each sentence's least cost, and how many times its path pays each entry of `costs`."""
     losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
-    lengths = input_lengths.contiguous().numpy(), target_lengths.contiguous().numpy()
+    lengths = sentences.input_lengths.contiguous().numpy(), sentences.target_lengths.contiguous().numpy()
     table = costs.numpy()
     moves, column = np.empty((table.shape[1] + 1, table.shape[2]), np.uint8), np.empty(table.shape[2], table.dtype)
     _align(table, *lengths, table.dtype.type(delta), moves, column, losses.numpy(), weights.numpy())

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from fastexp.losses.sentences.labels import Sentences
 
-def best_path(costs: Tensor, input_lengths: Tensor, target_lengths: Tensor, delta: float) -> tuple[Tensor, Tensor]:
+
+def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor, Tensor]:
     """The same as `path_numba.best_path`."""
+    _, input_lengths, target_lengths, _ = sentences
     totals, skips_prediction, skips_target = _fill(costs, delta)
     n_sentences, n_positions, width = costs.shape
     sentence = torch.arange(n_sentences, device=costs.device)

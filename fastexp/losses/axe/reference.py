@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from fastexp.losses.precision import working_dtype
-from fastexp.losses.sequences import Sentences, within
+from fastexp.losses.sentences.labels import Sentences, within
 
 
-def axe(
-    logits: Tensor, sentences: Sentences, observed: Tensor | None, blank: int, delta: float, label_smoothing: float
-) -> Tensor:
+def axe(logits: Tensor, sentences: Sentences, blank: int, delta: float, label_smoothing: float) -> Tensor:
     """(B,) losses."""
-    targets, input_lengths, target_lengths = sentences
+    targets, input_lengths, target_lengths, observed = sentences
     (n_sentences, n_positions, _), n_targets = logits.shape, targets.shape[1]
     real = within(input_lengths, n_positions)
     log_probs = logits.to(working_dtype(logits)).where(real[..., None], 0).log_softmax(-1)

@@ -1,4 +1,4 @@
-"""What losses over padded sentences share: their input checks and their reductions."""
+"""The labels of a batch of sentences, their checks, and the reductions that follow from them."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
@@ -14,11 +14,23 @@ OUT_OF_RANGE = "A target or a length is out of range. validate=True names it."
 
 
 class Sentences(NamedTuple):
-    """Labels, as int64 on the logits' device."""
+    """On the logits' device."""
 
-    targets: Tensor  # (B, N)
-    input_lengths: Tensor  # (B,)
-    target_lengths: Tensor  # (B,)
+    targets: Tensor  # (B, N) int64
+    input_lengths: Tensor  # (B,) int64
+    target_lengths: Tensor  # (B,) int64
+    observed: Tensor | None  # (B, N) bool
+
+    def rows(self, which: slice) -> "Sentences":
+        observed = None if self.observed is None else self.observed[which]
+        return Sentences(self.targets[which], self.input_lengths[which], self.target_lengths[which], observed)
+
+
+class Rule(NamedTuple):
+    name: str
+    values: Tensor
+    broken: Tensor
+    reason: str
 
 
 def within(lengths: Tensor, width: int) -> Tensor:
@@ -31,30 +43,42 @@ def check_options(label_smoothing: float, reduction: str) -> None:
     check_choice("reduction", reduction, get_args(Reduction))
 
 
-def as_sentences(logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Sentences:
+def as_sentences(
+    logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths, observed: Tensor | None = None
+) -> Sentences:
     """This checks their shapes and types, and `check_values` the rest."""
     if logits.ndim != 3 or not logits.is_floating_point():
         raise ArgumentError(f"logits must be floats of shape (B, M, V), not {logits.dtype} {tuple(logits.shape)}.")
+    targets = _integers("targets", targets, logits, ndim=2)
+    if observed is not None and (observed.dtype != torch.bool or observed.shape != targets.shape):
+        raise ArgumentError(
+            f"observed must be booleans of the shape of targets, {tuple(targets.shape)}, "
+            f"not {observed.dtype} {tuple(observed.shape)}."
+        )
     return Sentences(
-        _integers("targets", targets, logits, ndim=2),
+        targets,
         _integers("input_lengths", input_lengths, logits, ndim=1),
         _integers("target_lengths", target_lengths, logits, ndim=1),
+        None if observed is None else observed.to(logits.device),
     )
 
 
-def check_values(logits: Tensor, sentences: Sentences, *, blank: int | None, validate: bool) -> Sentences:
+def check_values(
+    shape: Sequence[int], sentences: Sentences, *further: Rule, blank: int | None, validate: bool
+) -> Sentences:
     """Returns them with a valid id as padding. With no `blank`, each sentence needs a position for each target."""
-    (_, n_positions, vocab_size), (targets, input_lengths, target_lengths) = logits.shape, sentences
+    (_, n_positions, vocab_size), (targets, input_lengths, target_lengths, _) = shape, sentences
+    check_range("blank", blank, at_least=0, below=vocab_size)
     n_targets = targets.shape[1]
     real = within(target_lengths, n_targets)
     rules = [
-        _Rule(
+        Rule(
             "input_lengths",
             input_lengths,
             (input_lengths < 1) | (input_lengths > n_positions),
             f"it must lie between 1 and the {n_positions} positions of logits",
         ),
-        _Rule(
+        Rule(
             "target_lengths",
             target_lengths,
             (target_lengths < 0) | (target_lengths > n_targets),
@@ -63,25 +87,25 @@ def check_values(logits: Tensor, sentences: Sentences, *, blank: int | None, val
     ]
     targets = targets.where(real, 0)
     outside = (targets < 0) | (targets >= vocab_size)
-    rules.append(_Rule("targets", targets, outside, f"the vocabulary has the ids 0 to {vocab_size - 1}"))
+    rules.append(Rule("targets", targets, outside, f"the vocabulary has the ids 0 to {vocab_size - 1}"))
     if blank is None:
-        reason = "input_lengths must equal target_lengths, since cross entropy does not align as AXE does"
-        rules.append(_Rule("input_lengths", input_lengths, input_lengths != target_lengths, reason))
+        reason = "input_lengths must equal target_lengths, since this loss has no blank, as AXE and CTC have"
+        rules.append(Rule("input_lengths", input_lengths, input_lengths != target_lengths, reason))
     else:
         is_blank = real & (targets == blank)
-        rules.append(_Rule("targets", targets, is_blank, "that is the blank, which is never a target"))
-    _enforce(rules, validate)
-    return Sentences(targets, input_lengths, target_lengths)
+        rules.append(Rule("targets", targets, is_blank, "that is the blank, which is never a target"))
+    _enforce([*rules, *further], validate)
+    return sentences._replace(targets=targets)
 
 
 def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction) -> Tensor:
-    """Reduce (B,) per-sentence losses. "mean" is per target token, which is the scale of cross entropy."""
+    """Reduce (B,) losses, or their sum. "mean" is per target token, which is the scale of cross entropy."""
     if reduction == "none":
         return losses
     if reduction == "sum":
         return losses.sum()
     if reduction == "sentence_mean":
-        return losses.sum() / max(len(losses), 1)
+        return losses.sum() / max(len(target_lengths), 1)
     return losses.sum() / target_lengths.sum().clamp(min=1)
 
 
@@ -95,14 +119,7 @@ def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
     return values.long()
 
 
-class _Rule(NamedTuple):
-    name: str
-    values: Tensor
-    broken: Tensor
-    reason: str
-
-
-def _enforce(rules: list[_Rule], validate: bool) -> None:
+def _enforce(rules: list[Rule], validate: bool) -> None:
     """Naming the culprit makes the host wait for a GPU, once. Without that, the device itself stops."""
     any_broken = torch.cat([rule.broken.flatten() for rule in rules]).any()
     if not validate:

@@ -1,0 +1,1 @@
+"""Readers of parallel text. Each yields every (source, target) pair of its files, empty ones included."""

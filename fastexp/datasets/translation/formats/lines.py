@@ -1,0 +1,28 @@
+"""Two files whose lines translate each other."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from pathlib import Path
+
+from fastexp.support.errors import InputError
+from fastexp.support.text import read_lines
+
+
+def read_aligned(source: Path, target: Path) -> Iterator[tuple[str, str]]:
+    first, second, number = "", "", 0
+    lines = zip_longest(read_lines(source), read_lines(target))
+    for number, (first, second) in enumerate(lines, 1):
+        if first is None or second is None:
+            longer = number + sum(1 for _ in lines)
+            counts = (number - 1, longer) if first is None else (longer, number - 1)
+            raise unequal_counts(source, target, *counts)
+        yield first, second
+    if number == 1 and "\r" in first:
+        raise InputError(f"{source} seems to end its lines with CR alone. Save it with LF or CRLF.")
+
+
+def unequal_counts(source: Path, target: Path, n_sources: int, n_targets: int) -> InputError:
+    return InputError(
+        f"{source} has {n_sources:,} lines, but {target} has {n_targets:,}. "
+        "Each line of one must translate the same line of the other, blank lines included."
+    )

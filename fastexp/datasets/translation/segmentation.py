@@ -1,0 +1,24 @@
+"""Text that is already cut into pieces."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+Segmentation = Literal["none", "subword_nmt", "sentencepiece"]
+OPENS_WORD = "▁"
+CONTINUES = re.compile(r"\S@@ \S")
+LEAST_SHARE = 0.05
+"""Of the lines, with a cut word. A common word is one piece, and raw text may hold a stray @@."""
+
+
+def detect(lines: Sequence[str]) -> Segmentation:
+    lines = [line for line in lines if line]
+    if sum(OPENS_WORD in line for line in lines) > len(lines) / 2:
+        return "sentencepiece"
+    return "subword_nmt" if sum(bool(CONTINUES.search(line)) for line in lines) > LEAST_SHARE * len(lines) else "none"
+
+
+def join(text: str, segmentation: Segmentation) -> str:
+    if segmentation == "sentencepiece":
+        return " ".join(text.replace(" ", "").replace(OPENS_WORD, " ").split())
+    return f"{text} ".replace("@@ ", "").strip() if segmentation == "subword_nmt" else text

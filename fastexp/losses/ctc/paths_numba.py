@@ -1,0 +1,92 @@
+"""CTC's table, compiled for the CPU.
+
+The states are the targets with a blank before, between and after them. A state is reached from itself, from the one
+before, or from the target before that. Going forward, each state notes what share of its probability came each way.
+Going back, those shares hand its weight on, with no further exponential. A last step into the final blank, which costs
+nothing, joins the two ways to end.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastexp.losses.sentences.labels import Sentences
+from fastexp.support.jit import kernel
+
+Floats = NDArray[np.float64]
+
+
+def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[Tensor, Tensor]:
+    """A `Solver`: each cost's weight is the share of the probability, of all paths or of the best, that pays it."""
+    losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
+    targets, input_lengths, target_lengths = (
+        labels.contiguous().numpy() for labels in (sentences.targets, sentences.input_lengths, sentences.target_lengths)
+    )
+    n_states = 2 * costs.shape[2] - 1
+    scratch = np.empty((costs.shape[1] + 1, n_states, 3)), np.empty(n_states + 2)
+    _weigh(costs.numpy(), targets, input_lengths, target_lengths, only_best, *scratch, losses.numpy(), weights.numpy())
+    return losses, weights
+
+
+@kernel
+def _weigh(
+    costs: NDArray[Any],
+    targets: NDArray[np.int64],
+    input_lengths: NDArray[np.int64],
+    target_lengths: NDArray[np.int64],
+    only_best: bool,
+    shares: Floats,
+    states: Floats,  # log-probabilities going forward, and weights going back
+    losses: NDArray[Any],
+    weights: NDArray[Any],
+) -> None:
+    for b in range(len(costs)):
+        m, last = input_lengths[b], 2 * target_lengths[b]
+        states[:] = -np.inf
+        states[0] = 0
+        for j in range(m + 1):
+            for s in range(min(last, 2 * j + 1), max(last - 2 * (m - j) - 1, 0) - 1, -1):
+                may_skip = s % 2 == 1 and s > 1 and targets[b, s // 2] != targets[b, s // 2 - 1]
+                step, skip = states[s - 1] if s else -np.inf, states[s - 2] if may_skip else -np.inf
+                states[s] = _merge(states[s], step, skip, only_best, shares[j, s])
+                if j < m:
+                    states[s] -= costs[b, j, (s + 1) // 2 * (s % 2)]
+        losses[b] = -states[last]
+
+        is_possible = states[last] > -np.inf
+        states[:] = 0
+        states[last] = is_possible
+        for j in range(m, -1, -1):
+            for s in range(last + 1):
+                weight, states[s] = states[s], 0
+                if weight > 0:
+                    if j < m:
+                        weights[b, j, (s + 1) // 2 * (s % 2)] += weight
+                    for way in range(min(s, 2) + 1):
+                        states[s - way] += weight * shares[j, s, way]
+
+
+@kernel
+def _merge(stay: float, step: float, skip: float, only_best: bool, shares: Floats) -> float:
+    """The logarithm of the three probabilities' sum, or of the largest. It writes each one's share of that."""
+    if math.isnan(stay + step + skip):
+        return np.nan
+    peak = max(stay, step, skip)
+    if only_best or peak == -np.inf:
+        shares[:] = 0
+        shares[0 if stay == peak else 1 if step == peak else 2] = 1
+        return peak
+    a, b, c = _exp(stay - peak), _exp(step - peak), _exp(skip - peak)
+    total = a + b + c
+    shares[0], shares[1], shares[2] = a / total, b / total, c / total
+    return peak + math.log(total)
+
+
+@kernel
+def _exp(value: float) -> float:
+    """One of three is always the peak, and most states have a way that is closed."""
+    return 1.0 if value == 0 else 0.0 if value == -np.inf else math.exp(value)

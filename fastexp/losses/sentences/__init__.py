@@ -1,0 +1,1 @@
+"""What losses over padded sentences share."""
