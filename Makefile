@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= axe fused translation_prepare token_budget criteo_prepare criteo_memory dlrm salsa seld_store balanced triplet retrieval \
-	soak false_alarms calibration
+BENCHMARKS ?=
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-portable lint bench trust gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
@@ -11,11 +10,15 @@ demo: .venv/.installed
 test: .venv/.triton
 	$(BIN)/python -m pytest -n 2
 
+# On Linux, without what only Linux has.
+test-portable: .venv/.installed
+	PYTHONPATH=$(CURDIR)/tests/portable $(BIN)/python -m pytest -n 2
+
 # For a machine with an NVIDIA card, where the tests also train on it and run the kernels there.
 gpu: .venv/.triton
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks gpu
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -23,9 +26,13 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every benchmark runs, even after one has missed a target.
+# Every benchmark runs, even after one has missed a target, and writes its rows in docs/performance.md.
 bench: .venv-peers/.installed
-	status=0; for name in $(BENCHMARKS); do .venv-peers/bin/python -m benchmarks.$$name || status=1; done; exit $$status
+	.venv-peers/bin/python -m benchmarks $(BENCHMARKS)
+
+# How often resuming fails, a check cries wolf, or an interval misleads. It takes two hours.
+trust: .venv/.installed
+	status=0; for name in soak false_alarms calibration; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastexp needs Python 3.11 or later: make PYTHON=python3.12 ...")'

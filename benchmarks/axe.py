@@ -1,7 +1,5 @@
 """AXE, forward and backward, beside its floor (cross entropy) and the best form that plain autograd allows."""
 
-import argparse
-import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -9,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import in_fresh_process, interleaved_times, median_ratio, spread_ms, target
+from benchmarks.harness import in_fresh_process, interleaved_times
+from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import axe_loss
-from fastexp.support.machine import describe_machine
 from fastexp.support.memory import own_peak_rss_mb
 
 SIZES = {"small": (32, 32, 8_000), "large": (32, 64, 32_000)}
+ROUNDS = 11
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -44,10 +43,10 @@ def fastexp_axe(logits: Tensor, targets: Tensor, **options: str) -> Tensor:
 
 FORMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cross entropy": cross_entropy,
-    "AXE, gather once with autograd": gather_once,
-    "AXE, optimized (torch)": partial(fastexp_axe, backend="torch"),
-    "AXE, optimized (numba)": fastexp_axe,
-    "AXE, reference": partial(fastexp_axe, impl="reference"),
+    "one gather, then autograd": gather_once,
+    "torch": partial(fastexp_axe, backend="torch"),
+    "numba": fastexp_axe,
+    "the reference": partial(fastexp_axe, impl="reference"),
 }
 FLOOR, RIVAL, _, OURS, REFERENCE = FORMS
 
@@ -63,9 +62,8 @@ def forward_backward(form: str, logits: Tensor, targets: Tensor) -> tuple[Tensor
     return loss.detach(), torch.autograd.grad(loss, logits)[0]
 
 
-def added_memory_mb(form: str, shape: tuple[int, int, int], threads: int) -> float:
+def added_memory_mb(form: str, shape: tuple[int, int, int]) -> float:
     """The rise in peak memory over one call: the gradient counts, the logits and one-off imports do not."""
-    torch.set_num_threads(threads)
     forward_backward(form, *make_inputs(2, 4, 10))
     inputs = make_inputs(*shape)
     before = own_peak_rss_mb()
@@ -73,38 +71,21 @@ def added_memory_mb(form: str, shape: tuple[int, int, int], threads: int) -> flo
     return own_peak_rss_mb() - before
 
 
-def run(size: str, threads: int, rounds: int) -> bool:
-    torch.set_num_threads(threads)
-    shape = SIZES[size]
-    inputs = make_inputs(*shape)
-    forms = [form for form in FORMS if form != REFERENCE or size == "small"]  # It takes half a minute a call there.
-    for form in forms[2:]:
-        torch.testing.assert_close(forward_backward(form, *inputs), forward_backward(RIVAL, *inputs))
-
-    times = interleaved_times({form: partial(forward_backward, form, *inputs) for form in forms}, rounds)
-    memory = {form: in_fresh_process(added_memory_mb, form, shape, threads) for form in forms}
-    print(f"\nB, T, V = {shape}, {threads} thread(s): median ms (quartiles), added MiB")
-    for form in forms:
-        print(f"  {form:32} {spread_ms(times[form]):>28} {memory[form]:8.0f}")
-    return all(
-        [
-            target("time against cross entropy", median_ratio(times[OURS], times[FLOOR]), at_most=0.8),
-            target("memory against cross entropy", memory[OURS] / memory[FLOOR], at_most=0.4),
-            target("speed-up over gather once", median_ratio(times[RIVAL], times[OURS]), at_least=2),
-        ]
-    )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=11)
-    arguments = parser.parse_args()
-    print(describe_machine())
-    results = [run(size, threads, arguments.rounds) for size in arguments.sizes for threads in arguments.threads]
-    sys.exit(0 if all(results) else 1)
+def run(card: Scorecard) -> None:
+    for size, shape in SIZES.items():
+        inputs = make_inputs(*shape)
+        forms = [form for form in FORMS if form != REFERENCE or size == "small"]  # It takes half a minute a call there.
+        for form in forms[2:]:
+            torch.testing.assert_close(forward_backward(form, *inputs), forward_backward(RIVAL, *inputs))
+        times = interleaved_times({form: partial(forward_backward, form, *inputs) for form in forms}, ROUNDS)
+        ours_mb, floor_mb = (in_fresh_process(added_memory_mb, form, shape) for form in (OURS, FLOOR))
+        card.costs(f"AXE, {size}", times[OURS], FLOOR, times[FLOOR], at_most=0.8 if size == "small" else 0.5)
+        card.memory("", ours_mb, FLOOR, floor_mb, at_most=0.4)
+        card.faster("", times[OURS], RIVAL, times[RIVAL], at_least=2)
+        if REFERENCE in times:
+            card.faster("", times[OURS], REFERENCE, times[REFERENCE])
+        card.costs("with `backend=torch`", times["torch"], FLOOR, times[FLOOR])
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

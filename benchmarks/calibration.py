@@ -12,7 +12,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import target
+from benchmarks.scorecard import Scorecard
 from fastexp.datasets import CriteoTask
 from fastexp.protocols import StepOutput
 from fastexp.report.runs import find_runs
@@ -70,11 +70,10 @@ def main() -> None:
     arguments = parser.parse_args()
     outcomes = sum((sweep(arguments.seeds) for _ in range(arguments.sweeps)), Counter[str]())
     print("By the first pair alone:", {name: outcomes[f"one pair, {name}"] for name in ("false claims", "found")})
-    met = [
-        target("false claims", outcomes["several seeds, false claims"], at_most=arguments.sweeps // 10, unit=""),
-        target("slowdowns found", outcomes["several seeds, found"], at_least=0.9 * arguments.sweeps, unit=""),
-    ]
-    sys.exit(not all(met))
+    card, n_sweeps = Scorecard(), arguments.sweeps
+    card.figure("False claims", outcomes["several seeds, false claims"], "", at_most=n_sweeps // 10)
+    card.figure("Slowdowns found", outcomes["several seeds, found"], "", at_least=0.9 * n_sweeps)
+    sys.exit(not card.passed)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Synthetic click logs with the shape of Kaggle's: its column sizes, Zipf-distributed ids, and its missing rates."""
 
-import os
+import sys
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
+from benchmarks.harness import SHARED_DATA
 
 CARDINALITIES = np.array(
     [
@@ -20,7 +22,8 @@ MISSING_IDS[[2, 3, 11, 15, 20, 23]], MISSING_IDS[5], MISSING_IDS[[18, 19, 24, 25
     0.82,
 )
 BLOCK_ROWS = 50_000
-REAL_ROWS = Path(os.environ.get("FASTEXP_SHARED", "../shared")) / "data/criteo/kaggle_train_10k.tsv"
+REAL_ROWS = SHARED_DATA / "criteo/kaggle_train_10k.tsv"
+MADE_UP_DAYS = Path("data/benchmark")
 
 
 def zipf_ranks(generator: np.random.Generator, n_rows: int, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -30,12 +33,15 @@ def zipf_ranks(generator: np.random.Generator, n_rows: int, sizes: NDArray[np.in
     return ranks.clip(1, sizes)
 
 
-def write_days(folder: Path, real_rows: Path, n_days: int, n_rows: int, max_ids: int = 2**32) -> list[Path]:
-    """Dense values are drawn from the same column of `real_rows`, a raw Kaggle file. Days that exist are kept."""
+def write_days(folder: Path, n_days: int, n_rows: int, max_ids: int = 2**32, n_flat_columns: int = 0) -> list[Path]:
+    """Days that exist are kept. In the largest `n_flat_columns`, all of 2²⁵ ids are equally likely."""
     import pyarrow as pa
     import pyarrow.csv
 
-    real = np.array([line.split("\t")[1:14] for line in real_rows.read_text().splitlines()[:1999]])
+    if not REAL_ROWS.exists():
+        sys.exit(f"The dense values are drawn from the first lines of Kaggle's train.txt. Put those in {REAL_ROWS}.")
+    real = np.array([line.split("\t")[1:14] for line in REAL_ROWS.read_text().splitlines()[:1999]])
+    flat = np.argsort(-CARDINALITIES)[:n_flat_columns]
     dense = [pa.array([int(x) if x else None for x in column]) for column in real.T]
     options = pyarrow.csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
     folder.mkdir(parents=True, exist_ok=True)
@@ -50,6 +56,7 @@ def write_days(folder: Path, real_rows: Path, n_days: int, n_rows: int, max_ids:
                 columns = [pa.array((generator.random(n) < 0.25).astype(np.int8))]
                 columns += [column.take(generator.integers(len(real), size=n)) for column in dense]
                 ranks = zipf_ranks(generator, n, np.minimum(CARDINALITIES, max_ids))
+                ranks[:, flat] = generator.integers(1 << 25, size=(n, len(flat)))
                 for ids, missing in zip(_scramble(ranks + (np.arange(26) << 25)).T, MISSING_IDS, strict=True):
                     digits = np.frombuffer(ids.astype(">u4").tobytes().hex().encode(), "S8")
                     columns.append(pa.array(digits, pa.string(), mask=generator.random(n) < missing))

@@ -1,34 +1,27 @@
 """Peak memory of preparing, shuffling and training, as the rows grow and as the vocabulary does."""
 
-import argparse
-import json
-import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from benchmarks.criteo_data import REAL_ROWS, write_days
-from benchmarks.harness import target
-from fastexp.support.machine import describe_machine
+from benchmarks.criteo_data import MADE_UP_DAYS, write_days
+from benchmarks.harness import run_command
+from benchmarks.scorecard import Scorecard, main
 
-N_DAYS, IDS_PER_COLUMN = 4, 2000
+N_DAYS, IDS_PER_COLUMN, FEW_ROWS, MANY_ROWS = 4, 2000, 200_000, 2_000_000
 
 
-def run(command: str, data: Path, *overrides: str) -> dict[str, Any]:
-    """The result of a real command, with an empty cache."""
+def with_empty_cache(command: str, data: Path, *overrides: str) -> dict[str, Any]:
     with TemporaryDirectory(dir=data.parent) as scratch:
-        paths = [f"dataset.path='{data}'", f"cache_dir='{scratch}'", f"hydra.run.dir='{scratch}/run'"]
-        line = [sys.executable, "-m", f"fastexp.{command}", "dataset=criteo", *paths, *overrides]
-        subprocess.run(line, check=True, capture_output=True)
-        return dict(json.loads(Path(scratch, "run/result.json").read_text()))
+        paths = {"dataset__path": data, "cache_dir": Path(scratch)}
+        return run_command(command, Path(scratch, "run"), "dataset=criteo", *overrides, **paths)
 
 
 def peaks(data: Path) -> dict[str, float]:
-    trained = run("train", data, "sampler.batch_size=2048")
-    shuffled = run("prepare", data, "dataset.shuffle=true")
+    trained = with_empty_cache("train", data, "sampler.batch_size=2048")
+    shuffled = with_empty_cache("prepare", data, "dataset.shuffle=true")
     stages = {"preparing": trained["prepare"], "shuffling": shuffled["prepare"], "training": trained}
     return {stage: result["peak_rss_mb"] for stage, result in stages.items()}
 
@@ -40,28 +33,23 @@ def bytes_per_id(data: Path, threshold: int, n_rows: int = 300_000) -> float:
         if not (path := data / f"distinct_{n_ids}").exists():
             ids = (np.arange(n_rows) % n_ids * 2654435761 % 2**32).tolist()
             path.write_text("".join("0" + "\t" * 13 + f"\t{raw:08x}" * 26 + "\n" for raw in ids))
-        result = run("prepare", path, "dataset.split=[1,0,0]", f"dataset.frequency_threshold={threshold}")
+        result = with_empty_cache("prepare", path, "dataset.split=[1,0,0]", f"dataset.frequency_threshold={threshold}")
         used.append(result["prepare"]["peak_rss_mb"])
     return float(used[1] - used[0]) * 2**20 / (26 * n_rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data/benchmark"), help="where the made-up days are kept")
-    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller set")
-    arguments = parser.parse_args()
-    sizes = arguments.rows, 10 * arguments.rows
+def run(card: Scorecard) -> None:
     folders = [
-        write_days(arguments.data / f"{n}", REAL_ROWS, N_DAYS, n // N_DAYS, IDS_PER_COLUMN)[0].parent for n in sizes
+        write_days(MADE_UP_DAYS / f"{n}", N_DAYS, n // N_DAYS, IDS_PER_COLUMN)[0].parent for n in (FEW_ROWS, MANY_ROWS)
     ]
-    run("train", folders[0], "trainer.max_steps=2", "dataset.shuffle=true")  # Compiling takes memory too, once.
-    small, large = map(peaks, folders)
-    print(f"{describe_machine()}\n\nPeak MiB at {sizes[0]:,} and {sizes[1]:,} rows")
-    met = [target(f"{s}, {small[s]:.0f} and {large[s]:.0f}", large[s] / small[s], at_most=1.2) for s in small]
-    kept, dropped = (bytes_per_id(arguments.data, threshold) for threshold in (1, 2))
-    print(f"Bytes per distinct id, spread over all columns: {kept:.0f} if it is kept, {dropped:.1f} if it is too rare")
-    sys.exit(not all(met))
+    with_empty_cache(
+        "train", folders[0], "trainer.max_steps=2", "dataset.shuffle=true"
+    )  # Compiling takes memory, once.
+    few, many = map(peaks, folders)
+    for stage in few:
+        card.memory(f"{stage.capitalize()} {MANY_ROWS:,} rows", many[stage], "a tenth of them", few[stage], at_most=1.2)
+    card.figure("Each distinct id that is kept", bytes_per_id(MADE_UP_DAYS, threshold=1), " bytes")
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

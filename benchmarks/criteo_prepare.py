@@ -1,9 +1,7 @@
 """Criteo preparation and shuffling, beside Polars, DuckDB and torchrec. `make bench` installs them."""
 
-import argparse
 import os
 import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,16 +12,18 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks import criteo_peers as peers
-from benchmarks.criteo_data import REAL_ROWS, write_days
-from benchmarks.harness import median_ratio, spread_ms, target
+from benchmarks.criteo_data import MADE_UP_DAYS, write_days
+from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import CriteoDataset
 from fastexp.datasets.criteo.optimized.shuffle import shuffle
 from fastexp.datasets.criteo.rows import Rows
-from fastexp.storage import Store, StoreWriter
-from fastexp.support.machine import describe_machine, usable_cores
+from fastexp.storage.store import Store
+from fastexp.storage.writer import StoreWriter
+from fastexp.support.machine import usable_cores
 
 N_DAYS, DAY_ROWS, SLICE_ROWS, THRESHOLD = 4, 500_000, 50_000, 3
 N_ROWS = N_DAYS * DAY_ROWS
+MANY_IDS_DAY_ROWS, ROUNDS = 800_000, 3
 
 
 def with_fastexp(folder: Path, out: Path, *, shuffle: bool = False) -> CriteoDataset:
@@ -85,9 +85,9 @@ def check_peers_agree(sliced: list[Path], scratch: Path) -> None:
     np.testing.assert_array_equal(np.load(out / "day_0_sparse_contig_freq.npy"), alone)
 
 
-def run(data: Path, scratch: Path, rounds: int) -> bool:
-    days = write_days(data / "full", REAL_ROWS, N_DAYS, DAY_ROWS)
-    sliced = write_days(data / "slice", REAL_ROWS, N_DAYS, SLICE_ROWS)
+def with_kaggles_ids(card: Scorecard, scratch: Path) -> None:
+    days = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS)
+    sliced = write_days(MADE_UP_DAYS / "slice", N_DAYS, SLICE_ROWS)
     check_peers_agree(sliced, scratch)
     prepared = with_fastexp(days[0].parent, scratch / "cache")
     prepared.export(exported := scratch / "exported")
@@ -105,29 +105,37 @@ def run(data: Path, scratch: Path, rounds: int) -> bool:
         "fastexp's shuffle alone": partial(shuffle_with_fastexp, prepared.store),
         "torchrec's shuffle alone": partial(peers.shuffle_with_torchrec, exported, day_rows=[*[DAY_ROWS] * N_DAYS, 1]),
     }
-    times = timed(calls, scratch, rounds)
-    print(f"{describe_machine()}\n{prepared.prepare().facts[0]}\n\n{N_ROWS:,} rows: median ms (quartiles)")
-    for name, values in times.items():
-        print(f"  {name:34} {spread_ms(values):>32}")
-    ours, torchrec, polars, duckdb, _, _, our_shuffle, their_shuffle = times.values()
-    return all(
-        [
-            target("rate against torchrec", DAY_ROWS / SLICE_ROWS * median_ratio(torchrec, ours), at_least=100),
-            target("against the better dataframe", min(median_ratio(t, ours) for t in (polars, duckdb)), at_least=3),
-            target("shuffle against torchrec's", median_ratio(their_shuffle, our_shuffle), at_least=4),
-        ]
-    )
+    ours, torchrec, polars, duckdb, floor, shuffled, our_shuffle, their_shuffle = timed(calls, scratch, ROUNDS).values()
+    card.faster(f"Preparing {N_ROWS:,} rows, with {n_distinct(prepared)} ids", ours, "Polars", polars, at_least=5)
+    card.faster("", ours, "DuckDB", duckdb, at_least=3)
+    scaled = [seconds * DAY_ROWS / SLICE_ROWS for seconds in torchrec]
+    card.faster("", ours, "torchrec, ten times its time for a tenth", scaled, at_least=100)
+    card.costs("", ours, "reading the bytes", floor)
+    card.faster("with `dataset.shuffle=true`", shuffled, "Polars, which does not shuffle", polars)
+    card.faster("The shuffle alone, out of core", our_shuffle, "torchrec's, in memory", their_shuffle, at_least=4)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data/benchmark"), help="where the made-up days are kept")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    arguments.data.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=arguments.data) as scratch:
-        sys.exit(not run(arguments.data, Path(scratch), arguments.rounds))
+def with_many_ids(card: Scorecard, scratch: Path) -> None:
+    """Tables that outgrow every cache."""
+    days, found = write_days(MADE_UP_DAYS / "many", N_DAYS, MANY_IDS_DAY_ROWS, n_flat_columns=12), []
+    calls: dict[str, Callable[[Path], object]] = {
+        "fastexp": lambda out: found.append(n_distinct(with_fastexp(days[0].parent, out))),
+        "Polars": partial(peers.with_polars, days, threshold=THRESHOLD),
+    }
+    ours, polars = timed(calls, scratch, ROUNDS).values()
+    card.faster(f"Preparing {N_DAYS * MANY_IDS_DAY_ROWS:,} rows, with {found[0]} ids", ours, "Polars", polars)
+
+
+def n_distinct(dataset: CriteoDataset) -> str:
+    return dataset.prepare().facts[0].partition(" for ")[2].partition(" ids")[0]
+
+
+def run(card: Scorecard) -> None:
+    MADE_UP_DAYS.mkdir(parents=True, exist_ok=True)
+    for case in (with_kaggles_ids, with_many_ids):
+        with TemporaryDirectory(dir=MADE_UP_DAYS) as scratch:
+            case(card, Path(scratch))
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

@@ -1,7 +1,5 @@
 """A DLRM training step with Adagrad: the embeddings beside 26 tables and fbgemm, and the whole beside its MLPs."""
 
-import argparse
-import sys
 from collections.abc import Callable
 from itertools import cycle
 
@@ -11,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.criteo_data import CARDINALITIES, zipf_ranks
-from benchmarks.harness import interleaved_times, median_ratio, spread_ms, target
+from benchmarks.harness import interleaved_times
+from benchmarks.scorecard import Scorecard, main
 from fastexp.models import DLRM
 from fastexp.models.dlrm import fused
 from fastexp.optimizers import Adagrad
 from fastexp.protocols import Side
-from fastexp.support.machine import describe_machine
 
 BATCH_SIZE, LR = 2048, 0.01
 SIZES = np.minimum(CARDINALITIES, 400_000)
@@ -95,7 +93,7 @@ def joined_table(dim: int, upstream: Tensor) -> Step:
     return step
 
 
-def run(dim: int, rounds: int) -> bool:
+def compare(card: Scorecard, dim: int, rounds: int = 31) -> None:
     torch.manual_seed(0)
     generator, upstream = np.random.default_rng(0), torch.randn(BATCH_SIZE, len(SIZES), dim)
     batches = [random_ids(generator) for _ in range(rounds + 1)]
@@ -113,28 +111,18 @@ def run(dim: int, rounds: int) -> bool:
         return lambda: step(next(stream))
 
     times = interleaved_times({name: on_fresh_batches(step) for name, step in steps.items()}, rounds)
-    print(f"\nD = {dim}, batch {BATCH_SIZE}, {torch.get_num_threads()} threads: median ms (quartiles)")
-    for name, values in times.items():
-        print(f"  {name:24} {spread_ms(values):>28}")
-    separate, fbgemm, joined, reference, optimized, _ = times.values()
-    return all(
-        [
-            target("embeddings against 26 tables", median_ratio(separate, joined), at_least=2.5),
-            target("embeddings against fbgemm", median_ratio(fbgemm, joined), at_least=1),
-            target("whole step against the reference", median_ratio(reference, optimized), at_least=1.35),
-        ]
-    )
+    separate, fbgemm, joined, reference, optimized, mlps = times.values()
+    card.faster(f"Look-up, backward and update, D={dim}", joined, "26 `EmbeddingBag`s", separate, at_least=2.5)
+    card.faster("", joined, "fbgemm", fbgemm, at_least=1)
+    card.faster(f"A whole step, D={dim}", optimized, "the reference", reference, at_least=1.35)
+    card.costs("", optimized, "its two MLPs", mlps, at_most=1.2)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=21)
-    rounds = parser.parse_args().rounds
-    print(describe_machine())
+def run(card: Scorecard) -> None:
     torch.sparse.check_sparse_tensor_invariants.disable()
-    results = [run(dim, rounds) for dim in MLPS]
-    sys.exit(not all(results))
+    for dim in MLPS:
+        compare(card, dim)
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

@@ -1,7 +1,5 @@
 """The output layer with each translation loss, forward and backward, beside a linear layer with cross entropy."""
 
-import argparse
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.harness import in_fresh_process, interleaved_times, median_ratio, spread_ms, target
+from benchmarks.harness import in_fresh_process, interleaved_times
+from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import axe_loss, ctc_loss, oaxe_loss
-from fastexp.support.machine import describe_machine
 from fastexp.support.memory import own_peak_rss_mb
 
-SIZES = {"default model": (56, 16, 4_000, 128), "small": (32, 32, 8_000, 256), "large": (32, 64, 32_000, 256)}
+SIZES = {"default model": (56, 16, 4_000, 128), "large": (32, 64, 32_000, 256)}
 Step = Callable[[Tensor, Tensor, Tensor], Any]
 
 
@@ -48,18 +46,18 @@ def three_products(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
         gradient.addmm_(logits.T, states)
 
 
+RIVAL, FLOOR = "a linear layer and cross entropy", "its three products"
 FORMS: dict[str, Step] = {
-    "linear, cross entropy": with_gradients(lambda h, w, t: F.cross_entropy(F.linear(h, w).flatten(0, 1), t.ravel())),
-    "linear, AXE": ours(axe_loss, fused=False),
-    "fused AXE": ours(axe_loss, fused=True),
-    "fused AXE, reduction=none": ours(axe_loss, fused=True, reduction="none"),
-    "linear, reference OaXE": ours(oaxe_loss, fused=False, impl="reference"),
-    "fused OaXE": ours(oaxe_loss, fused=True),
-    "linear, torch's CTC": ours(ctc_loss, fused=False, impl="reference"),
-    "fused CTC": ours(ctc_loss, fused=True),
-    "the three products alone": three_products,
+    RIVAL: with_gradients(lambda h, w, targets: F.cross_entropy(F.linear(h, w).flatten(0, 1), targets.ravel())),
+    "unfused AXE": ours(axe_loss, fused=False),
+    "AXE": ours(axe_loss, fused=True),
+    "AXE, each": ours(axe_loss, fused=True, reduction="none"),
+    "reference OaXE": ours(oaxe_loss, fused=False, impl="reference"),
+    "OaXE": ours(oaxe_loss, fused=True),
+    "reference CTC": ours(ctc_loss, fused=False, impl="reference"),
+    "CTC": ours(ctc_loss, fused=True),
+    FLOOR: three_products,
 }
-RIVAL, UNFUSED, FUSED, *_ = FORMS
 
 
 def make_inputs(n_sentences: int, n_positions: int, vocab_size: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,8 +66,7 @@ def make_inputs(n_sentences: int, n_positions: int, vocab_size: int, width: int)
     return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(1, vocab_size, (n_sentences, n_positions))
 
 
-def added_memory_mb(form: str, size: str, threads: int) -> float:
-    torch.set_num_threads(threads)
+def added_memory_mb(form: str, size: str) -> float:
     FORMS[form](*make_inputs(2, 4, 10, 4))
     inputs = make_inputs(*SIZES[size])
     before = own_peak_rss_mb()
@@ -77,33 +74,21 @@ def added_memory_mb(form: str, size: str, threads: int) -> float:
     return own_peak_rss_mb() - before
 
 
-def run(size: str, threads: int, rounds: int) -> bool:
-    torch.set_num_threads(threads)
-    inputs = make_inputs(*SIZES[size])
-    torch.testing.assert_close(FORMS[FUSED](*inputs), FORMS[UNFUSED](*inputs))
-    times = interleaved_times({name: partial(form, *inputs) for name, form in FORMS.items()}, rounds)
-    memory = {name: in_fresh_process(added_memory_mb, name, size, threads) for name in FORMS if size == "large"}
-    print(f"\nB, T, V, width = {SIZES[size]}, {threads} thread(s): median ms (quartiles), speed-up, added MiB")
-    for name, values in times.items():
-        added = f"{memory[name]:8.0f}" if memory else ""
-        print(f"  {name:28} {spread_ms(values):>28} {median_ratio(times[RIVAL], values):6.2f}{added}")
-    results = [target("speed-up over unfused AXE", median_ratio(times[UNFUSED], times[FUSED]), at_least=1)]
-    if memory:
-        results.append(target("speed-up over cross entropy", median_ratio(times[RIVAL], times[FUSED]), at_least=1.4))
-        results.append(target("memory against cross entropy", memory[FUSED] / memory[RIVAL], at_most=0.2))
-    return all(results)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
-    parser.add_argument("--rounds", type=int, default=9)
-    arguments = parser.parse_args()
-    print(describe_machine())
-    results = [run(size, threads, arguments.rounds) for size in arguments.sizes for threads in arguments.threads]
-    sys.exit(not all(results))
+def run(card: Scorecard) -> None:
+    for size, shape in SIZES.items():
+        inputs, is_large = make_inputs(*shape), size == "large"
+        torch.testing.assert_close(FORMS["AXE"](*inputs), FORMS["unfused AXE"](*inputs))
+        times = interleaved_times({name: partial(form, *inputs) for name, form in FORMS.items()}, 7 if is_large else 31)
+        card.faster(f"The output layer and AXE, {size}", times["AXE"], RIVAL, times[RIVAL], 1.4 if is_large else None)
+        if is_large:
+            ours_mb, theirs_mb = (in_fresh_process(added_memory_mb, form, size) for form in ("AXE", RIVAL))
+            card.memory("", ours_mb, RIVAL, theirs_mb, at_most=0.2)
+        card.faster("", times["AXE"], "unfused AXE", times["unfused AXE"], at_least=1)
+        card.costs("", times["AXE"], FLOOR, times[FLOOR])
+        card.faster('with `reduction="none"`', times["AXE, each"], "unfused AXE", times["unfused AXE"])
+        for loss in ("OaXE", "CTC"):
+            card.faster(f"with {loss}", times[loss], "its reference", times[f"reference {loss}"])
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

@@ -1,6 +1,5 @@
 """On a GPU: AXE beside cross entropy, and DLRM's look-up and update beside 26 tables."""
 
-import argparse
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,15 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks import fused
 from benchmarks.dlrm import BATCH_SIZE, LR, SIZES, random_ids, separate_tables
-from benchmarks.harness import interleaved_times, median_ratio, spread_ms, target
+from benchmarks.harness import interleaved_times
+from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import axe_loss
-from fastexp.optimizers import Adagrad, RowwiseAdagrad
-from fastexp.support.machine import describe_machine
+from fastexp.optimizers import Adagrad
 from fastexp.support.memory import MIB
 
 GPU = "cuda"
 AXE_SHAPE = (128, 64, 32_000)
+ROUNDS = 51
 
 
 def timed(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
@@ -40,7 +41,7 @@ def added_memory_mb(call: Callable[[], object]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / MIB
 
 
-def axe(dtype: torch.dtype, rounds: int) -> bool:
+def axe(card: Scorecard, dtype: torch.dtype) -> None:
     n_sentences, length, vocab_size = AXE_SHAPE
     logits = torch.randn(AXE_SHAPE, dtype=dtype, device=GPU, requires_grad=True)
     targets = torch.randint(1, vocab_size, (n_sentences, length), device=GPU)
@@ -61,17 +62,24 @@ def axe(dtype: torch.dtype, rounds: int) -> bool:
         off = (form().float() - expected).norm(dim=(1, 2)) > 0.01 * expected.norm(dim=(1, 2))
         assert off.float().mean() < 0.1, "The forms disagree."
 
-    times = timed(calls, rounds) | timed(slow, 5)
-    memory = {name: added_memory_mb(call) for name, call in (calls | slow).items()}
-    print(f"\nB, T, V = {AXE_SHAPE}, {dtype}: median ms (quartiles), added MiB")
-    for name in times:
-        print(f"  {name:30} {spread_ms(times[name], 2):>28} {memory[name]:8.0f}")
-    return all(
-        [
-            target("time against cross entropy", median_ratio(times["AXE, Triton"], times["cross entropy"]), at_most=1),
-            target("memory against cross entropy", memory["AXE, Triton"] / memory["cross entropy"], at_most=0.5),
-        ]
-    )
+    times, slow_times = timed(calls, ROUNDS), timed({"ours": calls["AXE, Triton"], **slow}, 3)
+    ours_mb, theirs_mb = (added_memory_mb(calls[name]) for name in ("AXE, Triton", "cross entropy"))
+    work = f"AXE in {str(dtype).removeprefix('torch.')}, {torch.cuda.get_device_name()}"
+    card.costs(work, times["AXE, Triton"], "cross entropy", times["cross entropy"], at_most=1)
+    card.memory("", ours_mb, "cross entropy", theirs_mb, at_most=0.5)
+    card.costs("", times["AXE, Triton"], "a copy and a sum", times["floor: a sum and a copy"])
+    card.faster("", slow_times["ours"], "`backend=torch`", slow_times["AXE, torch"])
+    card.costs("with `validate=False`", times["AXE, Triton, validate=False"], "cross entropy", times["cross entropy"])
+
+
+def fused_axe(card: Scorecard, width: int = 512) -> None:
+    n_sentences, length, vocab_size = AXE_SHAPE
+    hidden, weight, targets = (x.detach().to(GPU) for x in fused.make_inputs(n_sentences, length, vocab_size, width))
+    inputs = hidden.requires_grad_(), weight.requires_grad_(), targets
+    calls = {name: partial(fused.FORMS[name], *inputs) for name in ("AXE", "unfused AXE")}
+    times = timed(calls, 11)
+    card.faster("The output layer and AXE, fused", times["AXE"], "unfused", times["unfused AXE"])
+    card.memory("", added_memory_mb(calls["AXE"]), "unfused", added_memory_mb(calls["unfused AXE"]))
 
 
 def joined_table(dim: int, upstream: Tensor, make: Callable[..., torch.optim.Optimizer]) -> Callable[[Tensor], None]:
@@ -87,38 +95,31 @@ def joined_table(dim: int, upstream: Tensor, make: Callable[..., torch.optim.Opt
     return step
 
 
-def tables(dim: int, rounds: int) -> bool:
+def tables(card: Scorecard, dim: int) -> None:
     generator, upstream = np.random.default_rng(0), torch.randn(BATCH_SIZE, len(SIZES), dim, device=GPU)
-    batches = [random_ids(generator).to(GPU) for _ in range(rounds + 1)]
+    batches = [random_ids(generator).to(GPU) for _ in range(ROUNDS + 1)]
     steps = {
         "26 tables": separate_tables(dim, upstream),
         "Adagrad, torch": joined_table(dim, upstream, partial(Adagrad, backend="torch")),
         "Adagrad, Triton": joined_table(dim, upstream, partial(Adagrad, backend="triton")),
-        "row-wise Adagrad, Triton": joined_table(dim, upstream, partial(RowwiseAdagrad, backend="triton")),
     }
     calls = {name: partial(lambda f, ids: f(next(ids)), step, cycle(batches)) for name, step in steps.items()}
-    times = timed(calls, rounds)
-    print(f"\nLook-up, backward and update, D = {dim}, batch {BATCH_SIZE}: median ms (quartiles)")
-    for name, values in times.items():
-        print(f"  {name:30} {spread_ms(values, 2):>28}")
-    return target("against 26 tables", median_ratio(times["26 tables"], times["Adagrad, Triton"]), at_least=3)
+    times = timed(calls, ROUNDS)
+    card.faster(f"Look-up, backward and update, D={dim}", times["Adagrad, Triton"], "26 tables", times["26 tables"], 3)
+    card.faster("", times["Adagrad, Triton"], "`backend=torch`", times["Adagrad, torch"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=51)
-    rounds = parser.parse_args().rounds
+def run(card: Scorecard) -> None:
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU.")
-    print(f"{torch.cuda.get_device_name()}; {describe_machine()}")
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
-    results = [
-        *(axe(dtype, rounds) for dtype in (torch.float32, torch.bfloat16)),
-        *(tables(d, rounds) for d in (16, 64)),
-    ]
-    sys.exit(not all(results))
+    for dtype in (torch.float32, torch.bfloat16):
+        axe(card, dtype)
+    for dim in (16, 64):
+        tables(card, dim)
+    fused_axe(card)
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

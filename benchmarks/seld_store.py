@@ -3,10 +3,6 @@
 It needs 17 GB of disk for a few minutes.
 """
 
-import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,16 +14,16 @@ import numpy as np
 import soundfile
 import zarr
 
-from benchmarks.harness import in_fresh_process, interleaved_times, median_ratio, spread_ms, target
+from benchmarks.harness import in_fresh_process, interleaved_times, run_command
+from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import SeldDataset
 from fastexp.datasets.seld.demo import RATE, make_scene
 from fastexp.datasets.seld.readers import DirectReader, InMemoryReader
 from fastexp.metrics.seld.events import write_events
-from fastexp.storage import Store
-from fastexp.support.machine import describe_machine
+from fastexp.storage.store import Store
 from fastexp.support.memory import own_peak_rss_mb
 
-WINDOW_FRAMES, CLIP_FRAMES, WINDOWS_A_ROUND = 640, 4800, 20
+N_CLIPS, WINDOW_FRAMES, CLIP_FRAMES, WINDOWS_A_ROUND = 400, 640, 4800, 20
 
 
 def write_recordings(folder: Path, n_train: int, minutes: int = 1) -> None:
@@ -41,14 +37,8 @@ def write_recordings(folder: Path, n_train: int, minutes: int = 1) -> None:
 
 
 def train(scratch: Path, name: str, *overrides: str) -> dict[str, Any]:
-    folders = {"dataset.path": "raw", "cache_dir": "cache", "hydra.run.dir": name}
-    places = [f"{key}='{scratch / folder}'" for key, folder in folders.items()]
-    command = [sys.executable, "-m", "fastexp.train", "dataset=seld", "trainer.max_steps=30", *places, *overrides]
-    subprocess.run(command, check=True, capture_output=True)
-    result: dict[str, Any] = json.loads((scratch / name / "result.json").read_text())
-    preparing = "{time_s:5.1f} s, {peak_rss_mb:4.0f} MiB".format(**result["prepare"])
-    print(f"  {name:28} preparing {preparing}; training {result['peak_rss_mb']:5.0f} MiB")
-    return result
+    paths = {"dataset__path": scratch / "raw", "cache_dir": scratch / "cache"}
+    return run_command("train", scratch / name, "dataset=seld", "trainer.max_steps=30", *overrides, **paths)
 
 
 def loading_cost(store: str, first_batch_s: bool) -> float:
@@ -60,8 +50,8 @@ def loading_cost(store: str, first_batch_s: bool) -> float:
     return time.perf_counter() - start if first_batch_s else own_peak_rss_mb() - before
 
 
-def read_windows(path: str, rounds: int) -> list[bool]:
-    """Each form fills a window of a batch that is already there."""
+def read_windows(path: str, rounds: int = 15) -> list[list[float]]:
+    """Each form fills a window of a batch that is already there: from RAM, by zarr-python, and directly."""
     store = Store(Path(path))
     clips, array = store["clips"].read()[:-1, :2], zarr.open_array(store.path / "features", mode="r")
     out, generator = np.empty((7, WINDOW_FRAMES, 200), np.float32), np.random.default_rng(0)
@@ -86,61 +76,38 @@ def read_windows(path: str, rounds: int) -> list[bool]:
         "zarr-python": by_zarr,
         "direct": DirectReader(store, clips).read_into,
     }
-    times = interleaved_times({name: timed(read) for name, read in forms.items()}, rounds)
-    print(f"\nA window of {out.shape}, from the page cache, {store.shard_format('features')}: median ms (quartiles)")
-    for name, values in times.items():
-        print(f"  {name:24} {spread_ms([value / WINDOWS_A_ROUND for value in values], 2):>24}")
-    in_ram, in_zarr, direct = times.values()
-    if store.shard_format("features").compression != "none":
-        return []
-    return [
-        target("against RAM", median_ratio(direct, in_ram), at_most=2),
-        target("against zarr-python", median_ratio(in_zarr, direct), at_least=4),
-    ]
+    return [*interleaved_times({name: timed(read) for name, read in forms.items()}, rounds, WINDOWS_A_ROUND).values()]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clips", type=int, default=400, help="of 60 s each")
-    parser.add_argument("--rounds", type=int, default=15)
-    arguments = parser.parse_args()
-    print(describe_machine())
+def run(card: Scorecard) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        scratch, tenth = Path(folder), f"dataset.limit={arguments.clips // 10}"
-        write_recordings(scratch / "raw", arguments.clips)
+        scratch, tenth = Path(folder), f"dataset.limit={N_CLIPS // 10}"
+        write_recordings(scratch / "raw", N_CLIPS)
         write_recordings(scratch / "long/raw", 2, minutes=10)
-        long = train(scratch / "long", "two of 10 minutes")
-        small = train(scratch, "a tenth", tenth)
-        train(scratch, "a tenth, reference reader", tenth, "dataset.impl=reference")
-        met = read_windows(small["data"]["store"], arguments.rounds)
-        for name, option in [("lz4", "dataset.compression=lz4"), ("float16", "dataset.dtype=float16")]:
-            store = Path(train(scratch, f"a tenth, {name}", tenth, option)["data"]["store"])
-            print(f"  {sum(file.stat().st_size for file in store.rglob('c.*')) / 1e6:,.0f} MB")
-            read_windows(str(store), arguments.rounds)
-        full = train(scratch, "all")
-        met += [
-            target(
-                "the loader's memory",
-                in_fresh_process(loading_cost, full["data"]["store"], False),
-                at_most=150,
-                unit=" MiB",
-            ),
-            target(
-                "the first batch", in_fresh_process(loading_cost, full["data"]["store"], True), at_most=1, unit=" s"
-            ),
-            target("training", full["peak_rss_mb"], at_most=1500, unit=" MiB"),
-        ]
+        long, small = train(scratch / "long", "long"), train(scratch, "small", tenth)
+        in_ram, in_zarr, direct = read_windows(small["data"]["store"])
+        card.costs("Reading a window of 8 s", direct, "a copy from RAM", in_ram, at_most=1.5)
+        card.faster("", direct, "zarr-python", in_zarr, at_least=4)
+        for option in ("dataset.compression=lz4", "dataset.dtype=float16"):
+            in_ram, _, direct = read_windows(train(scratch, option[-3:], tenth, option)["data"]["store"])
+            card.costs(f"with `{option}`", direct, "a copy from RAM", in_ram)
+        reference_mb = train(scratch, "reference", tenth, "dataset.impl=reference")["peak_rss_mb"]
+        card.memory(f"Training on {N_CLIPS // 10} minutes", small["peak_rss_mb"], "the reference reader", reference_mb)
+
+        full = train(scratch, "full")
+        card.figure(f"Preparing {N_CLIPS} minutes", full["prepare"]["time_s"], " s")
+        card.figure("", full["prepare"]["peak_rss_mb"], " MiB")
+        card.figure("Training on them", full["peak_rss_mb"], " MiB", at_most=1500)
+        store = full["data"]["store"]
+        card.figure(
+            "Opening the store, and a first batch", in_fresh_process(loading_cost, store, True), " s", at_most=1
+        )
+        card.figure("What a hundred batches add", in_fresh_process(loading_cost, store, False), " MiB", at_most=150)
         for name, larger in [("as many", full), ("as long", long)]:
-            added = [
-                larger["prepare"]["peak_rss_mb"] - small["prepare"]["peak_rss_mb"],
-                larger["peak_rss_mb"] - small["peak_rss_mb"],
-            ]
-            met += [
-                target(f"ten times {name}, {phase}", mb, at_most=150, unit=" MiB")
-                for phase, mb in zip(("preparing", "training"), added, strict=True)
-            ]
-    sys.exit(not all(met))
+            stages = (larger, small), (larger["prepare"], small["prepare"])
+            added = max(more["peak_rss_mb"] - less["peak_rss_mb"] for more, less in stages)
+            card.figure(f"The most that recordings ten times {name} add", added, " MiB", at_most=150)
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

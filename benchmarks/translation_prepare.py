@@ -1,21 +1,18 @@
 """Preparing a corpus of WMT14's size, by the real command. Its words are made up, and follow Zipf's law."""
 
-import argparse
-import json
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import target
+from benchmarks.harness import run_command
+from benchmarks.scorecard import Scorecard, main
 
-N_WORDS, MEAN_LENGTH, PAIRS_PER_BLOCK = 2_000_000, 25, 50_000
+N_PAIRS, N_WORDS, MEAN_LENGTH, PAIRS_PER_BLOCK = 4_500_000, 2_000_000, 25, 50_000
 
 
 def sentences(n_pairs: int, seed: int) -> Iterator[list[str]]:
@@ -46,22 +43,19 @@ def write_corpus(folder: Path, n_pairs: int) -> None:
             table.write(pa.table([pa.StructArray.from_arrays(list(block), ["de", "en"])], schema=schema))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=4_500_000)
-    results = []
-    with tempfile.TemporaryDirectory() as scratch:
-        write_corpus(folder := Path(scratch), parser.parse_args().pairs)
-        print(f"{sum(file.stat().st_size for file in folder.glob('lines/*')) / 1e9:.2f} GB of text")
-        for name in ("lines", "parquet"):
-            places = {"dataset.path": name, "cache_dir": "cache", "hydra.run.dir": f"run-{name}"}
-            overrides = ["dataset.vocab_size=32000", *(f"{key}='{folder / path}'" for key, path in places.items())]
-            subprocess.run([sys.executable, "-m", "fastexp.prepare", *overrides], check=True, capture_output=True)
-            results.append(json.loads((folder / f"run-{name}/result.json").read_text()))
-            print(f"{name}: {results[-1]['prepare']['time_s']:.0f} s", flush=True)
-    assert len({result["data"]["fingerprint"] for result in results}) == 1, "The formats give other tokens."
-    sys.exit(not all([target("memory", r["prepare"]["peak_rss_mb"], at_most=1900, unit=" MiB") for r in results]))  # noqa: C419
+def run(card: Scorecard) -> None:
+    fingerprints = set()
+    with TemporaryDirectory() as scratch:
+        write_corpus(folder := Path(scratch), N_PAIRS)
+        size = f"{sum(file.stat().st_size for file in folder.glob('lines/*')) / 1e9:.1f} GB"
+        for name, work in [("lines", f"Preparing {N_PAIRS:,} pairs, {size} of lines"), ("parquet", "from Parquet")]:
+            paths = {"dataset__path": folder / name, "cache_dir": folder / "cache"}
+            result = run_command("prepare", folder / f"run-{name}", "dataset.vocab_size=32000", **paths)
+            fingerprints.add(result["data"]["fingerprint"])
+            card.figure(work, result["prepare"]["time_s"], " s")
+            card.figure("", result["prepare"]["peak_rss_mb"], " MiB", at_most=1900)
+    assert len(fingerprints) == 1, "The formats give other tokens."
 
 
 if __name__ == "__main__":
-    main()
+    main(run)

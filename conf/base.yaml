@@ -26,6 +26,7 @@ hydra:
         python -m fastexp.train resume=RUN                   go on from a run's last checkpoint
         python -m fastexp.ablate                             flip each pair alone
         python -m fastexp.prepare dataset.path=FOLDER        only build the store
+        python -m fastexp.stores                             list the stores, or remove some
 
       == Groups (group=option) ==
 

@@ -14,10 +14,10 @@ dataset:
   limit: null
   source: de
   target: en
-  distilled: null
+  distilled_path: null
   columns: null
   segmentation: auto
-  sentencepiece: null
+  sentencepiece_path: null
   vocab_size: 4000
   character_coverage: 1.0
   max_length: 256

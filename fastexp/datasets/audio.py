@@ -57,17 +57,6 @@ class Decoded:
         return samples.T[key[0]]
 
 
-def find_files(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
-    """In and below the folder, in order. Links are followed, and hidden files and folders left out."""
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        is_loop = here.is_symlink() and any(here.samefile(above) for above in here.parents)
-        folders[:] = [] if is_loop else [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        found += [here / name for name in names if name.lower().endswith(suffixes) and name[0] != "." and not is_loop]
-    return sorted(found, key=lambda path: path.parts)
-
-
 def read_header(path: Path) -> Header:
     with _opened(path) as file:
         return Header(file.frames, file.samplerate, file.channels)

@@ -1,6 +1,7 @@
 """The splits, what users call them, and holding one out."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -21,7 +22,18 @@ def split_named(name: str) -> str | None:
     return SPLIT_NAMES.get(words[0]) if words and is_plain else None
 
 
-def held_out(n_items: int, at_least: int) -> list[int]:
-    """Which items validate where the data has no such split. No run's seed changes that."""
-    chosen = np.random.default_rng(n_items).permutation(n_items)[: max(round(HELD_OUT_SHARE * n_items), at_least)]
+def n_held_out(n_items: int, at_least: int = 1, at_most: int | None = None) -> int:
+    """How many items validate where the data has no such split."""
+    return min(max(int(HELD_OUT_SHARE * n_items), at_least), at_most or n_items)
+
+
+def held_out(n_items: int, at_least: int = 1, at_most: int | None = None) -> list[int]:
+    """Which those are. No run's seed changes that, and with RandomState, no version of NumPy does."""
+    chosen = np.random.RandomState(n_items % 2**32).permutation(n_items)[: n_held_out(n_items, at_least, at_most)]
     return sorted(chosen.tolist())
+
+
+def rows_of(split: str, sizes: Mapping[str, int]) -> range:
+    """In an array that holds the splits one after the other."""
+    start = sum(sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
+    return range(start, start + sizes[split])

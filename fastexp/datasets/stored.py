@@ -7,11 +7,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from fastexp.datasets.files import optional_path
 from fastexp.protocols import Prepared
-from fastexp.storage import Digests, Store, StoreWriter, create_once
+from fastexp.storage import cache
+from fastexp.storage.digests import Digests
+from fastexp.storage.folders import create_once
+from fastexp.storage.store import Store
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import check_format, digest_json
-from fastexp.support.machine import default_cache_dir
+from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
 from fastexp.support.nodes import flatten
 from fastexp.support.terminal import log
@@ -41,15 +46,18 @@ class StoredDataset(ABC):
         cache_dir: str | Path | None,
         settings: dict[str, Any],
         builder: str | None = None,
+        threads: int | None = None,
     ) -> None:
         check_range("limit", limit, at_least=1)
+        check_range("threads", threads, at_least=1)
         if path is not None and store is not None:
             raise ArgumentError("store is for when the raw files are absent: set either it or the path, not both.")
-        self.path = None if path is None else Path(path).expanduser()
+        self.path = optional_path(path)
         self.limit = limit
-        self._given_store = None if store is None else Path(store).expanduser()
-        self._cache_dir = Path(cache_dir).expanduser() if cache_dir else default_cache_dir()
-        self._digests = Digests(self._cache_dir / "digests")
+        self._given_store = optional_path(store)
+        self._cache_dir = optional_path(cache_dir or None) or default_cache_dir()
+        self._threads = threads or usable_cores()
+        self._digests = Digests(self._cache_dir / cache.DIGESTS)
         self._settings = settings
         self._builder = builder
         self._built = False
@@ -115,7 +123,7 @@ class StoredDataset(ABC):
     @cached_property
     def _raw_path(self) -> Path:
         if self.path is None:
-            demo = self._cache_dir / "demo" / f"{self.kind}-{digest_json([self.format, self._demo_settings])[:16]}"
+            demo = self._cache_dir / cache.DEMO / f"{self.kind}-{digest_json([self.format, self._demo_settings])[:16]}"
             create_once(demo, self._write_demo)
             return demo
         if not self.path.exists():
@@ -135,7 +143,9 @@ class StoredDataset(ABC):
 
     @property
     def _cached_store(self) -> Path:
-        return self._cache_dir / "stores" / f"{'-'.join(filter(None, [self.kind, self._builder, self._inputs]))}.zarr"
+        return (
+            self._cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self._builder, self._inputs]))}.zarr"
+        )
 
     def _build(self, earlier_s: float, folder: Path) -> None:
         writer = StoreWriter(folder)
@@ -150,6 +160,7 @@ class StoredDataset(ABC):
             settings=self._settings,
             splits=splits,
             synthetic=self.path is None,
+            made_from=self.path and str(self.path),
             time_s=earlier_s + writer.earlier_s + time.perf_counter() - start,
             peak_rss_mb=own_peak_rss_mb(),
         )

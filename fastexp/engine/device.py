@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,9 +76,9 @@ class Device:
         """The most that tensors have taken on a GPU."""
         return torch.cuda.max_memory_allocated(self.where) / MIB if self.is_cuda else None
 
-    def autocast(self) -> torch.autocast:
-        dtype = torch.float16 if self.precision == "float16" else torch.bfloat16
-        return torch.autocast(self.where.type, dtype, enabled=self.precision != "float32")
+    def autocast(self) -> AbstractContextManager[object]:
+        is_half = self.precision != "float32"
+        return torch.autocast(self.where.type, getattr(torch, self.precision)) if is_half else nullcontext()
 
     def move(self, batch: Any) -> Any:
         return map_leaves(torch.Tensor, lambda tensor: tensor.to(self.where), batch) if self.is_cuda else batch

@@ -64,7 +64,9 @@ def _epoch(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iterator[ND
         indices = np.array(batch)
         if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
             raise InputError(f"The sampler must give batches as non-empty lists of integers, but gave {batch!r:.80}.")
-        if len(outside := indices[(indices < 0) | (indices >= n_items)]):
-            raise InputError(f"The sampler gave the index {outside[0]}, but the items are 0 to {n_items - 1}.")
-        yield indices.astype(np.int64, copy=False)
+        indices = indices.astype(np.int64, copy=False)
+        if indices.view(np.uint64).max() >= n_items:  # So a negative one is too large.
+            outside = indices[(indices < 0) | (indices >= n_items)][0]
+            raise InputError(f"The sampler gave the index {outside}, but the items are 0 to {n_items - 1}.")
+        yield indices
         seed_generators(seed, Stream.SAMPLER, epoch, offset)

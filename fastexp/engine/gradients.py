@@ -28,7 +28,9 @@ def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:
             values.append(parameter.grad.values())
         else:
             values.append(gradient)
-    return nn.utils.get_total_norm(values)
+    norms = torch._foreach_norm(values) if values else [torch.zeros(())]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return total
 
 
 def scale_gradients(parameters: Sequence[nn.Parameter], factor: float) -> None:

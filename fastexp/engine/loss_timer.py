@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from fastexp.engine.stopwatch import Stopwatch
 
 LOSS_SPAN = "loss"
+TIMED_STEPS = 200
+"""The first ones only, since the hooks slow a small model's step by a few percent."""
 
 
 def time_loss(loss: nn.Module, watch: Stopwatch) -> None:
@@ -20,6 +22,13 @@ def time_loss(loss: nn.Module, watch: Stopwatch) -> None:
         if starts:
             watch.add_span(LOSS_SPAN, starts.pop())
 
+    def before_forward(*_: Any) -> None:
+        if watch.n_laps < TIMED_STEPS:
+            start()
+        else:
+            for hook in hooks:
+                hook.remove()
+
     def after_forward(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         stop()
         sources = [value for value in inputs if isinstance(value, Tensor) and value.grad_fn]
@@ -27,5 +36,4 @@ def time_loss(loss: nn.Module, watch: Stopwatch) -> None:
             output.register_hook(start)
             sources[0].register_hook(stop)
 
-    loss.register_forward_pre_hook(start)
-    loss.register_forward_hook(after_forward)
+    hooks = loss.register_forward_pre_hook(before_forward), loss.register_forward_hook(after_forward)

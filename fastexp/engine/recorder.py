@@ -4,9 +4,10 @@ import math
 import os
 from collections import Counter, deque
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
@@ -29,10 +30,11 @@ class Recorder:
         self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
         self._memory, self._trace = PeakMemory(), MemoryTrace()
         self._steps = self._own_steps = self._timed_samples = 0
-        self._timed_s = self._loss_s = 0.0
+        self._timed_s = self._loss_s = self._around_loss_s = 0.0
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
+        self._files: dict[Path, BinaryIO] = {}
         self._skipped: Counter[str] = Counter()
         self._tuned: dict[str, Any] = {}
         self.best: list[tuple[float, int]] = []
@@ -55,9 +57,10 @@ class Recorder:
         """On a GPU its line is written a step later, once its times are known."""
         where = {"step": draw.step, "epoch": draw.epoch + 1}
         self._untimed.append({**where, **values, "batch": draw.digest, "samples": len(draw.indices)})
-        for what in values.get("skipped", {}).keys() - self._skipped.keys():
-            log.warning(f"From step {draw.step:,}, training skips some {what}.")
-        self._skipped.update(values.get("skipped"))
+        for what, count in values.get("skipped", {}).items():
+            if what not in self._skipped:
+                log.warning(f"From step {draw.step:,}, training skips some {what}.")
+            self._skipped[what] += count
         self._trace.sample()
         if self._board:
             self._board.add("train", draw.step, values)
@@ -72,17 +75,19 @@ class Recorder:
                 continue
             record, times = self._untimed.popleft(), {phase: lap[phase] for phase in STEP_PHASES if phase in lap}
             if self._own_steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
-                self._timed_samples, self._timed_s, self._loss_s = 0, 0.0, 0.0
+                self._timed_samples, self._timed_s, self._loss_s, self._around_loss_s = 0, 0.0, 0.0, 0.0
             self._steps, self._own_steps = self._steps + 1, self._own_steps + 1
             self._timed_samples += record["samples"]
             self._timed_s += sum(times.values())
-            self._loss_s += lap.get(LOSS_SPAN, 0)
+            if LOSS_SPAN in lap:
+                self._loss_s += lap[LOSS_SPAN]
+                self._around_loss_s += sum(times.values())
             if self._writes:
-                _append(self._folder.steps_file, {**record, "time_s": times})
+                self._append(self._folder.steps_file, {**record, "time_s": times})
 
     def validation(self, position: Position, scores: Scores) -> None:
         """Keeps the weights if they are the best so far, or among those to be averaged."""
-        _append(self._folder.validation_file, {"step": position.step, **scores.values})
+        self._append(self._folder.validation_file, {"step": position.step, **scores.values})
         if self._board:
             self._board.add("val", position.step, scores.values)
         n_kept, entry = self._config.trainer.average_best, (self.merit(scores), position.step)
@@ -121,9 +126,8 @@ class Recorder:
         own: dict[str, Any] = {"steps": self._steps, "metrics": self._metrics, "signatures": self._signatures}
         own |= {"best": self.best, "skipped": dict(self._skipped)}
         with self._watch.phase("checkpoint"):
-            for file in filter(Path.exists, (self._folder.steps_file, self._folder.validation_file)):
-                with file.open("ab") as stream:  # After a power cut, the records must reach as far as the checkpoint.
-                    os.fsync(stream.fileno())
+            for file in self._files.values():  # After a power cut, the records must reach as far as the checkpoint.
+                os.fsync(file.fileno())
             content = {**self._for_prediction(position), **state, "recorder": own}
             checkpoints.save(self._folder.checkpoint_file("last"), content)
             # Only now, since a resumed run goes back to the ranking in this checkpoint.
@@ -140,6 +144,9 @@ class Recorder:
         self._write_steps(wait=True)
         if board := vars(self).get("_board"):
             board.close()
+        while self._files:
+            with suppress(OSError):  # A full disk has been reported by the write that it stopped.
+                self._files.popitem()[1].close()
         for what, count in self._skipped.items():
             log.warning(f"Over all epochs, training skipped {count:,} {what}.")
         task = self._parts.task
@@ -155,7 +162,7 @@ class Recorder:
             "tuned": {f"task.{key}": value for key, value in self._tuned.items()},
             "skipped": dict(self._skipped),
             "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,
-            "loss_share": self._loss_s / self._timed_s if self._loss_s else None,
+            "loss_share": self._loss_s / self._around_loss_s if self._loss_s else None,
             "rss_mb_by_second": self._trace.samples,
             "backends": {name: part.backend_used for name, part in parts.items() if hasattr(part, "backend_used")},
         }
@@ -176,7 +183,8 @@ class Recorder:
     def _headline(self, split: str, scores: Scores) -> str:
         return "  ".join(f"{split}/{name} {scores.values[name]:.4g}" for name in self._parts.task.headline_metrics)
 
-
-def _append(path: Path, record: Mapping[str, Any]) -> None:
-    with path.open("ab") as file:
-        file.write(to_json(record).encode() + b"\n")
+    def _append(self, path: Path, record: Mapping[str, Any]) -> None:
+        if path not in self._files:
+            self._files[path] = path.open("ab")
+        self._files[path].write(to_json(record).encode() + b"\n")
+        self._files[path].flush()

@@ -1,10 +1,13 @@
 """All randomness follows from the seed and a position in the run, so nothing depends on what ran before."""
 
+import hashlib
 import random
+import struct
 from enum import IntEnum
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 
@@ -21,14 +24,23 @@ class Stream(IntEnum):
 
 def row_seeds(seed: int, stream: Stream, position: int, n_rows: int) -> NDArray[np.uint64]:
     """One seed for each row of a global batch. The first k do not depend on `n_rows`."""
-    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, position))).random_raw(n_rows)
+    digest = hashlib.shake_128(_key(seed, stream, position)).digest(8 * n_rows)
+    return np.frombuffer(digest, "<u8").astype(np.uint64)
 
 
 def seed_generators(seed: int, stream: Stream, *position: int) -> None:
     """Seed the global generators, for dropout and for users' parts that have no seed of their own."""
-    value = int(np.random.SeedSequence(seed, spawn_key=(stream, *position)).generate_state(1)[0])
+    if position:
+        value = xxhash.xxh32_intdigest(_key(seed, stream, *position))
+    else:
+        value = int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0])
     torch.default_generator.manual_seed(value)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(value)
     np.random.seed(value)
     random.seed(value)
+
+
+def _key(*numbers: int) -> bytes:
+    """To hash at each step, for which a SeedSequence is too slow."""
+    return struct.pack(f"<{len(numbers)}Q", *numbers)

@@ -37,6 +37,8 @@ class Sharing:
         return [(n_rows + k) // n_shares for k in reversed(range(n_shares))]
 
     def own(self, n_rows: int) -> list[Share]:
+        if self.n_ranks == self.per_rank == 1:
+            return [Share(0, slice(0, n_rows))]
         sizes = self.sizes(n_rows)
         shares = [
             Share(k, slice(end - size, end)) for k, (size, end) in enumerate(zip(sizes, accumulate(sizes), strict=True))

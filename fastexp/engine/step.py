@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fastexp.config.schema import Config
@@ -84,7 +83,8 @@ class Stepper:
                 seed_generators(self.config.seed, Stream.STEP, draw.step, *share.stream)
                 with self._joining_rows(len(draw.indices)):
                     sums, stats = self.parts.task(batch, draw.step)
-                loss = torch.stack([total.sum() / max(counts[term], 1) for term, total in sums.items()]).sum()
+                first, *others = (_scalar(total) / max(counts[term], 1) for term, total in sums.items())
+                loss = sum(others, first)
             with self.watch.phase("backward"):
                 (loss * scale if self.loss_scale else loss).backward()
             if share.size == len(draw.indices):
@@ -100,6 +100,8 @@ class Stepper:
         return nullcontext()
 
     def _over_ranks(self, own: Mapping[Any, Any]) -> dict[Any, Any]:
+        if self.ranks.count == 1:
+            return dict(own)
         totals: Counter[Any] = Counter()
         for values in self.ranks.gather(own):
             totals.update(values)
@@ -121,6 +123,10 @@ class Stepper:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.parts.optimizers for group in optimizer.param_groups]
+
+
+def _scalar(values: Tensor) -> Tensor:
+    return values.sum() if values.ndim else values
 
 
 def _stop_unless_finite(values: dict[str, float], step: int) -> None:

@@ -54,6 +54,7 @@ class Stopwatch:
     def __init__(self, clock: Clock | None = None) -> None:
         self.totals: Lap = defaultdict(float)
         """Of the laps that have been collected."""
+        self.n_laps = 0
         self._clock = clock or HostClock()
         self._open: list[str] = []
         self._since = self._clock.mark()
@@ -90,7 +91,7 @@ class Stopwatch:
 
     def end_lap(self) -> None:
         self._laps.append(self._spans)
-        self._spans = []
+        self._spans, self.n_laps = [], self.n_laps + 1
 
     def collect(self, *, wait: bool) -> Iterator[Lap]:
         """The ended laps, in order, as far as the device has finished them."""

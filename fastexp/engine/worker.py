@@ -1,9 +1,11 @@
 """A job's process: python -m fastexp.engine.worker STAGE FOLDER PARENT_PID MEMBER."""
 
+import gc
 import json
 import logging
 import sys
 from contextlib import nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import cast
 
@@ -51,6 +53,15 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
     return True
 
 
+def _import_torch_quickly() -> None:
+    """A quarter of its time would go to the collector's searches among objects that live as long as the process."""
+    gc.disable()
+    for module in ("fastexp.engine.training", "torch._dynamo"):  # Every optimizer imports the second.
+        import_module(module)
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
     stage, path, parent_pid, place = sys.argv[1:]
     folder, member = RunFolder(Path(path)), Member(*json.loads(place))
@@ -58,6 +69,8 @@ def main() -> None:
     exit_with_parent(int(parent_pid), lambda: leads and folder.end("killed", "The command of this job was killed."))
     try:
         with interruption.handled(), folder.in_use() if leads else nullcontext():
+            if stage == "train":
+                _import_torch_quickly()
             succeeded = work(cast(Stage, stage), folder, member)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)

@@ -48,7 +48,13 @@ class Extractor(ABC):
         check_range("sample_rate", sample_rate, above=0)
         if sample_rate not in (None, self.sample_rate):
             samples = soxr.resample(samples.T.astype(np.float32), sample_rate, self.sample_rate).T
-        return np.concatenate(list(self.blocks(samples)), axis=1)
+        features, start = None, 0
+        for block in self.blocks(samples):  # Each is copied while it is in the cache, and the next one takes its place.
+            if features is None:
+                features = np.empty((len(block), self.n_frames(samples.shape[1]), block.shape[2]), np.float32)
+            features[:, start : (start := start + block.shape[1])] = block
+        assert features is not None
+        return features
 
 
 @dataclass(frozen=True, kw_only=True)

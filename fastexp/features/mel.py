@@ -8,9 +8,8 @@ from itertools import combinations
 from typing import Any, Literal, get_args
 
 import numpy as np
-import scipy.fft
+import scipy
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 
 from fastexp.features.extractor import AudioFormat, Extractor, SpatialExtractor
 from fastexp.features.stft import Floats, Samples, Spectra, Stft, decibels, power
@@ -32,7 +31,11 @@ class MelBank:
         hertz, low, peak, high = np.fft.rfftfreq(n_fft, 1 / sample_rate), edges[:-2], edges[1:-1], edges[2:]
         triangles = np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak)).clip(0)
         self.weights = (triangles * 2 / (high - low)).astype(np.float32)
-        self._sparse = csr_array(self.weights)  # A twentieth of the work, and none of BLAS's own threads.
+
+    @cached_property
+    def _sparse(self) -> Any:
+        """A twentieth of the work, and none of BLAS's own threads."""
+        return scipy.sparse.csr_array(self.weights)
 
     def __call__(self, values: NDArray[Any]) -> Floats:
         """(..., bins) to (..., mels)."""

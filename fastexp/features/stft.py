@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-import scipy.fft
+import scipy  # Its subpackages load on first use, which training on a store never comes to.
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fastexp.storage.reader import RowReader
 
 ROWS_WORTH_A_BLOCK = 3
+ABSENT = -1
 
 
 class BlockCache:
@@ -18,45 +19,49 @@ class BlockCache:
         self._arguments = (arrays, start, stop, block_size, capacity)
         self._arrays, self._start, self._stop, self._block_size, self._capacity = self._arguments
         self._pools = [np.empty((capacity * block_size, *array.shape[1:]), array.dtype) for array in arrays]
-        self._slots: dict[int, int] = {}  # by block, the least recently used first
+        self._slots = np.full(-(-(stop - start) // block_size), ABSENT, np.int32)  # by block
+        self._last_used, self._n_takes = np.zeros(capacity, np.int64), 0  # by slot
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
     def take(self, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
         """Those rows of each array, counted from `start`."""
+        indices = indices.astype(np.int64, copy=False)
+        if indices.view(np.uint64).max() >= self._stop - self._start:  # So a negative one is too large.
+            raise IndexError(
+                f"Rows {indices.min()} to {indices.max()} are not all among the {self._stop - self._start}."
+            )
+        blocks, places = np.divmod(indices, self._block_size)
+        slots, self._n_takes = self._slots.take(blocks), self._n_takes + 1
+        if slots.min() != ABSENT:
+            return self._from_pools(slots, places)
         first, last = int(indices.min()), int(indices.max())
-        if first < 0 or last >= self._stop - self._start:
-            raise IndexError(f"Rows {first} to {last} are not all among the {self._stop - self._start}.")
         if last - first < 2 * len(indices):
             spans = (array.read(self._start + first, self._start + last + 1) for array in self._arrays)
             return [span.take(indices - first, axis=0) for span in spans]
 
-        blocks, block_of_row, counts = np.unique(indices // self._block_size, return_inverse=True, return_counts=True)
-        slots = self._find_slots(blocks.tolist(), counts.tolist())[block_of_row]
-        rows = [
-            pool.take(slots.clip(0) * self._block_size + indices % self._block_size, axis=0) for pool in self._pools
-        ]
-        if (uncached := slots < 0).any():
-            starts = self._start + indices[uncached]
-            for values, array in zip(rows, self._arrays, strict=True):
-                values[uncached] = array.read_ranges(starts, starts + 1)
+        self._last_used[slots[slots != ABSENT]] = self._n_takes
+        distinct, counts = np.unique(blocks, return_counts=True)
+        if len(distinct) <= self._capacity:
+            for block in distinct[(counts >= ROWS_WORTH_A_BLOCK) & (self._slots[distinct] == ABSENT)].tolist():
+                self._load(block)
+        uncached = (slots := self._slots.take(blocks)) == ABSENT
+        rows, starts = self._from_pools(slots.clip(0), places), self._start + indices[uncached]
+        for values, array in zip(rows, self._arrays, strict=True) if len(starts) else ():
+            values[uncached] = array.read_ranges(starts, starts + 1)
         return rows
 
-    def _find_slots(self, blocks: list[int], counts: list[int]) -> NDArray[np.int64]:
-        """Each block's place in the pools, or -1 where its rows are better read one by one."""
-        for block in blocks:
-            if block in self._slots:
-                self._slots[block] = self._slots.pop(block)
-        for block, count in zip(blocks, counts, strict=True):
-            if block not in self._slots and count >= ROWS_WORTH_A_BLOCK and len(blocks) <= self._capacity:
-                self._load(block)
-        return np.array([self._slots.get(block, -1) for block in blocks])
+    def _from_pools(self, slots: NDArray[np.int32], places: NDArray[np.int64]) -> list[NDArray[Any]]:
+        self._last_used[slots] = self._n_takes
+        places += slots * self._block_size
+        return [pool.take(places, axis=0) for pool in self._pools]
 
     def _load(self, block: int) -> None:
-        start = self._start + block * self._block_size
+        """In place of the one that was least recently used."""
+        start, slot = self._start + block * self._block_size, int(self._last_used.argmin())
         values = [array.read(start, min(start + self._block_size, self._stop)) for array in self._arrays]
-        slot = len(self._slots) if len(self._slots) < self._capacity else self._slots.pop(next(iter(self._slots)))
+        self._slots[self._slots == slot] = ABSENT
         for pool, rows in zip(self._pools, values, strict=True):
             pool[slot * self._block_size :][: len(rows)] = rows
-        self._slots[block] = slot
+        self._slots[block], self._last_used[slot] = slot, self._n_takes

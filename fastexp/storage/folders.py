@@ -9,18 +9,26 @@ from filelock import FileLock, Timeout
 from fastexp.support.terminal import log
 
 
+def lock_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
 def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
     """Unless `path` exists, have `fill` write it under another name, then rename it. Returns whether this call did."""
     if path.exists():
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    lock = FileLock(lock_of(path))
     try:
         lock.acquire(blocking=False)
     except Timeout:
         log.info(f"Waiting for another job to finish {path}")
         lock.acquire()
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_of(path)
     try:
         if path.exists():
             return False

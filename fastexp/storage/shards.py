@@ -4,10 +4,9 @@ A shard file is its chunks end to end, and then an index of each one's offset an
 clips can be written side by side; the chunks after its end are absent, and take no room.
 """
 
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from io import FileIO
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
@@ -16,13 +15,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fastexp.storage.open_files import OpenFiles
 from fastexp.support.errors import InputError
 
 CHUNK_FRAMES, SHARD_CHUNKS = 160, 30
 SHARD_FRAMES = CHUNK_FRAMES * SHARD_CHUNKS
 INDEX_BYTES = 16 * SHARD_CHUNKS
 ABSENT = 2**64 - 1
-MAX_OPEN_SHARDS = 64
 
 Compression = Literal["none", "lz4"]
 StoredFloat = Literal["float32", "float16"]
@@ -101,73 +100,55 @@ def _blosc() -> Any:
 
 
 class WindowReader:
-    """Reads frames from the shard files straight into their destination. It may be forked or pickled.
-
-    It reads rather than maps, because mapped pages would count as the process's memory.
-    """
+    """Reads frames from the shard files straight into their destination. It may be forked or pickled."""
 
     def __init__(self, folder: Path, layout: ShardFormat) -> None:
         self._folder, self._layout = folder, layout
         self._chunk = np.empty(layout.chunk_shape, layout.stored_dtype)
         self._decode = _blosc().decode if layout.compression == "lz4" else None
-        self._shards: dict[int, tuple[FileIO, list[list[int]]]] = {}
-        self._pid = os.getpid()
+        self._files = OpenFiles(partial(shard_path, folder))
+        self._indices: dict[int, NDArray[np.uint64]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._folder, self._layout)
 
-    def __del__(self) -> None:
-        self._close_files()
-
     def read_into(self, start: int, out: NDArray[Any]) -> None:
         """Fill (channels, frames, columns), of the stored dtype and contiguous in each channel, from frame `start`."""
-        if self._pid != os.getpid():  # A fork shares each open file's position with its parent.
-            self._close_files()
-            self._pid = os.getpid()
-        done = 0
+        done, (channel_bytes, frame_bytes, _) = 0, self._chunk.strides
         while done < out.shape[1]:
             chunk, first = divmod(start + done, CHUNK_FRAMES)
-            part = out[:, done : done + CHUNK_FRAMES - first]
-            file, index = self._open(chunk // SHARD_CHUNKS)
-            offset, size = index[chunk % SHARD_CHUNKS]
+            part, shard = out[:, done : done + CHUNK_FRAMES - first], chunk // SHARD_CHUNKS
+            offset, size = self._index(shard)[chunk % SHARD_CHUNKS].tolist()
             if offset == ABSENT:
                 raise IndexError(f"Frame {start + done} of {self._folder} lies between two clips.")
-            if self._decode is None:
-                for channel, values in enumerate(part):
-                    _read(file, offset + channel * self._chunk.strides[0] + first * self._chunk.strides[1], values)
-            else:
-                self._inflate(file, offset, size)
+            if self._decode:
+                self._inflate(shard, offset, size)
                 part[:] = self._chunk[:, first : first + part.shape[1]]
+            elif part.shape[1] == CHUNK_FRAMES:
+                self._files.read(shard, offset, list(part), size)
+            else:
+                for channel, values in enumerate(part):
+                    self._files.read(
+                        shard, offset + channel * channel_bytes + first * frame_bytes, [values], values.nbytes
+                    )
             done += part.shape[1]
 
-    def _inflate(self, file: FileIO, offset: int, size: int) -> None:
+    def _inflate(self, shard: int, offset: int, size: int) -> None:
         assert self._decode is not None
-        _read(file, offset, packed := np.empty(size, np.uint8))
+        self._files.read(shard, offset, [packed := np.empty(size, np.uint8)], size)
         try:
             self._decode(packed, self._chunk)
         except (RuntimeError, ValueError) as error:
-            raise InputError(f"The store is damaged: {file.name} cannot be decompressed.") from error
+            path = shard_path(self._folder, shard)
+            raise InputError(f"The store is damaged: {path} cannot be decompressed.") from error
 
-    def _open(self, shard: int) -> tuple[FileIO, list[list[int]]]:
-        if shard not in self._shards:
-            if len(self._shards) == MAX_OPEN_SHARDS:
-                self._shards.pop(next(iter(self._shards)))[0].close()
-            file, index = FileIO(shard_path(self._folder, shard)), np.empty((SHARD_CHUNKS, 2), "<u8")
-            end = max(file.seek(0, os.SEEK_END) - INDEX_BYTES, 0)
-            _read(file, end, index)
+    def _index(self, shard: int) -> NDArray[np.uint64]:
+        if shard not in self._indices:
+            path, index = shard_path(self._folder, shard), np.empty((SHARD_CHUNKS, 2), "<u8")
+            end = max(path.stat().st_size - INDEX_BYTES, 0)
+            self._files.read(shard, end, [index], INDEX_BYTES)
             offsets, sizes = index[index[:, 0] != ABSENT].T
             if sizes.sum() != end or (offsets != sizes.cumsum() - sizes).any():
-                file.close()
-                raise InputError(f"The store is damaged: the index of {file.name} does not match its chunks.")
-            self._shards[shard] = file, index.tolist()
-        return self._shards[shard]
-
-    def _close_files(self) -> None:
-        while self._shards:
-            self._shards.popitem()[1][0].close()
-
-
-def _read(file: FileIO, offset: int, out: NDArray[Any]) -> None:
-    file.seek(offset)
-    if file.readinto(out.data) != out.nbytes:
-        raise InputError(f"The store is damaged: {file.name} was cut short while it was in use.")
+                raise InputError(f"The store is damaged: the index of {path} does not match its chunks.")
+            self._indices[shard] = index
+        return self._indices[shard]

@@ -13,18 +13,21 @@ VERIFY_CONTENT_UP_TO_BYTES = 1 << 28
 """Beyond this, reading everything would delay each start noticeably, so only the chunks' sizes are checked."""
 
 
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not (path / METADATA_FILE).is_file():
+        problem = f"has no {METADATA_FILE}" if path.is_dir() else "is no folder"
+        raise InputError(f"{path} is not a whole store: it {problem}. `python -m fastexp.prepare` builds one.")
+    manifest: dict[str, Any] = read_json(path / METADATA_FILE).get("attributes", {}).get(MANIFEST_ATTRIBUTE, {})
+    check_format(path, manifest.get("format"), FORMAT)
+    return manifest
+
+
 class Store:
     """A store whose chunks are all there. Zarr itself would read a lost chunk as zeros."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not (path / METADATA_FILE).is_file():
-            problem = f"has no {METADATA_FILE}" if path.is_dir() else "is no folder"
-            raise InputError(f"{path} is not a whole store: it {problem}. `python -m fastexp.prepare` builds one.")
-        self.manifest: dict[str, Any] = (
-            read_json(path / METADATA_FILE).get("attributes", {}).get(MANIFEST_ATTRIBUTE, {})
-        )
-        check_format(path, self.manifest.get("format"), FORMAT)
+        self.manifest = read_manifest(path)
         self._layouts = {name: ArrayLayout.from_json(entry) for name, entry in self.manifest["arrays"].items()}
         self._verify()
 

@@ -17,9 +17,9 @@ ChosenBackend = Literal["numba", "torch", "triton"]
 
 def choose_backend(backend: Backend, device: torch.device) -> ChosenBackend:
     """What "auto" means on `device`. A back end that was asked for by name runs, or is refused."""
-    check_choice("backend", backend, get_args(Backend))
     if backend == "auto":
         return "numba" if device.type == "cpu" else "torch"  # Triton's kernels have yet to pass their tests on a GPU.
+    check_choice("backend", backend, get_args(Backend))
     if backend == "numba" and device.type != "cpu":
         raise ArgumentError(f"backend 'numba' needs tensors on the CPU, but they are on {device}. Use 'auto'.")
     if backend == "triton":

@@ -58,6 +58,12 @@ def listing(names: Sequence[str], at_most: int = 8) -> str:
     return ", ".join(names[:at_most]) + more
 
 
+def itemised(lines: Sequence[str], at_most: int = 30) -> str:
+    """Each on an indented line of its own, to follow a colon."""
+    more = [f"and {len(lines) - at_most:,} more"] if len(lines) > at_most else []
+    return "".join(f"\n  {line}" for line in (*lines[:at_most], *more))
+
+
 def describe_fault(error: Exception) -> str:
     """The exception, at the last line of the user's own code that it passed through."""
     libraries = (str(Path(__file__).parents[1]), "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib")))

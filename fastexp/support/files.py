@@ -43,7 +43,10 @@ def to_json(value: Any, *, indent: int | None = None) -> str:
             return [finite(item) for item in node]
         return None if isinstance(node, float) and not math.isfinite(node) else node
 
-    return json.dumps(finite(value), indent=indent, allow_nan=False)
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(finite(value), indent=indent, allow_nan=False)
 
 
 def write_json(path: Path, value: Any) -> None:

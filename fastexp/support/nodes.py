@@ -10,7 +10,7 @@ RECORDING_KEYS = tuple(
     f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
 )
 DATA_PATHS = tuple(
-    f"dataset.{key}" for key in ("path", "store", "audio_path", "labels_path", "distilled", "sentencepiece")
+    f"dataset.{key}" for key in ("path", "store", "audio_path", "labels_path", "distilled_path", "sentencepiece_path")
 )
 
 

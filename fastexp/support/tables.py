@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.text import read_lines
 
 SEPARATORS = ",;\t|"
-MAX_TABLE_BYTES = 1 << 30
+MAX_TABLE_BYTES, MAX_TABLE_LINES = 1 << 30, 10_000_000
 SAMPLE_LINES = 100
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
 
@@ -35,11 +36,9 @@ class Table(NamedTuple):
 
 def read_table(path: Path) -> Table:
     refuse_workbook(path)
+    _refuse_huge(path)
     text = io.StringIO(newline="")
-    for line in read_lines(path, strip=False):
-        text.write(line)
-        if text.tell() > MAX_TABLE_BYTES:
-            raise InputError(f"{path} is larger than the limit for a table, {MAX_TABLE_BYTES >> 20:,} MiB.")
+    text.writelines(read_lines(path, strip=False))
     text.seek(0)
     separator = find_separator([text.readline() for _ in range(SAMPLE_LINES)])
     text.seek(0)
@@ -57,6 +56,14 @@ def read_table(path: Path) -> Table:
     except csv.Error as error:
         raise InputError(f"{path}, line {line_before + 1}: its quotes do not match ({error}).") from error
     return Table(rows, separator)
+
+
+def _refuse_huge(path: Path) -> None:
+    """In a pass of its own, which holds nothing. A small file may inflate to any size."""
+    for n_lines, size in enumerate(accumulate(map(len, read_lines(path, strip=False))), 1):
+        if size > MAX_TABLE_BYTES or n_lines > MAX_TABLE_LINES:
+            limits = f"{MAX_TABLE_BYTES >> 20:,} MiB or {MAX_TABLE_LINES:,} lines"
+            raise InputError(f"{path} is larger than the limit for a table, {limits}.")
 
 
 def refuse_workbook(path: Path) -> None:

@@ -73,7 +73,7 @@ def test_training_takes_crops_that_follow_from_the_seed(write, dataset):
     assert lengths.tolist() == [50, 50, 11]
     torch.testing.assert_close(features[:2], torch.stack([whole[7:57], whole[101:]]))
     evaluated = data.open("val").read(np.arange(2), np.zeros(2, np.uint64)).stretches
-    assert (evaluated.lengths.tolist(), evaluated.owners.tolist()) == ([38, 38, 37, 38, 11], [0, 0, 0, 0, 1])
+    assert (evaluated.lengths.tolist(), evaluated.owners.tolist()) == ([37, 38, 38, 38, 11], [0, 0, 0, 0, 1])
 
 
 @pytest.mark.parametrize(

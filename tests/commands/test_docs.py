@@ -2,12 +2,18 @@
 
 import re
 import shlex
+import shutil
+import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from fastexp.config.schema import Config
+from fastexp.datasets import ClipsDataset, CriteoDataset, SeldDataset, TranslationDataset
 from fastexp.support.nodes import COMPONENTS, flatten
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +34,41 @@ def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
     assert sweep.pair["verdict"] in ("identical", "equivalent")
 
 
+def users_files(page):
+    """Demo data, under the names that the page's commands have for a user's files."""
+    dataset = {"criteo": CriteoDataset, "seld": partial(SeldDataset, demo_scenes=2), "clips": ClipsDataset}
+    shutil.copytree(dataset.get(page, TranslationDataset)()._raw_path, "FOLDER")
+    first = min(file for file in Path("FOLDER").rglob("*") if file.is_file() and file.suffix != ".csv")
+    if page == "clips":
+        rows = [f"{file.absolute()},{file.parent.name}" for file in sorted(Path("FOLDER").rglob(f"*{first.suffix}"))]
+        Path("FSDD").mkdir()
+        Path("FSDD/clips.csv").write_text("\n".join(["path,label", *rows]))
+    Path("input.de").write_text("eins\nzwei\n")
+    return {r"\b(\w*FOLDER\w*|days)\b(\.\.\.)?": "FOLDER", r"\b(train|test)\.txt|INPUT": str(first)}
+
+
+@pytest.mark.parametrize("page", ["README", "translation", "criteo", "seld", "clips", "runs", "scaling", "verdicts"])
+def test_a_pages_commands_run(cli, page):
+    """As they stand, but for fewer steps. Those of launchers have tests of their own."""
+    text = "".join(blocks("README.md" if page == "README" else f"docs/{page}.md", "sh"))
+    for placeholder, name in users_files(page).items():
+        text = re.sub(placeholder, name, text)
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"python -m fastexp\.(?!.*launcher)(.*)", text)]
+    assert commands
+    small = ["trainer.max_steps=2", "trainer.isolate=false", *["dataset.limit=30"] * (page != "criteo")]
+    if page in ("runs", "scaling", "verdicts"):
+        cli.run("train", *small[1:], "trainer.max_epochs=1", "hydra.run.dir=RUN").succeeded()
+    for name, *arguments in commands:
+        own = {word.partition("=")[0] for word in arguments}
+        arguments = [word for word in arguments if not word.startswith("trainer.max_steps")]
+        if name == "compare":
+            arguments = ["RUN"]
+        elif name != "predict" and "resume" not in own:
+            arguments += [word for word in small if word.partition("=")[0] not in own - {"trainer.max_steps"}]
+            arguments += ["hydra.run.dir=RUN"] * (not Path("RUN").exists())
+        cli.run(name, *arguments, fresh="trainer.ranks" in own).succeeded()
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/own-parts.md"])
 def test_the_examples_of_check_pair(capsys, page):
     exec(blocks(page, "python")[0], {})
@@ -36,9 +77,27 @@ def test_the_examples_of_check_pair(capsys, page):
 
 def test_the_axe_example():
     names = {}
-    exec(*blocks("docs/translation.md", "python"), names)
-    assert names["logits"].grad[1, :3].any()
-    assert not names["logits"].grad[1, 3:].any()
+    exec(blocks("docs/translation-losses.md", "python")[0], names)
+    torch.testing.assert_close(names["fused"], names["loss"])
+    assert names["hidden"].grad[1, :3].any()
+    assert not names["hidden"].grad[1, 3:].any()
+    assert (names["where"] == -100).tolist() == [[False] * 4, [False, False, True, True]]
+
+
+def test_the_fairseq_criterion_against_a_stand_in(monkeypatch):
+    logged, names = {}, {}
+    base = type("FairseqCriterion", (), {"padding_idx": 1})
+    criterions = SimpleNamespace(FairseqCriterion=base, register_criterion=lambda name: lambda cls: cls)
+    monkeypatch.setitem(sys.modules, "fairseq", SimpleNamespace(metrics=SimpleNamespace(log_scalar=logged.__setitem__)))
+    monkeypatch.setitem(sys.modules, "fairseq.criterions", criterions)
+    exec(blocks("docs/translation-losses.md", "python")[1], names)
+    targets = torch.tensor([[0, 5, 6, 2], [0, 7, 2, 1]])
+    length = {"out": torch.zeros(2, 4), "tgt": torch.tensor([3, 2]), "factor": 0.1}
+    outputs = {"word_ins": {"out": 50.0 * torch.nn.functional.one_hot(targets)}, "length": length}
+    sample = {"net_input": {"src_tokens": 0, "src_lengths": 0}, "prev_target": 0, "target": targets, "ntokens": 7}
+    _, _, log = (criterion := names["AXECriterion"]()).forward(lambda *_: outputs, sample)
+    criterion.reduce_metrics([log, log])
+    torch.testing.assert_close(logged["loss"], 0.1 * torch.tensor(4.0).log())
 
 
 def test_the_audio_examples():

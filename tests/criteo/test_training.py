@@ -110,7 +110,7 @@ def test_prepare_exports_in_its_own_processes(cli):
         json.loads(reference.read_text())["attributes"]["fastexp"]["peak_rss_mb"]
         < run.result()["prepare"]["peak_rss_mb"]
     )
-    cli.nat("export=out", command="prepare").refused("nothing to export")
+    cli.clips("export=out", command="prepare").refused("nothing to export")
 
 
 @pytest.mark.parametrize("seed", range(3))

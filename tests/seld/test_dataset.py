@@ -2,7 +2,6 @@ import pickle
 import shutil
 from types import SimpleNamespace
 
-import h5py
 import numpy as np
 import pytest
 import soundfile
@@ -151,6 +150,7 @@ def test_sample_formats_are_read_rightly_and_other_rates_resampled(tmp_path, rec
 
 
 def test_salsas_hdf5_files_give_the_same_store(tmp_path, record, dataset):
+    h5py = pytest.importorskip("h5py")
     folder = tmp_path / "salsa/foa/24000fs_512nfft_300nhop_5cond_9000fmaxdoa/foa_dev"
     folder.mkdir(parents=True)
     for name, seconds in [("a", 2), ("b", 1.03)]:

@@ -8,7 +8,11 @@ import pytest
 import zarr
 
 from fastexp import InputError
-from fastexp.storage import BlockCache, Store, StoreWriter, create_once, reader, writer
+from fastexp.storage import writer
+from fastexp.storage.blocks import BlockCache
+from fastexp.storage.folders import create_once
+from fastexp.storage.store import Store
+from fastexp.storage.writer import StoreWriter
 
 ROWS = np.arange(103 * 3, dtype=np.int32).reshape(103, 3)
 
@@ -16,7 +20,7 @@ ROWS = np.arange(103 * 3, dtype=np.int32).reshape(103, 3)
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(writer, "CHUNK_BYTES", 10 * 3 * 4)
-    monkeypatch.setattr(reader, "MAX_OPEN_FILES", 2)
+    monkeypatch.setattr("fastexp.storage.open_files.MAX_OPEN_FILES", 2)
 
 
 def fill(folder, pieces=7):

@@ -88,10 +88,10 @@ def test_empty_and_long_pairs_are_counted_and_evaluation_keeps_the_long(make):
 
 def test_validation_is_held_out_where_there_is_none(make):
     dataset = make({"valid.de": None, "valid.en": None, "newstest.de": ["x"]})
-    train, held_out = texts(dataset, "train")[1], dataset.open("val").read(np.arange(2), np.arange(2)).references
+    train, held_out = texts(dataset, "train")[1], dataset.open("val").read(np.arange(4), np.arange(4)).references
     assert sorted(train + held_out) == sorted(ENGLISH)
     assert "newstest.de" in dataset.prepare().notes[0]
-    assert "2 training pairs are held out" in dataset.prepare().notes[1]
+    assert "4 training pairs are held out" in dataset.prepare().notes[1]
 
 
 def test_a_store_is_found_by_content_and_settings(make):

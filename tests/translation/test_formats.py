@@ -196,18 +196,20 @@ def test_a_users_own_sentencepiece_model(make, write, is_segmented):
         for side in (GERMAN, ENGLISH)
     ]
     valid = aligned("valid", ["▁ 日" if is_segmented else "日"], sides[1][:1])
-    dataset = make(aligned("train", *sides) | valid, sentencepiece=write({"m": model.getvalue()}) / "m")
+    dataset = make(aligned("train", *sides) | valid, sentencepiece_path=write({"m": model.getvalue()}) / "m")
     pairs, batch = whole(dataset, "train")
     assert pairs == PAIRS
     assert (batch.sources[0, : batch.source_lengths[0]] - 4).tolist() == theirs.encode(GERMAN[0])
     assert whole(dataset, "val")[1].sources[0, -1] == UNKNOWN
     with pytest.raises(InputError, match="is not a SentencePiece model"):
-        make(aligned(), sentencepiece=write({"m": b"<unk>\t0\n"}) / "m").prepare()
+        make(aligned(), sentencepiece_path=write({"m": b"<unk>\t0\n"}) / "m").prepare()
 
 
 def test_an_exported_model_gives_another_corpus_the_same_vocabulary(make, tmp_path):
     (first := make(aligned())).export(tmp_path / "out")
-    second = make(aligned(german=GERMAN[:9], english=ENGLISH[:9]), sentencepiece=tmp_path / "out/sentencepiece.model")
+    second = make(
+        aligned(german=GERMAN[:9], english=ENGLISH[:9]), sentencepiece_path=tmp_path / "out/sentencepiece.model"
+    )
     np.testing.assert_array_equal(first.info["vocabulary"], second.info["vocabulary"])
 
 
@@ -224,16 +226,16 @@ TAUGHT = [f"Door {k} is large." for k in range(40)]
     ],
 )
 def test_distilled_targets_train_and_real_ones_validate(make, write, files, name):
-    dataset, plain = make(aligned(), distilled=write(files) / name), make(aligned())
+    dataset, plain = make(aligned(), distilled_path=write(files) / name), make(aligned())
     held_out, batch = whole(dataset, "val")
     assert (held_out, batch.references) == (whole(plain, "val")[0], [english for _, english in held_out])
     assert whole(dataset, "train")[0] == [
         pair for pair in zip(GERMAN, TAUGHT, strict=True) if pair[0] not in dict(held_out)
     ]
-    assert "2 real training pairs are held out" in dataset.prepare().notes[-1]
+    assert "4 real training pairs are held out" in dataset.prepare().notes[-1]
     np.testing.assert_array_equal(dataset.info["vocabulary"], plain.info["vocabulary"])
 
 
 def test_a_distilled_set_needs_no_real_training_files(make, write):
-    dataset = make(aligned("valid"), distilled=write(aligned(english=TAUGHT)))
+    dataset = make(aligned("valid"), distilled_path=write(aligned(english=TAUGHT)))
     assert (whole(dataset, "train")[0][7], whole(dataset, "val")[1].references) == ((GERMAN[7], TAUGHT[7]), ENGLISH)

@@ -12,11 +12,11 @@ from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Listing, list_clips
 from fastexp.datasets.clips.prepare import assign_splits, fill_store
+from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import LogMel
-from fastexp.storage import StoreWriter
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import check_range
-from fastexp.support.machine import usable_cores
 
 if TYPE_CHECKING:
     from fastexp.datasets.clips.split import ClipsSplit
@@ -56,11 +56,11 @@ class ClipsDataset(StoredDataset):
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
         mel: dict[str, Any] = {"sample_rate": sample_rate, "n_mels": n_mels}
         mel |= {"window_ms": float(window_ms), "hop_ms": float(hop_ms)}
-        self._features, self._crop_s, self._threads = LogMel(**mel), crop_s, threads or usable_cores()
+        self._features, self._crop_s = LogMel(**mel), crop_s
         self._label_column, self._skip_bad_clips = label_column, skip_bad_clips
-        self._audio_path = None if audio_path is None else Path(audio_path).expanduser()
+        self._audio_path = optional_path(audio_path)
         settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips}
-        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
+        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, threads=threads)
 
     @property
     def info(self) -> dict[str, Any]:

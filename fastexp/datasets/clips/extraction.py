@@ -1,7 +1,6 @@
 """Log-mel features of many clips, on several threads and in flat memory."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -10,26 +9,20 @@ from numpy.typing import NDArray
 from fastexp.datasets.audio import BadAudio, decoded, read_header
 from fastexp.datasets.clips.listing import Clip
 from fastexp.features import LogMel
-from fastexp.support.errors import InputError
-from fastexp.support.terminal import log, progress
-from fastexp.support.threads import ordered_map
+from fastexp.support.errors import InputError, itemised
+from fastexp.support.streams import map_with_progress
+from fastexp.support.terminal import log
 
 MAX_CLIP_MINUTES = 60
 HEADERS_FIRST_FROM_BYTES = 1 << 28
-LISTED_FAULTS = 30
 
 
 class Extraction:
     """Iterating gives each good clip with its (frames, n_mels) features. Bad ones are refused together, or skipped."""
 
     def __init__(self, clips: Sequence[Clip], features: LogMel, threads: int, skip_key: str, *, skip: bool) -> None:
-        self._clips, self._features, self._threads, self._skip_key, self._skip = (
-            clips,
-            features,
-            threads,
-            skip_key,
-            skip,
-        )
+        self._clips, self._features, self._threads = clips, features, threads
+        self._skip_key, self._skip = skip_key, skip
         self.faults: list[str] = []
         self.rates: set[int] = set()
 
@@ -37,14 +30,12 @@ class Extraction:
         if not self._skip and self._is_large():  # Then most faults should not have to wait for the extraction.
             self.faults = [fault for clip in self._clips if (fault := _fault_in_header(clip))]
             self._refuse_faults()
-        with ThreadPoolExecutor(self._threads) as pool, progress("Extracting features", len(self._clips)) as advance:
-            results = ordered_map(pool, self._extract, self._clips, ahead=4 * self._threads)
-            for clip, result in zip(self._clips, results, strict=True):
-                if isinstance(result, str):
-                    self.faults.append(result)
-                elif self._skip or not self.faults:
-                    yield clip, result
-                advance(1, "")
+        results = map_with_progress("Extracting features", self._extract, self._clips, self._threads)
+        for clip, result in zip(self._clips, results, strict=True):
+            if isinstance(result, str):
+                self.faults.append(result)
+            elif self._skip or not self.faults:
+                yield clip, result
         if not self._skip:
             self._refuse_faults()
 
@@ -81,12 +72,8 @@ class Extraction:
             )
 
     def _listed(self) -> str:
-        n_more = len(self.faults) - LISTED_FAULTS
-        if n_more > 0:
-            log.debug("All bad clips:\n%s", "\n".join(self.faults))
-        return "".join(
-            f"\n  {line}" for line in [*self.faults[:LISTED_FAULTS], *[f"and {n_more:,} more"] * (n_more > 0)]
-        )
+        log.debug("All bad clips:%s", itemised(self.faults, len(self.faults)))
+        return itemised(self.faults)
 
 
 def _fault_in_header(clip: Clip) -> str | None:

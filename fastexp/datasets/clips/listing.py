@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fastexp.datasets.audio import SUFFIXES, find_files
+from fastexp.datasets.audio import SUFFIXES
+from fastexp.datasets.files import find_files
 from fastexp.datasets.splits import split_named
 from fastexp.support.errors import InputError, listing
 from fastexp.support.tables import Row, Table, column_name, read_table
@@ -60,7 +61,7 @@ def list_unlabelled(path: Path, audio_path: Path | None) -> list[Clip]:
 
 
 def _audio_below(folder: Path) -> list[Path]:
-    if not (files := find_files(folder)):
+    if not (files := find_files(folder, SUFFIXES)):
         raise InputError(f"{folder} holds no audio: no file in or below it ends in {', '.join(SUFFIXES)}.")
     return files
 

@@ -11,7 +11,7 @@ from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip
 from fastexp.datasets.splits import SPLITS, held_out
 from fastexp.features import LogMel
-from fastexp.storage import StoreWriter
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
 
 MANY_CLASSES, SMALL_CLASS = 20, 10
@@ -71,8 +71,12 @@ def _hold_out(clips: list[Clip]) -> tuple[set[int], str]:
     large = [members for members in classes if len(members) >= 4]  # Two to validate, and two to train.
     are_many_and_small = len(classes) >= MANY_CLASSES and median(map(len, classes)) < SMALL_CLASS
     if are_many_and_small or (len(large) < 2 and len(classes) >= 4):
-        return {k for chosen in held_out(len(classes), 2) for k in classes[chosen]}, "whole classes, as those are small"
-    return {members[chosen] for members in large for chosen in held_out(len(members), 2)}, "a tenth of each class"
+        return {
+            k for chosen in held_out(len(classes), at_least=2) for k in classes[chosen]
+        }, "whole classes, as those are small"
+    return {
+        members[chosen] for members in large for chosen in held_out(len(members), at_least=2)
+    }, "a tenth of each class"
 
 
 def _limited(clips: list[Clip], limit: int) -> list[Clip]:

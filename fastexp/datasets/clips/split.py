@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastexp.storage import Store
+from fastexp.storage.store import Store
 
 
 class Stretches(NamedTuple):
@@ -21,11 +21,14 @@ class Stretches(NamedTuple):
     @classmethod
     def of(cls, frames: NDArray[np.float32], clip_lengths: Sequence[int], crop_frames: int) -> "Stretches":
         """Each clip cut into equal parts. `frames` holds the clips end to end."""
-        edges = [np.linspace(0, n, -(-n // crop_frames) + 1).round().astype(np.int64) for n in clip_lengths]
-        lengths = np.concatenate([np.diff(clip) for clip in edges])
+        totals = np.asarray(clip_lengths)
+        n_parts = -(-totals // crop_frames)
+        owners = np.repeat(np.arange(len(totals)), n_parts)
+        part = np.arange(len(owners)) - (n_parts.cumsum() - n_parts)[owners]
+        starts, stops = (totals[owners] * k // n_parts[owners] for k in (part, part + 1))
+        lengths = (stops - starts).astype(np.int64)
         features = np.zeros((len(lengths), lengths.max(), frames.shape[1]), np.float32)
         features[np.arange(lengths.max()) < lengths[:, None]] = frames
-        owners = np.repeat(np.arange(len(edges)), [len(clip) - 1 for clip in edges])
         return cls(*map(torch.from_numpy, (features, lengths, owners)))
 
 

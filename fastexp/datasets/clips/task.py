@@ -2,8 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +11,18 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_unlabelled
 from fastexp.datasets.clips.split import ClipsBatch, Stretches
+from fastexp.datasets.files import optional_path
+from fastexp.datasets.task import BaseTask
 from fastexp.features import LogMel
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
+from fastexp.support.streams import batched
 from fastexp.support.terminal import log
 
 FRAMES_AT_ONCE = 1 << 15
@@ -34,7 +35,7 @@ class Embedded(NamedTuple):
     roles: NDArray[np.bool_]
 
 
-class ClipsTask(nn.Module):
+class ClipsTask(BaseTask):
     """`audio_path` and `skip_bad_clips` are for prediction, and mean what they do for the dataset."""
 
     heads = ("embedding",)
@@ -56,9 +57,7 @@ class ClipsTask(nn.Module):
         audio_path: str | None = None,
         skip_bad_clips: bool = False,
     ) -> None:
-        super().__init__()
-        self.model = model
-        self.loss = loss
+        super().__init__(model, loss)
         self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
         self.register_buffer("mean", torch.tensor(mean), persistent=False)
         self.std, self.crop_frames = std, crop_frames
@@ -68,12 +67,8 @@ class ClipsTask(nn.Module):
         return {"clips": len(batch.labels)}
 
     def forward(self, batch: ClipsBatch, step: int) -> StepOutput:
-        assert self.loss is not None, "A task that was built for prediction cannot train."
         loss = self.loss(self._encode(batch.stretches.features, batch.stretches.lengths), batch.labels)
         return StepOutput({"clips": loss.float() * len(batch.labels)}, getattr(self.loss, "stats", {}))
-
-    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
-        return [make(self.parameters())]
 
     def infer(self, batch: ClipsBatch) -> Embedded:
         return Embedded(self._embed(batch.stretches), batch.labels.numpy(force=True), batch.roles)
@@ -91,11 +86,11 @@ class ClipsTask(nn.Module):
         """Write `paths` and `embeddings` to an .npz file, or a row for each clip to a CSV."""
         if output.is_dir() or output.suffix.lower() not in (".npz", ".csv", ""):
             raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
-        clips = list_unlabelled(source, None if self.audio_path is None else Path(self.audio_path).expanduser())
+        clips = list_unlabelled(source, optional_path(self.audio_path))
         extraction = Extraction(
             clips, self.features, torch.get_num_threads(), "task.skip_bad_clips", skip=self.skip_bad_clips
         )
-        blocks = list(self._embed_all(iter(extraction), batch_size or self.eval_batch_size))
+        blocks = list(self._embed_all(extraction, batch_size or self.eval_batch_size))
         for note in extraction.notes:
             log.warning(note)
         if not blocks:
@@ -112,10 +107,8 @@ class ClipsTask(nn.Module):
                 text.detach()
         log.info(f"Wrote {len(names):,} embeddings to {output}")
 
-    def _embed_all(
-        self, extracted: Iterator[tuple[Clip, NDArray[np.float32]]], batch_size: int
-    ) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
-        while batch := list(islice(extracted, batch_size)):
+    def _embed_all(self, extracted: Extraction, batch_size: int) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
+        for batch in batched(extracted, batch_size):
             clips, features = zip(*batch, strict=True)
             stretches = Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames)
             yield [_name(clip) for clip in clips], self._embed(stretches)
@@ -127,7 +120,7 @@ class ClipsTask(nn.Module):
 
     def _embed(self, stretches: Stretches) -> NDArray[np.float32]:
         """A clip's embedding has the mean direction and the mean length of its stretches'."""
-        step, device = max(FRAMES_AT_ONCE // stretches.features.shape[1], 1), self.mean.device
+        step, device = max(FRAMES_AT_ONCE // stretches.features.shape[1], 1), self.device
         parts = zip(stretches.features.split(step), stretches.lengths.split(step), strict=True)
         encoded = torch.cat(
             [self._encode(part.to(device), lengths.to(device)).float().cpu() for part, lengths in parts]

@@ -17,9 +17,9 @@ from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
 from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, are_fractions, check_split
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
-from fastexp.storage import StoreWriter
+from fastexp.storage import cache
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
-from fastexp.support.machine import usable_cores
 
 if TYPE_CHECKING:
     from fastexp.datasets.criteo.split import CriteoSplit
@@ -70,13 +70,11 @@ class CriteoDataset(StoredDataset):
         check_choice("dense_transform", dense_transform or "log1p", get_args(DenseTransform))
         check_range("id_modulus", id_modulus, at_least=1, below=2**32)
         check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
-        check_range("threads", threads, at_least=1)
         if separate_missing and (compat or not remap):
             raise ArgumentError("separate_missing needs remapped ids, and torchrec has no such thing to be like.")
         self.impl = impl
         self._thresholds = _thresholds(frequency_threshold)
         self._leniency = Leniency(empty_label_is_zero=compat is not None, skip_bad_rows=skip_bad_rows)
-        self._threads = threads or usable_cores()
         self.backend_used = "python" if impl == "reference" else "numba"
         settings = {
             "split": _checked_split(split),
@@ -90,7 +88,9 @@ class CriteoDataset(StoredDataset):
             "skip_bad_rows": skip_bad_rows,
             "compat": compat,
         }
-        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl)
+        super().__init__(
+            path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl, threads=threads
+        )
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class CriteoDataset(StoredDataset):
         from fastexp.datasets.criteo.optimized import pipeline, spool  # The reference is measured without numba.
 
         pipeline.compile_kernels(with_shuffle=self._settings["shuffle"])
-        start, folder = time.perf_counter(), self._cache_dir / "parsed"
+        start, folder = time.perf_counter(), self._cache_dir / cache.PARSED
         self._spools = spool.spool_all(self._sources, self._leniency, folder, self._digests, self._threads)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 

@@ -8,7 +8,8 @@ from numpy.typing import DTypeLike
 
 from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES
 from fastexp.datasets.criteo.rows import FIRST_ID, FIRST_INDEX
-from fastexp.storage import RowReader, Store
+from fastexp.storage.reader import RowReader
+from fastexp.storage.store import Store
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 

@@ -15,11 +15,9 @@ from numpy.typing import NDArray
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import FIRST_INDEX, N_DENSE, N_IDS, UNKNOWN_INDEX, Rows, Tally
 from fastexp.datasets.criteo.settings import Plan, Settings
-from fastexp.datasets.splits import SPLITS
-from fastexp.storage import StoreWriter
+from fastexp.datasets.splits import SPLITS, n_held_out
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
-
-HELD_OUT_SHARE = 0.1
 
 
 class ColumnVocabulary(NamedTuple):
@@ -84,7 +82,7 @@ class Output:
             day_rows[file] += len(rows)
         store.origin.update(stems=[source.stem for source in sources], rows=day_rows, train_rows=sizes["train"])
         if not sizes["val"] and sizes["train"] > 1:
-            sizes["val"] = max(int(sizes["train"] * HELD_OUT_SHARE), 1)
+            sizes["val"] = n_held_out(sizes["train"])
             sizes["train"] -= sizes["val"]
             store.notes.append(
                 f"No rows are set aside for validation, so the last {sizes['val']:,} training rows are held out. "

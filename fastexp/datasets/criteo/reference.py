@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
-from fastexp.datasets.criteo.inputs.chunks import GZIP_MAGIC, read_chunks
+from fastexp.datasets.criteo.inputs.chunks import read_chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row, bare
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
@@ -37,6 +37,7 @@ from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, P
 from fastexp.datasets.splits import SPLITS
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
+from fastexp.support.text import GZIP_MAGIC
 
 # Three zeros could be a thousands group.
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")

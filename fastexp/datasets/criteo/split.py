@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.datasets.criteo.rows import Rows
-from fastexp.datasets.splits import SPLITS
-from fastexp.storage import BlockCache, Store
+from fastexp.datasets.splits import rows_of
+from fastexp.storage.blocks import BlockCache
+from fastexp.storage.store import Store
 
 CACHED_BLOCKS = 64
 """Two windows of `block_shuffle`, since a batch may lie in both: 41 MB."""
@@ -31,9 +32,7 @@ class CriteoSplit:
     block_size = 4096
 
     def __init__(self, store: Store, split: str, limit: int | None = None) -> None:
-        sizes = store.manifest["info"]["sizes"]
-        start = sum(sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
-        self._rows = range(start, start + sizes[split])[:limit]
+        self._rows = rows_of(split, store.manifest["info"]["sizes"])[:limit]
         self._labels = store["labels"]
         arrays = [store[name] for name in Rows._fields]
         self._cache = BlockCache(arrays, self._rows.start, self._rows.stop, self.block_size, CACHED_BLOCKS)

@@ -1,7 +1,7 @@
 """Training, scoring and running a click model."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
-from torch.optim import Optimizer
 
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.sources import Source, open_source
@@ -18,6 +17,7 @@ from fastexp.datasets.criteo.output import describe_tally
 from fastexp.datasets.criteo.rows import FIRST_INDEX, IGNORED, LABEL, Leniency, RawRows, Rows, Tally
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.datasets.criteo.split import CriteoBatch
+from fastexp.datasets.task import BaseTask
 from fastexp.metrics import log_loss, roc_auc
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
@@ -25,11 +25,10 @@ from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
 
-class CriteoTask(nn.Module):
+class CriteoTask(BaseTask):
     heads = ("logit",)
     headline_metrics = ("auc", "log_loss")
     monitor = Monitor("auc", maximize=True)
-    couples_rows = False
     sparse_gradients = True
     eval_batch_size = 4096
 
@@ -42,9 +41,7 @@ class CriteoTask(nn.Module):
         encoding: dict[str, Any],
         vocabulary: NDArray[np.uint32],
     ) -> None:
-        super().__init__()
-        self.model = model
-        self.loss = loss
+        super().__init__(model, loss)
         self.table_sizes = np.array(table_sizes)
         self.encoding = Encoding(**encoding)
         self.vocabulary = vocabulary
@@ -53,12 +50,8 @@ class CriteoTask(nn.Module):
         return {"clicks": len(batch.labels)}
 
     def forward(self, batch: CriteoBatch, step: int) -> StepOutput:
-        assert self.loss is not None, "A task that was built for prediction cannot train."
         loss = self.loss(self.model(batch.dense, batch.ids), batch.labels)
         return StepOutput({"clicks": loss.float() * len(batch.labels)}, {})
-
-    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
-        return [make(self.parameters())]
 
     def infer(self, batch: CriteoBatch) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         return self.model(batch.dense, batch.ids).float().numpy(force=True), batch.labels.bool().numpy(force=True)
@@ -73,12 +66,11 @@ class CriteoTask(nn.Module):
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Write a CSV with a `probability` for each row of a raw file, in order. Any labels are not used."""
         day, tally, size = open_source(source), Tally(), batch_size or self.eval_batch_size
-        device = next(self.parameters()).device
         with atomic_write(output) as file, progress("Scoring rows", None) as advance:
             file.write(b"probability\n")
             for rows in self._encoded(day, tally):
                 _, *inputs = CriteoBatch.of(rows)
-                for dense, ids in zip(*(tensor.to(device).split(size) for tensor in inputs), strict=True):
+                for dense, ids in zip(*(tensor.to(self.device).split(size) for tensor in inputs), strict=True):
                     probabilities = self.model(dense, ids).cpu().double().sigmoid().tolist()
                     file.write("".join(f"{probability:.9g}\n" for probability in probabilities).encode())
                 advance(len(rows.labels), "")

@@ -12,24 +12,25 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.datasets.files import optional_path
 from fastexp.datasets.seld import demo
 from fastexp.datasets.seld.prepare import Preparation
 from fastexp.datasets.seld.recordings import LATEST, YEARS, Corpus, find_corpus
 from fastexp.datasets.seld.sampling import Sampling, label_frames
 from fastexp.datasets.seld.sources import frames_per_label
 from fastexp.datasets.seld.targets import Collisions
-from fastexp.datasets.splits import SPLITS
+from fastexp.datasets.splits import SPLITS, rows_of
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import Salsa
 from fastexp.features.extractor import AudioFormat, SpatialExtractor
 from fastexp.features.stft import Floats
 from fastexp.metrics.seld.events import Coordinates
 from fastexp.protocols import Side
-from fastexp.storage import StoreWriter
+from fastexp.storage import cache
 from fastexp.storage.shards import SHARD_FRAMES, Compression, ShardFormat, StoredFloat
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import digest_json
-from fastexp.support.machine import usable_cores
 from fastexp.support.terminal import log
 
 if TYPE_CHECKING:
@@ -99,8 +100,8 @@ class SeldDataset(StoredDataset):
         self._sampling = Sampling(window, hop, eval_window, collisions, channel_swap, frequency_shift, cutout)
         self._folds = _checked_folds({"train": train_folds, "val": val_folds, "test": test_folds})
         self._layout = ShardFormat(self._features.n_channels, self._features.n_columns, dtype, compression)
-        self._labels_path = None if labels_path is None else Path(labels_path).expanduser()
-        self._impl, self._threads, self._demo_scenes = impl, threads or usable_cores(), demo_scenes
+        self._labels_path = optional_path(labels_path)
+        self._impl, self._demo_scenes = impl, demo_scenes
         self.backend_used = "memory" if impl == "reference" else "direct"
 
         settings: dict[str, Any] = {
@@ -112,7 +113,15 @@ class SeldDataset(StoredDataset):
         settings |= {"train_folds": train_folds, "val_folds": val_folds, "test_folds": test_folds}
         settings |= {"dtype": dtype, "compression": compression}
         builder = getattr(self._features, "impl", None)
-        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=builder)
+        super().__init__(
+            path=path,
+            store=store,
+            limit=limit,
+            cache_dir=cache_dir,
+            settings=settings,
+            builder=builder,
+            threads=threads,
+        )
 
     @property
     def info(self) -> dict[str, Any]:
@@ -153,9 +162,8 @@ class SeldDataset(StoredDataset):
             yield block.astype(np.float32)
 
     def _clips(self, split: str) -> NDArray[np.int64]:
-        sizes = self.store.manifest["info"]["sizes"]
-        start = sum(sizes[earlier] for earlier in SPLITS[: SPLITS.index(split)])
-        return self.store["clips"].read(start, start + sizes[split])[: self.limit]
+        rows = rows_of(split, self.store.manifest["info"]["sizes"])[: self.limit]
+        return self.store["clips"].read(rows.start, rows.stop)
 
     @cached_property
     def _corpus(self) -> Corpus:
@@ -188,7 +196,7 @@ class SeldDataset(StoredDataset):
         made_by = digest_json([self.format, self._features.settings, self._builder, asdict(self._layout)])
         digests = [self._digests.of(recording.path) for recording in recordings]
         places = preparation.write_features(
-            digests, self._layout, self._cache_dir / "unfinished" / made_by, self._threads
+            digests, self._layout, self._cache_dir / cache.UNFINISHED / made_by, self._threads
         )
         store.put("clips", np.hstack([places, spans]).astype(np.int64))
 

@@ -5,7 +5,7 @@ import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 from fastexp.datasets.seld.sources import read_features
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.features.stft import Floats
+from fastexp.storage.receipts import read_receipt, write_receipt
 from fastexp.storage.shards import Shard, ShardFormat, shard_path, write_shards
-from fastexp.support.files import digest_file, read_json, write_json
-from fastexp.support.terminal import progress
-from fastexp.support.threads import ordered_map
+from fastexp.support.streams import map_with_progress
 
 RECEIPT = "finished.json"
 
@@ -52,19 +51,15 @@ class Extraction:
 
     def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Piece]]:
         """For recordings by their digests, in that order."""
-        with ThreadPoolExecutor(self._threads) as pool, progress("Extracting features", len(paths)) as advance:
-            try:
-                pieces = ordered_map(pool, lambda item: self._piece(*item), paths.items(), ahead=4 * self._threads)
-                for (digest, path), piece in zip(paths.items(), pieces, strict=True):
-                    yield digest, piece
-                    advance(1, path.name)
-            finally:
-                self._stopped.set()
+        pieces = map_with_progress(
+            "Extracting features", lambda item: self._piece(*item), [*paths.items()], self._threads, self._stopped
+        )
+        return zip(paths, pieces, strict=True)
 
     def _piece(self, digest: str, path: Path) -> Piece:
         folder = self._folder / digest
-        if (kept := _finished(folder)) is not None:
-            return kept
+        if kept := read_receipt(folder / RECEIPT):
+            return Piece(folder, kept["shards"], kept["n_frames"], np.array(kept["moments"]), kept["time_s"])
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         start, lengths = time.perf_counter(), []
@@ -81,17 +76,8 @@ class Extraction:
 
         shards = write_shards(folder, measured(), self._layout)
         seconds = (time.perf_counter() - start) / self._threads
-        receipt = {"shards": shards, "n_frames": sum(lengths), "moments": moments.tolist(), "seconds": seconds}
-        write_json(folder / RECEIPT, receipt)
+        digests = {shard_path(folder, k): digest for k, (_, digest) in enumerate(shards)}
+        write_receipt(
+            folder / RECEIPT, digests, seconds, shards=shards, n_frames=sum(lengths), moments=moments.tolist()
+        )
         return Piece(folder, shards, sum(lengths), moments, earlier_s=0)
-
-
-def _finished(folder: Path) -> Piece | None:
-    """The shards are read again, since a power cut may have kept the receipt and lost them."""
-    if not (folder / RECEIPT).exists():
-        return None
-    receipt = read_json(folder / RECEIPT)
-    files = [(shard_path(folder, k), digest) for k, (_, digest) in enumerate(receipt["shards"])]
-    if not all(file.exists() and digest_file(file) == digest for file, digest in files):
-        return None
-    return Piece(folder, receipt["shards"], receipt["n_frames"], np.array(receipt["moments"]), receipt["seconds"])

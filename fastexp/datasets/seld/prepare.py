@@ -15,11 +15,10 @@ from fastexp.datasets.seld.sources import frames_per_label, measure
 from fastexp.datasets.seld.targets import event_table
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, read_events
-from fastexp.storage import StoreWriter
 from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
-from fastexp.support.errors import InputError, listing
+from fastexp.storage.writer import StoreWriter
+from fastexp.support.errors import InputError, itemised, listing
 
-LISTED_FAULTS = 20
 CONSTANT_BELOW = 1e-4
 """A column with a smaller deviation is not scaled, since that would only magnify rounding."""
 
@@ -119,5 +118,4 @@ def _refuse(faults: list[str]) -> None:
     if len(faults) == 1:
         raise InputError(faults[0])
     if faults:
-        more = [f"and {len(faults) - LISTED_FAULTS:,} more"] if len(faults) > LISTED_FAULTS else []
-        raise InputError("\n  ".join([f"{len(faults):,} recordings cannot be used:", *faults[:LISTED_FAULTS], *more]))
+        raise InputError(f"{len(faults):,} recordings cannot be used:{itemised(faults)}")

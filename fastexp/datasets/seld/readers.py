@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from fastexp.features.stft import Floats
-from fastexp.storage import Store
+from fastexp.storage.store import Store
 from fastexp.support.errors import InputError
 
 Clips = NDArray[np.int64]

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fastexp.datasets.audio import SUFFIXES, find_files
+from fastexp.datasets.audio import SUFFIXES
+from fastexp.datasets.files import find_files
 from fastexp.datasets.splits import SPLITS, held_out, split_named
 from fastexp.features.extractor import AudioFormat
 from fastexp.support.errors import InputError, listing
@@ -49,7 +50,7 @@ def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
     """The audio in that format, or else the files of extracted features."""
     if root.is_file():
         found = [root]
-    elif not (found := find_files(root) or find_files(root, HDF5_SUFFIXES)):
+    elif not (found := find_files(root, SUFFIXES) or find_files(root, HDF5_SUFFIXES)):
         raise InputError(f"{root} holds no recordings: no file ends in {', '.join((*SUFFIXES, *HDF5_SUFFIXES))}.")
     found = [path for path in found if not path.stem.endswith("_feature_scaler")]
     if not (fitting := [path for path in found if _format_of(root, path) in (None, audio_format)]):
@@ -184,7 +185,7 @@ def _hold_out(train: list[Recording]) -> tuple[list[Recording], list[Recording],
         return train, [train[0]._replace(split="val")], note
     # A recording with no events would leave the error rate undefined.
     eventful = [k for k, recording in enumerate(train) if recording.labels.stat().st_size >= SHORTEST_ROW] or [0]
-    chosen = {eventful[k] for k in held_out(len(eventful), 1)}
+    chosen = {eventful[k] for k in held_out(len(eventful))}
     kept = [recording for k, recording in enumerate(train) if k not in chosen]
     note = f"There is no validation split, so {len(chosen):,} of the {len(train):,} training recordings are held out."
     return kept, [train[k]._replace(split="val") for k in sorted(chosen)], note

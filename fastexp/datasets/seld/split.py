@@ -17,7 +17,7 @@ from fastexp.datasets.seld.windows import new_frames, window_starts
 from fastexp.features.stft import Floats
 from fastexp.metrics.seld.events import Events
 from fastexp.protocols import Side
-from fastexp.storage import Store
+from fastexp.storage.store import Store
 
 FIRST_FRAME, N_FRAMES, N_LABELS, FIRST_EVENT, END_EVENT = range(5)
 """The columns of the store's array `clips`."""

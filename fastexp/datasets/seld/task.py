@@ -1,15 +1,14 @@
 """Training, scoring and running a model of sound events."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 import fastexp.features
 from fastexp.datasets.seld.decoding import decode
@@ -18,12 +17,14 @@ from fastexp.datasets.seld.recordings import find_sound
 from fastexp.datasets.seld.sources import measure, read_features
 from fastexp.datasets.seld.split import Scaler, SeldBatch
 from fastexp.datasets.seld.windows import new_frames, window_starts
+from fastexp.datasets.task import BaseTask
 from fastexp.features.stft import Floats
 from fastexp.losses import SedDoaLoss
 from fastexp.metrics.seld import seld_scores
 from fastexp.metrics.seld.events import Events, write_events
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import check_range
+from fastexp.support.streams import batched
 from fastexp.support.terminal import log, progress
 
 LABELS_PER_BATCH = 320
@@ -35,7 +36,7 @@ class Detected(NamedTuple):
     predictions: Events
 
 
-class SeldTask(nn.Module):
+class SeldTask(BaseTask):
     """The loss's `head` decides the target and the decoding.
 
     Args:
@@ -48,7 +49,6 @@ class SeldTask(nn.Module):
     heads = ("multi_accdoa", "accdoa", "sed_doa")
     headline_metrics = ("seld_score", "error_rate", "f_score", "localization_error", "localization_recall")
     monitor = Monitor("seld_score", maximize=False)
-    couples_rows = False
 
     def __init__(
         self,
@@ -68,10 +68,8 @@ class SeldTask(nn.Module):
         official: bool = True,
         plot: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(model, loss)
         check_range("threshold", threshold, above=0, below=1)
-        self.model = model
-        self.loss = loss
         self.head, self.n_classes, self.threshold, self.plot = head, n_classes, threshold, plot
         arguments = dict(features)
         self.extractor = getattr(fastexp.features, arguments.pop("name"))(**arguments)
@@ -84,16 +82,12 @@ class SeldTask(nn.Module):
         return {"cells": active.numel(), **({"active": int(active.sum())} if isinstance(self.loss, SedDoaLoss) else {})}
 
     def forward(self, batch: SeldBatch, step: int) -> StepOutput:
-        assert self.loss is not None, "A task that was built for prediction cannot train."
         output = self.model(batch.features)
         single = batch.single[:, :, int(self.head == "accdoa") :].flatten(2)
         if isinstance(self.loss, SedDoaLoss):  # Its terms have different denominators.
             return StepOutput(dict(zip(("cells", "active"), self.loss.weighted_sums(output, single), strict=True)), {})
         loss = self.loss(output, batch.tracks if self.head == "multi_accdoa" else single)
         return StepOutput({"cells": loss.float() * batch.single[:, :, 0].numel()}, {})
-
-    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
-        return [make(self.parameters())]
 
     def infer(self, batch: SeldBatch) -> list[Detected]:
         outputs = self.model(batch.features)
@@ -135,10 +129,10 @@ class SeldTask(nn.Module):
         log.info(f"Wrote the events of {len(files):,} recording(s) to {output}")
 
     def _detect(self, path: Path, n_labels: int, batch_size: int) -> Iterator[Events]:
-        windows, device = self._windows(path, n_labels), next(self.parameters()).device
-        while batch := list(islice(windows, batch_size)):
+        for batch in batched(self._windows(path, n_labels), batch_size):
             starts, features = zip(*batch, strict=True)
-            for start, output in zip(starts, self.model(torch.from_numpy(np.stack(features)).to(device)), strict=True):
+            outputs = self.model(torch.from_numpy(np.stack(features)).to(self.device))
+            for start, output in zip(starts, outputs, strict=True):
                 yield self._decode(output, start, *new_frames(start, self.eval_window, n_labels))
 
     def _windows(self, path: Path, n_labels: int) -> Iterator[tuple[int, Floats]]:

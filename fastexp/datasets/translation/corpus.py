@@ -1,10 +1,11 @@
 """Finding each split's files, and the reader for their format."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fastexp.datasets.files import entries
 from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
 from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin
 from fastexp.datasets.translation.formats.delimited import read_delimited
@@ -70,7 +71,7 @@ def find_corpus(path: Path, source: str, target: str, distilled: Path | None) ->
 def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
     path = finder.path
     if not path.exists():
-        raise InputError(f"dataset.distilled does not exist: {path}")
+        raise InputError(f"dataset.distilled_path does not exist: {path}")
     if path.is_dir():
         outputs, has_sources = finder.lines("train", finder.target), finder.lines("train", finder.source)
         if len(outputs) != 1 or has_sources or not real or real.format != "lines":
@@ -80,13 +81,13 @@ def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
         return Text("lines", (real.files[0], outputs[0]))
     if real and real.format == "lines" and not re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
         return Text("lines", (real.files[0], path))
-    return finder.lone_table("dataset.distilled")
+    return finder.lone_table("dataset.distilled_path")
 
 
 class _Finder:
     def __init__(self, path: Path, source: str, target: str) -> None:
         self.path, self.source, self.target = path, source, target
-        self._files = sorted(f for f in path.iterdir() if not f.is_dir() and f.name[0] != ".") if path.is_dir() else []
+        self._files = [file for file in entries(path) if not file.is_dir()] if path.is_dir() else []
         self._reversed = re.escape(f"{target}-{source}")
         self._direction = rf"([._-]({re.escape(f'{source}-{target}')}|{self._reversed}))?"
 
@@ -160,5 +161,5 @@ class _Finder:
         return bool(re.search(rf"(^|[._-]){self._reversed}[._-]", file.name, re.IGNORECASE))
 
 
-def _listing(files: "list[Path] | tuple[Path, ...]") -> str:
+def _listing(files: Sequence[Path]) -> str:
     return listing([path.name for path in files]) or "no files"

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.datasets.translation.corpus import Corpus, find_corpus
 from fastexp.datasets.translation.demo import write_demo
@@ -16,7 +17,7 @@ from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.prepare import Tokenising, fill_store
 from fastexp.datasets.translation.selection import select
 from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, SentencePieces, load_vocabulary
-from fastexp.storage import StoreWriter
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log
@@ -30,9 +31,9 @@ class TranslationDataset(StoredDataset):
 
     Args:
         path: A folder with the splits' files, or one table. None makes demo data.
-        distilled: A teacher's translations, to train on in place of those in `path`.
+        distilled_path: A teacher's translations, to train on in place of those in `path`.
         columns: The source's and the target's in a table: two names, or two numbers from 0.
-        sentencepiece: A model file, to use instead of learning one.
+        sentencepiece_path: A model file, to use instead of learning one.
         vocab_size: The most pieces to learn. A small text may not have that many.
         character_coverage: The share of the text's characters that get a piece. The rarest become unknown.
         max_length: Training pairs with more tokens on either side are skipped.
@@ -49,10 +50,10 @@ class TranslationDataset(StoredDataset):
         *,
         source: str = "de",
         target: str = "en",
-        distilled: str | Path | None = None,
+        distilled_path: str | Path | None = None,
         columns: Sequence[int | str] | None = None,
         segmentation: Literal["auto", "none", "subword_nmt", "sentencepiece"] = "auto",
-        sentencepiece: str | Path | None = None,
+        sentencepiece_path: str | Path | None = None,
         vocab_size: int = 4000,
         character_coverage: float = 1.0,
         max_length: int = 256,
@@ -71,14 +72,12 @@ class TranslationDataset(StoredDataset):
         check_choice("segmentation", segmentation, ("auto", "none", "subword_nmt", "sentencepiece"))
         if columns is not None and not _are_two_columns(columns):
             raise ArgumentError(f"columns must be two different names, or two numbers from 0; not {columns}.")
-        for name, value in [("distilled", distilled), ("sentencepiece", sentencepiece)]:
+        for name, value in [("distilled_path", distilled_path), ("sentencepiece_path", sentencepiece_path)]:
             if value is not None and store is not None:
                 raise ArgumentError(f"{name} cannot change a store that is already built. Give the raw files.")
         self.source, self.target = source, target
         self._fields = Fields(source, target, columns and list(columns))
-        self._distilled, self._model = (
-            Path(file).expanduser() if file else None for file in (distilled, sentencepiece)
-        )
+        self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
         self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation)
         settings = asdict(self._fields) | asdict(self._options)
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
@@ -118,7 +117,7 @@ class TranslationDataset(StoredDataset):
         texts = self._corpus.texts
         files = {f"{split}/{k}": file for split, text in texts.items() for k, file in enumerate(text.files)}
         if self._model and not self._model.is_file():
-            raise InputError(f"dataset.sentencepiece: there is no file {self._model}.")
+            raise InputError(f"dataset.sentencepiece_path: there is no file {self._model}.")
         formats = {split: [text.format, text.is_reversed] for split, text in texts.items()}
         return RawFiles(files | ({"sentencepiece": self._model} if self._model else {}), self._corpus.notes, formats)
 

@@ -26,7 +26,7 @@ from fastexp.datasets.translation.vocabulary import (
     SentencePieces,
     Vocabulary,
 )
-from fastexp.storage import StoreWriter
+from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
-import numpy as np
-
+from fastexp.datasets.splits import held_out
 from fastexp.datasets.translation.corpus import Corpus, Pair, Text
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.05, 1000
+MAX_HELD_OUT = 1000
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,7 @@ def _check(text: Text, read: Callable[[], Iterator[Pair]], limit: int | None) ->
 def _hold_out(pairs: Selection) -> tuple[Selection, Selection]:
     if pairs.size < 2:
         raise InputError(f"{pairs.text}: too few pairs to train and validate: {pairs.size}.")
-    count = min(max(int(pairs.size * HELD_OUT_SHARE), 1), MAX_HELD_OUT)
-    # RandomState, unlike Generator, promises the same draws in every version of NumPy.
-    positions = frozenset(np.random.RandomState(0).choice(pairs.size, count, replace=False).tolist())
+    positions = frozenset(held_out(pairs.size, at_most=MAX_HELD_OUT))
+    count = len(positions)
     held = list(pairs.where(lambda k, _: k in positions, count).read())
     return pairs.where(lambda k, _: k not in positions, pairs.size - count), Selection(pairs.text, held.__iter__, count)

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.datasets.translation.vocabulary import PAD
-from fastexp.storage import RowReader, Store
+from fastexp.storage.reader import RowReader
+from fastexp.storage.store import Store
 
 
 class TranslationBatch(NamedTuple):

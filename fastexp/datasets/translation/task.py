@@ -1,17 +1,16 @@
 """Training, scoring and running a non-autoregressive translation model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import nn
-from torch.optim import Optimizer
 
+from fastexp.datasets.task import BaseTask
 from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
@@ -23,6 +22,7 @@ from fastexp.models import NATransformer
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.files import atomic_write
+from fastexp.support.streams import batched
 from fastexp.support.terminal import log, progress
 from fastexp.support.text import read_lines
 
@@ -38,7 +38,7 @@ class Translated(NamedTuple):
     counts: Counter[str]
 
 
-class TranslationTask(nn.Module):
+class TranslationTask(BaseTask):
     """docs/translation.md explains the arguments.
 
     Args:
@@ -50,8 +50,8 @@ class TranslationTask(nn.Module):
     heads = ("tokens_and_blanks", "tokens", UPSAMPLED)
     headline_metrics = ("bleu", "chrf")
     monitor = Monitor("bleu", maximize=True)
-    couples_rows = False
     eval_batch_size = 1024
+    model: NATransformer
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class TranslationTask(nn.Module):
         merge_repeats: bool = False,
         bleu_tokenizer: BleuTokenizer = "13a",
     ) -> None:
-        super().__init__()
+        super().__init__(model, loss)
         check_range("glance_from", glance_from, at_least=0, at_most=1)
         check_range("glance_to", glance_to, at_least=0, at_most=1)
         check_range("upsample", upsample, at_least=1, at_most=16)
@@ -89,8 +89,6 @@ class TranslationTask(nn.Module):
                 f"task.passes={passes} shows the model its own tokens, but it is trained fully masked and has never "
                 "been shown any. Expect worse output; train with task.inputs=cmlm or glancing."
             )
-        self.model = cast(NATransformer, model)
-        self.loss = loss
         self.bleu_tokenizer = bleu_tokenizer
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
         search = Search(
@@ -115,9 +113,6 @@ class TranslationTask(nn.Module):
 
     def forward(self, batch: TranslationBatch, step: int) -> StepOutput:
         return self._objective(batch, step)
-
-    def optimizers(self, make: Callable[[Iterable[nn.Parameter]], Optimizer]) -> list[Optimizer]:
-        return [make(self.parameters())]
 
     def infer(self, batch: TranslationBatch) -> Translated:
         sources = [row[:n].tolist() for row, n in zip(batch.sources.cpu(), batch.source_lengths.tolist(), strict=True)]
@@ -157,10 +152,9 @@ class TranslationTask(nn.Module):
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Write one line for each line of `source`, empty ones included."""
-        lines = read_lines(source)
         n_lines = n_long = n_unknown = 0
         with atomic_write(output) as file, progress("Translating", None) as advance:
-            while block := list(islice(lines, LINES_PER_BLOCK)):
+            for block in batched(read_lines(source), LINES_PER_BLOCK):
                 if not n_lines:
                     self._warn_of_other_segmentation(source, block)
                 sources = self.vocabulary.encode(block)

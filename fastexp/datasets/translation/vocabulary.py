@@ -82,7 +82,7 @@ class SentencePieces(Vocabulary):
                 return cls(path.read_bytes())
         except (RuntimeError, IndexError, UnicodeDecodeError):
             pass
-        raise InputError(f"dataset.sentencepiece: {path} is not a SentencePiece model. It is the .model file.")
+        raise InputError(f"dataset.sentencepiece_path: {path} is not a SentencePiece model. It is the .model file.")
 
     @classmethod
     def train(cls, sentences: Iterable[str], size: int, character_coverage: float) -> "SentencePieces":

@@ -1,6 +1,6 @@
 """SALSA in blocks of frames, with no eigensolver, in vector instructions across the bins.
 
-For a covariance R of trace 1, the traces of its powers give its characteristic polynomial, and Newton's method the
+For a covariance R, the traces of its powers give its characteristic polynomial, and Newton's method the
 largest root. Dividing that root out leaves a cubic q. The second eigenvalue is below a fifth of the first exactly when
 q and its two derivatives are positive there, and q(R) is a multiple of the projection on the first eigenvector.
 
@@ -13,9 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.features.salsa.elementary import atan2, log
 from fastexp.features.salsa.plan import NO_DIRECTION_BELOW, Plan
-from fastexp.features.stft import Floats, Samples, Spectra, Stft, decibels
-from fastexp.support.jit import kernel, reordering_kernel
+from fastexp.features.stft import POWER_FLOOR, Floats, Samples, Spectra, Stft
+from fastexp.support.jit import CACHE_LINE_BYTES, kernel, reordering_kernel
 
 Work = NDArray[np.float64]
 REACH = 3
@@ -26,21 +27,24 @@ LANES = 32
 MATRIX = 16 * LANES  # A Hermitian matrix: four real numbers of the diagonal, and six complex ones above it.
 CELLS = 0  # the four channels of one frame, real and imaginary
 COVARIANCE = CELLS + 8 * LANES
-SOLUTION = COVARIANCE + MATRIX  # three complex numbers, which are 0 where no source dominates
-RING = SOLUTION + 6 * LANES  # the outer products of the last SPAN frames
+SQUARE = COVARIANCE + MATRIX
+POLYNOMIAL = SQUARE + MATRIX  # four real numbers
+SOLUTION = POLYNOMIAL + 4 * LANES  # three complex numbers, which are 0 where no source dominates
+DIRECTION = SOLUTION + 6 * LANES  # three real numbers
+RING = DIRECTION + 3 * LANES  # the outer products of the last SPAN frames
 WORK_SIZE = RING + SPAN * MATRIX
 
 
 def salsa(audio: Samples, stft: Stft, plan: Plan) -> Iterator[Floats]:
     n_frames = stft.n_frames(audio.shape[1])
-    floors, countdowns, work = None, np.full(len(plan.bins), 3.0), np.zeros(WORK_SIZE)
+    floors, countdowns, work = None, np.full(len(plan.bins), 3.0), np.zeros(WORK_SIZE + CACHE_LINE_BYTES // 8)
+    work = work[-work.ctypes.data % CACHE_LINE_BYTES // 8 :]  # No vector then straddles two lines.
     for start, stop in stft.spans(n_frames):
         spectra = _wrapped(audio, stft, start - REACH, stop + REACH, n_frames)
         if floors is None:
             floors = _first_floors(spectra[0, REACH - 2 : REACH + min(5, n_frames), plan.bins.start : plan.bins.stop])
         features = np.zeros((7, stop - start, plan.n_whole + plan.n_averaged), np.float32)
-        _write_powers(spectra, plan.n_whole, features)
-        decibels(features[:4])
+        _write_levels(spectra, plan.n_whole, features)
         passes = np.empty((stop - start, len(plan.bins)), np.bool_)
         _track_floors(spectra[0], plan.bins.start, floors, countdowns, passes)
         _write_directions(spectra, plan.bins.start, passes, plan.is_foa, plan.radians_per_metre, work, features)
@@ -62,7 +66,7 @@ def _first_floors(cells: Spectra) -> Work:
 
 
 @kernel
-def _write_powers(spectra: Spectra, n_whole: int, features: Floats) -> None:
+def _write_levels(spectra: Spectra, n_whole: int, features: Floats) -> None:
     for channel in range(4):
         for t in range(features.shape[1]):
             cells, powers = spectra[channel, t + REACH, 1:-1], features[channel, t]
@@ -71,6 +75,9 @@ def _write_powers(spectra: Spectra, n_whole: int, features: Floats) -> None:
             for k in range(np.uint64(len(cells) - n_whole)):
                 cell = cells[np.uint64(n_whole) + k]
                 powers[np.uint64(n_whole) + k // np.uint64(8)] += (cell.real**2 + cell.imag**2) * np.float32(0.125)
+            for k in range(len(powers)):
+                power = np.float32(POWER_FLOOR) if powers[k] < np.float32(POWER_FLOOR) else powers[k]
+                powers[k] = np.float32(10 / math.log(10)) * log(power)
 
 
 @kernel
@@ -134,23 +141,32 @@ def _dot(a: complex, b: complex) -> float:
 
 
 @kernel
-def _newton(root: float, e2: float, e3: float, e4: float) -> float:
-    value = (((root - 1) * root + e2) * root - e3) * root + e4
-    return root - value / (((4 * root - 3) * root + 2 * e2) * root - e3)
+def _diagonal(work: Work, at: int) -> tuple[float, float, float, float]:
+    return work[at], work[at + LANES], work[at + 2 * LANES], work[at + 3 * LANES]
+
+
+@kernel
+def _above(work: Work, at: int, row: int) -> tuple[complex, complex, complex]:
+    """Above the diagonal: for `row` 0 the first row, and for 1 the other two."""
+    at += (4 + 6 * row) * LANES
+    return _get(work, at), _get(work, at + 2 * LANES), _get(work, at + 4 * LANES)
+
+
+@kernel
+def _trace(work: Work, lane: int) -> float:
+    r0, r1, r2, r3 = _diagonal(work, COVARIANCE + lane)
+    return r0 + r1 + r2 + r3
+
+
+# Short loops with no branch follow. In one long one, each bin's divisions would wait for each other.
 
 
 @reordering_kernel
-def _solve(work: Work) -> None:
-    """From COVARIANCE to SOLUTION, with no branch. r is R, and s its square."""
+def _traces_of_powers(work: Work) -> None:
+    """From COVARIANCE, r, to its SQUARE, s, and the traces of its second to fourth powers in POLYNOMIAL."""
     for k in range(LANES):
-        at = COVARIANCE + k
-        scale = 1 / (work[at] + work[at + LANES] + work[at + 2 * LANES] + work[at + 3 * LANES])
-        r0, r1 = scale * work[at], scale * work[at + LANES]
-        r2, r3 = scale * work[at + 2 * LANES], scale * work[at + 3 * LANES]
-        r01, r02 = _times(scale, _get(work, at + 4 * LANES)), _times(scale, _get(work, at + 6 * LANES))
-        r03, r12 = _times(scale, _get(work, at + 8 * LANES)), _times(scale, _get(work, at + 10 * LANES))
-        r13, r23 = _times(scale, _get(work, at + 12 * LANES)), _times(scale, _get(work, at + 14 * LANES))
-
+        r0, r1, r2, r3 = _diagonal(work, COVARIANCE + k)
+        (r01, r02, r03), (r12, r13, r23) = _above(work, COVARIANCE + k, 0), _above(work, COVARIANCE + k, 1)
         s0 = r0 * r0 + _square(r01) + _square(r02) + _square(r03)
         s1 = r1 * r1 + _square(r01) + _square(r12) + _square(r13)
         s2 = r2 * r2 + _square(r02) + _square(r12) + _square(r23)
@@ -161,24 +177,50 @@ def _solve(work: Work) -> None:
         s12 = _times(r1 + r2, r12) + r01.conjugate() * r02 + r13 * r23.conjugate()
         s13 = _times(r1 + r3, r13) + r01.conjugate() * r03 + r12 * r23
         s23 = _times(r2 + r3, r23) + r02.conjugate() * r03 + r12.conjugate() * r13
+        work[SQUARE + k] = s0  # Only the first row is needed again.
+        _put(work, SQUARE + 4 * LANES + k, s01)
+        _put(work, SQUARE + 6 * LANES + k, s02)
+        _put(work, SQUARE + 8 * LANES + k, s03)
 
-        p2 = s0 + s1 + s2 + s3
+        work[POLYNOMIAL + k] = s0 + s1 + s2 + s3
         crossed = _dot(r01, s01) + _dot(r02, s02) + _dot(r03, s03) + _dot(r12, s12) + _dot(r13, s13) + _dot(r23, s23)
-        p3 = r0 * s0 + r1 * s1 + r2 * s2 + r3 * s3 + 2 * crossed
+        work[POLYNOMIAL + LANES + k] = r0 * s0 + r1 * s1 + r2 * s2 + r3 * s3 + 2 * crossed
         crossed = _square(s01) + _square(s02) + _square(s03) + _square(s12) + _square(s13) + _square(s23)
-        p4 = s0 * s0 + s1 * s1 + s2 * s2 + s3 * s3 + 2 * crossed
-        e2 = (1 - p2) / 2
-        e3 = (e2 - p2 + p3) * (1 / 3)
-        e4 = (e3 - e2 * p2 + p3 - p4) / 4
-        root = _newton(_newton(_newton(math.sqrt(math.sqrt(p4)), e2, e3, e4), e2, e3, e4), e2, e3, e4)
+        work[POLYNOMIAL + 2 * LANES + k] = s0 * s0 + s1 * s1 + s2 * s2 + s3 * s3 + 2 * crossed
 
-        q2 = root - 1
+
+@reordering_kernel
+def _largest_root(work: Work) -> None:
+    """POLYNOMIAL becomes the characteristic one's last three coefficients, and that root."""
+    for k in range(LANES):
+        e1, (p2, p3, p4, _) = _trace(work, k), _diagonal(work, POLYNOMIAL + k)
+        e2 = (e1 * e1 - p2) / 2
+        e3 = (e1 * (e2 - p2) + p3) * (1 / 3)
+        _put(work, POLYNOMIAL + k, complex(e2, e3))
+        _put(work, POLYNOMIAL + 2 * LANES + k, complex((e1 * (e3 + p3) - e2 * p2 - p4) / 4, math.sqrt(math.sqrt(p4))))
+    for _ in range(3):
+        for k in range(LANES):
+            e1, (e2, e3, e4, root) = _trace(work, k), _diagonal(work, POLYNOMIAL + k)
+            value = (((root - e1) * root + e2) * root - e3) * root + e4
+            work[POLYNOMIAL + 3 * LANES + k] = root - value / (((4 * root - 3 * e1) * root + 2 * e2) * root - e3)
+
+
+@reordering_kernel
+def _first_eigenvector(work: Work) -> None:
+    for k in range(LANES):
+        e1, (e2, e3, _, root) = _trace(work, k), _diagonal(work, POLYNOMIAL + k)
+        q2 = root - e1
         q1 = e2 + root * q2
         q0, x = root * q1 - e3, root * 0.2
         is_above = (((x + q2) * x + q1) * x + q0 > 0) & ((3 * x + 2 * q2) * x + q1 > 0) & (3 * x + q2 > 0)
-        could_dominate = p2 >= 28 / 64  # Below this, three steps of Newton's method need not have converged.
+        could_dominate = e2 <= 18 / 64 * e1 * e1  # Above this, three steps of Newton's method need not have converged.
         scale = 1 / (((root + q2) * root + q1) * root + q0) if could_dominate & is_above else 0.0
-
+        _put(work, POLYNOMIAL + k, complex(q1, q2))
+        work[POLYNOMIAL + 2 * LANES + k] = scale
+    for k in range(LANES):
+        (q1, q2, scale, _), (_, r1, r2, r3) = _diagonal(work, POLYNOMIAL + k), _diagonal(work, COVARIANCE + k)
+        (r01, r02, r03), (r12, r13, r23) = _above(work, COVARIANCE + k, 0), _above(work, COVARIANCE + k, 1)
+        s0, (s01, s02, s03) = work[SQUARE + k], _above(work, SQUARE + k, 0)
         # The first row of q(R), whose conjugate is its first column.
         v1 = _times(s0 + q1, r01) + _times(r1 + q2, s01) + s02 * r12.conjugate() + s03 * r13.conjugate()
         v2 = _times(s0 + q1, r02) + _times(r2 + q2, s02) + s01 * r12 + s03 * r23.conjugate()
@@ -186,6 +228,25 @@ def _solve(work: Work) -> None:
         _put(work, SOLUTION + k, _times(scale, v1.conjugate()))
         _put(work, SOLUTION + 2 * LANES + k, _times(scale, v2.conjugate()))
         _put(work, SOLUTION + 4 * LANES + k, _times(scale, v3.conjugate()))
+
+
+@reordering_kernel
+def _unit_vectors(work: Work) -> None:
+    for k in range(LANES):
+        y, z, x = work[SOLUTION + k], work[SOLUTION + 2 * LANES + k], work[SOLUTION + 4 * LANES + k]
+        size = np.sqrt(np.float32(y * y + z * z + x * x))
+        is_found, scale = size > NO_DIRECTION_BELOW, np.float32(1) / size  # A silent cell's solution is NaN.
+        y, z, x = (scale * y, scale * z, scale * x) if is_found else (0.0, 0.0, 0.0)
+        work[DIRECTION + k], work[DIRECTION + LANES + k], work[DIRECTION + 2 * LANES + k] = y, z, x
+
+
+@reordering_kernel
+def _path_differences(work: Work, first_bin: int, radians_per_metre: float) -> None:
+    for m in range(3):
+        for k in range(LANES):
+            v = _get(work, SOLUTION + 2 * m * LANES + k)
+            metres = atan2(v.imag, v.real) / (radians_per_metre * np.int32(first_bin + k))
+            work[DIRECTION + m * LANES + k] = metres if _square(v) > NO_DIRECTION_BELOW**2 else 0.0
 
 
 @kernel
@@ -227,21 +288,18 @@ def _write_directions(
             _take_frame(spectra, t, first_bin + column, n_lanes, work)
         for t in range(len(passes)):
             _take_frame(spectra, t + SPAN - 1, first_bin + column, n_lanes, work)
-            passing = passes[t, column:]
+            passing = passes[t, column : column + n_lanes]
+            if not passing.any():
+                continue
             _sum_ring(work)
-            _solve(work)
-            for k in range(n_lanes):
-                if not passing[k]:
-                    continue
-                if is_foa:
-                    y, z, x = work[SOLUTION + k], work[SOLUTION + 2 * LANES + k], work[SOLUTION + 4 * LANES + k]
-                    size = math.sqrt(y * y + z * z + x * x)
-                    scale = 1 / size if size > NO_DIRECTION_BELOW else 0.0
-                    features[4, t, column + k], features[5, t, column + k] = scale * y, scale * z
-                    features[6, t, column + k] = scale * x
-                    continue
-                for m in range(3):
-                    v = _get(work, SOLUTION + 2 * m * LANES + k)
-                    if _square(v) > NO_DIRECTION_BELOW**2:
-                        phase = math.atan2(v.imag, v.real)
-                        features[4 + m, t, column + k] = phase / (radians_per_metre * (first_bin + column + k))
+            _traces_of_powers(work)
+            _largest_root(work)
+            _first_eigenvector(work)
+            if is_foa:
+                _unit_vectors(work)
+            else:
+                _path_differences(work, first_bin + column, radians_per_metre)
+            for m in range(3):
+                found, row = work[DIRECTION + m * LANES :], features[4 + m, t, column:]
+                for k in range(n_lanes):
+                    row[k] = found[k] if passing[k] else 0.0

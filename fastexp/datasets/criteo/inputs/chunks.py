@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-GZIP_MAGIC = b"\x1f\x8b"
+from fastexp.support.text import GZIP_MAGIC
+
 CHUNK_BYTES = 1 << 22
 MAX_LINE_BYTES = 1 << 16
 NEWLINE = ord("\n")

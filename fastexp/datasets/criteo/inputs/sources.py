@@ -10,12 +10,13 @@ from fastexp.datasets.criteo.inputs.arrays import NPY_MAGIC, PARQUET_MAGIC, Arra
 from fastexp.datasets.criteo.inputs.columns import LABEL_NAMES
 from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
 from fastexp.datasets.criteo.rows import IGNORED, LABEL
-from fastexp.storage import Digests
+from fastexp.datasets.files import entries
+from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
+from fastexp.storage.digests import Digests
 from fastexp.support.errors import InputError, listing
 
 TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
 ENDINGS = re.compile(r"(\.(txt|tsv|csv|parquet|pq))?(\.gz)?$", re.IGNORECASE)
-EVALUATION_NAMES = {"val": 1, "valid": 1, "validation": 1, "dev": 1, "test": 2}
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Source:
     @property
     def named_split(self) -> int:
         """1 if its name says that it is for validation, 2 for the test, and otherwise 0."""
-        words = re.findall("[a-z]+", self.stem.lower())
-        return 0 if "train" in words else max((EVALUATION_NAMES.get(word, 0) for word in words), default=0)
+        named = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", self.stem.lower()) if word in SPLIT_NAMES}
+        return 0 if "train" in named else max(map(SPLITS.index, named), default=0)
 
     @property
     def transformed(self) -> bool:
@@ -68,7 +69,7 @@ def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[So
             raise unlabelled(path)
         return [source], _remarks([source])
 
-    found = {file: _sniff(file) if file.is_file() else None for file in path.iterdir() if file.name[0] != "."}
+    found = {file: _sniff(file) if file.is_file() else None for file in entries(path)}
     sources = sorted({source for source in found.values() if source}, key=_order)
     days = [source for source in sources if source.labelled]
     left_out = {

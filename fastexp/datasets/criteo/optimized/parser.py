@@ -18,7 +18,7 @@ from fastexp.datasets.criteo.rows import (
     RawRows,
     Tally,
 )
-from fastexp.support.threads import ordered_map
+from fastexp.support.streams import ordered_map
 
 
 class _Report(NamedTuple):

@@ -21,8 +21,8 @@ from fastexp.datasets.criteo.output import ColumnVocabulary, Output
 from fastexp.datasets.criteo.rows import N_FIELDS, N_IDS, Leniency, Rows
 from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS
+from fastexp.support.streams import ordered_map
 from fastexp.support.terminal import progress
-from fastexp.support.threads import ordered_map
 
 
 def prepare(

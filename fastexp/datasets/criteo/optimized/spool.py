@@ -1,13 +1,11 @@
 """Parsed rows on disk, kept by the content of their file, so that no text is ever parsed twice.
 
-A spool is one file of blocks, each holding the four arrays of `RawRows` end to end. Its JSON index is written last,
-and marks it as whole.
+A spool is one file of blocks, each holding the four arrays of `RawRows` end to end.
 """
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from io import FileIO
 from pathlib import Path
@@ -23,9 +21,10 @@ from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.optimized.parser import parse_text
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
-from fastexp.storage import Digests
+from fastexp.storage.digests import Digests
+from fastexp.storage.receipts import read_receipt, write_receipt
 from fastexp.support.errors import InputError
-from fastexp.support.files import digest_file, digest_json, read_json, write_json
+from fastexp.support.files import digest_json
 from fastexp.support.memory import keep_freed_memory
 from fastexp.support.terminal import log, progress
 
@@ -131,12 +130,9 @@ class _Spooler:
         return self.folder / f"{digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency])}.rows"
 
     def _find(self, source: Source) -> Spool | None:
-        """Spools are not flushed to the disk, so one that a power cut has damaged is simply made again."""
         path = self._path(source)
-        with suppress(FileNotFoundError, InputError):
-            index = read_json(path.with_suffix(".json"))
-            if digest_file(path) == index["digest"]:
-                return Spool(path, index["block_rows"], Tally(**index["tally"]), source.transformed, index["time_s"])
+        if kept := read_receipt(path.with_suffix(".json")):
+            return Spool(path, kept["block_rows"], Tally(**kept["tally"]), source.transformed, kept["time_s"])
         return None
 
     def _make(self, source: Source, partial: Path) -> Spool:
@@ -153,8 +149,9 @@ class _Spooler:
                     hasher.update(data)
         path = partial.replace(self._path(source))
         time_s = (time.perf_counter() - started) / self.n_readers
-        index = {"block_rows": block_rows, "tally": asdict(tally), "digest": hasher.hexdigest(), "time_s": time_s}
-        write_json(path.with_suffix(".json"), index)
+        write_receipt(
+            path.with_suffix(".json"), {path: hasher.hexdigest()}, time_s, block_rows=block_rows, tally=asdict(tally)
+        )
         return Spool(path, block_rows, tally, source.transformed)
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:

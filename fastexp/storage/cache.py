@@ -1,0 +1,82 @@
+"""What lies in the cache folder. Users may keep other things there, so only what fastexp has named is touched."""
+
+import re
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from fastexp.storage.folders import lock_of, partial_of
+from fastexp.storage.store import read_manifest
+from fastexp.support.errors import InputError
+
+STORES, DEMO, PARSED, UNFINISHED, DIGESTS = "stores", "demo", "parsed", "unfinished", "digests"
+STORE_NAME = re.compile(
+    r"(?P<partial>\.)?(?P<whole>(?P<short>[a-z-]+-[0-9a-f]{8})[0-9a-f]{24}\.zarr)(?(partial)\.partial)"
+)
+BY_PRODUCTS = {
+    PARSED: (r"\.?[0-9a-f]{16,32}\.(rows|json|partial)", "parsed click logs, which make preparing them again quicker"),
+    UNFINISHED: (r"[0-9a-f]{32}", "features of an extraction that was stopped"),
+    DEMO: (r"[a-z]+-[0-9a-f]{16}", "synthetic demo data"),
+}
+
+
+class Entry(NamedTuple):
+    name: str
+    path: Path
+    members: tuple[Path, ...]
+    locks: tuple[Path, ...]
+    """Whoever is making it holds one of them."""
+    about: str
+    n_bytes: int
+    made: float
+
+
+def list_cache(cache_dir: Path) -> list[Entry]:
+    """The stores, the largest first, and then the by-products."""
+    cache_dir, stores, others = cache_dir.resolve(), [], []
+    for path in (cache_dir / STORES).glob("*"):
+        if named := STORE_NAME.fullmatch(path.name):
+            about = "unfinished" if named["partial"] else _describe(path)
+            stores.append(_entry(named["short"], path, [path], [lock_of(path.with_name(named["whole"]))], about))
+    for name, (pattern, about) in BY_PRODUCTS.items():
+        folder = cache_dir / name
+        if members := [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]:
+            others.append(_entry(name, folder, members, [*folder.glob(".*.lock"), *folder.glob("*/.lock")], about))
+    return sorted(stores, key=lambda entry: -entry.n_bytes) + [entry for entry in others if entry.n_bytes]
+
+
+def remove(entry: Entry) -> None:
+    with ExitStack() as held:
+        try:
+            for lock in entry.locks:
+                held.enter_context(FileLock(lock, blocking=False))
+        except Timeout:
+            raise InputError(f"{entry.name} is being made by a running job. Stop that first.") from None
+        for path in entry.members:
+            if path.is_symlink() or path.is_file():
+                path.unlink()
+            elif path.name.startswith(".") or path.parent.name == UNFINISHED:
+                shutil.rmtree(path)
+            else:  # Under its own name it must be whole or absent, also if this is stopped.
+                shutil.rmtree(partial_of(path), ignore_errors=True)
+                shutil.rmtree(path.rename(partial_of(path)))
+
+
+def _entry(name: str, path: Path, members: list[Path], locks: list[Path], about: str) -> Entry:
+    n_bytes, made = 0, 0.0
+    for file in (file for member in members for file in (member, *member.rglob("*"))):
+        with suppress(FileNotFoundError):  # A running job may have renamed it.
+            n_bytes, made = n_bytes + file.stat().st_size * file.is_file(), max(made, file.stat().st_mtime)
+    return Entry(name, path, tuple(members), tuple(locks), about, n_bytes, made)
+
+
+def _describe(store: Path) -> str:
+    try:
+        manifest = read_manifest(store)
+    except InputError as error:
+        return str(error).replace(str(store), "It")
+    sizes = ", ".join(f"{size:,} {split}" for split, size in manifest["splits"].items())
+    return f"{sizes}; from {manifest['made_from'] or 'demo data'}"

@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+from filelock import FileLock
+
+from fastexp.storage.folders import lock_of, partial_of
+
+
+def test_stores_are_listed_with_their_sizes_and_removed_by_name(cli):
+    first, second = (
+        Path(run("cache_dir=cache", command="prepare").succeeded().out.strip()) for run in (cli.nat, cli.criteo)
+    )
+    listed = cli.run("stores", "--cache-dir", "cache").succeeded().out
+    (line,) = (line for line in listed.splitlines() if line.startswith("translation-"))
+    size = sum(file.stat().st_size for file in first.rglob("*") if file.is_file())
+    assert f"{size / 1000:,.1f} kB" in line
+    assert "100 train, 100 val, 100 test; from demo data" in line
+    assert all(f"\n{name}" in listed for name in ("criteo-optimized-", "parsed", "demo"))
+
+    cli.run("stores", "--cache-dir", "cache", "--remove", line.split()[0], "nonsense").refused("nonsense is not in")
+    assert first.exists()
+    cli.run("stores", "--cache-dir", "cache", "--remove", line.split()[0]).succeeded()
+    assert (first.exists(), second.exists()) == (False, True)
+    cli.run("stores", "--cache-dir", "cache", "--remove", second).succeeded()
+    assert not second.exists()
+    assert not cli.nat("cache_dir=cache").succeeded().result()["prepare"]["cached"]
+
+
+def test_all_spares_other_files_and_what_is_being_made(cli):
+    store = Path(cli.nat("cache_dir=cache", command="prepare").succeeded().out.strip())
+    others = [Path("cache", name) for name in ("notes.txt", "stores/mine.zarr/a", "demo/mine/a", "parsed/mine.rows")]
+    for file in others:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("mine")
+    store.rename(partial_of(store))
+    assert "unfinished" in cli.run("stores", "--cache-dir", "cache").succeeded().out
+    with FileLock(lock_of(store)):
+        cli.run("stores", "--cache-dir", "cache", "--remove", "all").refused("is being made by a running job")
+    cli.run("stores", "--cache-dir", "cache", "--remove", "all").succeeded()
+    assert cli.run("stores", "--cache-dir", "cache").out.startswith("0 bytes in")
+    assert not partial_of(store).exists()
+    assert all(file.exists() for file in others)
+    cli.run("stores", "--cache-dir", "absent").refused("absent is not a folder")
+
+
+def test_a_store_that_cannot_be_opened_is_still_listed(cli):
+    metadata = Path(cli.nat("cache_dir=cache", command="prepare").succeeded().out.strip(), "zarr.json")
+    content = json.loads(metadata.read_text())
+    content["attributes"]["fastexp"]["format"] = 99
+    metadata.write_text(json.dumps(content))
+    assert "It has format 99" in cli.run("stores", "--cache-dir", "cache").succeeded().out

@@ -1,0 +1,50 @@
+"""The public names, their arguments, the commands and the config keys, a line each.
+
+`python tests/released/interface.py > tests/released/interface.txt` lists them anew. Lines may be added, never removed.
+"""
+
+import inspect
+import pkgutil
+import re
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+
+import fastexp
+from fastexp.config.options import CONF_DIR, built_in_options
+from fastexp.config.schema import Config
+from fastexp.support.nodes import COMPONENTS, flatten
+
+
+def arguments(value):
+    """Those that may be given by position have their place, and all have their default."""
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except (TypeError, ValueError):
+        return
+    for place, parameter in enumerate(parameters):
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+            yield f"{'' if parameter.kind is parameter.KEYWORD_ONLY else f'{place}: '}{parameter.name}{default}"
+
+
+def lines():
+    for name in ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]:
+        module = import_module(name)
+        if hasattr(module, "main"):
+            yield f"python -m {name}"
+            flags = re.findall(r'add_argument\(\s*"(--[\w-]+)"', Path(module.__file__).read_text(encoding="utf-8"))
+            yield from (f"python -m {name} {flag}" for flag in flags)
+        for public in getattr(module, "__all__", []):
+            yield f"{name}.{public}"
+            yield from (f"{name}.{public}({argument})" for argument in arguments(getattr(module, public)))
+    yield from (f"key {key}" for key in flatten(asdict(Config())) if key not in COMPONENTS)
+    for group in sorted(folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()):
+        for option, node in built_in_options(group).items():
+            yield f"{group}={option}"
+            keys = [] if group == "experiment" else flatten(node)
+            yield from (f"{group}={option} key {key}" for key in keys if not key.endswith(("_target_", "defaults")))
+
+
+if __name__ == "__main__":
+    print(*lines(), sep="\n")
