@@ -66,6 +66,7 @@ def test_a_pages_commands_run(cli, page):
         elif name != "predict" and "resume" not in own:
             arguments += [word for word in small if word.partition("=")[0] not in own - {"trainer.max_steps"}]
             arguments += ["hydra.run.dir=RUN"] * (not Path("RUN").exists())
+            arguments += ["trainer.device=cpu"] * ("trainer.ranks" in own)  # Each rank would need a GPU.
         cli.run(name, *arguments, fresh="trainer.ranks" in own).succeeded()
 
 

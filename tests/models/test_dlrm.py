@@ -33,6 +33,13 @@ def test_both_sides_agree(monkeypatch, n_rows, dim, in_torch):
     torch.testing.assert_close(results[1], results[0])
 
 
+def test_a_second_backward_pass_gives_the_same_gradients():
+    model = build("optimized")
+    total = model(*batch(23)).sum()
+    first, second = (torch.autograd.grad(total, [*model.parameters()], retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+
+
 def test_pairs_come_in_torchrecs_order():
     model = DLRM([1, 1], 1, embedding_dim=1).sparse
     model.load_state_dict({"tables.0.weight": torch.tensor([[3.0]]), "tables.1.weight": torch.tensor([[5.0]])})

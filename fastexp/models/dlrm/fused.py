@@ -31,21 +31,24 @@ class _Interaction(torch.autograd.Function):
         n_rows, n_vectors, dim = vectors.shape
         features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
         _interact(vectors.numpy(), vectors.new_empty(n_vectors, n_vectors).numpy(), features.numpy())
-        ctx.save_for_backward(vectors)
-        ctx.rows, ctx.shape = rows, weight.shape
+        ctx.save_for_backward(embedded, weight)
+        ctx.vectors, ctx.rows, ctx.shape = vectors, rows, weight.shape
         return features
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        (vectors,) = ctx.saved_tensors
+        """The gradients overwrite the vectors while those are in the cache, so a second pass looks them up again."""
+        vectors, ctx.vectors = ctx.vectors, None
+        if vectors is None:
+            embedded, weight = ctx.saved_tensors
+            vectors = look_up(embedded, weight, ctx.rows)
         n_rows, n_vectors, dim = vectors.shape
-        squares = vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n_vectors)
-        gradients = empty(vectors.shape, vectors)
-        for tile, weights, out in zip(*(x.split(TILE_ROWS) for x in (vectors, upstream, gradients)), strict=True):
+        squares, products = (vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n) for n in (n_vectors, dim))
+        for tile, weights in zip(vectors.split(TILE_ROWS), upstream.split(TILE_ROWS), strict=True):
             _unpack_symmetric(_array(weights), dim, squares.numpy())
-            torch.bmm(squares[: len(tile)], tile, out=out)
-        return gradients[:, 0] + upstream[:, :dim], table_gradient(gradients, ctx.rows, ctx.shape), None
+            tile.copy_(torch.bmm(squares[: len(tile)], tile, out=products[: len(tile)]))
+        return vectors[:, 0] + upstream[:, :dim], table_gradient(vectors, ctx.rows, ctx.shape), None
 
 
 def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
