@@ -31,6 +31,7 @@ def refuse_link(*_, **__):
 
 
 del os.preadv, os.sched_getaffinity
+os.process_cpu_count = os.cpu_count  # As Python makes it where there is no affinity.
 os.link = refuse_link
 multiprocessing.set_start_method("spawn")
 sys.meta_path.insert(0, HidingLinuxFiles())

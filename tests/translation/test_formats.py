@@ -130,6 +130,8 @@ BAD = [
     ({"train.tsv": lines([*PAIRS, "alone"])}, "line 41: it has 1 column"),
     ({"train.tsv": lines(GERMAN)}, "line 1: it has one column"),
     ({"train.tsv": lines(PAIRS, "\r")}, "CR alone"),
+    ({"train.csv": b"de,en\rja,yes\r"}, "CR alone"),
+    ({"train.jsonl": b'{"de": "ja", "en": "yes"}\r' * 2}, "CR alone"),
     ({"train.tsv": lines([("German", "English"), *PAIRS])}, "must have de and en, once each, but has: German, English"),
     ({"train.tsv": lines([("de", "fr"), *PAIRS])}, "but has: de, fr"),
     ({"train.tsv": lines((k, *pair) for k, pair in enumerate(PAIRS))}, "dataset.columns"),

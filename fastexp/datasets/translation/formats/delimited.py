@@ -83,7 +83,11 @@ def _rows(path: Path, is_csv: bool) -> Iterator[Row]:
             yield Row(line_before + 1, cells)
             line_before = reader.line_num
     except csv.Error as error:
-        raise InputError(f"{path}, line {line_before + 1}: its quotes or line ends are not CSV's ({error}).") from error
+        is_line_end = "new-line character" in str(error)
+        cause = (
+            "it ends with CR alone. Save it with LF or CRLF" if is_line_end else f"its quotes are not CSV's ({error})"
+        )
+        raise InputError(f"{path}, line {line_before + 1}: {cause}.") from error
 
 
 def _is_quoted(path: Path) -> bool:

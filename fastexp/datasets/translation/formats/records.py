@@ -21,7 +21,10 @@ def read_json_lines(path: Path, fields: Fields) -> Iterator[tuple[str, str]]:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
             column = f", column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise InputError(f"{path}, line {number}{column}: not JSON. Each line must hold one object.") from error
+            hint = ", and end with LF, not with CR alone" if "}\r" in line else ""
+            raise InputError(
+                f"{path}, line {number}{column}: not JSON. Each line must hold one object{hint}."
+            ) from error
         if not isinstance(record, dict):
             raise InputError(f"{path}, line {number}: not a JSON object. Each line must hold one.")
         if isinstance(nested := record.get(NESTED_UNDER), dict):
