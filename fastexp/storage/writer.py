@@ -79,7 +79,8 @@ class StoreWriter:
         self.earlier_s = 0.0
         """The time of work that was done before this store was begun, and counts towards its cost."""
         self._sharded: dict[str, Any] = {}
-        self._root = zarr.create_group(folder, zarr_format=3)
+        self._metadata: dict[str, Any] = {}  # zarr's own files need hard links, which exFAT and many mounts lack.
+        self._root = zarr.create_group(self._metadata, zarr_format=3)
         self._arrays: dict[str, RowWriter] = {}
         self._layouts: dict[str, ArrayLayout] = {}
 
@@ -98,7 +99,7 @@ class StoreWriter:
         self._sharded[name] = {"format": asdict(layout), "shards": shards}
 
     def flush(self) -> None:
-        """Finish the arrays, and write Zarr's metadata for them."""
+        """Finish the arrays, and make Zarr's metadata for them."""
         for name, writer in self._arrays.items():
             layout = self._layouts[name] = writer.close()
             self._root.create_array(
@@ -111,7 +112,7 @@ class StoreWriter:
             )
 
     def describe(self, **entries: Any) -> None:
-        """Write the manifest, with `entries` added."""
+        """Write the metadata and the manifest, with `entries` added."""
         content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": self.info}
         if self._sharded:
             content["sharded"] = self._sharded
@@ -122,3 +123,6 @@ class StoreWriter:
             **about,
             **content,
         }
+        for name, document in self._metadata.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(document.to_bytes())
