@@ -1,4 +1,4 @@
-"""Every built-in pair through 10,000 checked steps of a tiny model, and the losses through 2,000 more in bfloat16."""
+"""Every built-in pair through 10,000 checked steps of a tiny model, and default losses through 2,000 more in bfloat16."""
 
 import argparse
 import json
@@ -18,6 +18,7 @@ TINY = {
 RUNS = [
     *((dataset, "impl=checked", 10_000) for dataset in TINY),
     *(("criteo", f"optimizer={name} optimizer.impl=checked", 10_000) for name in ("sgd", "rowwise_adagrad")),
+    *(("translation", f"loss={name} loss.impl=checked", 10_000) for name in ("oaxe", "ctc")),
     *((dataset, "loss.impl=checked trainer.precision=bfloat16", 2000) for dataset in ("translation", "clips", "seld")),
 ]
 
