@@ -15,7 +15,7 @@ from fastexp.samplers import TokenBudgetSampler
 
 POSITIONS_PER_BATCH = 2048
 CLOSE_CALL = 2e-4
-"""In logits: about ten times the most that a batch's shape has been seen to move one, in float32."""
+"""In logits: twenty times the most that a batch's shape moved one of Multi30k's trained models, in float32."""
 
 
 @dataclass(frozen=True)
