@@ -1,4 +1,4 @@
-"""Every built-in pair through 10,000 checked steps of a tiny model, and default losses through 2,000 more in bfloat16."""
+"""Every built-in pair through 10,000 checked steps of a tiny model, and default losses through 2,000 in bfloat16."""
 
 import argparse
 import json

@@ -20,6 +20,8 @@ def finish(trainer: Trainer, folder: RunFolder, *, has_test: bool) -> None:
     task, ranks, tune = step.parts.task, step.ranks, getattr(step.parts.task, "tune", None)
     best = ranks.from_first(recorder.best)
     kept = [folder.kept_checkpoint_file(number) for _, number in best]
+    if len(kept) < (wanted := step.config.trainer.average_best):
+        log.warning(f"trainer.average_best is {wanted}, but {len(kept)} were validated. Lower trainer.validate_every.")
     if not has_test and len(kept) == 1 and not tune:
         return
 

@@ -1,5 +1,6 @@
 """A job's process: python -m fastexp.engine.worker STAGE FOLDER PARENT_PID MEMBER."""
 
+import atexit
 import gc
 import json
 import logging
@@ -60,6 +61,7 @@ def _import_torch_quickly() -> None:
         import_module(module)
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # Or Triton's bindings would report its objects as leaked.
 
 
 def main() -> None:

@@ -4,13 +4,14 @@ import re
 import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from fastexp.storage.folders import lock_of, partial_of
 from fastexp.storage.store import read_manifest
 from fastexp.support.errors import InputError
+from fastexp.support.nodes import flatten
 
 STORES, DEMO, PARSED, UNFINISHED, DIGESTS = "stores", "demo", "parsed", "unfinished", "digests"
 STORE_NAME = re.compile(
@@ -37,10 +38,14 @@ class Entry(NamedTuple):
 def list_cache(cache_dir: Path) -> list[Entry]:
     """The stores, the largest first, and then the by-products."""
     cache_dir, stores, others = cache_dir.resolve(), [], []
-    for path in (cache_dir / STORES).glob("*"):
-        if named := STORE_NAME.fullmatch(path.name):
-            about = "unfinished" if named["partial"] else _describe(path)
-            stores.append(_entry(named["short"], path, [path], [lock_of(path.with_name(named["whole"]))], about))
+    found = {path: named for path in (cache_dir / STORES).glob("*") if (named := STORE_NAME.fullmatch(path.name))}
+    described = {path: ("unfinished", {}) if named["partial"] else _describe(path) for path, named in found.items()}
+    for path, named in found.items():
+        about, settings = described[path]
+        alike = [other for text, other in described.values() if text == about]
+        own = [f"{key}={value}" for key, value in settings.items() if any(other.get(key) != value for other in alike)]
+        lock = lock_of(path.with_name(named["whole"]))
+        stores.append(_entry(named["short"], path, [path], [lock], "; ".join([about, *own])))
     for name, (pattern, about) in BY_PRODUCTS.items():
         folder = cache_dir / name
         if members := [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]:
@@ -73,10 +78,11 @@ def _entry(name: str, path: Path, members: list[Path], locks: list[Path], about:
     return Entry(name, path, tuple(members), tuple(locks), about, n_bytes, made)
 
 
-def _describe(store: Path) -> str:
+def _describe(store: Path) -> tuple[str, dict[str, Any]]:
+    """And its settings, which tell it from others of the same files."""
     try:
         manifest = read_manifest(store)
     except InputError as error:
-        return str(error).replace(str(store), "It")
+        return str(error).replace(str(store), "It"), {}
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest["splits"].items())
-    return f"{sizes}; from {manifest['made_from'] or 'demo data'}"
+    return f"{sizes}; from {manifest['made_from'] or 'demo data'}", flatten(manifest["settings"])

@@ -26,6 +26,13 @@ def test_stores_are_listed_with_their_sizes_and_removed_by_name(cli):
     assert not cli.nat("cache_dir=cache").succeeded().result()["prepare"]["cached"]
 
 
+def test_stores_of_the_same_files_are_told_apart_by_their_settings(cli):
+    for size in (120, 130):
+        cli.nat("cache_dir=cache", f"dataset.vocab_size={size}", command="prepare").succeeded()
+    listed = cli.run("stores", "--cache-dir", "cache").succeeded().out
+    assert all(f"from demo data; vocab_size={size}" in listed for size in (120, 130))
+
+
 def test_all_spares_other_files_and_what_is_being_made(cli):
     store = Path(cli.nat("cache_dir=cache", command="prepare").succeeded().out.strip())
     others = [Path("cache", name) for name in ("notes.txt", "stores/mine.zarr/a", "demo/mine/a", "parsed/mine.rows")]

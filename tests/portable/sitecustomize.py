@@ -1,4 +1,4 @@
-"""On PYTHONPATH, this takes from every process what only Linux has, and hard links. `make test-portable` runs the tests so."""
+"""On PYTHONPATH, this takes from every process what only Linux has, and hard links. See `make test-portable`."""
 
 import multiprocessing
 import os

@@ -238,6 +238,19 @@ def test_distilled_targets_train_and_real_ones_validate(make, write, files, name
     np.testing.assert_array_equal(dataset.info["vocabulary"], plain.info["vocabulary"])
 
 
+def test_a_teachers_lines_go_with_a_table(make, write):
+    teacher = write(aligned(english=TAUGHT)) / "train.en"
+    expected = whole(make(aligned(), distilled_path=teacher), "train")[0]
+    assert whole(make({"train.jsonl": json_lines(NESTED)}, distilled_path=teacher), "train")[0] == expected
+    with pytest.raises(InputError, match=r"train\.jsonl has 39 lines, but .*train\.en has 40"):
+        make({"train.jsonl": json_lines(NESTED[1:])}, distilled_path=teacher).prepare()
+
+
+def test_distilled_pairs_are_not_taken_for_a_teachers_lines(make, write):
+    with pytest.raises(InputError, match="seems to hold both sides"):
+        make(aligned(), distilled_path=write({"kd.txt": lines(PAIRS)}) / "kd.txt").prepare()
+
+
 def test_a_distilled_set_needs_no_real_training_files(make, write):
     dataset = make(aligned("valid"), distilled_path=write(aligned(english=TAUGHT)))
     assert (whole(dataset, "train")[0][7], whole(dataset, "val")[1].references) == ((GERMAN[7], TAUGHT[7]), ENGLISH)

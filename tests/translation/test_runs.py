@@ -62,6 +62,15 @@ def test_several_passes_warn_of_a_model_that_was_never_shown_a_token(cli):
         assert ("fully masked" in predicted.err) == warns
 
 
+def test_a_job_prints_only_its_own_words_and_warns_of_what_it_cannot_do(cli):
+    run = cli.nat("trainer.average_best=5", fresh=True).succeeded()
+    assert "average_best is 5, but 1 were" in run.err
+    assert run.err.splitlines()[-1].startswith("The run is in")
+    assert "leaked" not in run.err
+    (cli.folder / "in.tsv").write_text("baki\tduzo\n")
+    assert "seems to be a table" in cli.run("predict", run.folder, "in.tsv", "--output", "out").succeeded().err
+
+
 def test_init_from_takes_the_weights_and_refuses_another_vocabulary_or_model(cli):
     first = cli.nat("loss=cross_entropy").succeeded()
     start = [f"init_from={first.folder}", "optimizer.lr=0"]

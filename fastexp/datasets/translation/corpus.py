@@ -27,6 +27,8 @@ class Text:
     files: tuple[Path, ...]
     is_reversed: bool = False
     """Whether its name puts the target first."""
+    table: "Text | None" = None
+    """Where the sources come from, for a teacher's lines."""
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.files[:: 3 if self.format == "data-bin" else 1][:2]))
@@ -37,7 +39,8 @@ class Text:
 
     def read(self, fields: Fields, note: Callable[[str], None]) -> Iterator[Pair]:
         if self.format == "lines":
-            yield from read_aligned(*self.files)
+            sources = (source for source, _ in self.table.read(fields, note)) if self.table else None
+            yield from read_aligned(self.files[0], self.files[1], sources)
         elif self.format == "data-bin":
             yield from read_data_bin(BinarySide(*self.files[:3]), BinarySide(*self.files[3:]))
         elif self.format in ("jsonl", "parquet"):
@@ -74,14 +77,16 @@ def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
         raise InputError(f"dataset.distilled_path does not exist: {path}")
     if path.is_dir():
         outputs, has_sources = finder.lines("train", finder.target), finder.lines("train", finder.source)
-        if len(outputs) != 1 or has_sources or not real or real.format != "lines":
+        if len(outputs) != 1 or has_sources or not real:
             text = finder.text("train", is_needed=True)
             assert text
             return text
-        return Text("lines", (real.files[0], outputs[0]))
-    if real and real.format == "lines" and not re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
-        return Text("lines", (real.files[0], path))
-    return finder.lone_table("dataset.distilled_path")
+        (path,) = outputs
+    elif not real or re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
+        return finder.lone_table("dataset.distilled_path")
+    if real.format == "data-bin":
+        raise InputError(f"dataset.distilled_path: {path} has no sources, and data-bin cannot lend them. Give pairs.")
+    return Text("lines", (real.files[0], path), table=None if real.format == "lines" else real)
 
 
 class _Finder:

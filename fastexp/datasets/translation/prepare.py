@@ -51,6 +51,8 @@ def fill_store(
     vocabulary: Vocabulary
     if model:
         vocabulary = SentencePieces.read(model)
+        if segmentation != "none":
+            store.notes.append(f"The text's pieces ({segmentation}) are joined, and cut anew by {model.name}.")
     elif segmentation == "none":
         vocabulary = SentencePieces.train(_sample(real), options.vocab_size, options.character_coverage)
     else:

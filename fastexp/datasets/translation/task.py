@@ -1,5 +1,6 @@
 """Training, scoring and running a non-autoregressive translation model."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fastexp.datasets.task import BaseTask
+from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
@@ -156,7 +158,7 @@ class TranslationTask(BaseTask):
         with atomic_write(output) as file, progress("Translating", None) as advance:
             for block in batched(read_lines(source), LINES_PER_BLOCK):
                 if not n_lines:
-                    self._warn_of_other_segmentation(source, block)
+                    self._warn_of_other_form(source, block)
                 sources = self.vocabulary.encode(block)
                 outputs, _ = self.decoder.translate(self.model, sources, batch_size, steady=True)
                 file.write("".join(f"{self.vocabulary.decode(tokens)}\n" for tokens in outputs).encode())
@@ -170,7 +172,9 @@ class TranslationTask(BaseTask):
             log.warning(f"{n_long:,} line(s) longer than {self.decoder.max_length} tokens were translated in parts.")
         log.info(f"Wrote {n_lines:,} lines to {output}")
 
-    def _warn_of_other_segmentation(self, source: Path, lines: list[str]) -> None:
+    def _warn_of_other_form(self, source: Path, lines: list[str]) -> None:
+        if re.search(f"{TABLE_ENDING}$", source.name, re.IGNORECASE):
+            log.warning(f"{source} seems to be a table, but each whole line is translated. Give the sources alone.")
         found, expected = detect(lines), self.vocabulary.segmentation
         if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
             log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")

@@ -150,6 +150,8 @@ def _chunk_size(n_sentences: int, n_positions: int, vocab_size: int, is_cpu: boo
 
 
 def _layer(projection: Projection) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(projection, Tensor | tuple | list):
+        raise ArgumentError(f"projection must be a weight, or (weight, bias); not a {type(projection).__name__}.")
     return (projection, None) if isinstance(projection, Tensor) else projection
 
 

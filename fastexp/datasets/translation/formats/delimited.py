@@ -35,9 +35,9 @@ def read_delimited(
         source, target = _unnamed_columns(path, sample[first:], fields, is_reversed)
         if not fields.columns:
             note(
-                f"{path.name} has no header, so column {source} of 0 to {len(top.cells) - 1} is taken for "
-                f"{fields.source}, as in {top.cells[source][:40]!r}, and column {target} for {fields.target}. "
-                "dataset.columns changes that."
+                f"{path.name} has no header, so its {'second' if source else 'first'} column is taken for "
+                f"{fields.source}, as in {top.cells[source][:40]!r}, and its {'first' if source else 'second'} for "
+                f"{fields.target}. dataset.columns changes that."
             )
     else:
         source, target = fields.require(top.cells, f"{path}, line {top.line}")

@@ -1,6 +1,6 @@
 """Two files whose lines translate each other."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
@@ -8,14 +8,17 @@ from fastexp.support.errors import InputError
 from fastexp.support.text import read_lines
 
 
-def read_aligned(source: Path, target: Path) -> Iterator[tuple[str, str]]:
+def read_aligned(source: Path, target: Path, sources: Iterable[str] | None = None) -> Iterator[tuple[str, str]]:
+    """`sources` stand in for the lines of `source`, if that is a table."""
     first, second, number = "", "", 0
-    lines = zip_longest(read_lines(source), read_lines(target))
+    lines = zip_longest(read_lines(source) if sources is None else sources, read_lines(target))
     for number, (first, second) in enumerate(lines, 1):
         if first is None or second is None:
             longer = number + sum(1 for _ in lines)
             counts = (number - 1, longer) if first is None else (longer, number - 1)
             raise unequal_counts(source, target, *counts)
+        if number == 1 and first and second.startswith(f"{first}\t"):
+            raise InputError(f"{target} seems to hold both sides of each pair. To read it as a table, name it .tsv.")
         yield first, second
     if number == 1 and "\r" in first:
         raise InputError(f"{source} seems to end its lines with CR alone. Save it with LF or CRLF.")
