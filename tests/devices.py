@@ -1,16 +1,21 @@
 """Running a test on every form of a pair, and on a GPU where there is one."""
 
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 
+from fastexp.support.memory import PROC_STATUS
 from fastexp.support.trees import map_leaves
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 """Where `trainer.device=auto` trains, and where Triton's kernels run: compiled on a GPU, otherwise interpreted."""
 FASTEST = "torch" if HAS_GPU else "numba"
+
+PEAKS_ARE_OWN = PROC_STATUS.exists() or sys.platform != "linux"
+"""Without /proc, Linux gives a new process the peak memory of its parent, which here is pytest."""
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from devices import PEAKS_ARE_OWN
 
 from fastexp.run_folder import RunFolder
 from fastexp.support import memory
@@ -32,7 +33,8 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
     assert (sweep.pair["verdict"], sweep.pair["flags"]) == ("equivalent", [])
     assert first["prepare"] == second["prepare"] | {"cached": False}
     assert second["prepare"]["cached"]
-    assert first["prepare"]["peak_rss_mb"] < first["peak_rss_mb"] / 2  # Its process never loaded torch.
+    if PEAKS_ARE_OWN:
+        assert first["prepare"]["peak_rss_mb"] < first["peak_rss_mb"] / 2  # Its process never loaded torch.
 
     again = cli.train("--config-dir", sweep.folder / "1", "--config-name", "run", "trainer.workers=2", fresh=True)
     assert again.succeeded().result()["weights_sha256"] == second["weights_sha256"]
@@ -40,6 +42,7 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
     assert flipped.succeeded().result()["weights_sha256"] == first["weights_sha256"]
 
 
+@pytest.mark.skipif(not PEAKS_ARE_OWN, reason="Linux without /proc")
 def test_each_job_has_its_own_peak_memory(cli):
     sweep = cli.nat(
         "-m", "model.ffn_width=20000,16", "trainer.device=cpu", "trainer.max_steps=1", fresh=True

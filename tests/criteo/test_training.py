@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click_logs import as_text, random_rows, with_field
-from devices import FASTEST, HAS_GPU
+from devices import FASTEST, HAS_GPU, PEAKS_ARE_OWN
 
 from fastexp.datasets.criteo.optimized import encoder
 from fastexp.metrics import log_loss
@@ -106,10 +106,8 @@ def test_prepare_exports_in_its_own_processes(cli):
     assert "equal arrays" in run.succeeded().err
     assert [len(np.load(f"out/day_{day}_labels.npy")) for day in range(4)] == [50, 0, 0, 100]
     (reference,) = cli.folder.glob("cache/stores/criteo-reference-*/zarr.json")
-    assert (
-        json.loads(reference.read_text())["attributes"]["fastexp"]["peak_rss_mb"]
-        < run.result()["prepare"]["peak_rss_mb"]
-    )
+    reference_mb = json.loads(reference.read_text())["attributes"]["fastexp"]["peak_rss_mb"]
+    assert reference_mb < run.result()["prepare"]["peak_rss_mb"] or not PEAKS_ARE_OWN
     cli.clips("export=out", command="prepare").refused("nothing to export")
 
 

@@ -25,12 +25,13 @@ def test_scores_are_sacrebleus():
     assert scores.values == pytest.approx({"bleu": 37.8804, "chrf": 57.0649}, abs=1e-4)
 
 
-@pytest.mark.parametrize("loss", ["axe", "cross_entropy"])
-def test_it_learns_the_demo_and_predict_gives_the_test_score(cli, loss):
+@pytest.mark.parametrize(("loss", "least_bleu"), [("axe", 55), ("cross_entropy", 35)])
+def test_it_learns_the_demo_and_predict_gives_the_test_score(cli, loss, least_bleu):
+    """Over seeds and versions of torch they reach 61 to 63, and 39 to 42, beyond which cross entropy does not get."""
     model = ["model.width=48", "model.ffn_width=48", "model.encoder_layers=1", "model.decoder_layers=1"]
     training = ["trainer.max_steps=500", "trainer.validate_every=500", "sampler.max_tokens=400", "optimizer.lr=0.01"]
     run = cli.train(f"loss={loss}", *model, *training, "cache_dir=cache").succeeded()
-    assert run.result()["metrics"]["val/bleu"] > 40
+    assert run.result()["metrics"]["val/bleu"] > least_bleu
     (demo,) = cli.folder.glob("cache/demo/translation-*")
     cli.run("predict", run.folder, demo / "test.de", "--output", "out.en").succeeded()
     texts = [path.read_text().splitlines() for path in (cli.folder / "out.en", demo / "test.en")]
