@@ -4,12 +4,11 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.support.errors import InputError
-from fastexp.support.text import read_lines
+from fastexp.support.text import exceeds, read_lines
 
 SEPARATORS = ",;\t|"
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 1 << 30, 10_000_000
@@ -36,7 +35,9 @@ class Table(NamedTuple):
 
 def read_table(path: Path) -> Table:
     refuse_workbook(path)
-    _refuse_huge(path)
+    if exceeds(path, MAX_TABLE_BYTES, MAX_TABLE_LINES):
+        limits = f"{MAX_TABLE_BYTES >> 20:,} MiB or {MAX_TABLE_LINES:,} lines"
+        raise InputError(f"{path} is larger than the limit for a table, {limits}.")
     text = io.StringIO(newline="")
     text.writelines(read_lines(path, strip=False))
     text.seek(0)
@@ -56,14 +57,6 @@ def read_table(path: Path) -> Table:
     except csv.Error as error:
         raise InputError(f"{path}, line {line_before + 1}: its quotes do not match ({error}).") from error
     return Table(rows, separator)
-
-
-def _refuse_huge(path: Path) -> None:
-    """In a pass of its own, which holds nothing. A small file may inflate to any size."""
-    for n_lines, size in enumerate(accumulate(map(len, read_lines(path, strip=False))), 1):
-        if size > MAX_TABLE_BYTES or n_lines > MAX_TABLE_LINES:
-            limits = f"{MAX_TABLE_BYTES >> 20:,} MiB or {MAX_TABLE_LINES:,} lines"
-            raise InputError(f"{path} is larger than the limit for a table, {limits}.")
 
 
 def refuse_workbook(path: Path) -> None:

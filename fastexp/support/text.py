@@ -4,7 +4,7 @@ import codecs
 import gzip
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext, suppress
 from io import BufferedIOBase
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from fastexp.support.errors import InputError
 
 MAX_LINE_BYTES = 1 << 20
 GZIP_MAGIC = b"\x1f\x8b"
+GZIP_FAULTS = (gzip.BadGzipFile, EOFError, zlib.error)
 
 
 def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
@@ -20,17 +21,29 @@ def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
     Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
     """
     number = 0
-    with ExitStack() as stack:
-        raw = stack.enter_context(path.open("rb"))
-        file: BufferedIOBase = stack.enter_context(gzip.open(raw)) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+    with _inflated(path) as file:
         try:
             while line := file.readline(MAX_LINE_BYTES + 1):
                 number += 1
                 if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
                     text = _decode(line, path, number)
                     yield text.strip() if strip else text
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        except GZIP_FAULTS as error:
             raise InputError(f"{path}: the gzip data is cut short or damaged after line {number} ({error}).") from error
+
+
+def exceeds(path: Path, n_bytes: int, n_lines: int) -> bool:
+    """Whether the text has more of either. It holds nothing, and leaves damage for `read_lines` to name."""
+    with _inflated(path) as file, suppress(*GZIP_FAULTS):
+        while min(n_bytes, n_lines) >= 0 and (block := file.read(MAX_LINE_BYTES)):
+            n_bytes, n_lines = n_bytes - len(block), n_lines - max(block.count(b"\n"), block.count(b"\r"))
+    return min(n_bytes, n_lines) < 0
+
+
+@contextmanager
+def _inflated(path: Path) -> Iterator[BufferedIOBase]:
+    with path.open("rb") as raw, gzip.open(raw) if raw.peek(2).startswith(GZIP_MAGIC) else nullcontext(raw) as file:
+        yield file
 
 
 def _decode(line: bytes, path: Path, number: int) -> str:
