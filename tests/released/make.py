@@ -7,7 +7,6 @@ Add an archive whenever a format changes, and never replace one.
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import soundfile
 
+from fastexp.config.options import CONF_DIR
 from fastexp.engine import checkpoints
 
 RUNS = {
@@ -72,15 +72,10 @@ def make():
         fastexp("predict", f"{dataset}/run", source, *options, "--output", f"{dataset}/predicted.csv")
     shutil.rmtree("cache")
     shutil.rmtree("scenes")
-    for file in Path("sweep").glob("report.*"):
+    for file in [*Path("sweep").glob("report.*"), Path("sweep/runs.csv")]:
         file.unlink()
-    for file in [
-        *Path().rglob("run.yaml"),
-        *Path().rglob("result.json"),
-        *Path().rglob("train.log"),
-        *Path().glob("*/store/zarr.json"),
-    ]:
-        file.write_text(re.sub(re.escape(str(Path.cwd())), "/release", file.read_text()))
+    for file in (file for ending in ("yaml", "json", "log") for file in Path().rglob(f"*.{ending}")):
+        file.write_text(file.read_text().replace(str(Path.cwd()), "/release").replace(str(CONF_DIR), "/conf"))
     assert not any(str(Path.cwd()) in repr(checkpoints.load(file)["config"]) for file in Path().rglob("*.pt"))
 
 
