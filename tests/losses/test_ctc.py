@@ -89,3 +89,14 @@ def test_no_targets_at_all(ctc):
     batch = (logits, torch.zeros(4, 0, dtype=torch.long), [4] * 4, [0] * 4)
     torch.testing.assert_close(ctc(*batch), -logits.log_softmax(-1)[..., 0].sum())
     assert ctc(logits[:0], torch.zeros(0, 3, dtype=torch.long), [], []) == 0
+
+
+@pytest.mark.parametrize("impl", ["reference", "optimized"])
+def test_long_sentences_keep_their_digits_in_float32(impl):
+    torch.manual_seed(0)
+    logits, targets = torch.randn(1, 400, 500), torch.randint(1, 500, (1, 200))
+    found, exact = (
+        torch.autograd.grad(ctc_loss(x, targets, [400], [200], reduction="sum", impl=impl), x)[0]
+        for x in (logits.requires_grad_(), logits.detach().double().requires_grad_())
+    )
+    torch.testing.assert_close(found, exact.float())

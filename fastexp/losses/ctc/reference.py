@@ -14,7 +14,9 @@ def ctc(logits: Tensor, sentences: Sentences, blank: int, label_smoothing: float
     log_probs = logits.to(working_dtype(logits)).where(real[..., None], 0).log_softmax(-1)
     if not len(logits):  # torch refuses an empty batch.
         return log_probs.sum((1, 2))
-    losses = F.ctc_loss(log_probs.transpose(0, 1), targets, input_lengths, target_lengths, blank, reduction="none")
+    # In float32, torch's gradient is off by 1e-3 at 200 targets, which a check would blame on the other side.
+    exact = log_probs.transpose(0, 1).double()
+    losses = F.ctc_loss(exact, targets, input_lengths, target_lengths, blank, reduction="none").to(log_probs.dtype)
     if label_smoothing:
         uniform_costs = -log_probs.mean(-1).where(real, 0).sum(1)
         losses = (1 - label_smoothing) * losses + label_smoothing * uniform_costs
