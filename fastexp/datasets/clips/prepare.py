@@ -71,12 +71,10 @@ def _hold_out(clips: list[Clip]) -> tuple[set[int], str]:
     large = [members for members in classes if len(members) >= 4]  # Two to validate, and two to train.
     are_many_and_small = len(classes) >= MANY_CLASSES and median(map(len, classes)) < SMALL_CLASS
     if are_many_and_small or (len(large) < 2 and len(classes) >= 4):
-        return {
-            k for chosen in held_out(len(classes), at_least=2) for k in classes[chosen]
-        }, "whole classes, as those are small"
-    return {
-        members[chosen] for members in large for chosen in held_out(len(members), at_least=2)
-    }, "a tenth of each class"
+        held = {k for chosen in held_out(len(classes), at_least=2) for k in classes[chosen]}
+        return held, "whole classes, as those are small"
+    held = {members[chosen] for members in large for chosen in held_out(len(members), at_least=2)}
+    return held, "a tenth of each class"
 
 
 def _limited(clips: list[Clip], limit: int) -> list[Clip]:

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.support.text import GZIP_MAGIC
+from fastexp.support.text import GZIP_FAULTS, GZIP_MAGIC
 
 CHUNK_BYTES = 1 << 22
 MAX_LINE_BYTES = 1 << 16
@@ -56,7 +55,7 @@ def read_chunks(
             try:
                 while filled < len(buffer) - 1 and (count := read(buffer.data[filled:-1])):
                     filled += count
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            except GZIP_FAULTS as error:
                 failure = f"the gzip data is cut short or damaged ({error})"
             at_end = filled < len(buffer) - 1
             text, skip = buffer[skip:filled], 0
