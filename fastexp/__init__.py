@@ -8,10 +8,18 @@ from fastexp.support.pair import pair
 
 if TYPE_CHECKING:
     from fastexp.engine.checked import replay
-    from fastexp.parity.pair import PairResult, check_pair
+    from fastexp.parity.calls import Call
+    from fastexp.parity.pair import check_pair
+    from fastexp.parity.result import PairResult
 
-__all__ = ["InputError", "PairResult", "check_pair", "pair", "replay"]
+__all__ = ["Call", "InputError", "PairResult", "check_pair", "pair", "replay"]
 
 __getattr__ = lazy_exports(
-    __name__, {"PairResult": ".parity.pair", "check_pair": ".parity.pair", "replay": ".engine.checked"}
+    __name__,
+    {
+        "Call": ".parity.calls",
+        "PairResult": ".parity.result",
+        "check_pair": ".parity.pair",
+        "replay": ".engine.checked",
+    },
 )

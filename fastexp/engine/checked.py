@@ -1,31 +1,38 @@
 """`impl=checked`: beside each step, both sides of a pair get the step's inputs. Training itself is not touched."""
 
+import inspect
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
-from fastexp.engine.comparisons import COMPARISONS, Comparison
+from fastexp.engine.comparisons import COMPARISONS, Comparison, ModuleComparison, attributes_of, modes_of
 from fastexp.engine.device import Device
 from fastexp.engine.draws import Draw
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.parity import Tolerance, generators
-from fastexp.parity.calls import Outcome
-from fastexp.parity.state import plain_state
+from fastexp.parity.difference import Difference
+from fastexp.parity.judge import TIE_SHARE, TIES_BY_CHANCE, too_many_ties
+from fastexp.parity.outcome import Outcome
+from fastexp.parity.sides import plain_name
 from fastexp.support.errors import InputError
+from fastexp.support.terminal import log
+from fastexp.support.trees import leaves
 
-TIE_SHARE = 0.05
-"""More ties than this are a mismatch, or a fault that shows only in float32 would hide among them."""
-TIES_BY_CHANCE = 4
+COUNTS = ("checks", "ties", "evaluation_checks")
+MAX_NOTES = 5
 
 
 class Mismatch(InputError):
@@ -62,10 +69,18 @@ class Checks:
         self._mismatch: dict[str, Any] | None = None
         self._step = 0
         self._due = self._watching = False
+        self._split: str | None = None
+        """The one that is being evaluated."""
+        self._resolutions: dict[str, float] = {}
+        self._notes: set[str] = set()
         self._behind: set[str] = set()
-        for group in self._comparisons.keys() & {"loss", "model"}:
-            live = self._comparisons[group].candidate = getattr(parts.task, group)  # type: ignore[attr-defined]
-            live.register_forward_pre_hook(partial(self._check_call, group), with_kwargs=True)
+        self._modules = {group: c for group, c in self._comparisons.items() if isinstance(c, ModuleComparison)}
+        self._open_calls: Counter[str] = Counter()
+        self._names = {id(weight): plain_name(name) for name, weight in parts.task.named_parameters()}
+        for group, comparison in self._modules.items():
+            live = comparison.candidate = getattr(parts.task, group)
+            live.register_forward_pre_hook(partial(self._enter_forward, group), with_kwargs=True)
+            live.register_forward_hook(partial(self._leave_forward, group), always_call=True)
 
     def check_data(self, draw: Draw) -> None:
         """Called first in each step."""
@@ -81,20 +96,40 @@ class Checks:
 
     @contextmanager
     def checking_calls(self) -> Iterator[None]:
-        """Calls to the loss and the model are checked inside this block only, which leaves evaluation out."""
+        """Calls to the loss and the model are checked inside this block."""
         self._watching = self._due
         try:
             yield
         finally:
             self._watching = False
 
+    @contextmanager
+    def checking_evaluation(self, split: str, number: int, indices: NDArray[np.int64]) -> Iterator[None]:
+        """For the `number`-th batch of a split. Decoding may call other methods than `forward`, so all are watched."""
+        self._due, self._split = number % self._config.check.every == 0, split
+        try:
+            self._check("dataset", split=split, indices=indices)
+            with self.checking_calls(), ExitStack() as stack:
+                for group, comparison in self._modules.items():
+                    for name in _shared_methods(comparison.reference, live := comparison.candidate):
+                        vars(live)[name] = partial(self._call_method, group, name, getattr(live, name))
+                        stack.callback(vars(live).pop, name)
+                yield
+        finally:
+            self._due, self._split = False, None
+
     def check_updates(self) -> None:
         """Called just before the optimizers' step."""
         for optimizer in self._parts.optimizers if self._due and "optimizer" in self._comparisons else []:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            weights, gradients = [p.detach() for p in parameters], [p.grad for p in parameters]
-            inputs = {"weights": weights, "gradients": gradients, "state": optimizer.state_dict()}
-            self._check("optimizer", **inputs, device=str(self._device.where))
+            self._check(
+                "optimizer",
+                weights=[parameter.detach() for parameter in parameters],
+                gradients=[parameter.grad for parameter in parameters],
+                names=[self._names.get(id(parameter), f"parameter {k}") for k, parameter in enumerate(parameters)],
+                state=optimizer.state_dict(),
+                device=str(self._device.where),
+            )
 
     def summary(self) -> dict[str, Any] | None:
         """For result.json. `steps` holds the first and last of each stretch in which every `every`-th was checked."""
@@ -102,58 +137,92 @@ class Checks:
             return None
         pairs = {
             group: {
-                "checks": counts["checks"],
-                "ties": counts["ties"],
+                **{key: counts[key] for key in COUNTS},
+                "resolution": self._resolutions.get(group),
                 "reference_backend": getattr(self._comparisons[group].reference, "backend_used", None),
             }
             for group, counts in self._counts.items()
         }
         return {"pairs": pairs, "every": self._config.check.every, "steps": self._spans, "mismatch": self._mismatch}
 
-    def catch_up(self) -> None:
-        """After a checkpoint has been loaded into the optimized side."""
-        self._behind = set(self._comparisons)
+    def catch_up(self, step: int) -> None:
+        """After that step's checkpoint has been loaded into the optimized side."""
+        self._step, self._behind = step, set(self._modules)
+        for comparison in self._comparisons.values():
+            getattr(comparison, "start_over", lambda: None)()
 
     def restore(self, summary: dict[str, Any] | None) -> None:
         if summary:
             self._spans = summary["steps"]
             for group, counts in self._counts.items():
-                counts.update({key: summary["pairs"][group][key] for key in ("checks", "ties")})
+                counts.update({key: summary["pairs"][group].get(key, 0) for key in COUNTS})
+                if resolution := summary["pairs"][group].get("resolution"):
+                    self._resolutions[group] = resolution
 
     def refuse_unchecked(self) -> None:
         if idle := [group for group, counts in self._counts.items() if not counts["checks"]]:
             raise InputError(f"{idle[0]}.impl=checked checked nothing: the task never called the {idle[0]} itself.")
 
-    def _check_call(self, group: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_forward(self, group: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._open_calls[group] += 1
+        self._check_call(group, args, kwargs)
+
+    def _leave_forward(self, group: str, *_: Any) -> None:
+        self._open_calls[group] -= 1
+
+    def _call_method(self, group: str, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self._open_calls[group] and any(isinstance(leaf, Tensor) for _, leaf in leaves((args, kwargs))):
+            self._check_call(group, args, kwargs, name)
+        return method(*args, **kwargs)
+
+    def _check_call(self, group: str, args: tuple[Any, ...], kwargs: dict[str, Any], method: str | None = None) -> None:
         if not self._watching:
             return
         self._watching = False  # The comparison calls the module too.
-        device: dict[str, Any] = {"device": str(self._device.where), "precision": self._device.precision}
-        device["tf32"] = self._device.numerics["tf32"]
         # The reference keeps its own attributes for as long as it sees every call, so that a wrong update shows.
-        has_missed_calls = self._config.check.every > 1 or group in self._behind
-        self._behind.discard(group)
-        state = {"weights": None, "attributes": plain_state(module) if has_missed_calls else None}
-        self._check(group, args=args, kwargs=kwargs, generator_state=generators.get_state(), **state, **device)
+        if self._config.check.every > 1 or group in self._behind:
+            self._modules[group].catch_up()
+            self._behind.discard(group)
+        self._check(
+            group,
+            args=args,
+            kwargs=kwargs,
+            method=method,
+            gradients=torch.is_grad_enabled(),
+            generator_state=generators.get_state(),
+            device=str(self._device.where),
+            precision=self._device.precision,
+            tf32=self._device.numerics["tf32"],
+        )
         self._watching = True
 
     def _check(self, group: str, **inputs: Any) -> None:
         if not self._due or group not in self._comparisons:
             return
-        with self._watch.phase("check"), generators.forked():
-            difference, is_tie = self._comparisons[group](**inputs)
+        with nullcontext() if self._split else self._watch.phase("check"), generators.forked():
+            outcome = self._comparisons[group](**inputs)
         counts = self._counts[group]
-        counts.update(checks=1, ties=is_tie)
-        if is_tie and counts["ties"] > self._max_ties:
-            difference = (
-                f"{difference}. That goes away in float64, but has happened in {counts['ties']} of "
-                f"{counts['checks']} checks, which is too often for ties"
-            )
-        elif is_tie or difference is None:
-            return
-        if group in ("loss", "model"):
-            live = getattr(self._parts.task, group)
-            inputs |= {"weights": live.state_dict(), "attributes": plain_state(live)}
+        counts["evaluation_checks" if self._split else "checks"] += 1
+        counts["ties"] += bool(outcome.tie)
+        if outcome.resolution:
+            self._resolutions.setdefault(group, max(outcome.resolution.values()))
+        for note in outcome.notes:
+            if note not in self._notes and len(self._notes) < MAX_NOTES:
+                self._notes.add(note)
+                log.warning(f"Checking the {group}: {note}")
+        if outcome.difference:
+            self._stop(group, outcome.difference, inputs)
+        if outcome.tie and counts["ties"] > self._max_ties:
+            self._stop(group, too_many_ties(outcome.tie, counts["ties"], counts["checks"]), inputs)
+
+    def _stop(self, group: str, difference: Difference, inputs: dict[str, Any]) -> None:
+        if group in self._modules:
+            live = self._modules[group].candidate
+            inputs |= {
+                "weights": live.state_dict(),
+                "modes": modes_of(live),
+                "attributes_by_module": attributes_of(live),
+            }
         component = self._parts.components[group]
         checkpoints.save(
             self._replay_file,
@@ -165,14 +234,27 @@ class Checks:
                 "inputs": inputs,
             },
         )
-        self._mismatch = {"component": group, "step": self._step, "difference": difference}
+        self._mismatch = {"component": group, "step": self._step, "split": self._split, "difference": str(difference)}
+        self._mismatch |= difference.as_record()
+        when = f"in evaluation on {self._split}, after step {self._step}" if self._split else f"at step {self._step}"
         raise Mismatch(
-            f"The two sides of the {group} differ at step {self._step}: {difference}. "
+            f"The two sides of the {group} differ {when}: {difference}. "
             f"To see it again: fastexp.replay({str(self._replay_file)!r})"
         )
 
 
-def replay(path: str | Path) -> str | None:
+def _shared_methods(reference: nn.Module, candidate: nn.Module) -> list[str]:
+    """The public methods that both classes add to nn.Module."""
+    names = (name for name in dir(type(candidate)) if not name.startswith("_") and not hasattr(nn.Module, name))
+    return [
+        name
+        for name in names
+        if name not in vars(candidate)
+        and all(inspect.isfunction(getattr(type(side), name, None)) for side in (reference, candidate))
+    ]
+
+
+def replay(path: str | Path) -> Difference | None:
     """Build both sides of a pair from today's code, and give them the inputs that were saved at a mismatch.
 
     Returns the difference, or None if they now agree. The file names classes to import, so trust it as you would code.

@@ -4,26 +4,43 @@ Each comparison depends on its keyword inputs alone, so the file that is saved a
 """
 
 import copy
+from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from itertools import dropwhile
 from typing import Any, Protocol, get_args
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.engine.device import Device
 from fastexp.engine.draws import Draw, Position, draws
-from fastexp.engine.loader import read_batch
+from fastexp.engine.loader import read_batch, read_for_evaluation
 from fastexp.engine.parts import build_optimizer, build_seeded
 from fastexp.engine.preparation import store_difference
-from fastexp.parity import EXACT, Tolerance, generators
-from fastexp.parity.calls import Outcome, compare_calls, unlike_buffers
+from fastexp.parity import EXACT, Tolerance, generators, sides
+from fastexp.parity.arithmetic import Arithmetic
+from fastexp.parity.calls import Call
+from fastexp.parity.comparison import Comparison as CallComparison
+from fastexp.parity.comparison import equal_buffers
+from fastexp.parity.difference import Difference, Place
+from fastexp.parity.divergence import first_divergence
+from fastexp.parity.judge import Judge
+from fastexp.parity.outcome import Evidence, Outcome
 from fastexp.parity.state import plain_state, set_plain_state
-from fastexp.parity.values import find_difference, norm
-from fastexp.protocols import Side
-from fastexp.support.trees import map_leaves
+from fastexp.parity.traces import Trial
+from fastexp.parity.values import Values, coarsest, comparable, find_difference, flatten
+from fastexp.parity.weights import match_weights
+from fastexp.protocols import Side, Split
+from fastexp.support.errors import ArgumentError
+from fastexp.support.trees import leaves, map_leaves
 
+FULL_EVERY = 100
+"""One check in this many gets the measured rule in full. The others get it only for what fails a cheap screen."""
 SIDES: tuple[Side, Side] = get_args(Side)
 
 
@@ -49,7 +66,7 @@ class SamplerComparison:
     def __call__(self, *, n_items: int, position: tuple[int, int, int]) -> Outcome:
         start = Position(*position)
         if len(self.reference) != len(self._candidate):
-            return Outcome(f"its length is {len(self._candidate)}, but {len(self.reference)} in the reference")
+            return Outcome(find_difference("its length", len(self.reference), len(self._candidate), EXACT))
         if start.epoch != self._epoch:
             self._epoch = start.epoch
             self._draws = [draws(sampler, n_items, self._seed, start) for sampler in (self.reference, self._candidate)]
@@ -57,77 +74,157 @@ class SamplerComparison:
         if difference := find_difference("indices", expected.indices, found.indices, EXACT):
             return Outcome(difference)
         if expected.ends_epoch != found.ends_epoch:
-            return Outcome(
-                f"the epoch ends here only in the {'reference' if expected.ends_epoch else 'optimized'} form"
-            )
+            side = "reference" if expected.ends_epoch else "candidate"
+            return Outcome(Difference(f"the epoch ends here only in the {side}", "missing", Place("data", "indices")))
         return Outcome()
 
 
 class DatasetComparison:
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         # A pair inside the dataset may build another store. Batches are compared on that of the optimized side.
-        self.reference, candidate = datasets = [component.checking_only_itself().build(side) for side in SIDES]
-        self._splits = [dataset.open("train") for dataset in datasets]
+        self.reference, candidate = self._datasets = [component.checking_only_itself().build(side) for side in SIDES]
+        self._splits: dict[str, list[Split]] = {}
         self._seed = seed
         self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
-        facts = [{"items": len(split), **dataset.info} for dataset, split in zip(datasets, self._splits, strict=True)]
+        splits = self._open("train")
+        facts = [{"items": len(split), **dataset.info} for dataset, split in zip(self._datasets, splits, strict=True)]
         self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
-        if self._tolerance == EXACT or hasattr(candidate, "find_store_difference"):
-            self._info_difference = self._info_difference or store_difference(component.build("reference"), candidate)
+        compares_stores = self._tolerance == EXACT or hasattr(candidate, "find_store_difference")
+        if compares_stores and not self._info_difference:
+            sentence = store_difference(component.build("reference"), candidate)
+            self._info_difference = Difference(sentence, "value", Place("data", "store")) if sentence else None
 
-    def __call__(self, *, draw: tuple[Any, ...]) -> Outcome:
+    def __call__(
+        self, *, draw: tuple[Any, ...] = (), split: str = "train", indices: NDArray[np.int64] | None = None
+    ) -> Outcome:
+        """A training batch is given by its `draw`, and one of evaluation by its `split` and `indices`."""
         if self._info_difference:
             return Outcome(self._info_difference)
-        expected, found = (read_batch(split, self._seed, Draw(*draw)) for split in self._splits)
-        return Outcome(find_difference("batch", expected, found, self._tolerance))
+        splits = self._open(split)
+        if indices is None:
+            expected, found = (read_batch(side, self._seed, Draw(*draw)) for side in splits)
+        elif difference := find_difference(f"the length of {split}", len(splits[0]), len(splits[1]), EXACT):
+            return Outcome(difference)
+        else:
+            expected, found = (read_for_evaluation(side, indices) for side in splits)
+        difference = find_difference("batch", expected, found, self._tolerance)
+        return Outcome(difference, resolution={"data": self._tolerance.for_dtype(torch.float32)[0]})
+
+    def _open(self, split: str) -> list[Split]:
+        if split not in self._splits:
+            self._splits[split] = [dataset.open(split) for dataset in self._datasets]
+        return self._splits[split]
 
 
 class ModuleComparison:
-    """For a loss or a model. In a run, `candidate` is then replaced by the live module."""
+    """For a loss or a model. In a run, `candidate` is then replaced by the live module, which ends as it began."""
 
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
-        self.reference, self.candidate = (build_seeded(component, seed, side) for side in SIDES)
-        self._tolerance = declared_tolerance(self.candidate, tolerance)
-        weights = self.reference.state_dict(), self.candidate.state_dict()
-        self._start_difference = find_difference("the initial state_dict", *weights, self._tolerance)
-        self._own_buffers = unlike_buffers(self.reference, self.candidate) - self.reference.state_dict().keys()
-        theirs = plain_state(self.reference)
-        self._alike_at_first = {
-            name for name, value in plain_state(self.candidate).items() if theirs.get(name) == value
-        }
+        self.reference, self.candidate = modules = [build_seeded(component, seed, side) for side in SIDES]
+        self._judge = Judge(declared_tolerance(self.candidate, tolerance), learns=True)
+        saved = [{sides.plain_name(name): value for name, value in side.state_dict().items()} for side in modules]
+        self._start_difference = find_difference("the initial state_dict", saved[0], saved[1], self._judge.tolerance)
+        self._shared_buffers = [*{*equal_buffers(*map(sides.Side, modules)), *saved[0]}]
+        theirs, ours = map(attributes_of, modules)
+        self._alike_at_first = [
+            (part, name)
+            for part, state in ours.items()
+            for name, value in state.items()
+            if not find_difference(name, theirs.get(part, {}).get(name), value, EXACT)
+        ]
+        self._comparison: CallComparison | None = None
+        self._n_calls: Counter[Trial] = Counter()
 
     def __call__(
         self,
         *,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        weights: dict[str, Tensor] | None,
-        attributes: dict[str, Any] | None,
         generator_state: dict[str, Any],
         device: str,
         precision: str,
         tf32: bool = False,
+        method: str | None = None,
+        gradients: bool = True,
+        weights: dict[str, Tensor] | None = None,
+        modes: dict[str, bool] | None = None,
+        attributes: dict[str, Any] | None = None,
+        attributes_by_module: dict[str, dict[str, Any]] | None = None,
     ) -> Outcome:
-        """A replay gives the `weights`. `attributes` are the candidate's, after calls that the reference missed."""
+        """A replay gives the candidate's `weights`, `modes` and attributes, which a file may hold for the root alone."""
         if self._start_difference:
             return Outcome(self._start_difference)
         where = Device.named(device, precision, tf32=tf32)
         if weights is not None:
             self.candidate.to(where.where).load_state_dict(weights)
-        if attributes is not None:
-            set_plain_state(self.candidate, attributes)
-            set_plain_state(
-                self.reference, {name: attributes[name] for name in self._alike_at_first & attributes.keys()}
-            )
-        modes = {name: module.training for name, module in self.candidate.named_modules()}
-        for name, module in self.reference.named_modules():
-            module.training = modes.get(name, self.candidate.training)
-        generators.set_state(generator_state)
-        with where.autocast():
-            reference = self.reference.to(where.where)
-            return compare_calls(
-                reference, self.candidate, where.move(args), where.move(kwargs), self._tolerance, self._own_buffers
-            )
+            saved = where.move(attributes_by_module) or {"": attributes or {}}
+            for name, module in sides.submodules(self.candidate).items():
+                module.training = (modes or {}).get(name, True)
+                set_plain_state(module, saved.get(name, {}))
+        try:
+            comparison = self._comparison or self._connect(where)
+        except ArgumentError as error:
+            return Outcome(Difference(str(error), "missing"))
+        if weights is not None:
+            self.catch_up()
+
+        call = Call(*where.move(args), **where.move(kwargs))
+        trial = Trial(gradients, method=method, select=_floats if method else None)
+        in_full = self._n_calls[trial] % FULL_EVERY == 0
+        self._n_calls[trial] += 1
+        live = comparison.candidate.state = comparison.candidate.snapshot()
+        try:
+            self._follow_modes(comparison.reference)
+            comparison.share_weights()
+            generators.set_state(generator_state)
+            with where.autocast():
+                outcome = comparison.compare(call, trial, in_full=in_full)
+                if outcome.difference and (inner := first_divergence(comparison, call, trial)):
+                    sentence = f"{outcome.difference}. The first submodule that differs on equal inputs is {inner}"
+                    outcome.difference = outcome.difference.reworded(sentence)
+        finally:
+            live.restore()
+        return outcome
+
+    def catch_up(self) -> None:
+        """After calls that the reference has missed, give it the attributes that were once alike, such as a counter."""
+        ours, theirs = attributes_of(self.candidate), sides.submodules(self.reference)
+        with self._comparison.reference.editing() if self._comparison else nullcontext():
+            for part, name in self._alike_at_first:
+                if name in ours.get(part, {}):
+                    set_plain_state(theirs[part], {name: ours[part][name]})
+
+    def start_over(self) -> None:
+        """The weights have been replaced, so the next checks are in full."""
+        self._n_calls.clear()
+
+    def _connect(self, where: Device) -> CallComparison:
+        pair = sides.Side(self.reference.to(where.where)), sides.Side(self.candidate)
+        weights = match_weights(*pair, "shared")
+        self._comparison = CallComparison(*pair, weights, self._judge, shared_buffers=self._shared_buffers)
+        return self._comparison
+
+    def _follow_modes(self, reference: sides.Side) -> None:
+        modes, theirs = modes_of(self.candidate), sides.submodules(self.reference)
+        if any(module.training != modes.get(name, modes[""]) for name, module in theirs.items()):
+            with reference.editing():
+                self.reference.train(modes[""])
+                for name, module in theirs.items():
+                    module.training = modes.get(name, modes[""])
+
+
+def modes_of(module: nn.Module) -> dict[str, bool]:
+    return {name: part.training for name, part in sides.submodules(module).items()}
+
+
+def attributes_of(module: nn.Module) -> dict[str, dict[str, Any]]:
+    """The numbers and tensors that each submodule keeps in plain attributes."""
+    return {name: plain_state(part, tensors=True) for name, part in sides.submodules(module).items()}
+
+
+def _floats(output: Any) -> dict[str, Tensor]:
+    """A method may go on to choose tokens or classes, which rounding can flip."""
+    return {path: x for path, x in leaves(comparable(output)) if isinstance(x, Tensor) and x.is_floating_point()}
 
 
 class OptimizerComparison:
@@ -137,46 +234,66 @@ class OptimizerComparison:
 
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         self._component = component
-        self._tolerance = declared_tolerance(component.target, tolerance)
+        self._judge = Judge(declared_tolerance(component.target, tolerance), learns=True)
+        self._n_calls: Counter[str] = Counter()
 
     def __call__(
-        self, *, weights: list[Tensor], gradients: list[Tensor | None], state: dict[str, Any], device: str = "cpu"
+        self,
+        *,
+        weights: list[Tensor],
+        gradients: list[Tensor | None],
+        state: dict[str, Any],
+        device: str = "cpu",
+        names: list[str] | None = None,
     ) -> Outcome:
         weights, gradients = map_leaves(Tensor, lambda tensor: tensor.to(device), (weights, gradients))
-        reference, candidate = optimizers = [self._build(side, weights, state) for side in SIDES]
-        for live, *groups in zip(state["param_groups"], reference.param_groups, candidate.param_groups, strict=True):
-            # What the task or the schedule changed since the candidate was built applies to both sides.
-            changed = {key: value for key, value in live.items() if key != "params" and value != groups[1].get(key)}
-            factor = live["lr"] / groups[1]["lr"] if groups[1]["lr"] else 1
-            for group in groups:
-                group.update(changed | {"lr": group["lr"] * factor})
-        expected, found = (self._step(optimizer, gradients, state) for optimizer in optimizers)
+        names = names or [f"parameter {k}" for k in range(len(weights))]
+        # What the task or the schedule changed since the candidate was built applies to both sides.
+        built = self._build("optimized", weights, state).param_groups
+        changes = [_changes(live, group) for live, group in zip(state["param_groups"], built, strict=True)]
 
-        for k, weight in enumerate(weights):
-            rtol, atol = self._tolerance.for_dtype(weight.dtype)
-            rounding = torch.finfo(weight.dtype).eps * norm(weight) if rtol else 0  # of the new weights
-            allowed = Tolerance(rtol, rounding if self._tolerance.atol is None else atol)
-            updates = expected[k].detach() - weight, found[k].detach() - weight
-            states = reference.state[expected[k]], candidate.state[found[k]]
-            relative = self._tolerance.otherwise(Tolerance(atol=0))  # Second moments can be tiny.
-            difference = find_difference(f"the update of parameter {k}", *updates, allowed)
-            if difference := difference or find_difference(f"the state of parameter {k}", *states, relative):
-                return Outcome(difference)
-        return Outcome()
+        def step(side: Side, arithmetic: Arithmetic | None) -> Values:
+            start, given, saved = weights, gradients, copy.deepcopy(state["state"])
+            if arithmetic:
+                start, given = map_leaves(Tensor, partial(arithmetic.input, path=""), (weights, gradients))
+            optimizer = self._build(side, [weight.clone() for weight in start], state)
+            for group, (changed, lr_factor) in zip(optimizer.param_groups, changes, strict=True):
+                group.update(changed | {"lr": group["lr"] * lr_factor})
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            for parameter, gradient in zip(parameters, given, strict=True):
+                parameter.grad = None if gradient is None else gradient.clone()
+            with generators.forked(), arithmetic.applied() if arithmetic else nullcontext():
+                optimizer.step()
+            values: Values = {}
+            for name, parameter, before in zip(names, parameters, start, strict=True):
+                values[Place("update", name)] = parameter.detach() - before
+                values |= flatten("state", f"the state of {name}", optimizer.state[parameter])
+            return values
+
+        # The update is judged, and not the weights, which would dwarf it. But it carries their rounding.
+        floors = {
+            Place("update", n): w.abs() * (torch.finfo(w.dtype).eps / 2) for n, w in zip(names, weights, strict=True)
+        }
+        reruns = partial(step, "reference"), partial(step, "optimized")
+        dtype = coarsest(weight.dtype for weight in weights)
+        evidence = Evidence(reruns[0](None), reruns[1](None), *reruns, dtype, floors=floors)
+        in_full = self._n_calls[names[0]] % FULL_EVERY == 0
+        self._n_calls[names[0]] += 1
+        return self._judge(evidence, in_full=in_full)
+
+    def start_over(self) -> None:
+        self._n_calls.clear()
 
     def _build(self, side: Side, weights: list[Tensor], state: dict[str, Any]) -> Optimizer:
-        groups = [{"params": [nn.Parameter(weights[k].clone()) for k in g["params"]]} for g in state["param_groups"]]
+        groups = [{"params": [nn.Parameter(weights[k]) for k in group["params"]]} for group in state["param_groups"]]
         return build_optimizer(self._component, groups, side)
 
-    @staticmethod
-    def _step(optimizer: Optimizer, gradients: list[Tensor | None], state: dict[str, Any]) -> list[nn.Parameter]:
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(state["state"])})
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = None if gradient is None else gradient.clone()
-        with generators.forked():
-            optimizer.step()
-        return parameters
+
+def _changes(live: dict[str, Any], built: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    """The settings of a parameter group that are no longer as built, and the factor on its learning rate."""
+    changed = {key: value for key, value in live.items() if key != "params" and value != built.get(key)}
+    return changed, live["lr"] / built["lr"] if built["lr"] else 1
 
 
 COMPARISONS: dict[str, Any] = {

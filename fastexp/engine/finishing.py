@@ -7,9 +7,8 @@ from torch import Tensor
 
 from fastexp.engine import checkpoints
 from fastexp.engine.draws import Position
-from fastexp.engine.evaluation import evaluate
+from fastexp.engine.evaluation import Evaluation, evaluate
 from fastexp.engine.loop import Trainer
-from fastexp.protocols import Scores
 from fastexp.run_folder import RunFolder
 from fastexp.support.terminal import log
 
@@ -33,7 +32,7 @@ def finish(trainer: Trainer, folder: RunFolder, *, has_test: bool) -> None:
         ranks.copy_from_first([*task.parameters(), *task.buffers()])
         return Position(*ranks.from_first(position))
 
-    tried: list[Scores] = []
+    tried: list[Evaluation] = []
 
     def validate() -> float:
         tried.append(ranks.from_first(trainer.validation_scores()))
@@ -59,7 +58,7 @@ def finish(trainer: Trainer, folder: RunFolder, *, has_test: bool) -> None:
 
     if has_test:
         with step.watch.phase("test"):
-            if scores := evaluate(task, step.parts.dataset.open("test"), step.device, ranks):
+            if scores := evaluate(step, "test", step.parts.dataset.open("test")):
                 recorder.test(scores)
 
 

@@ -7,7 +7,9 @@ from collections.abc import Generator, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from fastexp.engine.draws import Draw
@@ -26,6 +28,12 @@ def read_batch(split: Split, seed: int, draw: Draw, share: Share | None = None) 
     share = share or Share(0, slice(0, len(draw.indices)))
     seed_generators(seed, Stream.ROWS, draw.step, *share.stream)
     return split.read(draw.indices[share.rows], row_seeds(seed, Stream.ROWS, draw.step, share.rows.stop)[share.rows])
+
+
+def read_for_evaluation(split: Split, indices: NDArray[np.int64]) -> Any:
+    """Whatever is random in it is the same in every evaluation of every run, at any number of ranks."""
+    seed_generators(0, Stream.EVALUATION, int(indices[0]))
+    return split.read(indices, row_seeds(0, Stream.EVALUATION, int(indices[0]), len(indices)))
 
 
 def load(

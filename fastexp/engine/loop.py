@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fastexp.engine.draws import Draw, Position
-from fastexp.engine.evaluation import evaluate
+from fastexp.engine.evaluation import Evaluation, check_evaluation, evaluate
 from fastexp.engine.feed import Feed
 from fastexp.engine.loader import load
 from fastexp.engine.monitors import profiling
 from fastexp.engine.recorder import Recorder
 from fastexp.engine.snapshots import snapshot
 from fastexp.engine.step import Stepper
-from fastexp.protocols import Scores, Split
+from fastexp.protocols import Split
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import progress
 
@@ -58,10 +58,14 @@ class Trainer:
             self.recorder.validation(position, scores)
         self.unvalidated = None
 
-    def validation_scores(self) -> Scores | None:
+    def validation_scores(self) -> Evaluation | None:
         """Only the first rank gets them."""
         with interruption.deferred(False), self.step.watch.phase("validation"):
-            return evaluate(self.step.parts.task, self._validation_split, self.step.device, self.step.ranks)
+            return evaluate(self.step, "val", self._validation_split)
+
+    def check_validation(self, n_batches: int) -> None:
+        with self.step.watch.phase("validation"):
+            check_evaluation(self.step, "val", self._validation_split, n_batches)
 
     def _after(self, draw: Draw) -> None:
         trainer, self.unvalidated = self.step.config.trainer, draw.position_after

@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.draws import Draw, Position
+from fastexp.engine.evaluation import Evaluation
 from fastexp.engine.loss_timer import LOSS_SPAN
 from fastexp.engine.monitors import Board
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
-from fastexp.protocols import Scores
 from fastexp.run_folder import STEP_PHASES, RunFolder
 from fastexp.support.files import to_json
 from fastexp.support.memory import MemoryTrace, PeakMemory
@@ -34,6 +34,7 @@ class Recorder:
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
+        self._digests: dict[str, str] = {}
         self._files: dict[Path, BinaryIO] = {}
         self._skipped: Counter[str] = Counter()
         self._tuned: dict[str, Any] = {}
@@ -85,7 +86,7 @@ class Recorder:
             if self._writes:
                 self._append(self._folder.steps_file, {**record, "time_s": times})
 
-    def validation(self, position: Position, scores: Scores) -> None:
+    def validation(self, position: Position, scores: Evaluation) -> None:
         """Keeps the weights if they are the best so far, or among those to be averaged."""
         self._append(self._folder.validation_file, {"step": position.step, **scores.values})
         if self._board:
@@ -100,13 +101,13 @@ class Recorder:
             if n_kept > 1 and entry in self.best:
                 checkpoints.save(self._folder.kept_checkpoint_file(position.step), self._for_prediction(position))
 
-    def merit(self, scores: Scores) -> float:
+    def merit(self, scores: Evaluation) -> float:
         """The monitored metric, such that more is better."""
         metric, maximize = self._parts.task.monitor
         value = scores.values[metric]
         return -math.inf if math.isnan(value) else value if maximize else -value
 
-    def improvement(self, what: str, position: Position, scores: Scores | None, tuned: Mapping[str, Any]) -> None:
+    def improvement(self, what: str, position: Position, scores: Evaluation | None, tuned: Mapping[str, Any]) -> None:
         """After training: the task as it now stands becomes the best checkpoint. It has `scores` if they changed."""
         log.info(f"{what}: {self._headline('val', scores)}" if scores else what)
         if scores:
@@ -115,7 +116,7 @@ class Recorder:
         with self._watch.phase("checkpoint"):
             checkpoints.save(self._folder.checkpoint_file("best"), self._for_prediction(position))
 
-    def test(self, scores: Scores) -> None:
+    def test(self, scores: Evaluation) -> None:
         log.info(f"The best checkpoint: {self._headline('test', scores)}")
         self._keep("test", scores)
 
@@ -124,7 +125,7 @@ class Recorder:
         if not self._writes:
             return
         own: dict[str, Any] = {"steps": self._steps, "metrics": self._metrics, "signatures": self._signatures}
-        own |= {"best": self.best, "skipped": dict(self._skipped)}
+        own |= {"best": self.best, "skipped": dict(self._skipped), "digests": self._digests}
         with self._watch.phase("checkpoint"):
             for file in self._files.values():  # After a power cut, the records must reach as far as the checkpoint.
                 os.fsync(file.fileno())
@@ -138,6 +139,7 @@ class Recorder:
     def restore(self, saved: dict[str, Any]) -> None:
         self._steps, self._metrics, self._signatures = saved["steps"], saved["metrics"], saved["signatures"]
         self.best, self._skipped = saved["best"], Counter(saved["skipped"])
+        self._digests = saved.get("digests", {})
 
     def summary(self) -> dict[str, Any]:
         self._watch.end_lap()
@@ -158,6 +160,7 @@ class Recorder:
             "headline_metrics": list(task.headline_metrics),
             "monitor": f"val/{task.monitor.metric}",
             "signatures": self._signatures,
+            "evaluation_digests": self._digests,
             "best_step": self.best[0][1] if self.best else None,
             "tuned": {f"task.{key}": value for key, value in self._tuned.items()},
             "skipped": dict(self._skipped),
@@ -176,11 +179,12 @@ class Recorder:
             "info": self._parts.dataset.info,
         }
 
-    def _keep(self, split: str, scores: Scores) -> None:
+    def _keep(self, split: str, scores: Evaluation) -> None:
         self._metrics |= {f"{split}/{name}": value for name, value in scores.values.items()}
         self._signatures |= scores.signatures
+        self._digests[split] = scores.digest
 
-    def _headline(self, split: str, scores: Scores) -> str:
+    def _headline(self, split: str, scores: Evaluation) -> str:
         return "  ".join(f"{split}/{name} {scores.values[name]:.4g}" for name in self._parts.task.headline_metrics)
 
     def _append(self, path: Path, record: Mapping[str, Any]) -> None:

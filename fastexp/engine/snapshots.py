@@ -31,7 +31,7 @@ def restore(step: Stepper, saved: dict[str, Any]) -> Position:
     by_rank = saved.get("attributes", [{}])
     for name, module in step.parts.task.named_modules():
         set_plain_state(module, by_rank[step.ranks.rank % len(by_rank)].get(name, {}))
-    step.checks.catch_up()
+    step.checks.catch_up(saved["step"])
     return Position(saved["step"], saved["epoch"], saved["offset"])
 
 

@@ -1,4 +1,4 @@
-"""The end of a sweep: settling drift, and the report."""
+"""The end of a sweep: the checked jobs that back its verdicts, and the report."""
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -14,17 +14,25 @@ from fastexp.support.terminal import log
 
 def conclude(sweep: Sweep) -> bool:
     """Print the report and write its files. Returns whether every job finished and every verdict passes."""
-    report = compare_folders([sweep.folder])
+    report = compare_folders([sweep.folder], needs_checks=True)
     needed = [
         pair.verdict.settlement
         for pair in report.pairs
         if pair.verdict.settlement and sweep.is_local and pair.candidate.config["compare"]["settle"]
     ]
     for settlement in needed:
-        log.info(f"\nThe runs part from step {settlement.drift_step}. Settling that with a checked job.")
+        if settlement.drift_step:
+            log.info(
+                f"\nThe curves diverge at step {settlement.drift_step}. "
+                "Running impl=checked to tell rounding from a bug."
+            )
+        else:
+            log.info(
+                "\nThe curves agree, but can hide a bug. Running impl=checked to compare the parts on equal inputs."
+            )
         launch("train", _job(settlement))
     if needed:
-        report = compare_folders([sweep.folder])
+        report = compare_folders([sweep.folder], needs_checks=True)
     show(report)
     write_report(report, sweep.folder)
     if sweep.n_refused:

@@ -30,7 +30,8 @@ from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
 
 TRAINED_STEPS = 100
-"""How many steps a shortened settling job checks from the candidate's last checkpoint."""
+"""The most steps that a shortened settling job checks from the candidate's last checkpoint."""
+CHECKED_VALIDATION_BATCHES = 2
 LESS_MEMORY = (
     "Raise trainer.accumulate, or use a smaller batch (sampler.batch_size, max_tokens or n_labels), a smaller model, "
     "or trainer.precision=bfloat16."
@@ -57,7 +58,7 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
         if trained:
             warm_start(parts, trained, config.seed)
         ranks.copy_from_first(parts.task.parameters())
-        n_steps = config.check.until + TRAINED_STEPS if config.check.until else parts.total_steps
+        n_steps = config.check.until + _n_trained_steps(config) if config.check.until else parts.total_steps
         checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, checks_shared_parts=ranks.is_first)
         if not parts.components["loss"].is_checked:
             time_loss(parts.task.get_submodule("loss"), watch)
@@ -121,6 +122,8 @@ def _fit(trainer: Trainer, start: Position) -> None:
     planned_draws = takewhile(lambda draw: epochs is None or draw.epoch < epochs, planned)
     if config.check.settles is None or config.check.until is None:
         trainer.fit(planned_draws, parts.total_steps - start.step, saves=config.check.settles is None)
+        if config.check.settles is not None:
+            trainer.check_validation(CHECKED_VALIDATION_BATCHES)
         return
 
     # Some faults show only once the model has learned something, so the check goes on from the trained weights.
@@ -128,5 +131,10 @@ def _fit(trainer: Trainer, start: Position) -> None:
     if not last.exists():
         raise InputError(f"check.settles: there is no checkpoint {last}. Unset check.until to check the whole run.")
     trainer.fit(islice(planned_draws, config.check.until), config.check.until, saves=False)
-    trained = restore(trainer.step, checkpoints.load(last))
-    trainer.fit(islice(draws_from(trained), TRAINED_STEPS), TRAINED_STEPS, saves=False)
+    trained, n_steps = restore(trainer.step, checkpoints.load(last)), _n_trained_steps(config)
+    trainer.check_validation(CHECKED_VALIDATION_BATCHES)
+    trainer.fit(islice(draws_from(trained), n_steps), n_steps, saves=False)
+
+
+def _n_trained_steps(config: Config) -> int:
+    return min(config.check.until or TRAINED_STEPS, TRAINED_STEPS)

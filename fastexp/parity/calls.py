@@ -1,198 +1,153 @@
-"""Calling two modules on equal inputs, weights and generator states, and comparing outputs and gradients."""
+"""The arguments of a call: reading them from what the user gave, and copying them with their strides."""
 
 import copy
-import math
-import zlib
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.utils.data import DataLoader
 
-from fastexp.parity import generators
-from fastexp.parity.state import stand_in
-from fastexp.parity.tolerance import EXACT, Tolerance
-from fastexp.parity.values import coarsest_dtype, comparable, find_difference, norm
-from fastexp.support.trees import leaves, map_every_leaf, map_leaves
+from fastexp.parity.state import mutable_parts
+from fastexp.support.errors import ArgumentError
+from fastexp.support.trees import leaves, map_every_leaf
 
-JITTER = 1e-9
-NOISE_FLOOR = 0.01
-"""A gradient that is zero in theory holds rounding from the others, so it may be off by this share of what the
-largest may."""
+ALIGNMENT = 4096
+"""A copy keeps its offset into its storage up to this many elements, since kernels depend on alignment."""
 
 
-class Outcome(NamedTuple):
-    difference: str | None = None
-    is_tie: bool = False
-    """The difference is in gradients only, and is gone in float64: rounding flipped a discrete choice."""
+class Call:
+    """The arguments of one case for `check_pair`, where some are keywords: `Call(input_ids, attention_mask=mask)`."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+
+    def __repr__(self) -> str:
+        words = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"Call({', '.join(words)})"
 
 
-class _Trace(NamedTuple):
-    output: Any
-    gradients: dict[str, Tensor]
-    afterwards: dict[str, Tensor]
-    """The buffers, and the inputs that autograd does not guard, as the call left them."""
+def cases(inputs: Any, reference: Callable[..., Any]) -> Iterator[Call]:
+    """The calls that the `inputs` of `check_pair` stand for."""
+    if isinstance(inputs, str) or (isinstance(inputs, Mapping) and not _names_parameters(inputs, reference)):
+        raise ArgumentError(
+            "inputs must be a tuple of arguments, a fastexp.Call(*args, **kwargs), or an iterable of such cases."
+        )
+    if isinstance(inputs, Mapping):
+        inputs = Call(**inputs)
+    for case in [inputs] if isinstance(inputs, Call | tuple | Tensor | np.ndarray) else inputs:
+        if isinstance(case, Call):
+            call = case
+        elif isinstance(case, tuple) or _lists_arguments(case, inputs, reference):
+            call = Call(*case)
+        elif isinstance(case, Mapping) and len(_parameters(reference)) > 1 and _names_parameters(case, reference):
+            call = Call(**case)
+        else:
+            call = Call(case)
+        # A generator cannot be copied for each call, but an iterator over its items can.
+        yield Call(*map(_copyable, call.args), **{name: _copyable(value) for name, value in call.kwargs.items()})
 
 
-class _Running(nn.Module):
-    """Lets `functional_call` hold a module's weights through the backward pass, where checkpointing needs them."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, work: Callable[[], Any]) -> Any:
-        return work()
+def _copyable(value: Any) -> Any:
+    return iter(list(value)) if isinstance(value, Iterator) else value
 
 
-def compare_calls(
-    reference: nn.Module,
-    candidate: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    tolerance: Tolerance,
-    own_buffers: Collection[str] = (),
-) -> Outcome:
-    """Both sides run on the candidate's weights. The candidate, the inputs and the generators are left untouched.
-
-    The reference keeps those of its buffers that `own_buffers` names.
-    """
-    weights = {**dict(candidate.named_parameters()), **dict(candidate.named_buffers())}
-    # A candidate that lays its weights out in another way says how they map to the reference's.
-    as_reference = getattr(candidate, "as_reference", dict)
-    known = {name for name, _ in (*reference.named_parameters(), *reference.named_buffers())}
-    if unmatched := dict(reference.named_parameters()).keys() - as_reference(weights).keys():
-        return Outcome(f"the parameter {min(unmatched)} exists only in the reference form")
-    kept = {name: buffer for name, buffer in reference.named_buffers() if name in own_buffers}
-    fresh_reference = stand_in(reference)
-
-    def trace_both(reference: nn.Module, precise: bool) -> tuple[_Trace, _Trace]:
-        given = weights, kept, args, kwargs
-        own_weights, own_kept, *call = jittered(given, JITTER, dtype=torch.float64) if precise else given
-        shared = {name: weight for name, weight in as_reference(own_weights).items() if name in known}
-        expected, found = _trace(reference, shared | own_kept, *call), _trace(stand_in(candidate), own_weights, *call)
-        return expected, found._replace(gradients=as_reference(found.gradients))
-
-    expected, found = trace_both(reference, precise=False)
-    autocast = [torch.empty(0, dtype=torch.get_autocast_dtype(device)) for device in _autocast_devices()]
-    on_gpu = any(isinstance(leaf, Tensor) and leaf.is_cuda for _, leaf in leaves(expected.output))
-    tf32 = [torch.empty(0, dtype=torch.float16)] if on_gpu and torch.backends.cuda.matmul.allow_tf32 else []  # 10 bits
-    dtype = coarsest_dtype([args, kwargs, expected.output, autocast, tf32])
-    if difference := find_difference("output", expected.output, found.output, tolerance, dtype):
-        return Outcome(difference)
-    for name in (name for name in expected.afterwards if name in found.afterwards and name not in kept):
-        if difference := find_difference(name, expected.afterwards[name], found.afterwards[name], tolerance, dtype):
-            return Outcome(f"after the call, {difference}")
-    difference = _gradient_difference(expected, found, tolerance, dtype)
-    finite = (gradient.isfinite().all() for trace in (expected, found) for gradient in trace.gradients.values())
-    if difference is None or not all(finite) or tolerance.for_dtype(dtype) == (0, 0):
-        return Outcome(difference)
-
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    function = getattr(function, "_orig_mod", function)
     try:
-        with _without_autocast():
-            expected, found = trace_both(fresh_reference, precise=True)
-    except (RuntimeError, TypeError, ValueError) as error:
-        return Outcome(f"{difference}; a retry in float64, which would tell a tie, raised {error!r}")
-    # The tolerance of float32, since either side may narrow to it internally.
-    persists = find_difference("output", expected.output, found.output, tolerance, torch.float32)
-    return Outcome(difference, is_tie=not (persists or _gradient_difference(expected, found, tolerance, torch.float32)))
+        return inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters
+    except (TypeError, ValueError):  # Some built-in functions have none.
+        return {}
 
 
-def unlike_buffers(reference: nn.Module, candidate: nn.Module) -> set[str]:
-    """Before any call, these are constants in which the sides differ. Sharing them would hide a wrong mask or table."""
-    ours = dict(candidate.named_buffers())
-    return {name for name, buffer in reference.named_buffers() if find_difference(name, buffer, ours.get(name), EXACT)}
+def _lists_arguments(case: Any, inputs: Any, function: Callable[..., Any]) -> bool:
+    """A loader's batch, or any list of tensors, holds the arguments. But a collate function takes the list itself."""
+    if not isinstance(case, list) or not (isinstance(inputs, DataLoader) or {*map(type, case)} == {Tensor}):
+        return False
+    takes_one = [p.kind is p.VAR_POSITIONAL for p in _parameters(function).values()] == [False]
+    return len(case) == 1 or not takes_one
 
 
-def fresh_copy(tree: Any) -> Any:
-    """A tensor's copy passes its gradient back to it. Whatever cannot be copied is shared."""
-
-    def copy_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            with torch.enable_grad():
-                return leaf.clone()
-        try:
-            return leaf if isinstance(leaf, int | float | str | nn.Module) else copy.deepcopy(leaf)
-        except (TypeError, RuntimeError):
-            return leaf
-
-    return map_every_leaf(copy_leaf, tree)
+def _names_parameters(batch: Mapping[Any, Any], function: Callable[..., Any]) -> bool:
+    """Whether a dict is a batch of keywords, as a tokenizer returns, rather than one argument."""
+    parameters = _parameters(function).values()
+    names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return bool(names & batch.keys()) and (takes_any or batch.keys() <= names)
 
 
-def _trace(module: nn.Module, weights: dict[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Trace:
-    """The output, and the gradients of inputs and parameters under fixed random upstream weights."""
-    args, kwargs = map_leaves(Tensor, _detached, (args, kwargs))
-    weights = {name: _detached(w) if w.requires_grad else w.clone() for name, w in weights.items()}
-    named = [*leaves(args, "input"), *leaves(kwargs, "input"), *weights.items()]
-    sources = {name: value for name, value in named if isinstance(value, Tensor) and value.requires_grad}
-    own_args, own_kwargs = fresh_copy((args, kwargs))
-
-    def forward_and_backward() -> tuple[Any, list[Tensor]]:
-        output = comparable(module(*own_args, **own_kwargs))
-        outputs = {path: leaf for path, leaf in leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad}
-        if not outputs or not sources:
-            return output, [torch.zeros_like(source) for source in sources.values()]
-        upstreams = [_upstream(leaf, path) for path, leaf in outputs.items()]
-        with _without_autocast():
-            return output, [
-                *torch.autograd.grad([*outputs.values()], [*sources.values()], upstreams, materialize_grads=True)
-            ]
-
-    swapped = {f"module.{name}": weight for name, weight in weights.items()}
-    with generators.forked(), torch.enable_grad():
-        output, gradients = functional_call(_Running(module), swapped, forward_and_backward)
-    weights = {name: swapped[f"module.{name}"] for name in weights}  # with the buffers that the call has reassigned
-    dense = {name: gradient.to_dense() for name, gradient in zip(sources, gradients, strict=True)}
-    left = [*leaves(own_args, "input"), *leaves(own_kwargs, "input"), *weights.items()]
-    afterwards = {name: value for name, value in left if isinstance(value, Tensor) and name not in sources}
-    return _Trace(map_leaves(Tensor, Tensor.detach, output), dense, afterwards)
+def named_inputs(call: Call) -> dict[str, Any]:
+    """Each leaf of the arguments, by a path such as "input[0]" or "input['mask']"."""
+    return dict([*leaves(call.args, "input"), *leaves(call.kwargs, "input")])
 
 
-def _gradient_difference(expected: _Trace, found: _Trace, tolerance: Tolerance, dtype: torch.dtype) -> str | None:
-    rtol, atol = tolerance.for_dtype(dtype)
-    norms = filter(math.isfinite, map(norm, expected.gradients.values()))
-    floored = Tolerance(rtol, max(atol, NOISE_FLOOR * rtol * max(norms, default=0)))
-    for name, gradient in expected.gradients.items():
-        if difference := find_difference(f"the gradient of {name}", gradient, found.gradients.get(name), floored):
-            return difference
-    return None
+def map_inputs(change: Callable[[Any, str], Any], call: Call) -> Call:
+    """A call with `change(leaf, path)` for each leaf. A tensor that was passed twice still is."""
+    paths, changed = iter(named_inputs(call)), dict[int, Any]()
+
+    def change_once(leaf: Any) -> Any:
+        path = next(paths)
+        if not isinstance(leaf, Tensor | np.ndarray):
+            return change(leaf, path)
+        if id(leaf) not in changed:
+            changed[id(leaf)] = change(leaf, path)
+        return changed[id(leaf)]
+
+    args, kwargs = map_every_leaf(change_once, (call.args, call.kwargs))
+    return Call(*args, **kwargs)
 
 
-def _detached(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
+def needs_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
-def _upstream(output: Tensor, path: str) -> Tensor:
-    """Of either sign and never near zero, in steps that every floating type holds exactly."""
-    if output.is_complex():
-        return torch.view_as_complex(_upstream(torch.view_as_real(output.resolve_conj()), path))
-    generator = torch.Generator().manual_seed(zlib.crc32(path.encode()))
-    steps = torch.randint(-64, 64, output.shape, generator=generator) + 0.5
-    return (steps / 64 + steps.sign() * (0.5 - 1 / 128)).to(output)
+def detached(call: Call, *, gradients: bool = True) -> Call:
+    """The same memory, outside any graph that the caller has built."""
+    return map_inputs(lambda x, _: x.detach().requires_grad_(gradients) if needs_gradient(x) else x, call)
 
 
-def jittered(tree: Any, size: float, seed: int = 0, dtype: torch.dtype | None = None) -> Any:
-    """Each float moved by about that share of itself, to break exact ties; and widened, if there is a `dtype`."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def move(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
-            return tensor
-        noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float64).to(tensor.device)
-        moved = tensor.detach().double() * (1 + size * noise)
-        return moved.to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
-
-    return map_leaves(Tensor, move, tree)
+def fresh_copy(call: Call) -> Call:
+    """Copies that a side may overwrite. A tensor's copy has its strides, and passes its gradient back to it."""
+    return map_inputs(lambda leaf, _: _copy_leaf(leaf), call)
 
 
-def _autocast_devices() -> list[str]:
-    return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return _Copy.apply(leaf) if leaf.requires_grad else _copy_tensor(leaf)
+    if type(leaf) is np.ndarray and not leaf.flags.forc and not leaf.dtype.hasobject:
+        start, end = byte_bounds(leaf)
+        array = np.ndarray(leaf.shape, leaf.dtype, bytearray(end - start), leaf.ctypes.data - start, leaf.strides)
+        array[...] = leaf
+        return array
+    if isinstance(leaf, int | float | str | nn.Module | None):
+        return leaf
+    # deepcopy refuses tensors that are part of a graph, such as those in a cache of keys and values.
+    tensors = {id(x): _copy_tensor(x.detach()) for x in mutable_parts([leaf]) if needs_gradient(x) and not x.is_leaf}
+    try:
+        return copy.deepcopy(leaf, tensors)
+    except (TypeError, RuntimeError):  # Whatever cannot be copied, such as an open file, is shared.
+        return leaf
 
 
-def _without_autocast() -> ExitStack:
-    stack = ExitStack()
-    for device in _autocast_devices():
-        stack.enter_context(torch.autocast(device, enabled=False))
-    return stack
+def _copy_tensor(tensor: Tensor) -> Tensor:
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_plain or tensor.is_quantized or not tensor.numel():
+        return tensor.clone()
+    offset = int(tensor.storage_offset()) % ALIGNMENT
+    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided((span,), (1,), tensor.storage_offset() - offset).clone()
+    return tensor.new_empty(0).set_(memory.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return _copy_tensor(tensor.detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient

@@ -1,19 +1,23 @@
-"""The time and the peak memory of two modules' calls, with the backward pass where there is one."""
+"""The time and the peak memory of two sides' calls, with the backward pass where there is one."""
 
+import math
+import os
 import time
 import tracemalloc
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
 
-from fastexp.parity.calls import fresh_copy
+from fastexp.parity.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
+from fastexp.parity.sides import Side
+from fastexp.parity.traces import Trial, backward_pass, quietly
 from fastexp.parity.values import consumed
+from fastexp.parity.variations import slightly_changed, variable_inputs
 from fastexp.support.memory import MIB
 from fastexp.support.trees import leaves
 
@@ -27,54 +31,79 @@ class Costs:
     seconds: tuple[float, float]
     """The median time of a call."""
     peak_mb: tuple[float, float]
+    """In MiB, on the GPU if the inputs or weights are on one. NaN if it could not be measured."""
     speedup: float
     speedup_quartiles: tuple[float, float]
     n_rounds: int
 
-    def __str__(self) -> str:
-        rows = [
-            f"  {role:10}{1e3 * seconds:12.3f} ms{megabytes:12.2f} MiB"
-            for role, seconds, megabytes in zip(("reference", "candidate"), self.seconds, self.peak_mb, strict=True)
-        ]
-        spread = "quartiles {:.2f} to {:.2f}".format(*self.speedup_quartiles)
+    def table(self) -> str:
+        rows = zip(("reference", "candidate"), self.seconds, self.peak_mb, strict=True)
         return "\n".join(
-            [*rows, f"The candidate is {self.speedup:.2f}x as fast ({spread}, over {self.n_rounds} rounds)."]
+            f"  {role:10}{1e3 * seconds:12.3f} ms"
+            + ("    memory not measured" if math.isnan(mb) else f"{mb:12.2f} MiB")
+            for role, seconds, mb in rows
         )
 
+    def __str__(self) -> str:
+        spread = "quartiles {:.2f} to {:.2f}".format(*self.speedup_quartiles)
+        return f"{self.table()}\nThe candidate is {self.speedup:.2f}x as fast ({spread}, over {self.n_rounds} rounds)."
 
-def measure(reference: nn.Module, candidate: nn.Module, cases: Sequence[tuple[Any, ...]], budget_s: float) -> Costs:
-    """The sides take turns, and take turns at going first, so that a noisy machine disturbs them alike."""
-    sides, rounds, deadline = (reference, candidate), list[list[float]](), 0.0
-    while len(rounds) < WARMUP_ROUNDS + MIN_ROUNDS or (time.monotonic() < deadline and len(rounds) < MAX_ROUNDS):
-        order = (0, 1) if len(rounds) % 2 else (1, 0)
-        seconds = {k: sum(_seconds(_work(sides[k], case)) for case in cases) / len(cases) for k in order}
-        rounds.append([seconds[0], seconds[1]])
-        if len(rounds) == WARMUP_ROUNDS:
-            deadline = time.monotonic() + budget_s
+
+def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budget_s: float, *, vary: bool) -> Costs:
+    """The sides take turns, and take turns at going first, so that a noisy machine disturbs them alike.
+
+    Args:
+        vary: Whether each round gets slightly other values, so that remembering a result gains nothing.
+    """
+    variable = [variable_inputs(call) if vary else [] for call in calls]
+    rounds: list[list[float]] = []
+    deadline = time.monotonic() + budget_s
+    with quietly():
+        while len(rounds) < WARMUP_ROUNDS + MIN_ROUNDS or (time.monotonic() < deadline and len(rounds) < MAX_ROUNDS):
+            seconds = [0.0, 0.0]
+            for call, paths in zip(calls, variable, strict=True):
+                varied = slightly_changed(call, paths, seed=len(rounds))
+                for k in (0, 1) if len(rounds) % 2 else (1, 0):
+                    seconds[k] += _seconds(_Work(sides[k], varied, trial)) / len(calls)
+            rounds.append(seconds)
+        peaks = [
+            [_peak_mb(_Work(side, slightly_changed(call, paths, seed=-1 - len(rounds)), trial)) for side in sides]
+            for call, paths in zip(calls, variable, strict=True)
+        ]
     times = np.array(rounds[WARMUP_ROUNDS:])
     low, speedup, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.5, 0.75]).tolist()
-    before, after = np.median(times, 0).tolist()
-    first_mb, second_mb = (max(_peak_mb(_work(side, case)) for case in cases) for side in sides)
-    return Costs((before, after), (first_mb, second_mb), speedup, (low, high), len(times))
+    (before, after), (before_mb, after_mb) = np.median(times, 0).tolist(), np.max(peaks, 0).tolist()
+    return Costs((before, after), (before_mb, after_mb), speedup, (low, high), len(times))
 
 
-def _work(side: nn.Module, case: tuple[Any, ...]) -> Callable[[], None]:
-    """The inputs are copied now, so that this costs the call nothing."""
-    arguments = fresh_copy(case)
-    tensors = [leaf for _, leaf in leaves(arguments) if isinstance(leaf, Tensor)]
-    sources = [tensor for tensor in (*tensors, *side.parameters()) if tensor.requires_grad]
+class _Work:
+    """One call. Its inputs are copied beforehand, so that this costs it nothing."""
 
-    def work() -> None:
-        with torch.enable_grad():
-            output = consumed(side(*arguments))
-        if sources and (outputs := [x for _, x in leaves(output) if isinstance(x, Tensor) and x.requires_grad]):
-            torch.autograd.grad(outputs, sources, list(map(torch.ones_like, outputs)), allow_unused=True)
-        if torch.cuda.is_initialized():
+    def __init__(self, side: Side, call: Call, trial: Trial) -> None:
+        side.state.restore()
+        getattr(side.function, "cache_clear", lambda: None)()  # That of functools.cache.
+        self._function, self._trial = side.function, trial
+        given = detached(call, gradients=trial.gradients)
+        self._call = fresh_copy(given)
+        tensors = [x for x in (*named_inputs(given).values(), *side.parameters().values()) if isinstance(x, Tensor)]
+        self._sources = [tensor for tensor in tensors if tensor.requires_grad and trial.gradients]
+        self._is_reentrant = side.is_reentrant
+        self.devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
+        self.synchronize()
+
+    def __call__(self) -> None:
+        with torch.inference_mode() if self._trial.inference_mode else torch.set_grad_enabled(self._trial.gradients):
+            output = consumed(self._function(*self._call.args, **self._call.kwargs))
+        if self._sources and (outputs := [leaf for _, leaf in leaves(output) if needs_gradient(leaf)]):
+            upstreams = list(map(torch.ones_like, outputs))
+            backward_pass(outputs, self._sources, upstreams, is_reentrant=self._is_reentrant)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        for device in self.devices:
+            torch.accelerator.synchronize(device)
+        if torch.cuda.is_initialized():  # A side may move its inputs to the GPU itself.
             torch.cuda.synchronize()
-
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return work
 
 
 def _seconds(work: Callable[[], None]) -> float:
@@ -83,52 +112,34 @@ def _seconds(work: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def _peak_mb(work: Callable[[], None]) -> float:
-    with _TensorBytes():  # Its first use imports much.
-        torch.empty(0)
-    was_tracing = tracemalloc.is_tracing()
+def _peak_mb(work: _Work) -> float:
+    """No dispatch mode is used, under which compiled code would not run as compiled."""
+    if gpus := [device for device in work.devices if device.type == "cuda"]:
+        before = sum(map(torch.cuda.memory_allocated, gpus))
+        for gpu in gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        work()
+        return (sum(map(torch.cuda.max_memory_allocated, gpus)) - before) / MIB
+    if work.devices or torch._C._autograd._profiler_enabled():  # A second profiler would empty the caller's.
+        return math.nan
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints a line at each start and stop.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile, _python_peak() as peak:
+        work()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    in_torch = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+    return float(max(in_torch, 0) + peak[0]) / MIB
+
+
+@contextmanager
+def _python_peak() -> Iterator[list[int]]:
+    """The most bytes that the block held in new Python objects and NumPy arrays, once it has ended."""
+    was_tracing, peak = tracemalloc.is_tracing(), list[int]()
     tracemalloc.start()
     try:
-        with _TensorBytes() as counter:
-            work()
-        counter.note_peak()
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        yield peak
+        peak.append(tracemalloc.get_traced_memory()[1] - before)
     finally:
         if not was_tracing:
             tracemalloc.stop()
-    return float(counter.peak / MIB)
-
-
-class _TensorBytes(TorchDispatchMode):
-    """The most bytes in new tensors, on any device, and in Python's and NumPy's objects at one time.
-
-    The process's resident size would hide whatever the allocator reuses. Scratch inside one operation is not seen.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.peak = self._live = 0
-        self._traced_before = tracemalloc.get_traced_memory()[0]
-        tracemalloc.reset_peak()
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.note_peak()
-        output = function(*args, **kwargs or {})
-        given = set(_storages((args, kwargs)))
-        for address, storage in _storages(output).items():
-            if address not in given:
-                self._count(storage.nbytes())
-                weakref.finalize(storage, self._count, -storage.nbytes())
-        self.note_peak()
-        return output
-
-    def note_peak(self) -> None:
-        self.peak = max(self.peak, self._live + tracemalloc.get_traced_memory()[1] - self._traced_before)
-        tracemalloc.reset_peak()
-
-    def _count(self, n_bytes: int) -> None:
-        self._live += n_bytes
-
-
-def _storages(tree: Any) -> dict[int, torch.UntypedStorage]:
-    dense = (leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.layout == torch.strided)
-    return {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in dense}

@@ -10,16 +10,25 @@ import torch
 
 
 def get_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     return {"torch": torch.get_rng_state(), "cuda": cuda, "numpy": np.random.get_state(), "python": random.getstate()}
 
 
 def set_state(state: dict[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
+    if isinstance(state["cuda"], list):
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    elif state["cuda"] is not None and torch.cuda.is_available():  # A file may hold the current device's alone.
         torch.cuda.set_rng_state(state["cuda"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
+
+
+def position() -> int:
+    """A hash of where the generators stand. Two calls from one state end at the same if they drew as many numbers."""
+    state = get_state()
+    tensors = (tensor.numpy().tobytes() for tensor in [state["torch"], *(state["cuda"] or [])])
+    return hash((*tensors, state["numpy"][1].tobytes(), state["numpy"][2], state["python"]))
 
 
 @contextmanager

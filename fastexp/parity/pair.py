@@ -1,157 +1,283 @@
 """`check_pair`: whether two callables agree, how much faster one is, and how much memory it saves."""
 
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any, NamedTuple, get_args
 
-import numpy as np
 import torch
-from torch import Tensor, nn
 
 from fastexp.parity import generators
-from fastexp.parity.calls import Outcome, compare_calls, fresh_copy, jittered, unlike_buffers
-from fastexp.parity.costs import Costs, measure
-from fastexp.parity.sides import Arguments, Sides, as_modules, cases, copied, needs_gradient, with_gradients
-from fastexp.parity.tolerance import EXACT, Tolerance
-from fastexp.parity.values import coarsest_dtype, comparable, find_difference
-from fastexp.support.errors import ArgumentError, check_range, describe_fault
-from fastexp.support.trees import leaves, map_every_leaf
+from fastexp.parity.calls import Call, cases, named_inputs, needs_gradient
+from fastexp.parity.comparison import Comparison
+from fastexp.parity.costs import measure
+from fastexp.parity.difference import Difference
+from fastexp.parity.divergence import first_divergence
+from fastexp.parity.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
+from fastexp.parity.outcome import Outcome
+from fastexp.parity.result import PairResult
+from fastexp.parity.sides import Side
+from fastexp.parity.staleness import find_stale_output
+from fastexp.parity.survey import InputGradients, survey
+from fastexp.parity.tolerance import Tolerance
+from fastexp.parity.traces import BACKWARDS, Backward, Trial, quietly
+from fastexp.parity.values import dtype_name
+from fastexp.parity.weights import Choice, match_weights
+from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
-TIMED_CASES = 8
-
-
-@dataclass
-class PairResult:
-    """False if the two sides differ. Printing it says how, or what each costs."""
-
-    difference: str | None = None
-    n_cases: int = 0
-    """The sets of inputs that were compared. With a difference, the last is the one that showed it."""
-    n_ties: int = 0
-    """Those on which rounding flipped a discrete choice, so that only the gradients differed."""
-    gradients_of: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    costs: Costs | None = None
-    """Measured only if the sides agree."""
-
-    def __bool__(self) -> bool:
-        return self.difference is None
-
-    def __repr__(self) -> str:
-        if self.difference is not None:
-            worst = [f"  {line}" for line in getattr(self.difference, "worst_elements", [])]
-            lines = [
-                f"DIFFERENT, on case {self.n_cases}: {self.difference}",
-                *["The worst elements:"] * bool(worst),
-                *worst,
-            ]
-            return "\n".join([*lines, *self.notes])
-        gradients = f"the gradients of {', '.join(self.gradients_of)}" if self.gradients_of else "no gradients"
-        ties = f", with {self.n_ties} tie(s)" if self.n_ties else ""
-        summary = f"The same on {self.n_cases:,} case(s){ties}. Compared: the outputs, and {gradients}."
-        return "\n".join([summary, *([str(self.costs)] if self.costs else []), *self.notes])
+THOROUGH_CASES = 8
+"""These are timed, and get every trial in full. Later ones get each mode, behind the screen."""
+WEIGHTS_RAN = {
+    "shared": "with both sides on the candidate's weights",
+    "edited": "with each side on its own weights, since the candidate's are an edited copy",
+    "own": "with each side on its own weights",
+}
+EXTRA_COMPILATIONS = 64
 
 
 def check_pair(
     reference: Callable[..., Any],
     candidate: Callable[..., Any],
-    inputs: Arguments | Iterable[Any],
+    inputs: Call | tuple[Any, ...] | Iterable[Any],
     *,
     rtol: float | None = None,
     atol: float | None = None,
     time_s: float = 1.0,
+    weights: Choice = "auto",
+    select: Callable[[Any], Any] | None = None,
+    precision: torch.dtype | None = None,
 ) -> PairResult:
-    """Give two functions or modules equal inputs, and compare their outputs and gradients as `impl=checked` does.
+    """Tell whether two functions or modules compute the same, and measure the time and memory of each.
+
+    Outputs, gradients and side effects are compared in training and evaluation mode, with and without gradients. Under
+    `torch.no_grad()`, only inference is checked and timed. Modules and inputs are left as they were.
 
     Args:
-        inputs: One tuple of arguments, or a list or other iterable of such cases. Each call gets its own copies,
-            and the same state of torch's, NumPy's and Python's generators.
-        rtol: With `atol`, the bound on the norm of each difference. None suits the dtype.
+        inputs: One case, or a list or other iterable of cases. A case is a tuple of arguments, or a `Call`.
+        rtol: With `atol`, a fixed bound on the norm of each difference. By default the allowance is measured instead,
+            from the reference's own rounding.
         time_s: About how long to time both sides. With 0, neither time nor memory is measured.
+        weights: "shared" runs both modules on the candidate's parameters, and "own" each on its own. "auto" shares
+            them, unless the candidate's are a pruned, quantised or otherwise edited copy of the reference's.
+        select: Maps each side's output to what matters, such as the positions that are not padding.
+        precision: A dtype whose rounding the candidate is allowed, for a deliberate move to bfloat16.
     """
     for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s}.items():
         check_range(name, value, at_least=0)
+    check_choice("weights", weights, get_args(Choice))
+    for name, function in {
+        "reference": reference,
+        "candidate": candidate,
+        "select": len if select is None else select,
+    }.items():
+        if not callable(function):
+            raise ArgumentError(f"{name} must be a function or a module, not a {type(function).__name__}.")
+    if precision is not None and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
+        raise ArgumentError(f"precision must be a floating dtype, such as torch.bfloat16, not {precision!r}.")
     declared = getattr(candidate, "tolerance", None)
     tolerance = Tolerance(rtol, atol).otherwise(declared if isinstance(declared, Tolerance) else Tolerance())
-    result, timed = PairResult(), list[Arguments]()
-    with generators.forked():
-        sides = as_modules(reference, candidate, result.notes)
-    for arguments in cases(inputs):
-        result.n_cases += 1
-        with generators.forked():
-            is_chosen = any(needs_gradient(leaf) for _, leaf in leaves(arguments))
-            arguments = fresh_copy(arguments if is_chosen else with_gradients(sides, arguments, result.notes))
-            difference, is_tie = _compare(sides, arguments, tolerance, result.notes)
-        if difference and not is_tie and not is_chosen and difference.startswith("the gradient of input"):
-            result.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
-        if difference and not is_tie:
-            result.difference = difference
-            return result
-        result.n_ties += is_tie
-        names = [name for name, leaf in leaves(arguments, "input") if needs_gradient(leaf)]
-        names += ["the parameters"] * any(parameter.requires_grad for parameter in sides[1].parameters())
-        result.gradients_of = list(dict.fromkeys([*result.gradients_of, *names]))
-        timed += [arguments][: TIMED_CASES - len(timed)]
-    if not result.n_cases:
+
+    calls = cases(inputs, reference)
+    if (first := next(calls, None)) is None:
         raise ArgumentError("inputs has no case. For a call without arguments, give the empty tuple.")
-    result.notes = list(dict.fromkeys(result.notes))
-    if time_s:
+    trial = Trial(torch.is_grad_enabled(), inference_mode=torch.is_inference_mode_enabled(), select=select)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(_room_to_compile())
+        sides = Side(reference, named_inputs(first).values()), Side(candidate, named_inputs(first).values())
+        for side in sides:
+            survey(side, first, trial, stack)
+        matched = match_weights(*sides, weights)
+        check = _Check(Comparison(*sides, matched, Judge(tolerance), precision), trial)
+        return check.run(chain([first], calls), time_s)
+
+
+class _Variant(NamedTuple):
+    """A trial, in a mode of the modules. None is the mode that they were given in."""
+
+    trial: Trial
+    training: bool | None = None
+    poisoned: bool = False
+
+    def describe(self, given: Trial) -> str:
+        words = [] if self.training is None else [f"in {'training' if self.training else 'evaluation'} mode"]
+        if self.trial.gradients != given.gradients:
+            words.append("without gradients")
+        if self.trial.backward != "plain":
+            words.append(BACKWARDS[self.trial.backward] if self.trial.gradients else "on a repeated call")
+        if self.poisoned:
+            words.append("with NaN in uninitialised memory")
+        return " and ".join(words)
+
+
+class _Check:
+    def __init__(self, comparison: Comparison, trial: Trial) -> None:
+        self._comparison, self._trial = comparison, trial
+        self._sides = comparison.reference, comparison.candidate
+        self._untouched = comparison.candidate.state
+        self._inputs = InputGradients(self._sides, trial)
+        self._result, self._outcome = PairResult(), Outcome()
+        self._mode: bool | None = None
+
+    def run(self, calls: Iterable[Call], time_s: float) -> PairResult:
+        result, timed = self._result, list[Call]()
+        if self._comparison.weights.relation == "shared":
+            self._comparison.share_weights()
+        for given in calls:
+            result.n_cases += 1
+            call = self._inputs.choose(given)
+            if result.n_cases <= THOROUGH_CASES:
+                timed.append(call)
+            outcome = self._check_case(call)
+            self._outcome.absorb(outcome)
+            result.n_ties += bool(outcome.tie)
+            if outcome.difference:
+                break
+        result.difference, tie = self._outcome.difference, self._outcome.tie
+        if tie and not result.difference and result.n_ties > max(TIES_BY_CHANCE, TIE_SHARE * result.n_cases):
+            result.difference = too_many_ties(tie, result.n_ties, result.n_cases)
+        self._summarise()
+        if time_s and not (result.difference and result.difference.kind == "exception"):
+            self._measure(timed, time_s)
+        result.notes = list(dict.fromkeys([*self._outcome.notes, *result.notes]))
+        return result
+
+    def _check_case(self, call: Call) -> Outcome:
+        weights, total = self._comparison.weights, Outcome()
+        if self._trial.gradients and weights.frozen:
+            return Outcome(Difference.of_frozen(weights.frozen[0]))
+        names = [path for path, leaf in named_inputs(call).items() if needs_gradient(leaf)]
+        names += ["the parameters"] if weights.trained else []
+        if self._trial.gradients:
+            self._result.gradients_of = list(dict.fromkeys([*self._result.gradients_of, *names]))
+
+        is_thorough = self._result.n_cases <= THOROUGH_CASES
+        for variant in self._variants(is_thorough, differentiates=self._trial.gradients and bool(names)):
+            total.absorb(self._check_variant(call, variant, is_thorough))
+            if total.difference:
+                return total
+        if is_thorough and not total.changes_inputs:
+            self._set_mode(None)
+            with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
+                inference = replace(self._trial, gradients=False)
+                total.absorb(find_stale_output(self._comparison, call, inference, self._untouched))
+        return total
+
+    def _variants(self, is_thorough: bool, *, differentiates: bool) -> Iterator[_Variant]:
+        trial, inference = self._trial, replace(self._trial, gradients=False)
+        yield _Variant(trial)
+        if is_thorough:
+            patterns: list[Backward] = ["strided", "expanded", "twice"] if differentiates else []
+            for pattern in patterns:
+                yield _Variant(replace(trial, backward=pattern))
+            yield _Variant(replace(trial, backward="interleaved"))
+            yield _Variant(trial, poisoned=True)
+        yield _Variant(inference)
+        if all(side.has_modes for side in self._sides):
+            training = all(side.is_in_evaluation_mode for side in self._sides)
+            if trial.gradients:
+                yield _Variant(trial, training)
+            if trial.gradients or not training:
+                yield _Variant(inference, training)
+
+    def _check_variant(self, call: Call, variant: _Variant, is_thorough: bool) -> Outcome:
+        """The user's own call may raise. Of the others, one that cannot be made is named and passed over."""
+        when = variant.describe(self._trial)
+        is_mode = variant.trial.backward == "plain" and not variant.poisoned
+        try:
+            self._set_mode(variant.training)
+            with quietly() if when else ExitStack():
+                outcome = self._comparison.compare(
+                    call, variant.trial, in_full=is_thorough and is_mode, poisoned=variant.poisoned
+                )
+        except Exception as error:
+            if not when:
+                raise
+            if is_mode:
+                self._result.not_compared.append(
+                    f"what happens {when}, where the reference raises {type(error).__name__}"
+                )
+            return Outcome()
+        if not is_mode:  # Under a constant upstream gradient, say, a gradient may be all noise, which tells nothing.
+            outcome = Outcome(outcome.difference, reuses_output=outcome.reuses_output)
+        if not (difference := outcome.difference):
+            return outcome
+
+        if difference.kind == "exception" and variant.trial.backward == "twice":
+            return Outcome(notes=[f"A second backward pass raises a {difference.found} in the candidate alone."])
+        if difference.kind == "exception" and (variant.poisoned or variant.trial.backward == "interleaved"):
+            return Outcome(notes=[] if variant.poisoned else [f"{when.capitalize()}, {difference}"])
+        if variant.training and difference.kind == "random":
+            self._result.not_compared.append("training mode, where the random draws differ")
+            return Outcome()
+        if variant.training and self._comparison.weights.unmatched:
+            self._result.not_compared.append("training mode, where the sides differ, as a converted model may")
+            return Outcome()
+        if variant.training:
+            outcome.notes.append("If the candidate is for inference only, call check_pair under torch.no_grad().")
+        if not when and difference.role == "gradient" and self._inputs.was_added(difference.path):
+            outcome.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
+        self._result.first_divergence = first_divergence(self._comparison, call, variant.trial)
+        outcome.difference = difference.reworded(f"{when}, {difference}") if when else difference
+        return outcome
+
+    def _set_mode(self, training: bool | None) -> None:
+        if training is not self._mode:
+            self._mode = training
+            for side in self._sides:
+                side.set_mode(training)
+
+    def _summarise(self) -> None:
+        result, outcome, weights = self._result, self._outcome, self._comparison.weights
+        if weights.relation in WEIGHTS_RAN:
+            result.conditions.append(WEIGHTS_RAN[weights.relation])
+        if outcome.precision:
+            result.conditions.append(f"at the precision of {dtype_name(outcome.precision)}")
+        if outcome.is_vacuous:
+            result.not_compared.append("any result, since the reference's output is empty, None or all NaN")
+        if not self._trial.gradients:
+            result.conditions.append("for inference only")
+        elif weights.unmatched:
+            result.not_compared.append(f"the gradients of {listing(weights.unmatched, 4)}, which have no counterpart")
+        result.not_compared = list(dict.fromkeys([*result.not_compared, *self._inputs.not_compared]))
+        if not result.difference:
+            result.resolution = dict(outcome.resolution.items())
+            result.notes += self._inputs.notes
+            if outcome.reuses_output:
+                result.notes.append(
+                    "The candidate reuses its output's memory, so each call overwrites the last result."
+                )
+            if outcome.changes_inputs:
+                result.notes.append("Both sides change their inputs, in the same way.")
+            if outcome.formulas_agree:
+                result.notes.append("The sides also agree in float64, so they have the same formula.")
+
+    def _measure(self, calls: list[Call], time_s: float) -> None:
+        self._set_mode(None)
         with generators.forked():
-            result.costs = measure(*sides, timed, time_s)
-    return result
+            for vary in (True, False):
+                try:
+                    self._result.costs = measure(self._sides, calls, self._trial, time_s, vary=vary)
+                    return
+                except Exception as error:
+                    reason = describe_fault(error)
+        self._result.notes.append(f"Time and memory were not measured, since a repeated call raised {reason}")
 
 
-def _compare(sides: Sides, arguments: Arguments, tolerance: Tolerance, notes: list[str]) -> Outcome:
-    output, left = _call(sides[0], arguments)
+@contextmanager
+def _room_to_compile() -> Iterator[None]:
+    """Each mode compiles a side anew, and dynamo runs code eagerly for good once it has compiled it too often.
+
+    So its limit is lifted for the check, and afterwards stays higher by what the check used.
+    """
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        yield
+        return
+    limit, frames = dynamo.config.cache_size_limit, dynamo.utils.counters["frames"]
+    n_compiled, dynamo.config.cache_size_limit = frames["total"], limit + EXTRA_COMPILATIONS
     try:
-        own_output, own_left = _call(sides[1], arguments)
-    except Exception as error:
-        return _raised(error)
-    trained = [{name for name, weight in side.named_parameters() if weight.requires_grad} for side in sides]
-    if frozen := trained[0] & dict(sides[1].named_parameters()).keys() - trained[1]:
-        return Outcome(f"the parameter {min(frozen)} requires a gradient only in the reference")
-    if all(leaf is None or (isinstance(leaf, Tensor) and leaf.isnan().all()) for _, leaf in leaves(output)):
-        notes.append("The reference's output is empty, None or all NaN, so that agreeing with it says little.")
-
-    changes = [find_difference("input", _contents(arguments), after, EXACT) for after in (left, own_left)]
-    if change_alike := all(changes) and not find_difference("input", left, own_left, tolerance):
-        notes.append("Both sides change their inputs, in the same way.")
-    for role, side, first, change in zip(("reference", "candidate"), sides, (output, own_output), changes, strict=True):
-        if change and not change_alike:
-            return Outcome(f"the {role} changes its inputs: afterwards {change.replace('in the reference', 'before')}")
-        again = find_difference(
-            "output", first, _call(side, arguments)[0], tolerance, coarsest_dtype([arguments, first])
-        )
-        if again:
-            return Outcome(f"the {role} disagrees with itself: {again.replace('in the reference', 'the first time')}")
-
-    compare = partial(compare_calls, *sides, kwargs={}, tolerance=tolerance, own_buffers=unlike_buffers(*sides))
-    try:
-        outcome = compare(arguments)
-    except Exception as error:
-        compare_calls(sides[0], sides[0], arguments, {}, tolerance)  # If the fault is the reference's, this raises it.
-        return _raised(error)
-    if outcome.is_tie:  # A tie goes away if the inputs move a little, and a fault of the narrow dtype does not.
-        size = math.sqrt(torch.finfo(coarsest_dtype([arguments])).eps)
-        moved = (compare(jittered(arguments, size, seed)) for seed in range(3))
-        return outcome._replace(is_tie=any(other.difference is None for other in moved))
-    return outcome
-
-
-def _raised(error: Exception) -> Outcome:
-    return Outcome(f"the candidate raised {describe_fault(error)}")
-
-
-def _call(side: nn.Module, arguments: Arguments) -> tuple[Any, Any]:
-    """The output, and the arguments as the call left them."""
-    with generators.forked(), torch.enable_grad():
-        output = comparable(copied(side)(*(own := fresh_copy(arguments))))
-    return output, _contents(own)
-
-
-def _contents(arguments: Arguments) -> Any:
-    """What of the arguments can be told to have changed: not generators, modules and other such objects."""
-    plain = (Tensor, np.ndarray, np.generic, int, float, str, set)
-    return comparable(map_every_leaf(lambda leaf: leaf if isinstance(leaf, plain) else None, arguments))
+        yield
+    finally:
+        dynamo.config.cache_size_limit = limit + max(min(frames["total"] - n_compiled, EXTRA_COMPILATIONS), 0)

@@ -1,127 +1,162 @@
-"""Turning what `check_pair` is given into two modules, cases of arguments, and the inputs to differentiate."""
+"""One side of a comparison: a callable, the modules and parameters behind it, and their state."""
 
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from torch.utils.data import DataLoader
 
-from fastexp.parity import generators
-from fastexp.parity.calls import fresh_copy
-from fastexp.parity.state import CallableModule
-from fastexp.parity.values import comparable
+from fastexp.parity.state import LIBRARIES, Snapshot, is_users_object
 from fastexp.support.errors import ArgumentError
-from fastexp.support.trees import leaves, map_leaves
 
-Arguments = tuple[Any, ...]
-Sides = tuple[nn.Module, nn.Module]
-
-
-class _Method(nn.Module):
-    def __init__(self, module: nn.Module, function: Any) -> None:
-        super().__init__()
-        self.module, self.function = module, function
-
-    def forward(self, *arguments: Any) -> Any:
-        return self.function(self.module, *arguments)
+WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")
+"""What torch.compile and activation checkpointing add to the names of parameters."""
+SEARCH_DEPTH, SEARCH_WIDTH = 6, 256
 
 
-def cases(inputs: Any) -> Iterator[Arguments]:
-    if isinstance(inputs, Mapping | str):
-        raise ArgumentError("inputs must be a tuple of arguments, or an iterable of such. Bind keywords with partial.")
-    for case in [inputs] if isinstance(inputs, tuple | Tensor | np.ndarray) else inputs:
-        is_batch = isinstance(case, list) and (isinstance(inputs, DataLoader) or {*map(type, case)} == {Tensor})
-        arguments = case if isinstance(case, tuple) or is_batch else (case,)
-        # A generator cannot be copied for each call, but an iterator over its items can.
-        yield tuple(iter(list(value)) if isinstance(value, Iterator) else value for value in arguments)
+class Side:
+    """The user's own objects run, and not copies. Each run starts by restoring `state`.
 
-
-def as_modules(reference: Any, candidate: Any, notes: list[str]) -> Sides:
-    """Copies, since a call may change a module. Where their parameters match, both get the candidate's."""
-    first, second = map(_as_module, (reference, candidate))
-    theirs, ours = (
-        dict(first.named_parameters()),
-        getattr(second, "as_reference", dict)(dict(second.named_parameters())),
-    )
-    if _shapes(theirs) != _shapes(ours):
-        notes.append(
-            "The parameters differ in name or shape, so each side ran on its own. Their gradients were not compared."
-        )
-        return CallableModule(first.__call__), CallableModule(second.__call__)
-    with torch.no_grad():
-        for name, weight in theirs.items():
-            weight.copy_(ours[name])
-    if any(
-        isinstance(m, torch.jit.ScriptModule) or parametrize.is_parametrized(m)
-        for s in (first, second)
-        for m in s.modules()
-    ):
-        notes.append("A side is scripted or parametrized, so the gradients of parameters were not compared.")
-        return CallableModule(first.__call__), CallableModule(second.__call__)
-    return first, second
-
-
-def copied(module: nn.Module, *, with_parameters: bool = False) -> nn.Module:
-    in_graphs = (value for part in module.modules() for value in vars(part).values() if needs_gradient(value))
-    shared = [*in_graphs, *([] if with_parameters else module.parameters())]
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
-
-
-def needs_gradient(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def with_gradients(sides: Sides, arguments: Arguments, notes: list[str]) -> Arguments:
-    """For arguments of which none asks for a gradient: the floats that both sides differentiate ask for one.
-
-    So does the first that the reference differentiates, unless the candidate works outside autograd altogether.
+    Args:
+        arguments: Values that the callable will be given. Modules among them count as its own.
     """
-    trial: Arguments = map_leaves(Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), arguments)
-    floats = {name: leaf for name, leaf in leaves(trial, "input") if needs_gradient(leaf)}
-    expected = _differentiated(sides[0], trial, floats) if floats else []
-    if not expected:
-        return arguments
-    for name in floats.keys() - expected:
-        floats.pop(name).requires_grad_(False)
-    found = _differentiated(sides[1], trial, floats)
-    if lost := [name for name in expected[bool(found) :] if name not in found]:
-        notes.append(f"Only the reference gives a gradient to {', '.join(lost)}. Set requires_grad if that matters.")
-    for name in lost:
-        floats[name].requires_grad_(False)
-    return trial
+
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any] = ()) -> None:
+        self.function = function
+        given = [value for value in arguments if isinstance(value, nn.Module)]
+        self.modules = _outermost([*_modules_behind(function, SEARCH_DEPTH, set()), *given])
+        if any(nn.parameter.is_lazy(weight) for module in self.modules for weight in module.parameters()):
+            raise ArgumentError("reference and candidate must have their parameters. Call a lazy module once first.")
+        self.captured: list[Tensor] = []
+        """Tensors that require a gradient and belong to none of the modules."""
+        self.is_reentrant = False
+        """Whether it was seen to use reentrant checkpointing, which refuses `autograd.grad`."""
+        self._owners = [*_owners(function), *self.modules]
+        self.state = Snapshot(self._owners)
+        self._given_modes = {part: part.training for module in self.modules for part in module.modules()}
+
+    @property
+    def root(self) -> nn.Module | None:
+        """The one module that the side runs, if there is one."""
+        return self.modules[0] if len(self.modules) == 1 else None
+
+    @property
+    def is_in_evaluation_mode(self) -> bool:
+        return not any(self._given_modes.values())
+
+    @property
+    def has_modes(self) -> bool:
+        """Tracing and exporting fix a module in the mode that it was in."""
+        fixed = (torch.jit._trace.TopLevelTracedModule, torch.fx.GraphModule)
+        return bool(self.modules) and not any(isinstance(part, fixed) for part in self._given_modes)
+
+    def parameters(self) -> dict[str, Tensor]:
+        captured = {f"captured[{k}]": tensor for k, tensor in enumerate(self.captured)}
+        return self._named(nn.Module.named_parameters) | captured
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._named(nn.Module.named_buffers)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot([*self._owners, *self.captured], self.state)
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        """What the block does to the modules becomes part of `state`."""
+        self.state.restore()
+        yield
+        self.state = self.snapshot()
+
+    def set_mode(self, training: bool | None) -> None:
+        """None is the mode that each submodule was given in. `train` is called, since a module may act on it."""
+        with self.editing():
+            for module in self.modules:
+                if module.training != (wanted := self._given_modes[module] if training is None else training):
+                    module.train(wanted)
+            for part, given in self._given_modes.items():
+                if not training and part.training != (wanted := given and training is None):
+                    part.training = wanted
+
+    def settle(self, used: set[int] | None, leaves: Iterable[Tensor]) -> None:
+        """Take in what a call showed: the ids of the tensors that it `used`, and the `leaves` of its graph."""
+        with self.editing():
+            if used is not None:  # A closure may see modules that it never calls, such as the other side's.
+                owned = {module: {*map(id, module.parameters())} for module in self.modules}
+                self.modules = [module for module, own in owned.items() if not own or own & used]
+            known = {*map(id, self.parameters().values())}
+            self.captured += [leaf for leaf in leaves if id(leaf) not in known]
+
+    def _named(self, named: Callable[[nn.Module], Iterable[tuple[str, Any]]]) -> dict[str, Tensor]:
+        if self.root is not None:
+            return {plain_name(name): tensor for name, tensor in named(self.root)}
+        return {
+            f"{k}.{plain_name(name)}": tensor for k, module in enumerate(self.modules) for name, tensor in named(module)
+        }
 
 
-def _differentiated(side: nn.Module, arguments: Arguments, floats: dict[str, Tensor]) -> list[str]:
-    with generators.forked(), torch.enable_grad():
-        try:
-            outputs = [
-                leaf for _, leaf in leaves(comparable(copied(side)(*fresh_copy(arguments)))) if needs_gradient(leaf)
-            ]
-        except Exception:  # It leaves autograd. If it fails without gradients too, the comparison shows that.
-            return []
-        try:
-            upstreams = list(map(torch.ones_like, outputs))
-            gradients = (
-                torch.autograd.grad(outputs, [*floats.values()], upstreams, allow_unused=True) if outputs else ()
-            )
-        except Exception:  # The comparison must meet this too.
-            return list(floats)
-    return [name for name, gradient in zip(floats, gradients, strict=False) if gradient is not None]
+def plain_name(name: str) -> str:
+    for wrapper in WRAPPERS:
+        name = name.replace(wrapper, "")
+    return name
 
 
-def _as_module(side: Any) -> nn.Module:
-    if isinstance(owner := getattr(side, "__self__", None), nn.Module) and hasattr(side, "__func__"):
-        side = _Method(owner, side.__func__)
-    if not isinstance(side, nn.Module):
-        return CallableModule(side)
-    if any(isinstance(weight, nn.UninitializedParameter) for weight in side.parameters()):
-        raise ArgumentError("reference and candidate must have their parameters. Call a lazy module once first.")
-    return copied(side, with_parameters=True)
+def submodules(module: nn.Module) -> dict[str, nn.Module]:
+    """By their names without wrappers. The module itself is under the empty name."""
+    return {plain_name(f"{name}.").removesuffix("."): part for name, part in module.named_modules()}
 
 
-def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in weights.items()}
+def _owners(function: Any) -> list[Any]:
+    """The objects whose attributes are the callable's state. What a closure or a global holds is left to itself."""
+    if isinstance(function, partial):
+        return _owners(function.func)
+    if isinstance(function, MethodType):
+        return [function.__self__]
+    return [] if isinstance(function, FunctionType) else [function]
+
+
+def _modules_behind(value: Any, depth: int, seen: set[int]) -> Iterator[nn.Module]:
+    if isinstance(value, nn.Module):
+        yield value
+    elif depth and id(value) not in seen:
+        seen.add(id(value))
+        for inner in islice(_references(value), SEARCH_WIDTH):
+            yield from _modules_behind(inner, depth - 1, seen)
+
+
+def _references(value: Any) -> Iterator[Any]:
+    """What a call to the value, or code that holds it, can reach in one step."""
+    if isinstance(value, partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, FunctionType):
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # It is not assigned yet.
+                yield cell.cell_contents
+        yield from (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        yield getattr(value, "__wrapped__", None)
+        if str(value.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES:
+            for found in map(value.__globals__.get, _global_names(value.__code__)):
+                if not isinstance(found, FunctionType) or found.__module__ == value.__module__:
+                    yield found
+    elif isinstance(value, list | tuple | dict):
+        yield from value.values() if isinstance(value, dict) else value
+    elif is_users_object(value):
+        yield from vars(value).values()
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
+    distinct = list({id(module): module for module in modules}.values())
+    inner = {id(part) for module in distinct for part in module.modules() if part is not module}
+    return [module for module in distinct if id(module) not in inner]

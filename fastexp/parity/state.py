@@ -1,13 +1,24 @@
-"""What a module keeps in plain attributes, such as a count of its calls, rather than in buffers."""
+"""The state of modules and other objects: recording all of it to put it back, and the part that a file can hold."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, TypeVar
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
-M = TypeVar("M", bound=nn.Module)
+from fastexp.parity.values import same_bits
+
 TORCHS_OWN = frozenset(vars(nn.Module()))
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "numba", "triton", "pytest", "_pytest"}
+"""Their objects, such as loggers and compilers, hold no state of the code under test."""
+ATOMS = (int, float, bool, str, bytes, type(None))
 
 
 class CallableModule(nn.Module):
@@ -22,26 +33,148 @@ class CallableModule(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def stand_in(module: M) -> M:
-    """A twin with the same tensors and submodules, whose calls leave the module's own attributes as they were."""
-    twin = copy.copy(module)
-    if isinstance(twin, CallableModule):
-        twin.function = copy.copy(twin.function)
-    attributes = _attributes(twin)
-    for name in attributes.keys() - TORCHS_OWN:
-        if isinstance(attributes[name], list | dict | set):
-            attributes[name] = copy.copy(attributes[name])
-    return twin
+class Snapshot:
+    """Everything that a call could change in some objects: attributes, containers, tensors, arrays and generators.
+
+    It is put back in place, because a copy of a module would lose its compiled code, and a closure cannot be copied.
+
+    Args:
+        earlier: A snapshot of the same objects, whose copies are shared for the tensors that have not changed.
+    """
+
+    def __init__(self, roots: Iterable[Any], earlier: "Snapshot | None" = None) -> None:
+        self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        """By id: the tensor, an alias of its memory, and a copy of its values."""
+        self._contents: list[tuple[Any, Any]] = []
+        for item in mutable_parts(roots):
+            if not isinstance(item, Tensor):
+                self._contents.append((item, _contents(item)))
+            elif _is_dense(item):
+                memory, known = item.data, earlier._tensors.get(id(item)) if earlier else None
+                values = known[2] if known and same_bits(known[2], memory) else memory.clone()
+                self._tensors[id(item)] = item, memory, values
+
+    def restore(self) -> None:
+        for item, contents in self._contents:
+            _put_back(item, contents)
+        for tensor, memory, values in self._tensors.values():
+            if not tensor.is_set_to(memory) or tensor.dtype != memory.dtype:
+                _set_memory(tensor, memory)
+            overwrite(memory, values)
+
+    def convert(self, change: Callable[[Tensor], Tensor]) -> None:
+        """Give each tensor the memory that `change` returns for it, until the next `restore`."""
+        with torch.no_grad():
+            for tensor, _, _ in self._tensors.values():
+                if tensor.grad_fn is None and (changed := change(tensor)) is not tensor:
+                    _set_memory(tensor, changed)
+
+    def values_of(self, tensor: Tensor) -> Tensor | None:
+        """What the tensor held. Two snapshots give the very same copy if one is `earlier` and nothing changed."""
+        return self._tensors[id(tensor)][2] if id(tensor) in self._tensors else None
 
 
-def plain_state(module: nn.Module) -> dict[str, Any]:
-    """Copies of its numbers, and of its lists of numbers."""
-    own = {name: value for name, value in _attributes(module).items() if name not in TORCHS_OWN}
-    return {
-        name: copy.copy(value)
-        for name, value in own.items()
-        if all(type(item) in (int, float) for item in (value if type(value) is list else [value]))
-    }
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Copy values into a tensor without autograd's knowing, so that a graph which has saved it stays valid."""
+    if not same_bits(tensor, values):
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.data.copy_(values)
+
+
+def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
+    """Each module, container, tensor, array and generator in or under the roots, once."""
+    pending, seen = list(roots)[::-1], dict[int, Any]()
+    while pending:
+        item = pending.pop()
+        if type(item) in ATOMS or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, Tensor | np.ndarray | torch.Generator | np.random.Generator | random.Random | set):
+            yield item
+        elif isinstance(item, nn.Module):
+            yield item
+            attributes = vars(item)
+            pending += [value for name, value in attributes.items() if name not in TORCHS_OWN]
+            if isinstance(item, torch.jit.ScriptModule):
+                pending += [*item.parameters(), *item.buffers(), *item.children()]
+            else:
+                pending += [attributes[name] for name in REGISTRIES]
+        elif isinstance(item, dict | list | deque):
+            yield item
+            pending += reversed(item.values() if isinstance(item, dict) else item)
+        elif isinstance(item, tuple):
+            pending += reversed(item)
+        elif is_users_object(item):
+            pending.append(vars(item))
+
+
+def is_users_object(value: Any) -> bool:
+    is_own = isinstance(value, SimpleNamespace) or str(type(value).__module__).partition(".")[0] not in LIBRARIES
+    return is_own and not isinstance(value, ModuleType) and type(getattr(value, "__dict__", None)) is dict
+
+
+def _contents(item: Any) -> Any:
+    if isinstance(item, nn.Module):
+        return item.training, dict(vars(item))
+    if isinstance(item, dict):
+        return dict(item)
+    if isinstance(item, list | deque | set):
+        return list(item)
+    if isinstance(item, np.ndarray):
+        return item.copy() if item.flags.writeable and not isinstance(item, np.memmap) else None
+    if isinstance(item, np.random.Generator):
+        return item.bit_generator.state
+    return item.get_state() if isinstance(item, torch.Generator) else item.getstate()
+
+
+def _put_back(item: Any, contents: Any) -> None:
+    """Whatever is unchanged is not written to, since that would make compiled code check its guards anew."""
+    if isinstance(item, nn.Module):
+        _put_back(vars(item), contents[1])
+        if item.training != contents[0]:  # A scripted module keeps it outside its attributes.
+            item.training = contents[0]
+    elif isinstance(item, dict):
+        if len(item) != len(contents) or any(item.get(key, item) is not value for key, value in contents.items()):
+            item.clear()
+            for key, value in contents.items():
+                item[key] = value
+    elif isinstance(item, list | deque | set):
+        if len(item) != len(contents) or any(a is not b for a, b in zip(item, contents, strict=True)):
+            item.clear()
+            (item.update if isinstance(item, set) else item.extend)(contents)
+    elif isinstance(item, np.ndarray):
+        if contents is not None:
+            item[...] = contents
+    elif isinstance(item, np.random.Generator):
+        item.bit_generator.state = contents
+    else:
+        (item.set_state if isinstance(item, torch.Generator) else item.setstate)(contents)
+
+
+def _set_memory(tensor: Tensor, memory: Tensor) -> None:
+    if tensor.is_inference():
+        with torch.inference_mode():
+            tensor.data = memory if memory.is_inference() else memory.clone()
+    else:
+        tensor.data = memory
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+
+
+def plain_state(module: nn.Module, *, tensors: bool = False) -> dict[str, Any]:
+    """Copies of the module's own attributes that are numbers or lists of numbers, and on request, tensors."""
+    state: dict[str, Any] = {}
+    for name, value in _attributes(module).items():
+        if name in TORCHS_OWN:
+            continue
+        if all(type(item) in (int, float) for item in (value if type(value) is list else [value])):
+            state[name] = copy.copy(value)
+        elif tensors and type(value) is Tensor and not value.requires_grad:
+            state[name] = value.clone()
+    return state
 
 
 def set_plain_state(module: nn.Module, state: dict[str, Any]) -> None:

@@ -1,119 +1,205 @@
-"""Finding the first difference between two nested values."""
+"""Comparing nested values leaf by leaf: their structure, shapes and dtypes, and their numbers to a fixed tolerance."""
 
 import math
 from collections.abc import Iterable, Mapping, Set
+from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from fastexp.parity.tolerance import Tolerance
+from fastexp.parity.difference import Difference, Place, Role
+from fastexp.parity.tolerance import EXACT, Tolerance
 from fastexp.support.errors import InputError
 from fastexp.support.trees import leaves
+
+Values = dict[Place, Any]
+"""Tensors, arrays and other leaves."""
 
 MAX_ITEMS = 10_000_000
 WORST_ELEMENTS = 5
 FILL_FROM = 1e4
 """Values this large and exactly equal are taken for a mask's fill, which in the norm would hide any other error."""
+IN_THE_REFERENCE = "in the reference"
 
 
-class Difference(str):
-    """A sentence that names the worst element, with a line for each of the next ones."""
-
-    worst_elements: list[str]
+class Numbers(np.ndarray[Any, Any]):
+    """A list of Python's numbers, which have no dtype of their own to compare."""
 
 
 def consumed(tree: Any) -> Any:
-    """With a list in place of each iterator, sampler or other lazy iterable."""
+    """The tree with a list in place of each iterator, sampler, dataset or other lazy iterable."""
     if isinstance(tree, Mapping):
         return {key: consumed(value) for key, value in tree.items()}
     if hasattr(tree, "toarray"):  # SciPy's sparse matrices are made of rows without end.
         return tree.toarray()
-    if not isinstance(tree, Iterable) or isinstance(tree, str | bytes | Set) or hasattr(tree, "__array__"):
+    if isinstance(tree, Tensor) and tree.is_nested:
+        return list(tree.unbind())
+    if isinstance(tree, str | bytes | Set | Enum) or hasattr(tree, "__array__"):
         return tree
-    items = tree if isinstance(tree, list | tuple) else list(islice(tree, MAX_ITEMS + 1))
-    if len(items) > MAX_ITEMS and items is not tree:
-        raise InputError(f"An output goes on beyond {MAX_ITEMS:,} items. Cut it short with itertools.islice.")
+    if isinstance(tree, list | tuple):
+        items = tree
+    elif isinstance(tree, Iterable):
+        items = list(islice(tree, MAX_ITEMS + 1))
+        if len(items) > MAX_ITEMS:
+            raise InputError(f"An output goes on beyond {MAX_ITEMS:,} items. Cut it short with itertools.islice.")
+    elif hasattr(tree, "__len__") and hasattr(tree, "__getitem__"):
+        items = [tree[k] for k in range(len(tree))]
+    else:
+        return tree
     return items if not items or isinstance(items[0], int | float) else list(map(consumed, items))
 
 
-def comparable(tree: Any) -> Any:
-    """Without the differences in form that mean nothing: between a list, a tuple, an iterator and an array."""
-    if isinstance(tree, SimpleNamespace | torch.distributions.Distribution):
-        tree = {name: value for name, value in vars(tree).items() if not name.startswith("_")}
+def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
+    """The tree without differences in form: lists, tuples, iterators and arrays become alike, and objects dicts."""
+    if id(tree) in _enclosing:  # An object that refers to itself.
+        return None
+    enclosing = (*_enclosing, id(tree))
     tree = consumed(tree)
+    tree = _public_attributes(tree) or tree
     if isinstance(tree, Mapping):
-        return {key: comparable(value) for key, value in tree.items()}
+        return {key: comparable(value, enclosing) for key, value in tree.items()}
     if not isinstance(tree, list | tuple):
         return tree
-    is_plain = len(set(map(type, tree))) == 1 and isinstance(tree[0], int | float | np.number)
-    return np.array(tree) if is_plain or not tree else list(map(comparable, tree))
+    if not tree or (len(set(map(type, tree))) == 1 and isinstance(tree[0], int | float | np.number)):
+        return np.array(tree) if tree and isinstance(tree[0], np.number) else np.array(tree).view(Numbers)
+    return [comparable(item, enclosing) for item in tree]
 
 
-def coarsest_dtype(values: Iterable[Any]) -> torch.dtype:
-    """The floating type, among the tensors and arrays in `values`, that rounds the most."""
-    tensors = (
-        leaf if isinstance(leaf, Tensor) else _as_tensor(leaf.ravel()[:0])
-        for _, leaf in leaves(list(values))
-        if isinstance(leaf, Tensor | np.ndarray | np.generic)
+def _public_attributes(value: Any) -> dict[str, Any]:
+    """Of an object that has no `==` of its own, such as a distribution or a cache of keys and values."""
+    is_record = isinstance(value, SimpleNamespace) or not any(
+        "__eq__" in vars(base) for base in type(value).__mro__[:-1]
     )
-    dtypes = {tensor.dtype for tensor in tensors if tensor is not None and tensor.is_floating_point()}
-    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+    if not is_record or isinstance(value, type | nn.Module):
+        return {}
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
-def find_difference(
-    name: str, reference: Any, candidate: Any, tolerance: Tolerance, dtype: torch.dtype | None = None
-) -> str | None:
-    """A sentence on the first leaf that differs and its worst element, or None. Only floats get any tolerance."""
-    expected, found = dict(leaves(reference, name)), dict(leaves(candidate, name))
-    if expected.keys() != found.keys():  # One side may hold in an array what the other has in a list of rows.
-        expected, found = _split_like(expected, found), _split_like(found, expected)
-    if one_sided := [path for path in (*expected, *found) if (path in expected) != (path in found)]:
-        return f"{one_sided[0]} exists only in the {'reference' if one_sided[0] in expected else 'optimized'} form"
-    for path in expected:
-        a, b = _as_tensor(expected[path]), _as_tensor(found[path])
-        if a is not None and b is not None:
-            difference = _compare_tensors(path, a, b, *tolerance.for_dtype(dtype or coarsest_dtype([a, b])))
-        else:
-            same = a is b and np.array_equal(expected[path], found[path])
-            difference = None if same else f"{path} is {found[path]!r}, but {expected[path]!r} in the reference"
-        if difference:
-            return difference
-    return None
+def flatten(role: Role, name: str, tree: Any) -> Values:
+    return {Place(role, path): leaf for path, leaf in leaves(tree, name)}
 
 
-def _split_like(own: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """With each array cut into rows where the other side has only those."""
-    listed = {path.rpartition("[")[0] for path in other.keys() - own.keys()}
-    cut = {path for path in listed & own.keys() if getattr(own[path], "ndim", 0)}
-    return dict(
-        pair for path, value in own.items() for pair in (leaves(list(value), path) if path in cut else [(path, value)])
-    )
+def split_like(own: Values, places: Iterable[Place]) -> Values:
+    """The values with each array cut into rows, where `places` has only its rows."""
+    listed = {Place(role, path.rpartition("[")[0]) for role, path in places if (role, path) not in own}
+    values: Values = {}
+    for place, value in own.items():
+        is_cut = place in listed and getattr(value, "ndim", 0) > 0
+        values |= flatten(*place, list(value)) if is_cut else {place: value}
+    return values
+
+
+def as_tensor(value: Any) -> Tensor | None:
+    """A dense, real tensor, with a last axis of two for complex numbers. None for what is not numeric."""
+    if isinstance(value, np.ndarray | np.generic | float | int):
+        array = np.asarray(value)
+        if array.dtype.kind not in "biufc":
+            return None
+        value = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    if not isinstance(value, Tensor):
+        return None
+    tensor = value.dequantize() if value.is_quantized else value.detach().to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether two dense tensors are equal, with NaN equal to NaN."""
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return a.equal(b) or (a.is_floating_point() and bool(a.sum().isnan()) and not _unequal(a, b).any())
 
 
 def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
 
 
-def _as_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, Tensor):
-        return value.detach().to_dense()
-    if isinstance(value, np.ndarray | np.generic | float | int) and np.asarray(value).dtype.kind in "biufc":
-        return torch.from_numpy(np.array(value))
-    return None
+def float_dtypes(tree: Any) -> set[torch.dtype]:
+    """Of its tensors and arrays."""
+    dtypes = (_dtype(leaf) for _, leaf in leaves(tree))
+    return {dtype.to_real() for dtype in dtypes if dtype and (dtype.is_floating_point or dtype.is_complex)}
 
 
-def _compare_tensors(path: str, reference: Tensor, candidate: Tensor, rtol: float, atol: float) -> str | None:
-    if reference.shape != candidate.shape:
-        return f"{path} has shape {tuple(candidate.shape)}, but {tuple(reference.shape)} in the reference"
-    candidate = candidate.to(reference.device)
-    if reference.is_complex() or candidate.is_complex():
-        reference, candidate = (
-            torch.view_as_real(x.to(torch.complex128).resolve_conj()) for x in (reference, candidate)
-        )
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """The floating type that rounds the most."""
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def find_difference(
+    name: str, reference: Any, candidate: Any, tolerance: Tolerance, versus: str = IN_THE_REFERENCE
+) -> Difference | None:
+    """The first leaf that differs, with its worst element. Only floats get any tolerance."""
+    floats, difference = match_values(flatten("data", name, reference), flatten("data", name, candidate), versus)
+    for place, (expected, found) in floats.items():
+        limits = tolerance.for_dtype(coarsest([expected.dtype, found.dtype]))
+        difference = difference or beyond_tolerance(place, expected, found, *limits, versus)
+    return difference
+
+
+def match_values(
+    expected: Values, found: Values, versus: str = IN_THE_REFERENCE
+) -> tuple[dict[Place, tuple[Tensor, Tensor]], Difference | None]:
+    """Pair up the floats, which need an allowance, and compare everything else exactly."""
+    if expected.keys() != found.keys():  # One side may hold in an array what the other has in a list of rows.
+        expected, found = split_like(expected, found), split_like(found, expected)
+    for side, own, other in [("reference", expected, found), ("candidate", found, expected)]:
+        for place in (place for place in own if place not in other):
+            return {}, Difference(f"{place} exists only in the {side}", "missing", place)
+
+    floats = {}
+    for place in expected:
+        x, y = expected[place], found[place]
+        a, b = as_tensor(x), as_tensor(y)
+        if a is None or b is None:
+            if a is b and np.array_equal(x, y):
+                continue
+            return {}, Difference(f"{place} is {y!r}, but {x!r} {versus}", "value", place, expected=x, found=y)
+        if _is_complex(x) != _is_complex(y):
+            a, b = (t if _is_complex(v) else torch.stack([t, 0 * t], -1) for t, v in [(a, x), (b, y)])
+        if a.shape != b.shape:
+            shapes = {"expected": tuple(a.shape), "found": tuple(b.shape)}
+            sentence = "{} has shape {found}, but {expected} {}".format(place, versus, **shapes)
+            return {}, Difference(sentence, "shape", place, expected=shapes["expected"], found=shapes["found"])
+        b = b.to(a.device)
+        if a.is_floating_point() and b.is_floating_point():
+            floats[place] = a, b
+        elif difference := beyond_tolerance(place, a, b, *EXACT.for_dtype(torch.float64), versus):
+            return {}, difference
+    return floats, None
+
+
+def compare_dtypes(expected: Values, found: Values) -> tuple[Difference | None, list[str]]:
+    """A wider float or another kind of number is a difference. The notes name the changes that are none."""
+    notes = []
+    for place in (place for place in expected if place in found):
+        a, b = _dtype(expected[place]), _dtype(found[place])
+        if a is None or b is None:
+            continue
+        if isinstance(expected[place], Tensor) != isinstance(found[place], Tensor):
+            kinds = [type(values[place]).__name__ for values in (found, expected)]
+            notes.append("The type of {} is {}, but {} in the reference.".format(place, *kinds))
+        if a == b:
+            continue
+        sentence = f"{place} has dtype {dtype_name(b)}, but {dtype_name(a)} in the reference"
+        if _number_kind(a) != _number_kind(b) or (_number_kind(a) in ("float", "complex") and b.itemsize > a.itemsize):
+            return Difference(sentence, "dtype", place, expected=a, found=b), notes
+        notes.append(f"{sentence}.")
+    return None, notes
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def beyond_tolerance(
+    place: Place, reference: Tensor, candidate: Tensor, rtol: float, atol: float, versus: str = IN_THE_REFERENCE
+) -> Difference | None:
+    """The fixed rule of `Tolerance`, for two tensors of one shape."""
+    if same_bits(reference, candidate):
+        return None
     inexact = reference.is_floating_point() and candidate.is_floating_point()
     if inexact and not norm(reference) < FILL_FROM:
         is_fill = (reference == candidate) & (reference.abs() >= FILL_FROM)
@@ -123,27 +209,64 @@ def _compare_tensors(path: str, reference: Tensor, candidate: Tensor, rtol: floa
     # A float that stands for an integer is widened too, or ids that passed through float32 would compare equal.
     wide = torch.float64 if reference.is_floating_point() or candidate.is_floating_point() else torch.int64
     a, b = reference.to(wide), candidate.to(wide)
-    if a.equal(b):
+    unequal = _unequal(a, b)
+    if not unequal.any():
         return None
+    if not inexact:
+        extent = f"{int(unequal.sum())} of {a.numel()} elements differ"
+        return describe_worst(place, a, b, unequal.float(), extent, versus)
+    gaps = (b - a).abs().where(unequal, 0).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    gap, size = float(gaps.norm()), float(a.nan_to_num(0, 0, 0).norm())
+    if gap <= rtol * size + atol:
+        return None
+    extent = f"off by {gap / size:.2g} of its norm" if size else "its reference is zero"
+    return describe_worst(place, a, b, gaps, f"{extent}; {rtol:.2g} is allowed" if rtol else extent, versus)
 
-    unequal = (a != b) & ~(a.isnan() & b.isnan())
-    if inexact:
-        gaps = (b - a).abs().where(unequal, 0).nan_to_num(nan=torch.inf, posinf=torch.inf)
-        gap, size = float(gaps.norm()), float(a.nan_to_num(0, 0, 0).norm())
-        if gap <= rtol * size + atol:
-            return None
-        extent = f"off by {gap / size:.2g} of its norm" if size else "its reference is zero"
-        extent += f"; {rtol:.2g} is allowed"
-    elif unequal.any():
-        gaps, extent = unequal.double(), f"{int(unequal.sum())} of {a.numel()} elements differ"
-    else:
-        return None
-    worst = gaps.flatten().argsort(descending=True, stable=True)[:WORST_ELEMENTS].tolist()
-    lines = []
-    for flat in (flat for flat in worst if gaps.flatten()[flat]):
-        where = [int(index) for index in np.unravel_index(flat, a.shape)]
-        found, expected = (f"{x.flatten()[flat].item():{'.9g' if wide == torch.float64 else 'd'}}" for x in (b, a))
-        lines.append(f"{path}{where or ''} is {found}, but {expected} in the reference")
-    difference = Difference(f"{lines[0]} ({extent})")
-    difference.worst_elements = lines if a.numel() > 1 else []
-    return difference
+
+def describe_worst(
+    place: Place, reference: Tensor, candidate: Tensor, badness: Tensor, extent: str, versus: str = IN_THE_REFERENCE
+) -> Difference:
+    """A difference that names the element with the most `badness`, and lists the next ones."""
+    scores, ranked = badness.flatten().clone(), list[int]()
+    while len(ranked) < WORST_ELEMENTS and (not ranked or scores.max() > 0):
+        ranked.append(int(scores.argmax()))
+        scores[ranked[-1]] = 0
+    indices = [tuple(int(k) for k in np.unravel_index(flat, reference.shape)) for flat in ranked]
+    form = ".9g" if reference.is_floating_point() else "d"
+    lines = [
+        f"{place}{list(index) or ''} is {candidate[index].item():{form}}, but {reference[index].item():{form}} {versus}"
+        for index in indices
+    ]
+    return Difference(
+        f"{lines[0]} ({extent})",
+        "value",
+        place,
+        index=indices[0],
+        expected=reference[indices[0]].item(),
+        found=candidate[indices[0]].item(),
+        worst_elements=lines if reference.numel() > 1 else [],
+    )
+
+
+def _unequal(a: Tensor, b: Tensor) -> Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
+
+
+def _dtype(value: Any) -> torch.dtype | None:
+    if isinstance(value, Tensor):
+        return value.dtype
+    if isinstance(value, np.ndarray | np.generic) and not isinstance(value, Numbers) and value.dtype.kind in "biufc":
+        return torch.from_numpy(np.empty(0, value.dtype.newbyteorder("="))).dtype
+    return None
+
+
+def _is_complex(value: Any) -> bool:
+    return value.is_complex() if isinstance(value, Tensor) else bool(np.iscomplexobj(value))
+
+
+def _number_kind(dtype: torch.dtype) -> str:
+    if dtype.is_complex:
+        return "complex"
+    if dtype.is_floating_point:
+        return "float"
+    return "bool" if dtype == torch.bool else "integer"

@@ -61,12 +61,12 @@ class Report:
         write_json(folder / COMPARISON_FILE, {"format": FORMAT, "pairs": pairs})
 
 
-def compare_folders(folders: Sequence[Path]) -> Report:
-    """Compare the runs in any run folders and sweep folders."""
+def compare_folders(folders: Sequence[Path], *, needs_checks: bool = False) -> Report:
+    """Compare the runs in any run folders and sweep folders. For `needs_checks`, see `judge`."""
     known = find_runs(folders)
     runs = [run for run in known if not run.is_settling_job] or known
     both_named = len(runs) == 2 and all((folder / RESULT_FILE).exists() for folder in folders)
-    verdicts = {pair: judge(*pair, known) for pair in pair_up(runs, both_named=both_named)}
+    verdicts = {pair: judge(*pair, known, needs_checks=needs_checks) for pair in pair_up(runs, both_named=both_named)}
     timed = [pair for pair, verdict in verdicts.items() if verdict.name not in ("different", "incomparable")]
 
     pairs = []

@@ -1,4 +1,4 @@
-"""The checked job that tells drift from a fault."""
+"""The checked job that backs a verdict where two runs are not bit-identical."""
 
 import os
 import shlex
@@ -12,6 +12,7 @@ from fastexp.report.runs import Run
 from fastexp.run_folder import RunFolder
 
 STEPS_PAST_DRIFT = 100
+STEPS_WITHOUT_DRIFT = 10
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,23 @@ class Settlement:
 
     candidate: RunFolder
     folder: Path
-    drift_step: int
+    drift_step: int | None
     changes: dict[str, str | int]
 
     @classmethod
-    def plan(cls, baseline: Run, candidate: Run, drift_step: int) -> "Settlement":
-        """The whole run where that fits `compare.budget_s`; otherwise its start, and then its trained weights."""
-        changes: dict[str, str | int] = {f"{part}.impl": "checked" for part in differing_parts(baseline, candidate)}
+    def plan(cls, baseline: Run, candidate: Run, drift_step: int | None) -> "Settlement":
+        """The start of the run, and then its trained weights. After a drift, the whole run if that fits the budget."""
+        changes: dict[str, str | int] = {f"{part}.impl": "checked" for part in checkable_parts(baseline, candidate)}
         changes["check.settles"] = str(candidate.folder.path)
         if candidate.config["check"]["every"] > 1:
             changes["check.every"] = 1
-        estimate_s = baseline.phase_times.sum() + 2 * candidate.phase_times.sum()
-        until = drift_step + max(drift_step // 2, STEPS_PAST_DRIFT)
-        if estimate_s > candidate.config["compare"]["budget_s"] and until < len(candidate.steps):
+        if drift_step is None:
+            until, is_shortened = STEPS_WITHOUT_DRIFT, len(candidate.steps) > 2 * STEPS_WITHOUT_DRIFT
+        else:
+            until = drift_step + max(drift_step // 2, STEPS_PAST_DRIFT)
+            estimate_s = baseline.phase_times.sum() + 2 * candidate.phase_times.sum()
+            is_shortened = estimate_s > candidate.config["compare"]["budget_s"] and until < len(candidate.steps)
+        if is_shortened:
             changes["check.until"] = until
         folders = (candidate.folder.path / ("settle" if k == 1 else f"settle-{k}") for k in count(1))
         return cls(candidate.folder, next(path for path in folders if not path.exists()), drift_step, changes)
@@ -46,6 +51,11 @@ class Settlement:
         words = ["python", "-m", "fastexp.train", "--config-dir", str(self.candidate.path), "--config-name", "run"]
         words += [*self.overrides, f"hydra.run.dir={_for_hydra(str(self.folder))}"]
         return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def checkable_parts(baseline: Run, candidate: Run) -> list[str]:
+    """The pairs in which two runs differ, but for the task, which no check can run twice."""
+    return [part for part in differing_parts(baseline, candidate) if part.partition(".")[0] != "task"]
 
 
 def _for_hydra(value: str | int) -> str:

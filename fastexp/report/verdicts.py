@@ -1,7 +1,7 @@
 """Whether two runs computed the same thing.
 
-Curves alone cannot say: rounding makes correct runs drift apart, by any amount. So curves that stay together pass,
-and those that do not are judged by a checked run, which gives both sides equal inputs.
+Curves alone cannot say: rounding makes correct runs drift apart by any amount, and a real bug may not move a short run
+at all. So runs that are not bit-identical are judged by a checked run, which gives both sides equal inputs.
 """
 
 import math
@@ -13,10 +13,13 @@ import numpy as np
 
 from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run, differences
-from fastexp.report.settling import Settlement
+from fastexp.report.settling import Settlement, checkable_parts
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
 METRIC_RTOL, DOUBTFUL_METRIC_RTOL = 0.01, 0.1
+HALF_PRECISION_RTOL = 0.01
+SPLITTING_KEYS = ("trainer.ranks", "trainer.accumulate", "device")
+"""They change which random numbers dropout draws for a row."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,13 @@ class Verdict:
         return self.name in ("identical", "equivalent")
 
 
-def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
-    """`runs` are all that are known. The checked ones among them are the evidence."""
+def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool = False) -> Verdict:
+    """Compare two runs.
+
+    Args:
+        runs: All that are known. The checked ones among them are the evidence.
+        needs_checks: Whether curves that agree leave the verdict unsettled, unless `compare.settle` is off.
+    """
     if apart := differences(baseline, candidate):
         return Verdict("incomparable", f"The runs differ in more than impl: {', '.join(apart)}.")
 
@@ -44,7 +52,8 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
         mismatch = run.result["checks"]["mismatch"]
         if mismatch and (mismatch["component"] in groups or run in (baseline, candidate)):
             component, step = mismatch["component"], mismatch["step"]
-            reason = f"On equal inputs, the {component} differs at step {step}: {mismatch['difference']}."
+            when = f"in evaluation, after step {step}" if mismatch.get("split") else f"at step {step}"
+            reason = f"On equal inputs, the {component} differs {when}: {mismatch['difference']}."
             return Verdict("different", f"{reason} {run.folder.mismatch_file} replays it.", component, step)
 
     for role, run in [("baseline", baseline), ("candidate", candidate)]:
@@ -76,31 +85,63 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
         return Verdict(
             "different", f"The same weights score {difference}.", parts[0] if len(parts) == 1 else None, n_steps
         )
-    if same_weights and np.array_equal(baseline.curve("loss"), candidate.curve("loss")):
+    if (
+        same_weights
+        and np.array_equal(baseline.curve("loss"), candidate.curve("loss"))
+        and _evaluate_alike(baseline, candidate)
+    ):
         aside = (
             "" if parts or baseline.commit != candidate.commit else " Both runs trained with the same implementations."
         )
-        return Verdict("identical", f"The same batches, losses and final weights over {n_steps} steps.{aside}")
+        return Verdict("identical", f"The same batches, losses, final weights and scores over {n_steps} steps.{aside}")
 
     rtol = _curve_rtol(candidate)
-    drift = _first_drift(baseline, candidate, rtol)
-    if drift is None:
-        scores = _other_scores(baseline, candidate, DOUBTFUL_METRIC_RTOL)
-        doubt = f" But evaluation is not checked, and the runs score {scores}." if scores else ""
-        return Verdict(
-            "equivalent", f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}.{doubt}"
-        )
-    return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
+    if drift := _first_drift(baseline, candidate, rtol):
+        return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
+    opening = f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}"
+    return _judge_agreement(baseline, candidate, checked, opening, needs_checks)
+
+
+def _evaluate_alike(a: Run, b: Run) -> bool:
+    """Bit for bit. A run folder from before there were digests has only its metrics."""
+    first, second = (run.result.get("evaluation_digests") or {} for run in (a, b))
+    return a.result["metrics"] == b.result["metrics"] and all(second.get(split, x) == x for split, x in first.items())
 
 
 def _other_scores(a: Run, b: Run, rtol: float = METRIC_RTOL) -> str | None:
-    """No check sees evaluation, but a fault there shows in the metrics. Rounding moves those by far less than this."""
+    """A fault in evaluation shows in the metrics. Rounding moves those by far less than this."""
     for name, value in a.result["metrics"].items():
         other = b.result["metrics"].get(name)
         is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
         if is_headline and None not in (value, other) and not math.isclose(value, other, rel_tol=rtol):
             return f"{name} {value:.4g} on one side and {other:.4g} on the other"
     return None
+
+
+def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening: str, needs_checks: bool) -> Verdict:
+    parts = checkable_parts(baseline, candidate)
+    scores = _other_scores(baseline, candidate, DOUBTFUL_METRIC_RTOL)
+    doubt = f" Evaluation was not compared, and the runs score {scores}." if scores else ""
+    curves_only = f"{opening}, but only curves were compared, which can hide a bug.{doubt}"
+    if not parts:
+        return Verdict("equivalent", curves_only)
+
+    attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
+    for run in attempts:
+        checks = run.result["checks"]
+        if run.finished and _repeats(run, candidate, min(checks["steps"][0][1], len(candidate.steps))):
+            reason = f"{opening}, and on equal inputs, {describe_checks(checks)}."
+            if parts != differing_parts(baseline, candidate):
+                reason += f" For the task, only curves were compared.{doubt}"
+            elif "model" in parts and not checks["pairs"]["model"].get("evaluation_checks"):
+                reason += doubt or " No call to the model was seen in evaluation."
+            return Verdict("equivalent", reason)
+
+    settlement = Settlement.plan(baseline, candidate, None)
+    if attempts or (needs_checks and candidate.config["compare"]["settle"]):
+        return _unsettled(opening, attempts, settlement)
+    advice = f"To compare the parts on equal inputs, run this and compare again: {settlement.command}"
+    return Verdict("equivalent", f"{curves_only} {advice}")
 
 
 def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
@@ -117,34 +158,69 @@ def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], 
             return Verdict("incomparable", f"{opening}, and the runs differ not in impl but in {', '.join(machine)}.")
         return Verdict("unsettled", f"{opening} with the same implementations: the run does not repeat.", step=drift)
 
+    if parts != checkable_parts(baseline, candidate):
+        return Verdict(
+            "unsettled", f"{opening}, and a task cannot be checked. Make its model or loss the pair.", step=drift
+        )
+
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
         if run.finished and run.result["checks"]["steps"][0][1] >= drift and _repeats(run, candidate, drift):
-            given = [
-                f"check.{key}={value:g}" for key in ("rtol", "atol") if (value := run.config["check"][key]) is not None
-            ]
-            cause = f"stay within {' and '.join(given)} at each step" if given else "only by rounding"
-            evidence = describe_checks(run.result["checks"])
-            return Verdict("equivalent", f"{opening}, but {cause}: on equal inputs, {evidence}.")
+            return _judge_checked_drift(baseline, candidate, run, opening)
+    return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, drift))
 
-    settlement = Settlement.plan(baseline, candidate, drift)
+
+def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: str) -> Verdict:
+    settings, evidence = checked.config["check"], describe_checks(checked.result["checks"])
+    cause = "only by rounding"
+    if given := [f"check.{key}={settings[key]:g}" for key in ("rtol", "atol") if settings[key] is not None]:
+        cause = f"stay within {' and '.join(given)} at each step"
+    elif gap := _first_gradient_gap(baseline, candidate, checked):
+        if split := [key for key in SPLITTING_KEYS if baseline.machine[key] != candidate.machine[key]]:
+            cause = f"the runs also differ in {', '.join(split)}"
+        elif baseline.fingerprint != candidate.fingerprint:
+            cause = "within their tolerance"
+        else:
+            parts = differing_parts(baseline, candidate)
+            reason = (
+                f"From equal weights and batches, the gradient norms of step 1 are {gap:.2g} of their size apart, which "
+                "is beyond rounding. Each part agrees on equal inputs, so look for an effect on other parts, "
+                "such as drawing random numbers or changing a global setting."
+            )
+            return Verdict("different", reason, parts[0] if len(parts) == 1 else None, 1)
+    return Verdict("equivalent", f"{opening}, but {cause}: on equal inputs, {evidence}.")
+
+
+def _first_gradient_gap(baseline: Run, candidate: Run, checked: Run) -> float | None:
+    """How far apart the first gradient norms are, if that is beyond rounding. Nothing has piled up by then."""
+    expected, found = (float(run.curve("grad_norm")[0]) for run in (baseline, candidate))
+    trainer, pairs = candidate.config["trainer"], checked.result["checks"]["pairs"]
+    rounding = HALF_PRECISION_RTOL if trainer["precision"] != "float32" or trainer["tf32"] else CURVE_RTOL
+    measured = [pair.get("resolution") or 0 for part, pair in pairs.items() if part != "optimizer"]
+    if math.isnan(expected + found) or math.isclose(expected, found, rel_tol=max(rounding, *measured, 0)):
+        return None
+    return abs(found - expected) / max(expected, found)
+
+
+def _unsettled(opening: str, attempts: list[Run], settlement: Settlement) -> Verdict:
     problem = "there is no checked run"
-    if attempts:
-        error = attempts[-1].result["error"]
-        problem = (
-            f"the checked run failed ({error})"
-            if error
-            else "the checked run does not repeat and check it up to that step"
-        )
-    reason = f"{opening}, and {problem}. To settle it, run this and compare again: {settlement.command}"
-    return Verdict("unsettled", reason, step=drift, settlement=settlement)
+    if attempts and (error := attempts[-1].result["error"]):
+        problem = f"the checked run failed ({error})"
+    elif attempts:
+        problem = "the checked run does not repeat and check it up to that step"
+    joint = "and" if settlement.drift_step else "but"
+    reason = f"{opening}, {joint} {problem}. To settle it, run this and compare again: {settlement.command}"
+    return Verdict("unsettled", reason, step=settlement.drift_step, settlement=settlement)
 
 
 def describe_checks(checks: dict[str, Any]) -> str:
     spans = " and ".join(f"{first}-{last}" if first < last else f"{first}" for first, last in checks["steps"])
     sparse = f", one in every {checks['every']}" if checks["every"] > 1 else ""
-    pairs = "; ".join(f"{part}: {pair['checks']} checks, {pair['ties']} ties" for part, pair in checks["pairs"].items())
-    return f"both sides agree at steps {spans}{sparse} ({pairs})"
+    counts = []
+    for part, pair in checks["pairs"].items():
+        in_evaluation = f" and {pair['evaluation_checks']} in evaluation" if pair.get("evaluation_checks") else ""
+        counts.append(f"{part}: {pair['checks']} checks{in_evaluation}, {pair['ties']} ties")
+    return f"both sides agree at steps {spans}{sparse} ({'; '.join(counts)})"
 
 
 def _repeats(checked: Run, candidate: Run, step: int) -> bool:

@@ -1,6 +1,7 @@
 """Values nested in tuples, lists and dicts."""
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         children = [(f".{name}", value) for name, value in zip(tree._fields, tree, strict=True)]
     elif isinstance(tree, tuple | list):
         children = [(f"[{index}]", value) for index, value in enumerate(tree)]
-    elif is_dataclass(tree):
+    elif is_dataclass(tree) and not isinstance(tree, type):
         children = [(f".{field.name}", getattr(tree, field.name)) for field in fields(tree)]
     else:
         yield path, tree
@@ -31,8 +32,9 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
 
 
 def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of the tree, with `change` applied to each leaf in the order of `leaves`."""
     if isinstance(tree, Mapping):
-        mapped = copy.copy(tree) if isinstance(tree, dict) else {}  # A Counter, say, stays one.
+        mapped = copy.copy(tree) if isinstance(tree, dict | UserDict) else {}  # A Counter, say, stays one.
         for key, value in tree.items():
             mapped[key] = map_every_leaf(change, value)
         return mapped
@@ -40,5 +42,6 @@ def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
         children = [map_every_leaf(change, value) for value in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     if is_dataclass(tree) and not isinstance(tree, type):
-        return replace(tree, **{f.name: map_every_leaf(change, getattr(tree, f.name)) for f in fields(tree) if f.init})
+        values = {field.name: map_every_leaf(change, getattr(tree, field.name)) for field in fields(tree)}
+        return replace(tree, **{field.name: values[field.name] for field in fields(tree) if field.init})
     return change(tree)

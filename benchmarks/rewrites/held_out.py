@@ -1,0 +1,1 @@
+"""The rewrites that were written after the rule's constants were frozen."""

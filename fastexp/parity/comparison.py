@@ -1,0 +1,216 @@
+"""Comparing two sides on one call: what they return, their gradients, and what they change."""
+
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastexp.parity.arithmetic import Arithmetic, Poisoned, tf32_operations
+from fastexp.parity.calls import Call, named_inputs
+from fastexp.parity.difference import Difference, Place
+from fastexp.parity.judge import Judge
+from fastexp.parity.outcome import Evidence, Outcome
+from fastexp.parity.sides import Side
+from fastexp.parity.state import Snapshot, overwrite
+from fastexp.parity.tolerance import EXACT
+from fastexp.parity.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
+from fastexp.parity.values import Values, coarsest, compare_dtypes, find_difference, float_dtypes
+from fastexp.parity.weights import Named, Weights
+from fastexp.support.errors import describe_fault
+
+TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its rounding was allowed for."
+
+
+class _Observation(NamedTuple):
+    trace: Trace
+    state: Snapshot
+    """The side's, after the call."""
+    written: list[str]
+    """The parameters and buffers that the call changed."""
+
+
+class Comparison:
+    """Two sides that get the same calls. Each keeps its state from one call to the next.
+
+    Args:
+        precision: A dtype whose rounding the candidate is allowed.
+        shared_buffers: Those that hold the same on both sides. By default, those that do so now.
+    """
+
+    def __init__(
+        self,
+        reference: Side,
+        candidate: Side,
+        weights: Weights,
+        judge: Judge,
+        precision: torch.dtype | None = None,
+        shared_buffers: list[str] | None = None,
+    ) -> None:
+        self.reference, self.candidate, self.weights, self.judge = reference, candidate, weights, judge
+        self.precision = precision
+        self._uses_tf32: bool | None = None
+        self._shared_buffers = equal_buffers(reference, candidate) if shared_buffers is None else shared_buffers
+
+    def share_weights(self) -> None:
+        """Give the reference the candidate's parameters, and the buffers that they have in common."""
+        self._give_reference(self._weights_of(self.candidate, self.candidate.state))
+
+    def compare(self, call: Call, trial: Trial, *, in_full: bool = True, poisoned: bool = False) -> Outcome:
+        """Run both sides, and if they agree, move their states on. An exception in the reference is raised.
+
+        Args:
+            in_full: Otherwise the measured rule is applied only to what fails a cheap screen.
+            poisoned: Whether the candidate's uninitialised memory is filled with NaN.
+        """
+        try:
+            # The candidate goes first, so that memory which it fails to write cannot hold the reference's result.
+            found = _observe(self.candidate, call, trial, Poisoned() if poisoned else None)
+        except Exception as error:
+            trace(self.reference, call, trial)
+            return Outcome(
+                Difference(f"the candidate raised {describe_fault(error)}", "exception", found=type(error).__name__)
+            )
+        expected = _observe(self.reference, call, trial)
+        if difference := _side_effect(expected.trace, found.trace):
+            return Outcome(difference)
+
+        theirs, ours = self._state_to_compare(expected, found)
+        values = self._values(self.reference, expected.trace, theirs), self._values(self.candidate, found.trace, ours)
+        evidence = self.evidence(call, trial, *values, is_random=expected.trace.draws is not None)
+        outcome = self.judge(evidence, in_full=in_full)
+        if outcome.difference and outcome.difference.kind in ("value", "shape"):
+            outcome.difference = _blame_draws(outcome.difference, expected.trace, found.trace)
+        outputs = ({place: x for place, x in side.items() if place.role == "output"} for side in values)
+        difference, notes = compare_dtypes(*outputs)
+        outcome.absorb(Outcome(difference, notes=[*notes, TF32_NOTE] if self._uses_tf32 else notes))
+        outcome.changes_inputs = bool(expected.trace.mutation)
+        outcome.reuses_output = found.trace.reuses_output and not expected.trace.reuses_output
+        outcome.is_vacuous = all(map(_says_nothing, (x for p, x in values[0].items() if p.role != "gradient")))
+        if not outcome.difference:
+            self.reference.state, self.candidate.state = expected.state, found.state
+            if ours:  # Otherwise rounding would pile up from call to call.
+                self._give_reference(ours)
+        return outcome
+
+    def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, *, is_random: bool) -> Evidence:
+        """Those results of a call, with the means to run it again."""
+        watched = [place.path for place in expected if place.role == "state"]
+
+        def rerun(side: Side, arithmetic: Arithmetic | None) -> Values:
+            with quietly():
+                again = trace(side, call, trial, arithmetic)
+            weights = self._weights_of(side) if watched else {}
+            return self._values(side, again, {name: weights[name].clone() for name in watched})
+
+        reruns = partial(rerun, self.reference), partial(rerun, self.candidate)
+        inputs = [leaf for leaf in named_inputs(call).values() if isinstance(leaf, Tensor | np.ndarray)]
+        outputs = [leaf for place, leaf in expected.items() if place.role == "output"]
+        autocast = map(torch.get_autocast_dtype, autocast_devices())
+        if self._uses_tf32 is None:
+            self._uses_tf32 = is_on_gpu([*inputs, *outputs]) and any(map(_may_use_tf32, reruns))
+        return Evidence(
+            expected,
+            found,
+            *reruns,
+            dtype=coarsest([*float_dtypes([inputs, outputs]), *autocast]),
+            precision=self.precision or (torch.float16 if self._uses_tf32 else None),  # Both have 10 bits.
+            n_input_elements=sum(int(np.prod(leaf.shape)) for leaf in inputs),
+            is_random=is_random,
+            has_equal_weights=self.weights.are_alike,
+        )
+
+    def _values(self, side: Side, run: Trace, state: Named) -> Values:
+        """All that is compared, by the reference's names."""
+        values = run.values | {Place("state", name): tensor for name, tensor in state.items()}
+        if run.gradients is None:
+            return values
+        gradients = {name: dense_or_zero(run.gradients.get(name), weight) for name, weight in side.parameters().items()}
+        if side is self.candidate:
+            gradients = self.weights.as_reference(gradients)
+        return values | {Place("gradient", name): gradients[name] for name in self.weights.trained}
+
+    def _weights_of(self, side: Side, state: Snapshot | None = None) -> Named:
+        """Its parameters and shared buffers by the reference's names: as in `state`, or else as they stand."""
+        if state:
+            state.restore()
+
+        def values(tensors: Named) -> Named:
+            recorded = {name: state.values_of(tensor) if state else None for name, tensor in tensors.items()}
+            return {name: tensors[name].detach() if copy is None else copy for name, copy in recorded.items()}
+
+        parameters, buffers = values(side.parameters()), values(side.buffers())
+        if side is self.candidate:
+            parameters = self.weights.as_reference(parameters)
+        shared = {name: buffers[name] for name in self._shared_buffers if name in buffers}
+        return shared | (parameters if self.weights.are_alike else {})
+
+    def _state_to_compare(self, expected: _Observation, found: _Observation) -> tuple[Named, Named]:
+        """The buffers that either call changed, and all parameters if either changed one."""
+        written = {*expected.written, *found.written}
+        if not written:
+            return {}, {}
+        if written & {*self.reference.parameters(), *self.candidate.parameters()}:
+            written |= set(self.reference.parameters())
+        theirs, ours = self._weights_of(self.reference, expected.state), self._weights_of(self.candidate, found.state)
+        names = [name for name in theirs if name in written and name in ours]
+        return {name: theirs[name] for name in names}, {name: ours[name] for name in names}
+
+    def _give_reference(self, values: Named) -> None:
+        with self.reference.editing():
+            for name, tensor in (self.reference.buffers() | self.reference.parameters()).items():
+                if name in values and tensor.shape == values[name].shape:
+                    overwrite(tensor, values[name])
+
+
+def equal_buffers(reference: Side, candidate: Side) -> list[str]:
+    """Buffers that differ from the start are constants of each side. Sharing them would hide a wrong mask or table."""
+    ours = candidate.buffers()
+    return [name for name, x in reference.buffers().items() if not find_difference(name, x, ours.get(name), EXACT)]
+
+
+def is_on_gpu(leaves: list[object]) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in leaves)
+
+
+def _says_nothing(leaf: object) -> bool:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel():
+        return bool(leaf[(0,) * leaf.ndim].isnan() and leaf.isnan().all())
+    return leaf is None or (isinstance(leaf, Tensor | np.ndarray) and 0 in leaf.shape)
+
+
+def _may_use_tf32(rerun: "partial[Values]") -> bool:
+    try:
+        rerun(census := Arithmetic())
+    except Exception:  # Some code cannot run under a dispatch mode, so what it uses is unknown.
+        return bool(tf32_operations())
+    return bool(census.float32_operations & tf32_operations())
+
+
+def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> _Observation:
+    run, after = trace(side, call, trial, arithmetic), side.snapshot()
+    tensors = side.parameters() | side.buffers()
+    return _Observation(
+        run, after, [n for n, x in tensors.items() if after.values_of(x) is not side.state.values_of(x)]
+    )
+
+
+def _side_effect(expected: Trace, found: Trace) -> Difference | None:
+    for side, own, other in [("reference", expected, found), ("candidate", found, expected)]:
+        if own.mutation and not other.mutation:
+            return own.mutation.reworded(f"the {side} changes its inputs: afterwards {own.mutation}", "mutation")
+    if found.overwrite and not expected.overwrite:
+        sentence = f"the candidate's backward pass overwrites a tensor that others may still need: {found.overwrite}"
+        return found.overwrite.reworded(sentence, "mutation")
+    return None
+
+
+def _blame_draws(difference: Difference, expected: Trace, found: Trace) -> Difference:
+    if expected.draws == found.draws:
+        return difference
+    if expected.draws is None or found.draws is None:
+        side = "candidate" if expected.draws is None else "reference"
+        return difference.reworded(f"{difference}. Only the {side} draws random numbers")
+    sentence = f"the random draws differ, so the results can at most be equal in distribution: {difference}"
+    return difference.reworded(sentence, "random")

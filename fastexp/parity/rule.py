@@ -1,0 +1,269 @@
+"""The measured rule, step by step: the reference's own noise, appeals against a failure, and the formulas in float64.
+
+docs/rounding.md explains each step.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from itertools import count
+
+import psutil
+import torch
+from torch import Tensor
+
+from fastexp.parity.arithmetic import Shaken, Widened
+from fastexp.parity.difference import Place
+from fastexp.parity.noise import Deviation, Noise, deviation, gaps_between, rounding_size, with_fills_of
+from fastexp.parity.outcome import Evidence, Floats, Outcome, Rerun
+from fastexp.parity.tolerance import DEFAULTS
+from fastexp.parity.values import Values, as_tensor, describe_worst, dtype_name, norm, split_like
+from fastexp.support.errors import listing
+
+SHAKEN_RUNS = (4, 4, 8)
+"""More runs are added only while some tensor fails."""
+TIE_RUNS = 8
+MAX_APPEAL_EXCESS = 1000.0
+LESS_ACCURATE_EXCESS, LESS_ACCURATE_ERROR = 32.0, 1e-4
+COARSE = 1e-4
+"""Where rounding could hide a larger error than this, the formulas are compared in float64."""
+FORMULA_NOISE = 2e-5
+"""The share of the measured noise that two equal formulas are allowed in float64."""
+NUDGE = 1e-9
+MAX_WIDE_INPUT = 1 << 24
+WIDE_BYTES_PER_ELEMENT = 128
+
+Tensors = dict[Place, Tensor]
+
+
+class Unavailable(Exception):
+    """Float64 cannot speak for a side. The message says why."""
+
+
+class Measurement:
+    """One application of the rule, to those `places` of a call that are allowed the same precision.
+
+    Args:
+        at_least: The relative rounding that the candidate is allowed, where that is more than the reference's.
+    """
+
+    def __init__(self, evidence: Evidence, floats: Floats, places: Collection[Place], at_least: float) -> None:
+        self._evidence, self._at_least, self._places = evidence, at_least, list(places)
+        # The outputs show whether another run computed the same thing, so their noise is always needed.
+        self._floats = {place: pair for place, pair in floats.items() if place in places or place.role == "output"}
+        self._noises: dict[Place, Noise] = {}
+        self._deviations: dict[Place, Deviation] = {}
+        self._runs = count()
+        self._coarsest = 0.0
+        self._shakes_operations, self._shakes_inputs = True, False
+        self._first: Tensors | None = None
+        self._wide: dict[str, tuple[Tensors, Widened]] = {}
+        self._centres: Tensors = {}
+
+    def judge(self) -> Outcome:
+        self._start()
+        failing = self._places
+        for n_runs in SHAKEN_RUNS:
+            if failing:
+                self._shake(n_runs)
+                failing = self._failing(failing)
+        failing = failing and self._appeal_to_float64(failing)
+        outcome = self._excuse(failing) if failing else Outcome()
+        if outcome.difference:
+            return outcome
+
+        coarse = [place for place in self._places if self._deviations[place].resolution > COARSE]
+        if coarse := [place for place in coarse if place not in failing]:
+            try:
+                outcome.absorb(self._compare_formulas(coarse))
+            except Unavailable as reason:
+                outcome.notes += self._describe_doubt(coarse, reason)
+        for place in self._places:
+            if math.isfinite(resolution := self._deviations[place].resolution):
+                outcome.absorb(Outcome(resolution={place.role: resolution}))
+        return outcome
+
+    def _start(self) -> None:
+        """A first shaken run shows how the reference's rounding can be reached, and how coarse it is."""
+        shaken = Shaken(0, self._at_least)
+        self._first = self._try(self._evidence.reference, shaken)
+        if self._first is None or not shaken.coarsest_size:
+            self._shakes_operations, self._shakes_inputs = self._first is not None, True
+            shaken = Shaken(0, self._at_least, operations=self._shakes_operations, inputs=True)
+            self._first = self._try(self._evidence.reference, shaken)
+        used = shaken.coarsest_size or rounding_size(self._evidence.dtype)
+        largest_gradient = max((_rms(r) for p, (r, _) in self._floats.items() if p.role == "gradient"), default=0.0)
+        for place, (reference, _) in self._floats.items():
+            # A float64 result, such as a Python number, is no more precise than what it was computed from.
+            size = max(used if reference.dtype == torch.float64 else rounding_size(reference.dtype), self._at_least)
+            floor = self._evidence.floors.get(place, 0.0)
+            if place.role == "gradient" and not reference.any():  # It holds rounding from the other gradients.
+                floor = size * largest_gradient / 100
+            self._noises[place] = Noise(reference, size, floor)
+            self._coarsest = max(self._coarsest, used, size)
+
+    def _shake(self, n_runs: int, labels: Collection[str] = ()) -> None:
+        """With `labels`, all inputs are shaken too, and those among them even if they look like labels."""
+        inputs = self._shakes_inputs or bool(labels)
+        for run in [next(self._runs) for _ in range(n_runs)]:
+            shaken = Shaken(run, self._at_least, operations=self._shakes_operations, inputs=inputs, labels=labels)
+            tensors, self._first = self._try(self._evidence.reference, shaken) if run else self._first, None
+            while tensors:
+                place, tensor = tensors.popitem()
+                self._noises[place].add(tensor)
+                del tensor
+
+    def _try(self, rerun: Rerun, shaken: Shaken) -> Tensors | None:
+        """A shaken run may leave the code's domain, or give other shapes. It then shows nothing."""
+        try:
+            return self._tensors(rerun(shaken))
+        except Exception:
+            return None
+
+    def _tensors(self, values: Values) -> Tensors:
+        values, tensors = split_like(values, self._floats), {}
+        for place, (reference, _) in self._floats.items():
+            tensor = as_tensor(values.get(place))
+            if tensor is None or tensor.shape != reference.shape:
+                raise Unavailable(f"{place} changes its shape")
+            tensors[place] = tensor.to(reference.device)
+        return tensors
+
+    def _failing(self, places: Iterable[Place]) -> list[Place]:
+        for place in places:
+            candidate = self._floats[place][1]
+            self._deviations[place] = self._noises[place].test(candidate, self._coarsest, self._centres.get(place))
+        return [place for place in places if self._deviations[place].excess > 1]
+
+    def _appeal_to_float64(self, failing: list[Place]) -> list[Place]:
+        """The reference may be the less accurate side. So the candidate may lie as far from the exact result."""
+        if any(self._deviations[place].excess > MAX_APPEAL_EXCESS for place in failing):
+            return failing
+        try:
+            exact = self._in_float64("reference")[0]
+        except Unavailable:
+            return failing
+        as_given = dict(self._deviations)
+        self._centres = {place: exact[place] for place in failing}
+        failing = self._failing(failing)
+        for place in failing:  # What the user is shown is the distance from the reference as it ran.
+            self._deviations[place] = as_given[place]
+            del self._centres[place]
+        return failing
+
+    def _excuse(self, failing: list[Place]) -> Outcome:
+        """Two kinds of failure are no fault, provided that float64 shows the formulas to be the same."""
+        place, worst = failing[0], self._deviations[failing[0]]
+        reference, candidate = self._floats[place]
+        badness = gaps_between(candidate, reference).div_(self._noises[place].sigma()).abs_()
+        extent = f"off by {worst.error:.2g} of its norm, and " if math.isfinite(worst.error) else ""
+        extent += f"{worst.excess:.2g} times what rounding explains" if worst.excess < 1e30 else "that is no rounding"
+        rejection = Outcome(describe_worst(place, reference, candidate, badness, extent))
+        del badness
+        try:
+            if all(map(self._is_only_less_accurate, failing)):
+                outcome = self._compare_formulas(failing)
+                narrowed = self._wide["candidate"][1].requested - self._wide["reference"][1].requested
+                if not outcome.difference and narrowed <= {torch.float32}:
+                    outcome.notes.append(
+                        f"The candidate has the reference's formula, but is less accurate: {rejection.difference}."
+                    )
+                    outcome.resolution = {place.role: LESS_ACCURATE_ERROR}
+                    return outcome
+            if self._could_be_a_tie(failing) and not self._compare_formulas(failing, labels=failing).difference:
+                return Outcome(tie=rejection.difference, formulas_agree=True)
+        except Unavailable:
+            pass
+        return rejection
+
+    def _is_only_less_accurate(self, place: Place) -> bool:
+        """Another order of additions can lose more digits in float32 than any shaking of the reference shows."""
+        found = self._deviations[place]
+        is_float32 = self._coarsest == rounding_size(torch.float32)
+        return is_float32 and found.excess <= LESS_ACCURATE_EXCESS and found.error <= LESS_ACCURATE_ERROR
+
+    def _could_be_a_tie(self, failing: list[Place]) -> bool:
+        """Whether the reference's own gradients jump as far when its inputs are shaken, as at two equal maxima."""
+        if any(place.role != "gradient" or math.isinf(self._deviations[place].excess) for place in failing):
+            return False
+        self._shake(TIE_RUNS, labels=[place.path for place in failing])
+        return not self._failing(failing)
+
+    def _compare_formulas(self, places: list[Place], labels: Collection[Place] = ()) -> Outcome:
+        (exact, reference_run), (wide, candidate_run) = self._in_float64("reference"), self._in_float64("candidate")
+        unequal = [place for place in places if self._formula_test(place, exact, wide).excess > 1]
+        if not unequal:
+            return Outcome(formulas_agree=True)
+
+        # An exact tie is the same in any precision, but goes away if the inputs move.
+        paths = [place.path for place in labels or unequal]
+        moved_exact, moved_wide = (self._widen(side, Widened(NUDGE, paths)) for side in ("reference", "candidate"))
+        outputs = [place for place in self._floats if place.role == "output"]
+        persisting = [place for place in unequal if self._formula_test(place, moved_exact, moved_wide).excess > 1]
+        place = (persisting or unequal)[0]
+        extent = f"off by {self._formula_test(place, exact, wide).error:.2g} of its norm"
+        badness = gaps_between(wide[place], exact[place]).abs_()
+        difference = describe_worst(place, exact[place], wide[place], badness, extent)
+
+        if not persisting:
+            # A move that changes the outputs has changed the question, as it does for code that tests `y == 1`.
+            is_continuous = all(self._formula_test(output, exact, moved_exact).excess <= 1 for output in outputs)
+            if is_continuous and all(other.role == "gradient" for other in unequal):
+                return Outcome(tie=difference, formulas_agree=True)
+        elif reference_run.constants != candidate_run.constants or not self._evidence.has_equal_weights:
+            raise Unavailable("the sides hold other constants or weights, whose rounding would remain")
+        elif self._could_be_rounding(place, exact, wide):
+            for other in (*outputs, place):  # Code that rounds inside does not follow so small a move.
+                expected, found = moved_exact[other] - exact[other], moved_wide[other] - wide[other]
+                in_float64 = 1e-14 / self._coarsest * norm(self._noises[other].sigma())
+                if norm((found - expected).nan_to_num()) > 0.1 * norm(expected.nan_to_num()) + in_float64:
+                    raise Unavailable("a side rounds to a lower precision outside torch")
+        sentence = f"the candidate has another formula, though it stays within rounding. In float64, {difference}"
+        return Outcome(difference.reworded(sentence, "formula"))
+
+    def _formula_test(self, place: Place, exact: Tensors, wide: Tensors) -> Deviation:
+        """They must agree as closely as two results in float32 do."""
+        size = rounding_size(torch.float32)
+        sigma = Noise(exact[place], size, FORMULA_NOISE * self._noises[place].sigma()).sigma()
+        return deviation(exact[place], wide[place], sigma, 0.75 * size)
+
+    def _could_be_rounding(self, place: Place, exact: Tensors, wide: Tensors) -> bool:
+        own_error = norm(gaps_between(self._floats[place][0], exact[place]))
+        rtol = max(DEFAULTS[torch.float32].rtol or 0.0, self._coarsest)
+        return norm(gaps_between(wide[place], exact[place])) <= 4 * max(rtol * norm(exact[place]), own_error)
+
+    def _in_float64(self, side: str) -> tuple[Tensors, Widened]:
+        """The side's results in float64, provided that they are its results as given, up to rounding."""
+        if side not in self._wide:
+            tensors = self._widen(side, arithmetic := Widened())
+            has_outputs = any(place.role == "output" for place in self._floats)
+            for place in (place for place in self._floats if place.role == "output" or not has_outputs):
+                as_given = self._floats[place][side == "candidate"]
+                moved = deviation(as_given, tensors[place], self._noises[place].sigma(), math.inf)
+                if moved.excess > 10 and (moved.error > 1e-3 or self._evidence.is_random):
+                    raise Unavailable(f"the {side} computes something else there")
+            self._wide[side] = tensors, arithmetic
+        return self._wide[side]
+
+    def _widen(self, side: str, arithmetic: Widened) -> Tensors:
+        n_bytes = WIDE_BYTES_PER_ELEMENT * sum(reference.numel() for reference, _ in self._floats.values())
+        if self._evidence.n_input_elements > MAX_WIDE_INPUT or n_bytes > psutil.virtual_memory().available:
+            raise Unavailable("that would take too much memory; add a smaller case")
+        try:
+            tensors = self._tensors(getattr(self._evidence, side)(arithmetic))
+        except Exception as error:
+            raise Unavailable(f"the {side} cannot run so: {str(error).partition(chr(10))[0][:100]}") from error
+        return {place: with_fills_of(self._floats[place][0], tensor.double()) for place, tensor in tensors.items()}
+
+    def _describe_doubt(self, coarse: list[Place], reason: Unavailable) -> list[str]:
+        notes = [f"The formulas were not compared in float64, since {reason}."]
+        if blind := [place for place in coarse if math.isinf(self._deviations[place].resolution)]:
+            dtype = dtype_name(self._floats[blind[0]][0].dtype)
+            notes.append(
+                f"In {dtype}, rounding swamps {listing(list(map(str, blind)), 4)}, so little was checked there."
+            )
+        return notes
+
+
+def _rms(tensor: Tensor) -> float:
+    size = norm(tensor) / math.sqrt(max(tensor.numel(), 1))
+    return size if math.isfinite(size) else 0.0

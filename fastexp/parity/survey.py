@@ -1,0 +1,84 @@
+"""What `check_pair` has to find out by calling the sides: their parameters, and which inputs they differentiate."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastexp.parity.arithmetic import Arithmetic
+from fastexp.parity.calls import Call, map_inputs, named_inputs, needs_gradient
+from fastexp.parity.sides import Side
+from fastexp.parity.traces import Trial, quietly, trace
+
+
+def survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
+    """Find the parameters that the side really uses. When `stack` closes, all that it holds is put back as it was."""
+    stack.callback(side.state.restore)
+    if isinstance(side.function, nn.Module) and not trial.gradients:
+        return
+    with quietly(), suppress(Exception):  # The comparison will meet the same exception.
+        leaves, used = trace(side, call, trial).leaves if trial.gradients else [], None
+        if side.modules and side.modules != [side.function]:
+            trace(side, call, trial, census := Arithmetic())
+            used = census.tensors_read | {*map(id, leaves)}
+        side.settle(used, leaves)
+        stack.callback(side.state.restore)
+    side.state.restore()
+
+
+class InputGradients:
+    """Chooses the inputs whose gradients are compared, for cases in which none requires one.
+
+    They are the floats that both sides differentiate, and the first that the reference does, unless the candidate works
+    outside autograd altogether.
+    """
+
+    def __init__(self, sides: tuple[Side, Side], trial: Trial) -> None:
+        self.not_compared: list[str] = []
+        self.notes: list[str] = []
+        self._sides, self._trial = sides, trial
+        self._chosen: dict[tuple[str, ...], list[str]] = {}
+        self._added: list[str] = []
+
+    def choose(self, call: Call) -> Call:
+        inputs = named_inputs(call)
+        floats = tuple(path for path, leaf in inputs.items() if isinstance(leaf, Tensor) and leaf.is_floating_point())
+        self._added = []
+        if not self._trial.gradients or not floats or any(map(needs_gradient, inputs.values())):
+            return call
+        if floats not in self._chosen:
+            expected = self._differentiated(self._sides[0], call, list(floats))
+            found = self._differentiated(self._sides[1], call, expected) if expected else []
+            lost = [path for path in expected[bool(found) :] if path not in found]
+            if lost:
+                self.not_compared.append(f"the gradient of {', '.join(lost)}, which only the reference gives")
+                self.notes.append(f"If the gradient of {lost[0]} matters, set its requires_grad.")
+            self._chosen[floats] = [path for path in expected if path not in lost]
+        self._added = self._chosen[floats]
+        return _requiring(call, self._added)
+
+    def was_added(self, path: str | None) -> bool:
+        """Whether the last case's gradient at that path was chosen here, and not by the user."""
+        return path in self._added
+
+    def _differentiated(self, side: Side, call: Call, paths: list[str]) -> list[str]:
+        asking = _requiring(call, paths)
+        with quietly():
+            with suppress(Exception):
+                unreached = trace(side, asking, self._trial).unreached
+                return [path for path in paths if path not in unreached]
+            try:
+                trace(side, asking, replace(self._trial, backward="none"))
+            except Exception:  # It leaves autograd. If it fails without gradients too, the comparison shows that.
+                return []
+        return paths  # Its backward pass fails, which the comparison must meet too.
+
+
+def _requiring(call: Call, paths: list[str]) -> Call:
+    def ask(leaf: Any, path: str) -> Any:
+        if path not in paths:
+            return leaf
+        return (leaf.clone() if leaf.is_inference() else leaf.detach()).requires_grad_()
+
+    return map_inputs(ask, call)

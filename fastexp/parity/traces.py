@@ -1,0 +1,281 @@
+"""Running one side on one call, forward and backward, and recording all that it gives and changes."""
+
+import logging
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from fastexp.parity import generators
+from fastexp.parity.arithmetic import NOISE_PERIOD, Arithmetic, random_weights
+from fastexp.parity.calls import Call, detached, fresh_copy, map_inputs, named_inputs, needs_gradient
+from fastexp.parity.difference import Difference, Place
+from fastexp.parity.sides import Side
+from fastexp.parity.state import mutable_parts
+from fastexp.parity.tolerance import EXACT
+from fastexp.parity.values import Values, comparable, find_difference, flatten
+from fastexp.parity.variations import changed
+
+Backward = Literal["plain", "none", "strided", "expanded", "twice", "interleaved"]
+Gradients = Sequence[Tensor | None]
+BACKWARDS = {
+    "strided": "with an upstream gradient that is not contiguous",
+    "expanded": "with an expanded upstream gradient, as from .sum().backward()",
+    "twice": "in a second backward pass",
+    "interleaved": "with another call between the forward and the backward pass",
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One of the ways in which code gets run."""
+
+    gradients: bool = True
+    backward: Backward = "plain"
+    inference_mode: bool = False
+    method: str | None = None
+    """The name of a method to call in place of the side itself."""
+    select: Callable[[Any], Any] | None = None
+    """Maps the output to what is compared."""
+
+
+@dataclass
+class Trace:
+    values: Values = field(default_factory=dict)
+    """The outputs, the inputs if the call changed any, and the inputs' gradients."""
+    gradients: dict[str, Tensor | None] | None = None
+    """After a backward pass: of the side's parameters that require one, by name."""
+    unreached: list[str] = field(default_factory=list)
+    """The inputs that require a gradient, and got none."""
+    leaves: list[Tensor] = field(default_factory=list)
+    """The tensors other than inputs at which the call's graph ends."""
+    mutation: Difference | None = None
+    """How the forward pass changed its inputs."""
+    overwrite: Difference | None = None
+    """How the backward pass changed the inputs, the outputs or the upstream gradient."""
+    reuses_output: bool = False
+    """A second call wrote over the first one's output."""
+    draws: int | None = None
+    """Where the random generators stood at the end, if the call drew any numbers."""
+
+
+def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> Trace:
+    """Run the side from its `state`, on copies of the inputs. Its modules are left as the call leaves them."""
+    side.state.restore()
+    if arithmetic:
+        side.state.convert(arithmetic.weight)
+    with generators.forked(), torch.set_grad_enabled(trial.gradients), _uncached_autocast():
+        start, run = generators.position(), _Run(side, call, trial, arithmetic)
+        run.forward()
+        if trial.backward == "interleaved":
+            run.call_again()
+        if trial.gradients and trial.backward != "none":
+            run.backward()
+        if (end := generators.position()) != start:
+            run.trace.draws = end
+    return run.trace
+
+
+def outputs_of(side: Side, call: Call, trial: Trial) -> Values:
+    """Call the side as it stands, on these very inputs."""
+    function = getattr(side.function, trial.method) if trial.method else side.function
+    with torch.inference_mode() if trial.inference_mode else nullcontext():
+        output = function(*call.args, **call.kwargs)
+        return flatten("output", "output", comparable(trial.select(output) if trial.select else output))
+
+
+class _Run:
+    def __init__(self, side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None) -> None:
+        self.trace = Trace()
+        self._side, self._trial, self._arithmetic = side, trial, arithmetic
+        self._given = detached(call, gradients=trial.gradients)
+        self._applied: Callable[[], AbstractContextManager[object]] = nullcontext
+        if arithmetic:
+            self._given, self._applied = map_inputs(arithmetic.input, self._given), arithmetic.applied
+            # In inference mode, a dispatch mode would see other operations than it does under autograd.
+            self._trial = replace(trial, inference_mode=False)
+        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._own = fresh_copy(self._given)
+
+    def forward(self) -> None:
+        with self._applied():
+            self._outputs = outputs_of(self._side, self._own, self._trial)
+        # Another call or the backward pass may write to them. The results of a rerun are used up at once.
+        self.trace.values = {place: kept(leaf, copy=not self._arithmetic) for place, leaf in self._outputs.items()}
+        self._inputs = _contents(self._given)
+        self.trace.mutation = find_difference("input", self._inputs, _contents(self._own), EXACT, "before")
+        if self.trace.mutation:
+            self._inputs = _contents(detached(fresh_copy(self._own), gradients=False))
+            self.trace.values |= flatten("input", "input", self._inputs)
+
+    def call_again(self) -> None:
+        with self._applied():
+            outputs_of(self._side, fresh_copy(changed(self._given)), self._trial)
+        self.trace.reuses_output = bool(self._changed_output())
+
+    def backward(self) -> None:
+        inputs = {id(x): (path, x) for path, x in reversed(named_inputs(self._given).items()) if needs_gradient(x)}
+        parameters = {name: weight for name, weight in self._side.parameters().items() if weight.requires_grad}
+        sources = [*(x for _, x in inputs.values()), *parameters.values()]
+        outputs = {place.path: leaf for place, leaf in self._outputs.items() if needs_gradient(leaf)}
+        nodes = list(_new_nodes(outputs.values(), self._first_node))
+        self.trace.leaves = [n.variable for n in nodes if hasattr(n, "variable") and id(n.variable) not in inputs]
+
+        gradients: dict[int, Tensor | None] = {}
+        if outputs and sources:
+            self._side.is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+            gradients = dict(zip(map(id, sources), self._backpropagate(outputs, sources), strict=True))
+        for path, source in reversed(inputs.values()):
+            self.trace.values[Place("gradient", path)] = dense_or_zero(gradients.get(id(source)), source)
+            if gradients.get(id(source)) is None:
+                self.trace.unreached.append(path)
+        self.trace.gradients = {name: gradients.get(id(weight)) for name, weight in parameters.items()}
+
+    def _backpropagate(self, outputs: dict[str, Tensor], sources: list[Tensor]) -> Gradients:
+        def upstreams(pattern: Backward, seed: str = "") -> list[Tensor]:
+            return [_upstream(output, seed + path, pattern) for path, output in outputs.items()]
+
+        differentiate = partial(backward_pass, [*outputs.values()], sources, is_reentrant=self._side.is_reentrant)
+        given, first = upstreams(self._trial.backward), self._trial.backward == "twice" and upstreams("plain", "first")
+        with _without_autocast(), self._applied():
+            if first:
+                differentiate(first, retain_graph=True)
+            gradients = differentiate(given)
+        if not self._arithmetic:
+            self.trace.overwrite = (
+                find_difference("input", self._inputs, _contents(self._own), EXACT, "before")
+                or find_difference("upstream gradient", upstreams(self._trial.backward), given, EXACT, "before")
+                or (None if self.trace.reuses_output else self._changed_output())
+            )
+        return gradients
+
+    def _changed_output(self) -> Difference | None:
+        for place, leaf in self._outputs.items():
+            is_array = isinstance(leaf, Tensor | np.ndarray)
+            if is_array and (change := find_difference(place.path, self.trace.values[place], leaf, EXACT, "before")):
+                return change
+        return None
+
+
+def dense_or_zero(gradient: Tensor | None, source: Tensor) -> Tensor:
+    return torch.zeros_like(source) if gradient is None else gradient.to_dense()
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For extra runs, whose warnings would repeat those of the first, or be of values that the user never gave."""
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def backward_pass(
+    outputs: list[Tensor],
+    sources: list[Tensor],
+    upstreams: list[Tensor],
+    *,
+    is_reentrant: bool,
+    retain_graph: bool = False,
+) -> Gradients:
+    """The gradients of the sources, whose `.grad` is left as it was."""
+    with torch.enable_grad():
+        root = _Upstream.apply(upstreams, *outputs)
+    if not is_reentrant:
+        return torch.autograd.grad(root, sources, retain_graph=retain_graph, allow_unused=True)
+    users = [source.grad for source in sources]
+    try:
+        for source in sources:
+            source.grad = None
+        root.backward(retain_graph=retain_graph)
+        return [source.grad for source in sources]
+    finally:
+        for source, gradient in zip(sources, users, strict=True):
+            source.grad = gradient
+
+
+class _Upstream(torch.autograd.Function):
+    """A scalar that sends the given gradients back. With `grad_outputs`, torch would spend a second importing sympy."""
+
+    @staticmethod
+    def forward(ctx: Any, upstreams: list[Tensor], *outputs: Tensor) -> Tensor:
+        ctx.upstreams = upstreams
+        return torch.zeros((), device=outputs[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.upstreams
+
+
+def _new_nodes(outputs: Iterable[Tensor], first_node: int) -> Iterator[Node]:
+    """The call's own part of the graph. What lies behind a tensor that was computed earlier is the caller's."""
+    pending, seen = [output.grad_fn for output in outputs], set[Node]()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen and node._sequence_nr() >= first_node:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+def _upstream(output: Tensor, path: str, backward: Backward) -> Tensor:
+    if output.is_complex():
+        return torch.view_as_complex(_upstream(torch.view_as_real(output.resolve_conj()), path, "plain"))
+    values = random_weights(output, zlib.crc32(path.encode()) % NOISE_PERIOD)
+    if backward == "expanded" and values.numel():
+        # The other numbers stay behind it, so that a kernel which ignores strides is wrong, but does not crash.
+        return values.as_strided(values.shape, [0] * values.ndim)
+    if backward == "strided" and sum(size > 1 for size in values.shape) > 1:
+        backwards = list(range(values.ndim))[::-1]
+        return values.permute(backwards).contiguous().permute(backwards)
+    if backward == "strided":
+        return torch.stack([values, -values], -1)[..., 0]
+    return values
+
+
+def kept(leaf: Any, *, copy: bool = True) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach().clone() if copy else leaf.detach()
+    return leaf.copy() if copy and isinstance(leaf, np.ndarray) else leaf
+
+
+def _contents(call: Call) -> dict[Any, Any]:
+    """What of the arguments can be told to have changed: numbers and text, and the tensors inside other objects."""
+
+    def content(leaf: Any, path: str) -> Any:
+        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set | None):
+            return leaf
+        return None if isinstance(leaf, nn.Module) else [x for x in mutable_parts([leaf]) if isinstance(x, Tensor)]
+
+    plain = map_inputs(content, call)
+    contents: dict[Any, Any] = comparable(dict(enumerate(plain.args)) | plain.kwargs)
+    return contents
+
+
+def autocast_devices() -> list[str]:
+    return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+
+
+def _uncached_autocast() -> ExitStack:
+    """An enclosing autocast keeps its casts of weights, so one run would get those of another, or the caller ours."""
+    stack = ExitStack()
+    for device in autocast_devices():
+        stack.enter_context(torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False))
+    return stack
+
+
+def _without_autocast() -> ExitStack:
+    stack = ExitStack()
+    for device in autocast_devices():
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack
