@@ -56,7 +56,9 @@ def fused_layer_norm(x: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor, angle_dtype: dtype = torch.float32) -> Tensor:
-    angles = (torch.arange(x.shape[-2])[:, None] * 1e4 ** -torch.linspace(0, 1, x.shape[-1] // 2)).to(angle_dtype).float()
+    angles = (
+        (torch.arange(x.shape[-2])[:, None] * 1e4 ** -torch.linspace(0, 1, x.shape[-1] // 2)).to(angle_dtype).float()
+    )
     a, b = x.float().chunk(2, -1)
     return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1).to(x.dtype)
 
@@ -66,7 +68,12 @@ def classified(kind: dtype) -> tuple[Tensor, Tensor]:
 
 
 def sentences(kind: dtype) -> tuple[Tensor, ...]:
-    return randn(kind, 4, 14, 40), torch.randint(1, 40, (4, 6)), torch.tensor([14, 12, 13, 12]), torch.randint(1, 7, (4,))
+    return (
+        randn(kind, 4, 14, 40),
+        torch.randint(1, 40, (4, 6)),
+        torch.tensor([14, 12, 13, 12]),
+        torch.randint(1, 7, (4,)),
+    )
 
 
 def adamw_step(weight: Tensor, gradient: Tensor, **options: Any) -> Tensor:
@@ -341,7 +348,11 @@ def variance_that_cancels(kind: dtype) -> Pair:
 @wrong
 def silently_lower_precision(kind: dtype) -> Pair:
     lower = torch.float16 if kind == torch.float32 else torch.float8_e4m3fn
-    return torch.matmul, lambda a, b: (a + (a.to(lower).to(a.dtype) - a).detach()) @ b, qkv(kind)[:1] + (randn(kind, 16, 16),)
+    return (
+        torch.matmul,
+        lambda a, b: (a + (a.to(lower).to(a.dtype) - a).detach()) @ b,
+        qkv(kind)[:1] + (randn(kind, 16, 16),),
+    )
 
 
 @wrong

@@ -133,6 +133,7 @@ class ModuleComparison:
             if not find_difference(name, theirs.get(part, {}).get(name), value, EXACT)
         ]
         self._comparison: CallComparison | None = None
+        self._followed_modes: list[bool] = []
         self._n_calls: Counter[Trial] = Counter()
 
     def __call__(
@@ -179,7 +180,7 @@ class ModuleComparison:
             generators.set_state(generator_state)
             with where.autocast():
                 outcome = comparison.compare(call, trial, in_full=in_full)
-                if outcome.difference and (inner := first_divergence(comparison, call, trial)):
+                if outcome.difference and (inner := first_divergence(comparison, call, trial, outcome.difference)):
                     sentence = f"{outcome.difference}. The first submodule that differs on equal inputs is {inner}"
                     outcome.difference = outcome.difference.reworded(sentence)
         finally:
@@ -205,11 +206,11 @@ class ModuleComparison:
         return self._comparison
 
     def _follow_modes(self, reference: sides.Side) -> None:
-        modes, theirs = modes_of(self.candidate), sides.submodules(self.reference)
-        if any(module.training != modes.get(name, modes[""]) for name, module in theirs.items()):
+        if (flags := [module.training for module in self.candidate.modules()]) != self._followed_modes:
+            self._followed_modes, modes = flags, modes_of(self.candidate)
             with reference.editing():
                 self.reference.train(modes[""])
-                for name, module in theirs.items():
+                for name, module in sides.submodules(self.reference).items():
                     module.training = modes.get(name, modes[""])
 
 

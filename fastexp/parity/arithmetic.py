@@ -106,6 +106,8 @@ class Shaken(Arithmetic):
         if isinstance(value, np.ndarray) and value.dtype.kind == "f":
             tensor = as_tensor(value)
             return value if tensor is None or is_label(tensor) else self._shake(tensor).numpy()
+        if self._inputs and type(value) is float and path.count("[") > 1 and not value.is_integer():  # Data, in a list.
+            return value * (1 + self._sign * rounding_size(torch.float64) * self._offsets.uniform(-1, 1))
         if not self._inputs or not _is_float(value) or (is_label(value) and path not in self._labels):
             return value
         return self._shake(value.detach(), whole_numbers=True).requires_grad_(value.requires_grad)
@@ -136,7 +138,7 @@ class Shaken(Arithmetic):
         low, high = map(float, tensor.aminmax())
         largest, limits = max(-low, high), torch.finfo(tensor.dtype)
         could_be_whole = low.is_integer() and high.is_integer() and largest * limits.eps < 1
-        if could_be_whole and not whole_numbers and _is_whole(tensor):
+        if could_be_whole and not whole_numbers and (low == high or _is_whole(tensor)):
             return tensor
         size = max(rounding_size(tensor.dtype), self._at_least)
         self.coarsest_size = max(self.coarsest_size, size)

@@ -1,5 +1,6 @@
 """Comparing two sides on one call: what they return, their gradients, and what they change."""
 
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from fastexp.parity.difference import Difference, Place
 from fastexp.parity.judge import Judge
 from fastexp.parity.outcome import Evidence, Outcome
 from fastexp.parity.sides import Side
-from fastexp.parity.state import Snapshot, overwrite
+from fastexp.parity.state import Snapshot
 from fastexp.parity.tolerance import EXACT
 from fastexp.parity.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
 from fastexp.parity.values import Values, coarsest, compare_dtypes, find_difference, float_dtypes
@@ -55,7 +56,8 @@ class Comparison:
 
     def share_weights(self) -> None:
         """Give the reference the candidate's parameters, and the buffers that they have in common."""
-        self._give_reference(self._weights_of(self.candidate, self.candidate.state))
+        ours = self._comparable(self.candidate, self.candidate.state.weights())
+        self.reference.state = self.reference.state.with_weights(ours)
 
     def compare(self, call: Call, trial: Trial, *, in_full: bool = True, poisoned: bool = False) -> Outcome:
         """Run both sides, and if they agree, move their states on. An exception in the reference is raised.
@@ -79,6 +81,9 @@ class Comparison:
         theirs, ours = self._state_to_compare(expected, found)
         values = self._values(self.reference, expected.trace, theirs), self._values(self.candidate, found.trace, ours)
         evidence = self.evidence(call, trial, *values, is_random=expected.trace.draws is not None)
+        if poisoned:
+            rerun = evidence.candidate
+            evidence = replace(evidence, candidate=lambda arithmetic: rerun(arithmetic or Poisoned()))
         outcome = self.judge(evidence, in_full=in_full)
         if outcome.difference and outcome.difference.kind in ("value", "shape"):
             outcome.difference = _blame_draws(outcome.difference, expected.trace, found.trace)
@@ -89,9 +94,8 @@ class Comparison:
         outcome.reuses_output = found.trace.reuses_output and not expected.trace.reuses_output
         outcome.is_vacuous = all(map(_says_nothing, (x for p, x in values[0].items() if p.role != "gradient")))
         if not outcome.difference:
-            self.reference.state, self.candidate.state = expected.state, found.state
-            if ours:  # Otherwise rounding would pile up from call to call.
-                self._give_reference(ours)
+            # The reference goes on from the candidate's numbers, or rounding would pile up from call to call.
+            self.reference.state, self.candidate.state = expected.state.with_weights(ours), found.state
         return outcome
 
     def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, *, is_random: bool) -> Evidence:
@@ -101,8 +105,8 @@ class Comparison:
         def rerun(side: Side, arithmetic: Arithmetic | None) -> Values:
             with quietly():
                 again = trace(side, call, trial, arithmetic)
-            weights = self._weights_of(side) if watched else {}
-            return self._values(side, again, {name: weights[name].clone() for name in watched})
+            weights = self._comparable(side, side.parameters() | side.buffers()) if watched else {}
+            return self._values(side, again, {name: weights[name].detach().clone() for name in watched})
 
         reruns = partial(rerun, self.reference), partial(rerun, self.candidate)
         inputs = [leaf for leaf in named_inputs(call).values() if isinstance(leaf, Tensor | np.ndarray)]
@@ -131,20 +135,13 @@ class Comparison:
             gradients = self.weights.as_reference(gradients)
         return values | {Place("gradient", name): gradients[name] for name in self.weights.trained}
 
-    def _weights_of(self, side: Side, state: Snapshot | None = None) -> Named:
-        """Its parameters and shared buffers by the reference's names: as in `state`, or else as they stand."""
-        if state:
-            state.restore()
-
-        def values(tensors: Named) -> Named:
-            recorded = {name: state.values_of(tensor) if state else None for name, tensor in tensors.items()}
-            return {name: tensors[name].detach() if copy is None else copy for name, copy in recorded.items()}
-
-        parameters, buffers = values(side.parameters()), values(side.buffers())
+    def _comparable(self, side: Side, weights: Named) -> Named:
+        """Those of a side's parameters and buffers that the other side has too, by the reference's names."""
+        parameters = {name: weights[name] for name in side.parameters()}
         if side is self.candidate:
             parameters = self.weights.as_reference(parameters)
-        shared = {name: buffers[name] for name in self._shared_buffers if name in buffers}
-        return shared | (parameters if self.weights.are_alike else {})
+        buffers = {name: weights[name] for name in self._shared_buffers if name in weights and name not in parameters}
+        return buffers | (parameters if self.weights.are_alike else {})
 
     def _state_to_compare(self, expected: _Observation, found: _Observation) -> tuple[Named, Named]:
         """The buffers that either call changed, and all parameters if either changed one."""
@@ -153,15 +150,10 @@ class Comparison:
             return {}, {}
         if written & {*self.reference.parameters(), *self.candidate.parameters()}:
             written |= set(self.reference.parameters())
-        theirs, ours = self._weights_of(self.reference, expected.state), self._weights_of(self.candidate, found.state)
+        theirs = self._comparable(self.reference, expected.state.weights())
+        ours = self._comparable(self.candidate, found.state.weights())
         names = [name for name in theirs if name in written and name in ours]
         return {name: theirs[name] for name in names}, {name: ours[name] for name in names}
-
-    def _give_reference(self, values: Named) -> None:
-        with self.reference.editing():
-            for name, tensor in (self.reference.buffers() | self.reference.parameters()).items():
-                if name in values and tensor.shape == values[name].shape:
-                    overwrite(tensor, values[name])
 
 
 def equal_buffers(reference: Side, candidate: Side) -> list[str]:
@@ -190,10 +182,8 @@ def _may_use_tf32(rerun: "partial[Values]") -> bool:
 
 def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> _Observation:
     run, after = trace(side, call, trial, arithmetic), side.snapshot()
-    tensors = side.parameters() | side.buffers()
-    return _Observation(
-        run, after, [n for n, x in tensors.items() if after.values_of(x) is not side.state.values_of(x)]
-    )
+    before = side.state.weights()
+    return _Observation(run, after, [name for name, x in after.weights().items() if x is not before.get(name)])
 
 
 def _side_effect(expected: Trace, found: Trace) -> Difference | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from fastexp.parity import generators
 from fastexp.parity.arithmetic import eager
 from fastexp.parity.calls import Call, detached, fresh_copy, map_inputs, named_inputs
 from fastexp.parity.comparison import Comparison
+from fastexp.parity.difference import Difference
 from fastexp.parity.judge import Judge
 from fastexp.parity.sides import Side, submodules
 from fastexp.parity.traces import Trial, quietly, trace
@@ -21,80 +22,103 @@ from fastexp.parity.weights import match_weights
 MAX_CALLS = 4
 """Of one submodule that are compared. A recurrent cell may get thousands."""
 
+Twins = tuple[nn.Module, nn.Module]
+
 
 class _Entry(NamedTuple):
     call: Call
     generator_state: dict[str, Any]
 
 
-def first_divergence(comparison: Comparison, call: Call, trial: Trial) -> str | None:
+def first_divergence(comparison: Comparison, call: Call, trial: Trial, difference: Difference) -> str | None:
     """The name of that submodule in the reference, as deep as the difference can be followed."""
-    roots = comparison.reference.root, comparison.candidate.root
-    if roots[0] is None or roots[1] is None:
+    reference, candidate = comparison.reference.root, comparison.candidate.root
+    if reference is None or candidate is None:
         return None
-    theirs, ours = submodules(roots[0]), submodules(roots[1])
-    prefix = comparison.weights.prefixes
-    ours = {prefix[0] + name.removeprefix(prefix[1]): module for name, module in ours.items()}
-    pairs = {name: (module, ours[name]) for name, module in theirs.items() if name and name in ours}
+    their_prefix, own_prefix = comparison.weights.prefixes
+    ours = {their_prefix + name.removeprefix(own_prefix): module for name, module in submodules(candidate).items()}
+    twins = {name: (module, ours[name]) for name, module in submodules(reference).items() if name and name in ours}
 
-    blamed, inner_trial = None, replace(trial, method=None)
+    search, blamed = _Search(comparison, call, trial, in_full=difference.kind == "formula"), None
     with eager(), quietly():
-        while inner := [name for name in pairs if blamed is None or name.startswith(f"{blamed}.")]:
-            expected, found = (
-                _record(side, call, trial, {name: pairs[name][k] for name in inner})
-                for k, side in enumerate((comparison.reference, comparison.candidate))
-            )
-            entries = (
-                (name, *both) for name in expected for both in zip(expected[name], found.get(name, []), strict=False)
-            )
-            culprit = next(
-                (name for name, *both in entries if _differs(comparison, pairs[name], inner_trial, *both)), None
-            )
-            if culprit is None:
-                break
+        while culprit := search.first_among(twins):
             blamed = culprit
+            twins = {name: pair for name, pair in twins.items() if name.startswith(f"{culprit}.")}
     return blamed
 
 
-def _record(side: Side, call: Call, trial: Trial, modules: dict[str, nn.Module]) -> dict[str, list[_Entry]]:
-    """The arguments of the outermost calls to those modules, in the order of their first."""
-    entries: dict[str, list[_Entry]] = {}
-    running: list[str] = []
+@dataclass(frozen=True)
+class _Search:
+    whole: Comparison
+    call: Call
+    trial: Trial
+    in_full: bool
 
-    def enter(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not running and len(entries.setdefault(name, [])) < MAX_CALLS:
-            entries[name].append(_Entry(detached(fresh_copy(Call(*args, **kwargs))), generators.get_state()))
-        running.append(name)
+    def first_among(self, twins: dict[str, Twins]) -> str | None:
+        """The first of the outermost of these submodules that differs, in the order of the reference's calls."""
+        if not twins:
+            return None
+        expected = self._record(self.whole.reference, {name: pair[0] for name, pair in twins.items()})
+        found = self._record(self.whole.candidate, {name: pair[1] for name, pair in twins.items()})
+        for name, entries in expected.items():
+            if any(self._differs(twins[name], *both) for both in zip(entries, found.get(name, []), strict=False)):
+                return name
+        return None
 
-    def leave(*_: Any) -> None:
-        running.pop()
+    def _record(self, side: Side, modules: dict[str, nn.Module]) -> dict[str, list[_Entry]]:
+        """The arguments of the outermost calls to those modules."""
+        entries: dict[str, list[_Entry]] = {}
+        running: list[str] = []
 
-    with ExitStack() as hooks, suppress(Exception):  # What a failing side did first is still of use.
-        for name, module in modules.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(enter, name), prepend=True, with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        trace(side, call, replace(trial, backward="none"))
-    return entries
+        def enter(name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if not running and len(entries.setdefault(name, [])) < MAX_CALLS:
+                entries[name].append(_Entry(detached(fresh_copy(Call(*args, **kwargs))), generators.get_state()))
+            running.append(name)
 
+        def leave(*_: Any) -> None:
+            running.pop()
 
-def _differs(
-    outer: Comparison, modules: tuple[nn.Module, nn.Module], trial: Trial, expected: _Entry, found: _Entry
-) -> bool:
-    """The sides may describe one thing in two ways, such as a causal mask. So both descriptions must show it."""
-    sides = []
-    for whole, module in zip((outer.reference, outer.candidate), modules, strict=True):
-        whole.state.restore()
-        sides.append(Side(module))
-    reference, candidate = sides
-    comparison = Comparison(
-        reference, candidate, match_weights(reference, candidate, "own"), Judge(outer.judge.tolerance), outer.precision
-    )
-    with generators.forked():
-        generators.set_state(expected.generator_state)
-        return all(_differs_on(comparison, call, trial) for call in _descriptions(expected.call, found.call))
+        with ExitStack() as hooks, suppress(Exception):  # What a failing side did first is still of use.
+            for name, part in modules.items():
+                hooks.enter_context(
+                    part.register_forward_pre_hook(partial(enter, name), prepend=True, with_kwargs=True)
+                )
+                hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+            trace(side, self.call, replace(self.trial, backward="none"))
+        return entries
+
+    def _differs(self, twins: Twins, expected: _Entry, found: _Entry) -> bool:
+        """The sides may describe one thing in two ways, such as a causal mask. So both descriptions must show it."""
+        self.whole.reference.state.restore()
+        reference = Side(twins[0])
+        self.whole.candidate.state.restore()
+        candidate = Side(twins[1])
+        weights, judge = match_weights(reference, candidate, "own"), Judge(self.whole.judge.tolerance)
+        comparison = Comparison(reference, candidate, weights, judge, self.whole.precision)
+        with generators.forked():
+            generators.set_state(expected.generator_state)
+            return all(self._differs_on(comparison, call) for call in _descriptions(expected.call, found.call))
+
+    def _differs_on(self, comparison: Comparison, call: Call) -> bool:
+        """Only the outputs that both give count: attention returns its weights, unless it is fused."""
+        trial = replace(self.trial, method=None, select=None)
+        try:
+            sides = comparison.reference, comparison.candidate
+            outputs = [trace(side, call, replace(trial, backward="none")).values for side in sides]
+            common = [
+                p for p in outputs[0] if p.role == "output" and all(isinstance(x.get(p), Tensor) for x in outputs)
+            ]
+
+            def select(output: Any) -> list[Any]:
+                return list(map(flatten("output", "output", comparable(output)).get, common))
+
+            return bool(comparison.compare(call, replace(trial, select=select), in_full=self.in_full).difference)
+        except Exception:  # A side does not understand this description, so the other one decides.
+            return True
 
 
 def _descriptions(expected: Call, found: Call) -> Iterator[Call]:
+    """The reference's arguments, and then the candidate's with the reference's floats in them."""
     yield expected
     theirs = named_inputs(expected)
 
@@ -104,25 +128,3 @@ def _descriptions(expected: Call, found: Call) -> Iterator[Call]:
         return other if is_alike and leaf.is_floating_point() else leaf
 
     yield map_inputs(same_numbers, found)
-
-
-def _differs_on(comparison: Comparison, call: Call, trial: Trial) -> bool:
-    """Only the outputs that both give count: attention returns its weights, unless it is fused."""
-    try:
-        expected = trace(comparison.reference, call, replace(trial, gradients=False, select=None)).values
-    except Exception:  # This description is not one that the reference understands.
-        return True
-    try:
-        found = trace(comparison.candidate, call, replace(trial, gradients=False, select=None)).values
-    except Exception:
-        return True
-    common = [place for place in expected if all(isinstance(side.get(place), Tensor) for side in (expected, found))]
-
-    def select(output: Any) -> list[Any]:
-        values = flatten("output", "output", comparable(output))
-        return [values[place] for place in common if place.role == "output"]
-
-    try:
-        return bool(comparison.compare(call, replace(trial, select=select), in_full=False).difference)
-    except Exception:
-        return False

@@ -24,18 +24,17 @@ def set_state(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
 
 
-def position() -> int:
-    """A hash of where the generators stand. Two calls from one state end at the same if they drew as many numbers."""
-    state = get_state()
+def position(state: dict[str, Any]) -> int:
+    """A hash of the state. Two calls that start from one state end at the same if they drew as many numbers."""
     tensors = (tensor.numpy().tobytes() for tensor in [state["torch"], *(state["cuda"] or [])])
     return hash((*tensors, state["numpy"][1].tobytes(), state["numpy"][2], state["python"]))
 
 
 @contextmanager
-def forked() -> Iterator[None]:
+def forked() -> Iterator[dict[str, Any]]:
     """Whatever the block draws, the generators end as they began."""
     state = get_state()
     try:
-        yield
+        yield state
     finally:
         set_state(state)

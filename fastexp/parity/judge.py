@@ -9,7 +9,7 @@ from xxhash import xxh3_64
 
 from fastexp.parity.arithmetic import Shaken, Widened
 from fastexp.parity.difference import Difference, Place
-from fastexp.parity.noise import relative_errors, rounding_size
+from fastexp.parity.noise import WORST_LIMIT, relative_errors, rounding_size
 from fastexp.parity.outcome import Evidence, Floats, Outcome
 from fastexp.parity.rule import NUDGE, Measurement
 from fastexp.parity.tolerance import Tolerance
@@ -41,7 +41,8 @@ class Judge:
     def __init__(self, tolerance: Tolerance, *, learns: bool = False) -> None:
         self.tolerance = tolerance
         self._screen = _Screen(learns)
-        self._approved: set[int] = set()
+        self._approved: dict[int, Difference | None] = {}
+        """The digests of results that have passed the rule, with any tie. Most trials of a call repeat them."""
 
     def __call__(self, evidence: Evidence, *, in_full: bool = True) -> Outcome:
         """Unless `in_full`, the measured rule is applied only to the tensors that fail a cheap screen."""
@@ -72,7 +73,9 @@ class Judge:
             size = rounding_size(coarsest([reference.dtype, *allowed]))
             if not in_full and self._screen.passes(place, reference, candidate, size, evidence.floors.get(place)):
                 continue
-            if (digest := _digest(reference, candidate)) not in self._approved:
+            if (digest := _digest(reference, candidate)) in self._approved:
+                outcome.tie = outcome.tie or self._approved[digest]
+            else:
                 groups[rounding_size(coarsest(allowed)) if allowed else 0.0].append(place)
                 digests.append(digest)
         if not groups:
@@ -86,7 +89,7 @@ class Judge:
                 return outcome
             for place in [] if outcome.tie else places:
                 self._screen.approve(place, *floats[place], evidence.floors.get(place))
-        self._approved.update(digests)
+        self._approved |= dict.fromkeys(digests, outcome.tie)
         return outcome
 
     def _apply_tolerance(self, evidence: Evidence, floats: Floats) -> Outcome:
@@ -146,11 +149,13 @@ class _Screen:
 
     def passes(self, place: Place, reference: Tensor, candidate: Tensor, size: float, floor: Tensor | None) -> bool:
         rms, worst = errors = self._errors(reference, candidate, size, floor)
-        rms_limit, worst_limit = size / 2, 4 * size
+        # The full rule would pass this much even if the shaken runs showed no noise at all.
+        rms_limit, worst_limit = size / 2 * (1 + 3 / math.sqrt(reference.numel())), WORST_LIMIT * size / 2
         if (rms > rms_limit or worst > worst_limit) and (history := self._history[place]):
-            # Twice what is usual. A rare flip of a ReLU must not widen the limits for all that follows.
-            usual = [sorted(column)[(len(column) - 1) * 9 // 10] for column in zip(*history, strict=True)]
-            rms_limit, worst_limit = max(rms_limit, 2 * usual[0]), max(worst_limit, 2 * usual[1])
+            rms_history, worst_history = map(sorted, zip(*history, strict=True))
+            # Not the largest rms, or one flip of a ReLU would widen the limit for all that follows.
+            rms_limit = max(rms_limit, 2 * rms_history[(len(history) - 1) * 9 // 10])
+            worst_limit = max(worst_limit, 2 * worst_history[-1])
         passes = rms <= rms_limit and worst <= worst_limit
         if passes and self._learns:
             self._history[place].append(errors)
@@ -160,9 +165,10 @@ class _Screen:
         if self._learns:
             self._history[place].append(self._errors(reference, candidate, rounding_size(reference.dtype), floor))
 
-    @staticmethod
-    def _errors(reference: Tensor, candidate: Tensor, size: float, floor: Tensor | None) -> tuple[float, float]:
-        return relative_errors(reference, candidate, None if floor is None else floor / size)
+    def _errors(self, reference: Tensor, candidate: Tensor, size: float, floor: Tensor | None) -> tuple[float, float]:
+        # In float32, even an error in a very small column stands out against the whole tensor's rounding.
+        by_lines = not self._learns or size > rounding_size(torch.float32)
+        return relative_errors(reference, candidate, None if floor is None else floor / size, by_lines=by_lines)
 
 
 def _beyond_tolerance(

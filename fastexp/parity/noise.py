@@ -132,16 +132,24 @@ def deviation(
     return Deviation(excess, size, gap, rms_limit * noise)
 
 
-def relative_errors(reference: Tensor, candidate: Tensor, floor: Tensor | None = None) -> tuple[float, float]:
-    """The rms and the largest error, each element's relative to its own size or that of its neighbours."""
+def relative_errors(
+    reference: Tensor, candidate: Tensor, floor: Tensor | None = None, *, by_lines: bool = True
+) -> tuple[float, float]:
+    """The rms and the largest error, each element's relative to its own size or that of its neighbours.
+
+    Args:
+        by_lines: Otherwise an element's neighbours are the whole tensor, which is quicker.
+    """
     rms = worst = 0.0
     for k, (expected, found) in enumerate(zip(_blocks(reference), _blocks(candidate), strict=True)):
-        sizes = _widened(expected).abs().nan_to_num_(0, 0, 0)
-        n = max(int(sizes.count_nonzero()), 1)
-        sizes = smoothed(sizes, expected)
+        sizes, n = _widened(expected).abs(), max(int(expected.count_nonzero()), 1)
+        if not by_lines and 1e-15 < float(sizes.max()) < FILL_RATIO:
+            sizes.clamp_(min=norm(sizes) / math.sqrt(n))
+        else:
+            sizes = smoothed(sizes.nan_to_num_(0, 0, 0), expected).clamp_(min=torch.finfo(sizes.dtype).tiny)
         if floor is not None:
             sizes.add_(_blocks(floor)[k])
-        errors = gaps_between(found, expected).div_(sizes.clamp_(min=torch.finfo(sizes.dtype).tiny)).abs_()
+        errors = gaps_between(found, expected).div_(sizes).abs_()
         rms, worst = max(rms, norm(errors) / math.sqrt(n)), max(worst, float(errors.max()))
     return rms, worst
 

@@ -175,12 +175,16 @@ class _Check:
             yield _Variant(replace(trial, backward="interleaved"))
             yield _Variant(trial, poisoned=True)
         yield _Variant(inference)
-        if all(side.has_modes for side in self._sides):
-            training = all(side.is_in_evaluation_mode for side in self._sides)
-            if trial.gradients:
-                yield _Variant(trial, training)
-            if trial.gradients or not training:
-                yield _Variant(inference, training)
+        if not all(side.modules for side in self._sides):  # A plain function has no mode to switch.
+            return
+        training = all(side.is_in_evaluation_mode for side in self._sides)
+        others = [_Variant(trial, training), _Variant(inference, training)] if trial.gradients else []
+        if not trial.gradients and not training:
+            others = [_Variant(inference, training)]
+        if others and any(side.is_traced for side in self._sides):
+            self._result.not_compared.append(f"what happens {others[0].describe(trial)}, since a side is traced")
+        else:
+            yield from others
 
     def _check_variant(self, call: Call, variant: _Variant, is_thorough: bool) -> Outcome:
         """The user's own call may raise. Of the others, one that cannot be made is named and passed over."""
@@ -219,7 +223,7 @@ class _Check:
             outcome.notes.append("If the candidate is for inference only, call check_pair under torch.no_grad().")
         if not when and difference.role == "gradient" and self._inputs.was_added(difference.path):
             outcome.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
-        self._result.first_divergence = first_divergence(self._comparison, call, variant.trial)
+        self._result.first_divergence = first_divergence(self._comparison, call, variant.trial, difference)
         outcome.difference = difference.reworded(f"{when}, {difference}") if when else difference
         return outcome
 

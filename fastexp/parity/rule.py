@@ -5,7 +5,7 @@ docs/rounding.md explains each step.
 
 import math
 from collections.abc import Collection, Iterable
-from itertools import count
+from itertools import count, islice
 
 import psutil
 import torch
@@ -22,8 +22,10 @@ from fastexp.support.errors import listing
 SHAKEN_RUNS = (4, 4, 8)
 """More runs are added only while some tensor fails."""
 TIE_RUNS = 8
+NEAR = 2.0
+"""Another run still computes the same thing while its outputs lie within this many times the allowance."""
 MAX_APPEAL_EXCESS = 1000.0
-LESS_ACCURATE_EXCESS, LESS_ACCURATE_ERROR = 32.0, 1e-4
+LESS_ACCURATE_EXCESS, LESS_ACCURATE_ERROR = 100.0, 1e-4
 COARSE = 1e-4
 """Where rounding could hide a larger error than this, the formulas are compared in float64."""
 FORMULA_NOISE = 2e-5
@@ -50,6 +52,7 @@ class Measurement:
         self._evidence, self._at_least, self._places = evidence, at_least, list(places)
         # The outputs show whether another run computed the same thing, so their noise is always needed.
         self._floats = {place: pair for place, pair in floats.items() if place in places or place.role == "output"}
+        self._outputs = [place for place in self._floats if place.role == "output"]
         self._noises: dict[Place, Noise] = {}
         self._deviations: dict[Place, Deviation] = {}
         self._runs = count()
@@ -101,13 +104,11 @@ class Measurement:
             self._noises[place] = Noise(reference, size, floor)
             self._coarsest = max(self._coarsest, used, size)
 
-    def _shake(self, n_runs: int, labels: Collection[str] = ()) -> None:
-        """With `labels`, all inputs are shaken too, and those among them even if they look like labels."""
-        inputs = self._shakes_inputs or bool(labels)
-        for run in [next(self._runs) for _ in range(n_runs)]:
-            shaken = Shaken(run, self._at_least, operations=self._shakes_operations, inputs=inputs, labels=labels)
+    def _shake(self, n_runs: int) -> None:
+        for run in islice(self._runs, n_runs):
+            shaken = Shaken(run, self._at_least, operations=self._shakes_operations, inputs=self._shakes_inputs)
             tensors, self._first = self._try(self._evidence.reference, shaken) if run else self._first, None
-            while tensors:
+            while tensors:  # Each is freed before the next run.
                 place, tensor = tensors.popitem()
                 self._noises[place].add(tensor)
                 del tensor
@@ -185,7 +186,14 @@ class Measurement:
         """Whether the reference's own gradients jump as far when its inputs are shaken, as at two equal maxima."""
         if any(place.role != "gradient" or math.isinf(self._deviations[place].excess) for place in failing):
             return False
-        self._shake(TIE_RUNS, labels=[place.path for place in failing])
+        paths = [place.path for place in failing]
+        for run in islice(self._runs, TIE_RUNS):
+            shaken = Shaken(run, self._at_least, operations=self._shakes_operations, inputs=True, labels=paths)
+            tensors = self._try(self._evidence.reference, shaken)
+            # If the outputs jump too, the shaking has changed the question, as it does for code that tests `y == 1`.
+            if tensors and all(self._distance(p, tensors, "reference").excess <= NEAR for p in self._outputs):
+                for place in (place for place in tensors if place.role == "gradient"):
+                    self._noises[place].add(tensors[place])
         return not self._failing(failing)
 
     def _compare_formulas(self, places: list[Place], labels: Collection[Place] = ()) -> Outcome:
@@ -197,7 +205,6 @@ class Measurement:
         # An exact tie is the same in any precision, but goes away if the inputs move.
         paths = [place.path for place in labels or unequal]
         moved_exact, moved_wide = (self._widen(side, Widened(NUDGE, paths)) for side in ("reference", "candidate"))
-        outputs = [place for place in self._floats if place.role == "output"]
         persisting = [place for place in unequal if self._formula_test(place, moved_exact, moved_wide).excess > 1]
         place = (persisting or unequal)[0]
         extent = f"off by {self._formula_test(place, exact, wide).error:.2g} of its norm"
@@ -205,19 +212,18 @@ class Measurement:
         difference = describe_worst(place, exact[place], wide[place], badness, extent)
 
         if not persisting:
-            # A move that changes the outputs has changed the question, as it does for code that tests `y == 1`.
-            is_continuous = all(self._formula_test(output, exact, moved_exact).excess <= 1 for output in outputs)
+            is_continuous = all(self._formula_test(output, exact, moved_exact).excess <= 1 for output in self._outputs)
             if is_continuous and all(other.role == "gradient" for other in unequal):
                 return Outcome(tie=difference, formulas_agree=True)
         elif reference_run.constants != candidate_run.constants or not self._evidence.has_equal_weights:
             raise Unavailable("the sides hold other constants or weights, whose rounding would remain")
         elif self._could_be_rounding(place, exact, wide):
-            for other in (*outputs, place):  # Code that rounds inside does not follow so small a move.
+            for other in (*self._outputs, place):  # Code that rounds inside does not follow so small a move.
                 expected, found = moved_exact[other] - exact[other], moved_wide[other] - wide[other]
                 in_float64 = 1e-14 / self._coarsest * norm(self._noises[other].sigma())
                 if norm((found - expected).nan_to_num()) > 0.1 * norm(expected.nan_to_num()) + in_float64:
                     raise Unavailable("a side rounds to a lower precision outside torch")
-        sentence = f"the candidate has another formula, though it stays within rounding. In float64, {difference}"
+        sentence = f"the candidate has another formula, within rounding as given. In float64, {difference}"
         return Outcome(difference.reworded(sentence, "formula"))
 
     def _formula_test(self, place: Place, exact: Tensors, wide: Tensors) -> Deviation:
@@ -235,14 +241,18 @@ class Measurement:
         """The side's results in float64, provided that they are its results as given, up to rounding."""
         if side not in self._wide:
             tensors = self._widen(side, arithmetic := Widened())
-            has_outputs = any(place.role == "output" for place in self._floats)
-            for place in (place for place in self._floats if place.role == "output" or not has_outputs):
-                as_given = self._floats[place][side == "candidate"]
-                moved = deviation(as_given, tensors[place], self._noises[place].sigma(), math.inf)
-                if moved.excess > 10 and (moved.error > 1e-3 or self._evidence.is_random):
+            for place in self._outputs or self._floats:
+                moved = self._distance(place, tensors, side)
+                if moved.excess > NEAR and (moved.error > 1e-3 or self._evidence.is_random):
                     raise Unavailable(f"the {side} computes something else there")
             self._wide[side] = tensors, arithmetic
         return self._wide[side]
+
+    def _distance(self, place: Place, tensors: Tensors, side: str) -> Deviation:
+        """From what the side gave as it ran."""
+        return deviation(
+            self._floats[place][side == "candidate"], tensors[place], self._noises[place].sigma(), math.inf
+        )
 
     def _widen(self, side: str, arithmetic: Widened) -> Tensors:
         n_bytes = WIDE_BYTES_PER_ELEMENT * sum(reference.numel() for reference, _ in self._floats.values())

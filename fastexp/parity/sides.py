@@ -35,8 +35,9 @@ class Side:
         """Tensors that require a gradient and belong to none of the modules."""
         self.is_reentrant = False
         """Whether it was seen to use reentrant checkpointing, which refuses `autograd.grad`."""
+        self._parameters = self._named(nn.Module.named_parameters)
         self._owners = [*_owners(function), *self.modules]
-        self.state = Snapshot(self._owners)
+        self.state = Snapshot(self._owners, self._parameters | self.buffers())
         self._given_modes = {part: part.training for module in self.modules for part in module.modules()}
 
     @property
@@ -49,20 +50,19 @@ class Side:
         return not any(self._given_modes.values())
 
     @property
-    def has_modes(self) -> bool:
+    def is_traced(self) -> bool:
         """Tracing and exporting fix a module in the mode that it was in."""
         fixed = (torch.jit._trace.TopLevelTracedModule, torch.fx.GraphModule)
-        return bool(self.modules) and not any(isinstance(part, fixed) for part in self._given_modes)
+        return any(isinstance(part, fixed) for part in self._given_modes)
 
     def parameters(self) -> dict[str, Tensor]:
-        captured = {f"captured[{k}]": tensor for k, tensor in enumerate(self.captured)}
-        return self._named(nn.Module.named_parameters) | captured
+        return self._parameters
 
     def buffers(self) -> dict[str, Tensor]:
         return self._named(nn.Module.named_buffers)
 
     def snapshot(self) -> Snapshot:
-        return Snapshot([*self._owners, *self.captured], self.state)
+        return Snapshot([*self._owners, *self.captured], self._parameters | self.buffers(), self.state)
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -87,8 +87,10 @@ class Side:
             if used is not None:  # A closure may see modules that it never calls, such as the other side's.
                 owned = {module: {*map(id, module.parameters())} for module in self.modules}
                 self.modules = [module for module, own in owned.items() if not own or own & used]
-            known = {*map(id, self.parameters().values())}
-            self.captured += [leaf for leaf in leaves if id(leaf) not in known]
+            self._parameters = self._named(nn.Module.named_parameters)
+            known = {*map(id, self._parameters.values())}
+            self.captured = [leaf for leaf in leaves if id(leaf) not in known]
+            self._parameters |= {f"captured[{k}]": tensor for k, tensor in enumerate(self.captured)}
 
     def _named(self, named: Callable[[nn.Module], Iterable[tuple[str, Any]]]) -> dict[str, Tensor]:
         if self.root is not None:

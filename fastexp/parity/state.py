@@ -5,6 +5,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import is_
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -18,7 +19,7 @@ TORCHS_OWN = frozenset(vars(nn.Module()))
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "numba", "triton", "pytest", "_pytest"}
 """Their objects, such as loggers and compilers, hold no state of the code under test."""
-ATOMS = (int, float, bool, str, bytes, type(None))
+ATOMS = frozenset([int, float, bool, str, bytes, type(None)])
 
 
 class CallableModule(nn.Module):
@@ -39,10 +40,12 @@ class Snapshot:
     It is put back in place, because a copy of a module would lose its compiled code, and a closure cannot be copied.
 
     Args:
+        named: The parameters and buffers among them.
         earlier: A snapshot of the same objects, whose copies are shared for the tensors that have not changed.
     """
 
-    def __init__(self, roots: Iterable[Any], earlier: "Snapshot | None" = None) -> None:
+    def __init__(self, roots: Iterable[Any], named: dict[str, Tensor], earlier: "Snapshot | None" = None) -> None:
+        self._named = named
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         """By id: the tensor, an alias of its memory, and a copy of its values."""
         self._contents: list[tuple[Any, Any]] = []
@@ -60,7 +63,9 @@ class Snapshot:
         for tensor, memory, values in self._tensors.values():
             if not tensor.is_set_to(memory) or tensor.dtype != memory.dtype:
                 _set_memory(tensor, memory)
-            overwrite(memory, values)
+            if not same_bits(memory, values):
+                with torch.inference_mode(memory.is_inference()):
+                    memory.copy_(values)
 
     def convert(self, change: Callable[[Tensor], Tensor]) -> None:
         """Give each tensor the memory that `change` returns for it, until the next `restore`."""
@@ -69,16 +74,19 @@ class Snapshot:
                 if tensor.grad_fn is None and (changed := change(tensor)) is not tensor:
                     _set_memory(tensor, changed)
 
-    def values_of(self, tensor: Tensor) -> Tensor | None:
-        """What the tensor held. Two snapshots give the very same copy if one is `earlier` and nothing changed."""
-        return self._tensors[id(tensor)][2] if id(tensor) in self._tensors else None
+    def weights(self) -> dict[str, Tensor]:
+        """What the named tensors held. One that is as in the `earlier` snapshot has the very same copy."""
+        return {name: self._tensors[id(x)][2] if id(x) in self._tensors else x for name, x in self._named.items()}
 
-
-def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Copy values into a tensor without autograd's knowing, so that a graph which has saved it stays valid."""
-    if not same_bits(tensor, values):
-        with torch.inference_mode(tensor.is_inference()):
-            tensor.data.copy_(values)
+    def with_weights(self, weights: dict[str, Tensor]) -> "Snapshot":
+        """This state with other values for some named tensors. They must not be written to afterwards."""
+        other = copy.copy(self)
+        other._tensors = dict(self._tensors)
+        for name, values in weights.items():
+            tensor, memory, _ = self._tensors.get(id(self._named.get(name)), (None, None, None))
+            if tensor is not None and memory is not None and memory.shape == values.shape:
+                other._tensors[id(tensor)] = tensor, memory, values.detach().to(memory)
+        return other
 
 
 def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
@@ -94,7 +102,7 @@ def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
         elif isinstance(item, nn.Module):
             yield item
             attributes = vars(item)
-            pending += [value for name, value in attributes.items() if name not in TORCHS_OWN]
+            pending += [x for name, x in attributes.items() if name not in TORCHS_OWN and type(x) not in ATOMS]
             if isinstance(item, torch.jit.ScriptModule):
                 pending += [*item.parameters(), *item.buffers(), *item.children()]
             else:
@@ -134,12 +142,12 @@ def _put_back(item: Any, contents: Any) -> None:
         if item.training != contents[0]:  # A scripted module keeps it outside its attributes.
             item.training = contents[0]
     elif isinstance(item, dict):
-        if len(item) != len(contents) or any(item.get(key, item) is not value for key, value in contents.items()):
+        if list(item) != list(contents) or not all(map(is_, item.values(), contents.values())):
             item.clear()
             for key, value in contents.items():
                 item[key] = value
     elif isinstance(item, list | deque | set):
-        if len(item) != len(contents) or any(a is not b for a, b in zip(item, contents, strict=True)):
+        if len(item) != len(contents) or not all(map(is_, item, contents)):
             item.clear()
             (item.update if isinstance(item, set) else item.extend)(contents)
     elif isinstance(item, np.ndarray):

@@ -72,14 +72,14 @@ def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = 
     side.state.restore()
     if arithmetic:
         side.state.convert(arithmetic.weight)
-    with generators.forked(), torch.set_grad_enabled(trial.gradients), _uncached_autocast():
-        start, run = generators.position(), _Run(side, call, trial, arithmetic)
+    with generators.forked() as start, torch.set_grad_enabled(trial.gradients), _uncached_autocast():
+        run = _Run(side, call, trial, arithmetic)
         run.forward()
         if trial.backward == "interleaved":
             run.call_again()
         if trial.gradients and trial.backward != "none":
             run.backward()
-        if (end := generators.position()) != start:
+        if (end := generators.position(generators.get_state())) != generators.position(start):
             run.trace.draws = end
     return run.trace
 
