@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastexp.losses import axe_loss
+from fastexp.models import NATransformer
 from fastexp.samplers import TokenBudgetSampler
 
 
@@ -79,6 +80,17 @@ class FaultySampler(TokenBudgetSampler):
         if self.fault == "outside":
             batches[0][0] = -1
         return iter(batches[:-1] if self.fault == "drop_last" else batches)
+
+
+class DropoutLeftOn(NATransformer):
+    """Decoding calls `decode`, and never `forward`."""
+
+    def __init__(self, vocab_size, max_length, head, impl, **sizes):
+        super().__init__(vocab_size, max_length, head=head, **sizes)
+        self.impl = impl
+
+    def decode(self, states, *arguments, **options):
+        return super().decode(F.dropout(states, 0.1, self.training or self.impl == "optimized"), *arguments, **options)
 
 
 class WrongHead(nn.Module):

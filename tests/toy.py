@@ -39,7 +39,7 @@ class Dataset:
     def __init__(self, impl, fault=False, name="toy"):
         self.info = {"n_ids": 7, "scale": np.ones(1, np.float32)}
         self.shift = 1e-5 if fault and impl == "optimized" else 0
-        self.name = name
+        self.name, self.fault = name, fault
 
     def is_prepared(self):
         return True
@@ -48,7 +48,7 @@ class Dataset:
         return Prepared(self.name, SIZES)
 
     def open(self, split):
-        return Rows(SIZES[split], self.shift)
+        return Rows(SIZES[split], self.shift if self.fault in (True, split) else 0)
 
 
 class Model(nn.Module):
@@ -62,6 +62,8 @@ class Model(nn.Module):
 
     def forward(self, ids):
         hidden = nn.functional.dropout(self.norm(self.mix(self.table(ids))), 0.1, self.training)
+        if self.fault == "draw":
+            torch.rand(1)
         readout = self.readout.detach() if self.fault == "frozen" else self.readout
         if self.fault == "evaluation":
             return (hidden * readout).sum(1) + (not self.training)
@@ -84,6 +86,8 @@ class Loss(nn.Module):
         self.average = torch.lerp(self.average, loss.detach(), 0.5 if fault == "average" else 0.1)
         if fault == "scribble":
             targets[0] = 0
+        if fault == "overwrite":
+            outputs.register_hook(lambda gradient: outputs.data.copy_(gradient).clone())
         if fault == "raise":
             raise KeyError("a fault of the user's")
         if fault == "planned" and (plan := Path(f"plan-{self.calls}-{rank()}")).exists():
@@ -130,6 +134,31 @@ class WarmingLoss:
         return (outputs - targets).square().mean() * self.calls / (1 + sum(self.history))
 
 
+class Counter(nn.Module):
+    def forward(self):
+        self.calls += 1
+        return self.calls
+
+
+class CountingLoss(nn.Module):
+    """Right on both sides, with state in a submodule and in a tensor that is no buffer."""
+
+    def __init__(self, impl):
+        super().__init__()
+        self.counter, self.total = Counter(), torch.zeros(())
+        self.counter.calls = 0
+
+    def forward(self, outputs, targets):
+        return (outputs - targets).square().mean() * self.counter() / self.total.add_(0.5).item()
+
+
+class AdamW(torch.optim.AdamW):
+    def __init__(self, params, lr, impl, fault):
+        super().__init__(
+            params, lr, weight_decay=0 if fault and impl == "optimized" else 0.01, fused=impl == "optimized"
+        )
+
+
 class OtherMomentum(torch.optim.SGD):
     def __init__(self, params, lr, impl, fault):
         super().__init__(params, lr, momentum=0.5 if fault and impl == "optimized" else 0.9)
@@ -154,16 +183,17 @@ class Task(nn.Module):
     couples_rows = False
     eval_batch_size = 8
 
-    def __init__(self, model, loss, scale):
+    def __init__(self, model, loss, scale, dropout=0.0):
         super().__init__()
-        self.model, self.loss = model, loss
+        self.model, self.loss, self.dropout = model, loss, dropout
         self.register_buffer("scale", torch.from_numpy(scale), persistent=False)
 
     def counts(self, batch):
         return {"error": len(batch["ids"])}
 
     def forward(self, batch, step):
-        loss = self.loss(self.model(batch["ids"]) * self.scale, batch["targets"])
+        outputs = nn.functional.dropout(self.model(batch["ids"]), self.dropout)
+        loss = self.loss(outputs * self.scale, batch["targets"])
         return StepOutput({"error": loss * len(batch["ids"])}, {"step_seen": step})
 
     def optimizers(self, make):

@@ -351,7 +351,7 @@ def silently_lower_precision(kind: dtype) -> Pair:
     return (
         torch.matmul,
         lambda a, b: (a + (a.to(lower).to(a.dtype) - a).detach()) @ b,
-        qkv(kind)[:1] + (randn(kind, 16, 16),),
+        (qkv(kind)[0], randn(kind, 16, 16)),
     )
 
 

@@ -152,7 +152,7 @@ class ModuleComparison:
         attributes: dict[str, Any] | None = None,
         attributes_by_module: dict[str, dict[str, Any]] | None = None,
     ) -> Outcome:
-        """A replay gives the candidate's `weights`, `modes` and attributes, which a file may hold for the root alone."""
+        """A replay gives the candidate's `weights`, `modes` and attributes, perhaps those of its root alone."""
         if self._start_difference:
             return Outcome(self._start_difference)
         where = Device.named(device, precision, tf32=tf32)

@@ -27,9 +27,7 @@ def conclude(sweep: Sweep) -> bool:
                 "Running impl=checked to tell rounding from a bug."
             )
         else:
-            log.info(
-                "\nThe curves agree, but can hide a bug. Running impl=checked to compare the parts on equal inputs."
-            )
+            log.info("\nThe runs are not bit-identical. Running impl=checked to compare their parts on equal inputs.")
         launch("train", _job(settlement))
     if needed:
         report = compare_folders([sweep.folder], needs_checks=True)

@@ -111,7 +111,7 @@ class Judge:
         return Outcome(tie=difference) if is_tie else Outcome(difference)
 
     def _is_tie(self, evidence: Evidence, paths: list[str], dtype: torch.dtype) -> bool:
-        """A tie goes away in float64, and also if the inputs move a little. A fault of the narrow dtype does only one."""
+        """A tie goes away in float64, and also if the inputs move a little. A loss of precision does only one."""
 
         def agree(expected: Values, found: Values, tolerance: Tolerance, dtype: torch.dtype) -> bool:
             floats, difference = match_values(expected, found)

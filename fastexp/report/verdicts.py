@@ -82,9 +82,11 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
     n_steps = len(candidate.steps)
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
     if same_weights and parts and (difference := _other_scores(baseline, candidate)):
-        return Verdict(
-            "different", f"The same weights score {difference}.", parts[0] if len(parts) == 1 else None, n_steps
-        )
+        # A checked job can name the part, and the element.
+        is_untried = checkable_parts(baseline, candidate) and not any(run.is_settling_job for run in checked)
+        settlement = Settlement.plan(baseline, candidate, None) if is_untried else None
+        part = parts[0] if len(parts) == 1 else None
+        return Verdict("different", f"The same weights score {difference}.", part, n_steps, settlement)
     if (
         same_weights
         and np.array_equal(baseline.curve("loss"), candidate.curve("loss"))
@@ -183,8 +185,8 @@ def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: s
         else:
             parts = differing_parts(baseline, candidate)
             reason = (
-                f"From equal weights and batches, the gradient norms of step 1 are {gap:.2g} of their size apart, which "
-                "is beyond rounding. Each part agrees on equal inputs, so look for an effect on other parts, "
+                f"From equal weights and batches, the gradient norms of step 1 are {gap:.2g} of their size apart, "
+                "which is beyond rounding. Each part agrees on equal inputs, so look for an effect on other parts, "
                 "such as drawing random numbers or changing a global setting."
             )
             return Verdict("different", reason, parts[0] if len(parts) == 1 else None, 1)

@@ -33,6 +33,47 @@ def test_a_fault_in_evaluation_alone_is_different(cli):
     assert (pair["verdict"], pair["component"]) == ("different", "model")
 
 
+def test_dropout_left_on_in_decoding_is_different(cli):
+    model = ["model._target_=planted.DropoutLeftOn", "+model.impl=reference,optimized"]
+    pair = cli.nat("-m", *model).pair
+    assert (pair["verdict"], pair["component"]) == ("different", "model")
+    assert "differs in evaluation" in pair["reason"]
+
+
+def test_curves_that_agree_are_backed_by_a_short_checked_job(cli):
+    sweep = cli.toy("-m", "model.impl=reference,optimized", "trainer.max_steps=30").succeeded()
+    assert sweep.pair["verdict"] == "equivalent"
+    assert "on equal inputs, both sides agree at steps 1-10 and 31-40" in sweep.pair["reason"]
+    assert sweep.result("1/settle")["checks"]["pairs"]["model"]["evaluation_checks"] == 2
+
+
+@pytest.mark.parametrize("lr", [1e-3, 1e-6])
+def test_weight_decay_that_no_curve_shows_is_different(cli, lr):
+    adamw = [
+        "-m",
+        "optimizer=toy",
+        "optimizer._target_=toy.AdamW",
+        f"optimizer.lr={lr}",
+        "optimizer.impl=reference,optimized",
+    ]
+    assert cli.nat(*adamw).succeeded().pair["verdict"] in ("identical", "equivalent")
+    pair = cli.nat(*adamw, "optimizer.fault=true").pair
+    assert (pair["verdict"], pair["component"], pair["step"]) == ("different", "optimizer", 1)
+    assert "the update of model." in pair["reason"]
+
+
+def test_without_settling_the_reason_says_that_only_curves_were_compared(cli):
+    unchecked = cli.toy("-m", "model.impl=reference,optimized", "compare.settle=false").succeeded()
+    assert "only curves were compared" in unchecked.pair["reason"]
+    assert not (unchecked.folder / "1/settle").exists()
+
+
+def test_a_first_gradient_that_differs_is_no_rounding(cli):
+    """The model is right on equal inputs, but its extra draw changes the task's dropout."""
+    pair = cli.toy("-m", "model.impl=reference,optimized", "model.fault=draw", "+task.dropout=0.5").pair
+    assert (pair["verdict"], pair["component"], pair["step"]) == ("different", "model", 1)
+
+
 def test_a_job_that_is_refused_fails_the_sweep_but_not_the_others(cli):
     sweep = cli.nat("-m", "loss=cross_entropy,axe", "sampler=shuffle", "impl=checked").refused("1 job(s) were refused")
     assert sweep.result("1")["status"] == "finished"

@@ -1,6 +1,9 @@
 import pytest
+import torch
 
 import fastexp
+from fastexp.parity.difference import Difference
+from fastexp.parity.outcome import Outcome
 
 
 def test_checking_every_part_leaves_training_bit_identical(cli):
@@ -31,11 +34,17 @@ def test_check_every(cli):
         (["loss.fault=scale", "loss.at=4"], "loss", 4, "output is"),
         (["loss.fault=nan_loss", "loss.at=2"], "loss", 2, "output is nan"),
         (["loss.fault=average", "loss.at=2"], "loss", 2, "after the call, average is"),
-        (["loss.fault=scribble"], "loss", 1, "after the call, input[1][0] is 0"),
-        (["optimizer._target_=toy.OtherMomentum", "optimizer.fault=true"], "optimizer", 2, "the update of parameter"),
+        (["loss.fault=scribble"], "loss", 1, "changes its inputs: afterwards input[1][0] is 0"),
+        (
+            ["optimizer._target_=toy.OtherMomentum", "optimizer.fault=true"],
+            "optimizer",
+            2,
+            "the update of model.readout[",
+        ),
         (["model.fault=frozen"], "model", 1, "the gradient of readout["),
+        (["loss.fault=overwrite"], "loss", 1, "backward pass overwrites"),
         (["model.fault=start"], "model", 1, "the initial state_dict['readout']"),
-        (["optimizer.fault=true"], "optimizer", 1, "the update of parameter"),
+        (["optimizer.fault=true"], "optimizer", 1, "the update of model.readout["),
         (["dataset.fault=true", "sampler=sequential", "sampler.batch_size=4"], "dataset", 4, "batch['targets'][1] is"),
     ],
 )
@@ -47,7 +56,15 @@ def test_a_mismatch_names_component_step_and_element(cli, faults, component, ste
 
 
 @pytest.mark.parametrize(
-    "faults", [["loss.fault=scale"], ["model.fault=frozen"], ["optimizer.fault=true"], ["dataset.fault=true"]]
+    "faults",
+    [
+        ["loss.fault=scale"],
+        ["model.fault=frozen"],
+        ["model.fault=evaluation"],
+        ["optimizer.fault=true"],
+        ["dataset.fault=true"],
+        ["dataset.fault=val"],
+    ],
 )
 def test_the_saved_inputs_replay_the_mismatch(cli, faults):
     run = cli.toy("impl=checked", *faults).refused("fastexp.replay")
@@ -74,9 +91,9 @@ def test_the_tolerance_can_be_overridden(cli):
 def test_a_few_ties_are_counted_and_many_are_a_mismatch(cli, monkeypatch):
     def with_ties(steps):
         calls = iter(range(1, 101))
-        tie, agreement = fastexp.parity.calls.Outcome("the gradient differs", True), fastexp.parity.calls.Outcome()
+        tie = Outcome(tie=Difference("the gradient differs"))
         monkeypatch.setattr(
-            "fastexp.engine.comparisons.compare_calls", lambda *_: tie if next(calls) in steps else agreement
+            "fastexp.parity.comparison.Comparison.compare", lambda *_, **__: tie if next(calls) in steps else Outcome()
         )
         return cli.toy("loss.impl=checked", "trainer.max_steps=100", "trainer.validate_every=100")
 
@@ -105,3 +122,34 @@ def test_a_pair_that_impl_does_not_reach_is_named(cli):
 def test_a_wrong_constant_in_a_buffer_is_a_mismatch(cli):
     run = cli.toy("loss=weighted", "loss.impl=checked")
     run.refused("The two sides of the loss differ at step 1")
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_state_in_submodules_and_plain_tensors_is_left_alone(cli, every):
+    counting = ["loss=plain", "loss._target_=toy.CountingLoss"]
+    checked = cli.toy(*counting, "loss.impl=checked", f"check.every={every}").succeeded()
+    assert [step["loss"] for step in checked.steps()] == [step["loss"] for step in cli.toy(*counting).steps()]
+
+
+@pytest.mark.parametrize(("fault", "part"), [("model.fault=evaluation", "model"), ("dataset.fault=val", "dataset")])
+def test_evaluation_is_checked(cli, fault, part):
+    run = cli.toy("impl=checked", fault).refused(f"the {part} differ in evaluation on val, after step 3")
+    mismatch = run.result()["checks"]["mismatch"]
+    assert (mismatch["component"], mismatch["split"], mismatch["kind"]) == (part, "val", "value")
+
+
+def test_a_small_fault_that_starts_between_two_full_checks_fails_the_screen(cli):
+    for precision in ("float32", "bfloat16"):
+        settings = ["trainer.max_steps=40", f"trainer.precision={precision}"]
+        cli.toy("loss.impl=checked", "loss.fault=scale", "loss.at=30", *settings).refused("loss differ at step 30")
+
+
+def test_a_mismatch_file_of_format_1_replays(cli):
+    file = cli.toy("loss.impl=checked", "loss.fault=scale", "loss.at=4").folder / "mismatch.pt"
+    saved = torch.load(file)
+    inputs = saved["inputs"]
+    inputs["attributes"] = inputs["attributes_by_module"][""]
+    for newer in ("attributes_by_module", "modes", "method", "gradients"):
+        del inputs[newer]
+    torch.save(saved, file)
+    assert fastexp.replay(file).path == "output"

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import nn
 
-from fastexp import InputError, check_pair
+from fastexp import Call, InputError, check_pair
 from fastexp.losses import mine_triplets, triplet_loss
 from fastexp.samplers import BalancedSampler
 
@@ -182,7 +182,7 @@ WRONG = {
         classified()[0],
         "output[",
     ),
-    "a method": (LAYER.plain, LAYER.detached, classified()[0], "the gradient of module.weight"),
+    "a method": (LAYER.plain, LAYER.detached, classified()[0], "the gradient of weight"),
     "a lost imaginary part": (np.fft.fft, lambda x: np.fft.fft(x).real, np.arange(8.0), "output["),
     "a complex output's gradient": (
         torch.fft.rfft,
@@ -248,7 +248,12 @@ WRONG = {
         "16777216",
     ),
     "float ids": (lambda ids: ids, lambda ids: ids.astype("float32"), np.array([2**24 + 1]), "16777216"),
-    "float64 through float32": (np.cumsum, lambda x: x.astype("float32").cumsum(), np.linspace(0, 1, 99), "output["),
+    "float64 through float32": (
+        np.cumsum,
+        lambda x: x.astype("float32").cumsum().astype(float),
+        np.linspace(0, 1, 99),
+        "output[",
+    ),
     "a frozen parameter": (nn.Linear(10, 3), FrozenBias(10, 3), classified()[0], "the gradient of bias"),
     "other running statistics": (nn.BatchNorm1d(10), nn.BatchNorm1d(10, momentum=0.2), classified()[0], "running_mean"),
     "a changed tensor": (torch.relu, torch.relu_, classified()[0], "the candidate changes its inputs"),
@@ -310,3 +315,84 @@ def test_costs_are_measured_for_tensors_and_arrays(monkeypatch):
 def test_inputs_that_hold_no_case_are_refused(inputs):
     with pytest.raises(InputError, match="inputs"):
         check(abs, abs, inputs)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"weights": "both"}, "weights must be"), ({"precision": "bf16"}, "precision must be"), ({"select": 0}, "select")],
+)
+def test_a_bad_option_is_named(options, words):
+    with pytest.raises(InputError, match=words):
+        check(abs, abs, (1,), **options)
+
+
+def test_a_difference_has_fields():
+    difference = check(lambda x: {"y": x}, lambda x: {"y": x + (x == 5)}, torch.arange(6.0).view(2, 3)).difference
+    assert (difference.kind, difference.role, difference.path) == ("value", "output", "output['y']")
+    assert (difference.index, difference.expected, difference.found) == ((1, 2), 5, 6)
+    shapes = check(torch.clone, torch.flatten, torch.ones(2, 3)).difference
+    assert (shapes.kind, shapes.expected, shapes.found) == ("shape", (2, 3), (6,))
+
+
+def scaled(x, *, scale, shift=0):
+    return x * scale + shift
+
+
+@pytest.mark.parametrize(
+    "inputs", [Call(torch.ones(3), scale=2), {"x": torch.ones(3), "scale": 2}, [{"x": torch.ones(3), "scale": 2}]]
+)
+def test_keywords_reach_both_sides(inputs):
+    assert check(scaled, lambda x, scale: x + x, inputs)
+    assert not check(scaled, lambda x, scale: x, inputs)
+
+
+def test_a_dict_or_a_list_stays_one_argument_for_a_function_of_one():
+    assert check(lambda batch: batch["x"], lambda batch: +batch["x"], [{"x": torch.ones(2)}]).n_cases == 1
+    assert check(lambda rows: torch.stack(rows), lambda rows: torch.vstack(rows), [[torch.ones(2), torch.ones(2)]])
+
+
+def test_select_leaves_out_what_does_not_matter():
+    sides = [partial(torch.masked_fill, mask=torch.arange(9) > 6, value=fill) for fill in (-1e9, -torch.inf)]
+    assert not check(*sides, torch.randn(9))
+    assert check(*sides, torch.randn(9), select=lambda scores: scores[:7])
+
+
+def test_a_deliberate_move_to_bfloat16_needs_precision():
+    def mixed(x, factor=1.0):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x @ x.T).float() * factor
+
+    arguments = lambda x: x @ x.T, mixed, classified()[0]
+    refused = check_pair(*arguments, time_s=1e-6)
+    assert not refused
+    assert refused.costs.seconds[1] > 0
+    assert " ms " in str(refused)
+    assert "as fast" not in str(refused)
+    assert "at the precision of bfloat16" in str(check(*arguments, precision=torch.bfloat16)).splitlines()[0]
+    assert not check(arguments[0], partial(mixed, factor=1.002), arguments[2], precision=torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("given", "cast", "words"),
+    [
+        (torch.float32, torch.float64, None),
+        (torch.bfloat16, torch.float32, None),
+        (torch.int64, torch.float32, None),
+        (torch.bool, torch.int64, None),
+        (torch.float64, torch.float32, "at the precision of float32"),
+        (torch.int64, torch.int32, "has dtype int32"),
+    ],
+)
+def test_dtypes(given, cast, words):
+    result = check(torch.clone, lambda x: x.to(cast), (3 * classified()[0]).to(given))
+    assert result.difference.kind == "dtype" if words is None else result and words in str(result)
+
+
+def test_pythons_numbers_have_no_width():
+    result = check(lambda x: x.sum(), lambda x: x.flip(0).sum().item(), classified()[0])
+    assert result
+    assert check(lambda x: x.sum().item(), lambda x: x.flip(0).sum(), classified()[0]).conditions == []
+
+
+def test_agreeing_on_nothing_is_no_plain_pass():
+    assert "only in part" in str(check(lambda: None, lambda: None, ()))

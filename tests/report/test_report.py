@@ -78,6 +78,22 @@ def test_a_checked_run_of_other_code_settles_nothing(make_run, tmp_path):
     assert pairs(tmp_path)["a", "b"].verdict.name == "equivalent"
 
 
+def test_curves_alone_pass_only_where_no_checked_job_was_due(make_run, tmp_path):
+    make_run("a", "reference")
+    make_run("b", "optimized")
+    verdict = pairs(tmp_path)["a", "b"].verdict
+    assert (verdict.name, "only curves were compared" in verdict.reason) == ("equivalent", True)
+    assert compare_folders([tmp_path], needs_checks=True).pairs[0].verdict.name == "unsettled"
+    make_run("c", "checked", status="failed", error="out of memory", checks=checks())
+    assert pairs(tmp_path)["a", "b"].verdict.name == "unsettled"
+
+
+def test_runs_are_identical_only_if_their_evaluation_is(make_run, tmp_path):
+    for name, impl, digest in [("a", "reference", "x"), ("b", "optimized", "x"), ("c", "optimized", "y")]:
+        make_run(name, impl, weights_sha256="same", evaluation_digests={"val": digest})
+    assert [pair.verdict.name for pair in pairs(tmp_path).values()] == ["identical", "equivalent"]
+
+
 def test_a_mismatch_outweighs_curves_that_agree(make_run, tmp_path):
     make_run("a", "reference")
     make_run("b", "optimized")

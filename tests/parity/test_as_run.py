@@ -1,0 +1,285 @@
+"""`check_pair` runs code as it will be run: with its strides, state, modes, weights and compiled form."""
+
+import copy
+import runpy
+from contextlib import nullcontext
+from functools import lru_cache, partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.rewrites import Layers, scaled_gradient, with_backward
+from fastexp import InputError, check_pair
+
+check = partial(check_pair, time_s=0)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def network():
+    return nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 4))
+
+
+def linear(run):
+    return Layers(run, layer=nn.Linear(16, 16))
+
+
+def test_the_shared_rewrites_get_their_answers(shared):
+    module = runpy.run_path(str(shared / "cases/rewrites.py"))
+    notes = {"05": "second backward pass raises", "14b": "Not compared: the gradient of input[1]"}
+    beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)
+    for name, build in module["CASES"].items():
+        if (number := name.partition("_")[0]) in beyond_the_given_inputs + needs_a_compiler:
+            continue
+        reference, candidate, inputs, is_same, _ = build()
+        with torch.no_grad() if name in module["UNDER_NO_GRAD"] else nullcontext():
+            result = check(reference, candidate, inputs)
+        assert bool(result) == (is_same or number in notes), (name, result)
+        assert notes.get(number, "") in str(result)
+
+
+@pytest.mark.parametrize(
+    "view", [torch.randn(6, 8).T, torch.randn(6, 8)[:, 4:], torch.randn(8).expand(6, 8), np.ones((6, 8))[::-2, 1:]]
+)
+def test_every_call_gets_the_inputs_strides_and_range(view):
+    def layout(x):
+        return x.strides if isinstance(x, np.ndarray) else (x.stride(), x.storage_offset())
+
+    seen = []
+    assert check_pair(
+        lambda x: x + x, lambda x: seen.append(x * 1) or seen.append(layout(x)) or 2 * x, view, time_s=1e-6
+    )
+    assert set(seen[1::2]) == {layout(view)}
+    assert all(view.min() <= x.min() and x.max() <= view.max() for x in seen[::2])
+
+
+def test_a_tensor_that_is_passed_twice_still_is():
+    x = torch.randn(4)
+    assert check(lambda a, b: a + b, lambda a, b: 2 * a if a is b else None, (x, x))
+
+
+@pytest.mark.parametrize(
+    ("backward", "words"),
+    [
+        (lambda g, x: g.as_strided(x.shape, x.stride()) * x.cos(), "not contiguous"),
+        (lambda g, x: (g.as_strided(x.shape, x.stride()) if 0 in g.stride() else g) * x.cos(), "expanded"),
+        (lambda g, x: g.data.mul_(x.cos()), "overwrites a tensor that others may still need: upstream"),
+        (lambda g, x: x.data.cos_() * g, "overwrites a tensor that others may still need: input[0]"),
+    ],
+)
+def test_faults_of_the_backward_pass(backward, words):
+    assert words in check(torch.sin, with_backward(torch.sin, backward), torch.randn(5, 7)).difference
+
+
+def test_a_second_backward_pass_that_gives_other_numbers():
+    class Spent(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: setattr(ctx, "slope", x.cos()) or x.sin())
+        backward = staticmethod(lambda ctx, upstream: ctx.slope.mul_(upstream).clone())
+
+    assert "in a second backward pass" in check(torch.sin, Spent.apply, torch.randn(5, 7)).difference
+
+
+def test_memory_that_is_never_written_does_not_pass_for_zeros():
+    def candidate(x):
+        output = torch.empty_like(x) if torch.empty(1).isnan() else torch.zeros_like(x)  # As fresh pages are.
+        output[:-1] = x[:-1]
+        return output
+
+    assert "uninitialised" in check(lambda x: F.pad(x[:-1], (0, 1)), candidate, torch.randn(9)).difference
+
+
+@pytest.mark.parametrize("key", [lambda x: x.shape, id, lambda x: x.flatten()[0].item()])
+def test_a_remembered_result_does_not_pass(key):
+    memory = {}
+    with torch.no_grad():
+        result = check(torch.exp, lambda x: memory.setdefault(key(x), (x, x.exp()))[1], torch.randn(8, 8))
+    assert result.difference.kind == "stale"
+
+
+def test_a_result_remembered_by_the_shape_of_ids_does_not_pass():
+    table, memory = torch.randn(50, 4), {}
+    result = check(table.__getitem__, lambda ids: memory.setdefault(ids.shape, table[ids]), torch.randint(50, (2, 9)))
+    assert result.difference.kind == "stale"
+
+
+def test_an_input_that_is_only_redundant_is_a_note():
+    weight = torch.randn(8, 8)
+    result = check(lambda x, w, wt: x @ w.T, lambda x, w, wt: x @ wt, (torch.randn(4, 8), weight, weight.T.clone()))
+    assert result
+    assert "changes with input[1]" in str(result)
+
+
+def test_a_right_cache_gains_nothing_in_the_timing():
+    memory, computed = {}, []
+
+    def candidate(x):
+        if (key := x.numpy().tobytes()) not in memory:
+            memory[key] = computed.append(1) or x.exp()
+        return memory[key]
+
+    x = torch.randn(8, 8)
+    with torch.no_grad():
+        assert check(torch.exp, candidate, x)
+        computed.clear()
+        costs = check_pair(torch.exp, candidate, x, time_s=1e-6).costs
+    assert len(computed) > costs.n_rounds
+    computed.clear()
+    costs = check_pair(abs, lru_cache(lambda n: computed.append(1) or n), (3,), time_s=1e-6).costs
+    assert len(computed) > costs.n_rounds
+
+
+def test_each_mode_is_checked_unless_the_caller_only_infers():
+    def sides(is_faulty):
+        return linear(lambda m, x: m.layer(x)), linear(lambda m, x: m.layer(x) + is_faulty(m))
+
+    x = torch.randn(4, 16)
+    assert "in evaluation mode and without gradients" in (
+        check(*sides(lambda m: not m.training and not torch.is_grad_enabled()), x).difference
+    )
+    for_inference = [side.eval() for side in sides(lambda m: m.training or torch.is_grad_enabled())]
+    assert not check(*for_inference, x)
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            result = check_pair(*for_inference, x, time_s=1e-6)
+        assert result
+        assert (result.gradients_of, result.conditions[-1]) == ([], "for inference only")
+    assert "in training mode" in check(*(side.eval() for side in sides(lambda m: m.training)), x).difference
+
+
+def test_a_mode_that_cannot_be_run_is_named():
+    model = network().eval()
+    assert "training mode" in check(model, copy.deepcopy(model), torch.randn(1, 16)).not_compared[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_modules_end_as_they_began_even_after_an_exception(dtype):
+    sides, x = [network().to(dtype), network().to(dtype)], torch.randn(8, 16).to(dtype)
+    sides[0][0].weight.grad = torch.ones(32, 16, dtype=dtype)
+    for side in sides:
+        side.log, side.total = [], torch.zeros(())
+        side.register_forward_hook(lambda m, *_: m.log.append(m.total.add_(1)))
+    before = copy.deepcopy([side.state_dict() for side in sides])
+    assert check_pair(*sides, x, time_s=1e-6)
+    with pytest.raises(RuntimeError):
+        check(*sides, [x, x[:, :3]])
+    torch.testing.assert_close([side.state_dict() for side in sides], before, rtol=0, atol=0)
+    assert all(side.training and not side.log and not side.total for side in sides)
+    assert (sides[0][0].weight.grad.sum(), sides[1][0].weight.grad) == (512, None)
+
+
+def test_a_cache_passed_as_an_object_must_be_updated_alike():
+    class Cache:
+        def __init__(self):
+            self.keys = torch.zeros(4)
+
+    def writing(x, cache):
+        cache.keys = cache.keys + x.detach()
+        return x * 2
+
+    assert check(writing, writing, (torch.randn(4), cache := Cache()))
+    assert check(writing, lambda x, cache: x * 2, (torch.randn(4), cache)).difference.kind == "mutation"
+    assert not cache.keys.any()
+
+
+WRAPPERS = {
+    "partial": lambda module: partial(module),
+    "closure": lambda module: lambda x: module(x),
+    "in a dict": lambda module: partial(lambda models, x: models["used"](x), {"unused": network(), "used": module}),
+    "wrapped": lambda module: nn.Sequential(nn.Sequential(module)),
+    "compiled": lambda module: torch.compile(module, backend="eager"),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_parameters_are_found_behind_wrappers(wrap):
+    def run(m, x):
+        return F.linear(x, scaled_gradient(m.layer.weight, -1.0), m.layer.bias)
+
+    reference, x = linear(lambda m, x: m.layer(x)), torch.randn(4, 16)
+    assert check(reference, wrap(linear(reference.run)), x).not_compared == []
+    difference = check(reference, wrap(linear(run)), x).difference
+    assert (difference.role, difference.path) == ("gradient", "layer.weight")
+
+
+def test_a_tensor_in_a_closure_gets_its_gradient_compared():
+    weight = torch.randn(4, 4, requires_grad=True)
+    assert not check(lambda x: x @ weight, lambda x: x @ scaled_gradient(weight, 2.0), torch.randn(3, 4))
+    assert weight.grad is None
+
+
+def test_stacked_parameters_are_matched_by_value_and_others_are_named():
+    reference = Layers(lambda m, x: m.q(x) * m.k(x), q=nn.Linear(8, 8, bias=False), k=nn.Linear(8, 8, bias=False))
+    stacked, x = torch.cat([reference.q.weight, reference.k.weight]).detach(), torch.randn(4, 8)
+
+    def fused(weight, run):
+        return Layers(lambda m, x: torch.mul(*run(m.both, x).chunk(2, 1)), both=nn.Parameter(weight))
+
+    assert check(reference, fused(stacked, lambda w, x: x @ w.T), x).not_compared == []
+    assert check(reference, fused(stacked, lambda w, x: x @ scaled_gradient(w, 2.0).T), x).difference.path == "q.weight"
+    verdict = str(check(reference, fused(2 * stacked, lambda w, x: x @ w.T / 2), x)).splitlines()[0]
+    assert "only in part. Not compared: the gradients of q.weight, k.weight, both" in verdict
+    with pytest.raises(InputError, match="as_reference"):
+        check(reference, fused(stacked, lambda w, x: x @ w.T), x, weights="shared")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda w: w * (w.abs() > w.abs().quantile(0.9)), lambda w: (w / w.abs().max()).round(), lambda w: w.flip(0)],
+)
+def test_an_edited_copy_runs_on_its_own_weights(edit):
+    reference, x = network(), torch.randn(8, 16)
+    candidate = copy.deepcopy(reference)
+    candidate[0].weight.data = edit(candidate[0].weight.data)
+    result = check(reference, candidate, x)
+    assert (bool(result), result.first_divergence) == (False, "0")
+    assert "edited copy" in str(result).splitlines()[0]
+    assert check(reference, candidate, x, weights="shared")
+
+
+def test_modules_initialised_apart_share_weights_and_the_verdict_says_so():
+    arguments = network(), network(), torch.randn(8, 16)
+    assert "The same on 1 case(s), with both sides on the candidate's weights" in str(check(*arguments))
+    assert not check(*arguments, weights="own")
+
+
+def test_compiled_code_is_checked_and_measured_as_compiled_and_stays_so():
+    runs = []
+
+    def backend(graph, _, factor=1):
+        return lambda *inputs: runs.append(1) or [factor * output for output in graph(*inputs)]
+
+    torch.compiler.reset()
+    reference, x = Layers(lambda m, x: m.net(x), net=network()).bfloat16(), torch.randn(8, 16).bfloat16()
+    compiled, miscompiled = copy.deepcopy(reference), copy.deepcopy(reference)
+    compiled.compile(backend=backend)
+    miscompiled.compile(backend=partial(backend, factor=2))
+    assert check(reference, compiled, [x, x[:5], x[:3].T.contiguous().T])
+    runs.clear()
+    assert check(reference, compiled, x)
+    n_checking = len(runs)
+    costs = check_pair(reference, compiled, x, time_s=1e-6).costs
+    assert len(runs) - 2 * n_checking == costs.n_rounds + 3  # Two to warm up, and one for the memory.
+    runs.clear()
+    compiled(x)
+    assert runs
+    assert not check(reference, miscompiled, x)
+
+
+def test_the_first_divergence_is_the_deepest_submodule_that_differs_on_equal_inputs():
+    reference, x = (
+        nn.Sequential(network(), nn.Linear(4, 16), network(), nn.Linear(4, 16), network()),
+        torch.randn(8, 16),
+    )
+    forward, backward, outside = (copy.deepcopy(reference) for _ in range(3))
+    forward[2][2], forward[4][2] = nn.Softsign(), nn.Softsign()
+    backward[2][2].register_forward_hook(lambda m, args, output: scaled_gradient(output, 1.01))
+    outside.register_forward_hook(lambda m, args, output: output + 1)
+    results = [check(reference, candidate, x) for candidate in (forward, backward, outside)]
+    assert not any(results)
+    assert [result.first_divergence for result in results] == ["2.2", "2.2", None]
