@@ -8,16 +8,16 @@ from fastexp.support.pair import pair
 
 if TYPE_CHECKING:
     from fastexp.engine.checked import replay
-    from fastexp.parity.calls import Call
     from fastexp.parity.pair import check_pair
     from fastexp.parity.result import PairResult
+    from fastexp.parity.running.calls import Call
 
 __all__ = ["Call", "InputError", "PairResult", "check_pair", "pair", "replay"]
 
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Call": ".parity.calls",
+        "Call": ".parity.running.calls",
         "PairResult": ".parity.result",
         "check_pair": ".parity.pair",
         "replay": ".engine.checked",

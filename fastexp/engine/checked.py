@@ -22,11 +22,12 @@ from fastexp.engine.device import Device
 from fastexp.engine.draws import Draw
 from fastexp.engine.parts import Parts
 from fastexp.engine.stopwatch import Stopwatch
-from fastexp.parity import Tolerance, generators
+from fastexp.parity import Tolerance
 from fastexp.parity.difference import Difference
-from fastexp.parity.judge import TIE_SHARE, TIES_BY_CHANCE, too_many_ties
-from fastexp.parity.outcome import Outcome
-from fastexp.parity.sides import plain_name
+from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, too_many_ties
+from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.running import generators
+from fastexp.parity.running.sides import plain_name
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
 from fastexp.support.trees import leaves

@@ -22,19 +22,20 @@ from fastexp.engine.draws import Draw, Position, draws
 from fastexp.engine.loader import read_batch, read_for_evaluation
 from fastexp.engine.parts import build_optimizer, build_seeded
 from fastexp.engine.preparation import store_difference
-from fastexp.parity import EXACT, Tolerance, generators, sides
-from fastexp.parity.arithmetic import Arithmetic
-from fastexp.parity.calls import Call
+from fastexp.parity import EXACT, Tolerance
 from fastexp.parity.comparison import Comparison as CallComparison
 from fastexp.parity.comparison import equal_buffers
 from fastexp.parity.difference import Difference, Place
 from fastexp.parity.divergence import first_divergence
-from fastexp.parity.judge import Judge
-from fastexp.parity.outcome import Evidence, Outcome
-from fastexp.parity.state import plain_state, set_plain_state
-from fastexp.parity.traces import Trial
+from fastexp.parity.judging.judge import Judge
+from fastexp.parity.judging.outcome import Evidence, Outcome
+from fastexp.parity.running import generators, sides
+from fastexp.parity.running.arithmetic import Arithmetic
+from fastexp.parity.running.calls import Call
+from fastexp.parity.running.state import plain_state, set_plain_state
+from fastexp.parity.running.traces import Trial
+from fastexp.parity.running.weights import match_weights
 from fastexp.parity.values import Values, coarsest, comparable, find_difference, flatten
-from fastexp.parity.weights import match_weights
 from fastexp.protocols import Side, Split
 from fastexp.support.errors import ArgumentError
 from fastexp.support.trees import leaves, map_leaves

@@ -12,7 +12,7 @@ from fastexp.config.options import built_in_options
 from fastexp.config.schema import Config, TrainerConfig
 from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
-from fastexp.parity.state import CallableModule
+from fastexp.parity.running.state import CallableModule
 from fastexp.protocols import Dataset, Sampler, Side, Split, Task
 from fastexp.support.errors import InputError
 from fastexp.support.nodes import COMPONENTS, find_pairs

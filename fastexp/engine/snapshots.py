@@ -6,7 +6,7 @@ from typing import Any
 from fastexp.engine.draws import Position
 from fastexp.engine.gradients import LossScale
 from fastexp.engine.step import Stepper
-from fastexp.parity.state import plain_state, set_plain_state
+from fastexp.parity.running.state import plain_state, set_plain_state
 
 
 def snapshot(step: Stepper) -> dict[str, Any]:

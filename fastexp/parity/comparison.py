@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.arithmetic import Arithmetic, Poisoned, tf32_operations
-from fastexp.parity.calls import Call, named_inputs
 from fastexp.parity.difference import Difference, Place
-from fastexp.parity.judge import Judge
-from fastexp.parity.outcome import Evidence, Outcome
-from fastexp.parity.sides import Side
-from fastexp.parity.state import Snapshot
+from fastexp.parity.judging.judge import Judge
+from fastexp.parity.judging.outcome import Evidence, Outcome
+from fastexp.parity.running.arithmetic import Arithmetic, Poisoned, Shaken, tf32_operations
+from fastexp.parity.running.calls import Call, named_inputs
+from fastexp.parity.running.sides import Side
+from fastexp.parity.running.state import Snapshot
+from fastexp.parity.running.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
+from fastexp.parity.running.weights import Named, Weights
 from fastexp.parity.tolerance import EXACT
-from fastexp.parity.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
 from fastexp.parity.values import Values, coarsest, compare_dtypes, find_difference, float_dtypes
-from fastexp.parity.weights import Named, Weights
 from fastexp.support.errors import describe_fault
 
 TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its rounding was allowed for."
@@ -80,7 +80,7 @@ class Comparison:
 
         theirs, ours = self._state_to_compare(expected, found)
         values = self._values(self.reference, expected.trace, theirs), self._values(self.candidate, found.trace, ours)
-        evidence = self.evidence(call, trial, *values, is_random=expected.trace.draws is not None)
+        evidence = self.evidence(call, trial, *values, draws=expected.trace.draws)
         if poisoned:
             rerun = evidence.candidate
             evidence = replace(evidence, candidate=lambda arithmetic: rerun(arithmetic or Poisoned()))
@@ -98,13 +98,15 @@ class Comparison:
             self.reference.state, self.candidate.state = expected.state.with_weights(ours), found.state
         return outcome
 
-    def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, *, is_random: bool) -> Evidence:
-        """Those results of a call, with the means to run it again."""
+    def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, draws: int | None) -> Evidence:
+        """Those results of a call, with the means to run it again. `draws` is that of the reference's trace."""
         watched = [place.path for place in expected if place.role == "state"]
 
         def rerun(side: Side, arithmetic: Arithmetic | None) -> Values:
             with quietly():
                 again = trace(side, call, trial, arithmetic)
+            if isinstance(arithmetic, Shaken) and again.draws != draws:  # As compiled code does when it runs eagerly.
+                raise RuntimeError("A shaken run drew other random numbers, which would pass for noise.")
             weights = self._comparable(side, side.parameters() | side.buffers()) if watched else {}
             return self._values(side, again, {name: weights[name].detach().clone() for name in watched})
 
@@ -121,7 +123,7 @@ class Comparison:
             dtype=coarsest([*float_dtypes([inputs, outputs]), *autocast]),
             precision=self.precision or (torch.float16 if self._uses_tf32 else None),  # Both have 10 bits.
             n_input_elements=sum(int(np.prod(leaf.shape)) for leaf in inputs),
-            is_random=is_random,
+            is_random=draws is not None,
             has_equal_weights=self.weights.are_alike,
         )
 

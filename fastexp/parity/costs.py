@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
-from fastexp.parity.sides import Side
-from fastexp.parity.traces import Trial, backward_pass, quietly
+from fastexp.parity.running.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
+from fastexp.parity.running.sides import Side
+from fastexp.parity.running.traces import Trial, backward_pass, quietly
+from fastexp.parity.running.variations import slightly_changed, variable_inputs
 from fastexp.parity.values import consumed
-from fastexp.parity.variations import slightly_changed, variable_inputs
 from fastexp.support.memory import MIB
 from fastexp.support.trees import leaves
 

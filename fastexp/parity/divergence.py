@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastexp.parity import generators
-from fastexp.parity.arithmetic import eager
-from fastexp.parity.calls import Call, detached, fresh_copy, map_inputs, named_inputs
 from fastexp.parity.comparison import Comparison
 from fastexp.parity.difference import Difference
-from fastexp.parity.judge import Judge
-from fastexp.parity.sides import Side, submodules
-from fastexp.parity.traces import Trial, quietly, trace
+from fastexp.parity.judging.judge import Judge
+from fastexp.parity.running import generators
+from fastexp.parity.running.arithmetic import eager
+from fastexp.parity.running.calls import Call, detached, fresh_copy, map_inputs, named_inputs
+from fastexp.parity.running.sides import Side, submodules
+from fastexp.parity.running.traces import Trial, quietly, trace
+from fastexp.parity.running.weights import match_weights
 from fastexp.parity.values import comparable, flatten
-from fastexp.parity.weights import match_weights
 
 MAX_CALLS = 4
 """Of one submodule that are compared. A recurrent cell may get thousands."""

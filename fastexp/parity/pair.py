@@ -2,29 +2,29 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, get_args
 
 import torch
 
-from fastexp.parity import generators
-from fastexp.parity.calls import Call, cases, named_inputs, needs_gradient
 from fastexp.parity.comparison import Comparison
 from fastexp.parity.costs import measure
 from fastexp.parity.difference import Difference
 from fastexp.parity.divergence import first_divergence
-from fastexp.parity.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
-from fastexp.parity.outcome import Outcome
+from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
+from fastexp.parity.judging.outcome import Outcome
 from fastexp.parity.result import PairResult
-from fastexp.parity.sides import Side
+from fastexp.parity.running import generators
+from fastexp.parity.running.calls import Call, cases, named_inputs, needs_gradient
+from fastexp.parity.running.sides import Side
+from fastexp.parity.running.traces import BACKWARDS, Backward, Trial, quietly
+from fastexp.parity.running.weights import Choice, match_weights
 from fastexp.parity.staleness import find_stale_output
 from fastexp.parity.survey import InputGradients, survey
 from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.traces import BACKWARDS, Backward, Trial, quietly
 from fastexp.parity.values import dtype_name
-from fastexp.parity.weights import Choice, match_weights
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
@@ -67,11 +67,11 @@ def check_pair(
     for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s}.items():
         check_range(name, value, at_least=0)
     check_choice("weights", weights, get_args(Choice))
-    for name, function in {
-        "reference": reference,
-        "candidate": candidate,
-        "select": len if select is None else select,
-    }.items():
+    for name, function in [
+        ("reference", reference),
+        ("candidate", candidate),
+        ("select", len if select is None else select),
+    ]:
         if not callable(function):
             raise ArgumentError(f"{name} must be a function or a module, not a {type(function).__name__}.")
     if precision is not None and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
@@ -85,6 +85,7 @@ def check_pair(
     trial = Trial(torch.is_grad_enabled(), inference_mode=torch.is_inference_mode_enabled(), select=select)
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(trial.gradients))  # Leaving inference mode turns it on.
         stack.enter_context(_room_to_compile())
         sides = Side(reference, named_inputs(first).values()), Side(candidate, named_inputs(first).values())
         for side in sides:
@@ -192,7 +193,7 @@ class _Check:
         is_mode = variant.trial.backward == "plain" and not variant.poisoned
         try:
             self._set_mode(variant.training)
-            with quietly() if when else ExitStack():
+            with quietly() if when else nullcontext():
                 outcome = self._comparison.compare(
                     call, variant.trial, in_full=is_thorough and is_mode, poisoned=variant.poisoned
                 )
@@ -241,13 +242,16 @@ class _Check:
             result.conditions.append(f"at the precision of {dtype_name(outcome.precision)}")
         if outcome.is_vacuous:
             result.not_compared.append("any result, since the reference's output is empty, None or all NaN")
+        if outcome.swamped:
+            result.not_compared.append(f"{listing([*map(str, outcome.swamped)], 4)}, which rounding swamps")
+        trained = {name for side in self._sides for name, weight in side.parameters().items() if weight.requires_grad}
         if not self._trial.gradients:
             result.conditions.append("for inference only")
-        elif weights.unmatched:
-            result.not_compared.append(f"the gradients of {listing(weights.unmatched, 4)}, which have no counterpart")
+        elif lone := [name for name in weights.unmatched if name in trained]:
+            result.not_compared.append(f"the gradients of {listing(lone, 4)}, which have no counterpart")
         result.not_compared = list(dict.fromkeys([*result.not_compared, *self._inputs.not_compared]))
         if not result.difference:
-            result.resolution = dict(outcome.resolution.items())
+            result.resolution = {str(role): size for role, size in outcome.resolution.items()}
             result.notes += self._inputs.notes
             if outcome.reuses_output:
                 result.notes.append(

@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
-from fastexp.parity import generators
-from fastexp.parity.calls import Call, detached, fresh_copy
 from fastexp.parity.comparison import Comparison
 from fastexp.parity.difference import Difference
-from fastexp.parity.outcome import Outcome
-from fastexp.parity.state import Snapshot
+from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.running import generators
+from fastexp.parity.running.calls import Call, detached, fresh_copy
+from fastexp.parity.running.state import Snapshot
+from fastexp.parity.running.traces import Trial, kept, outputs_of, quietly, trace
+from fastexp.parity.running.variations import changes, variable_inputs
 from fastexp.parity.tolerance import EXACT
-from fastexp.parity.traces import Trial, kept, outputs_of, quietly, trace
 from fastexp.parity.values import Values, as_tensor, find_difference, same_bits
-from fastexp.parity.variations import changes, variable_inputs
 
 
 def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouched: Snapshot) -> Outcome:
@@ -30,9 +30,11 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
 
     def disagreement(found: Values) -> Difference | None:
         with quietly():
-            expected = trace(comparison.reference, own, trial).values
-        found = {place: found.get(place, leaf) for place, leaf in expected.items()}
-        difference = comparison.judge(comparison.evidence(own, trial, expected, found, is_random=True)).difference
+            expected = trace(comparison.reference, own, trial)
+        found = {place: found.get(place, leaf) for place, leaf in expected.values.items()}
+        difference = comparison.judge(
+            comparison.evidence(own, trial, expected.values, found, expected.draws)
+        ).difference
         candidate.state.restore()
         return difference if difference and difference.kind != "formula" else None
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastexp.parity.arithmetic import Arithmetic
-from fastexp.parity.calls import Call, map_inputs, named_inputs, needs_gradient
-from fastexp.parity.sides import Side
-from fastexp.parity.traces import Trial, quietly, trace
+from fastexp.parity.running.arithmetic import Arithmetic
+from fastexp.parity.running.calls import Call, map_inputs, named_inputs, needs_gradient
+from fastexp.parity.running.sides import Side
+from fastexp.parity.running.traces import Trial, quietly, trace
 
 
 def survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:

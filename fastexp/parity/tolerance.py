@@ -7,10 +7,10 @@ import torch
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Two tensors agree if norm(candidate - reference) <= rtol * norm(reference) + atol.
+    """A fixed allowance: two tensors agree if norm(candidate - reference) <= rtol * norm(reference) + atol.
 
-    Norms, because single elements near zero differ by any ratio in correct code. None takes the dtype's default.
-    A pair declares its own as the class attribute `tolerance`.
+    A pair declares its own as the class attribute `tolerance`. If one bound is None, it takes the dtype's default. If
+    both are, the allowance is measured from the reference's own rounding instead.
     """
 
     rtol: float | None = None
@@ -36,3 +36,12 @@ DEFAULTS = {
     torch.float16: Tolerance(2**-8, 1e-4),
     torch.bfloat16: Tolerance(2**-7, 1e-4),
 }
+
+
+def rounding_size(dtype: torch.dtype) -> float:
+    """The relative error that one operation is allowed.
+
+    Kernels for half precision add up in float32 and round once. Those for float32 round at every addition, so they get
+    16 steps. Float64 gets enough for another algorithm, and far less than a detour through float32 costs.
+    """
+    return {torch.float64: 2.0**-32, torch.float32: 2.0**-19}.get(dtype) or torch.finfo(dtype).eps

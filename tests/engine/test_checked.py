@@ -3,7 +3,7 @@ import torch
 
 import fastexp
 from fastexp.parity.difference import Difference
-from fastexp.parity.outcome import Outcome
+from fastexp.parity.judging.outcome import Outcome
 
 
 def test_checking_every_part_leaves_training_bit_identical(cli):

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 
 from benchmarks.rewrites import KINDS, tuning, with_backward  # noqa: F401
 from fastexp import check_pair
-from fastexp.parity import EXACT, comparison, generators
-from fastexp.parity.arithmetic import tf32_operations
+from fastexp.parity import EXACT, comparison
+from fastexp.parity.running import generators
+from fastexp.parity.running.arithmetic import tf32_operations
 from fastexp.parity.values import find_difference
 
 check = partial(check_pair, time_s=0)

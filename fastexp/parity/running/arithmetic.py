@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastexp.parity.noise import rounding_size
+from fastexp.parity.tolerance import rounding_size
 from fastexp.parity.values import as_tensor
 
 EXACT_OPERATIONS = frozenset(

@@ -11,13 +11,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from fastexp.parity.arithmetic import Shaken, Widened
 from fastexp.parity.difference import Place
-from fastexp.parity.noise import Deviation, Noise, deviation, gaps_between, rounding_size, with_fills_of
-from fastexp.parity.outcome import Evidence, Floats, Outcome, Rerun
-from fastexp.parity.tolerance import DEFAULTS
-from fastexp.parity.values import Values, as_tensor, describe_worst, dtype_name, norm, split_like
-from fastexp.support.errors import listing
+from fastexp.parity.judging.noise import Deviation, Noise, deviation, gaps_between, with_fills_of
+from fastexp.parity.judging.outcome import Evidence, Floats, Outcome, Rerun
+from fastexp.parity.running.arithmetic import Shaken, Widened
+from fastexp.parity.tolerance import DEFAULTS, rounding_size
+from fastexp.parity.values import Values, as_tensor, describe_worst, norm, split_like
 
 SHAKEN_RUNS = (4, 4, 8)
 """More runs are added only while some tensor fails."""
@@ -79,7 +78,8 @@ class Measurement:
             try:
                 outcome.absorb(self._compare_formulas(coarse))
             except Unavailable as reason:
-                outcome.notes += self._describe_doubt(coarse, reason)
+                outcome.notes.append(f"The formulas were not compared in float64, since {reason}.")
+                outcome.swamped = [place for place in coarse if math.isinf(self._deviations[place].resolution)]
         for place in self._places:
             if math.isfinite(resolution := self._deviations[place].resolution):
                 outcome.absorb(Outcome(resolution={place.role: resolution}))
@@ -261,17 +261,8 @@ class Measurement:
         try:
             tensors = self._tensors(getattr(self._evidence, side)(arithmetic))
         except Exception as error:
-            raise Unavailable(f"the {side} cannot run so: {str(error).partition(chr(10))[0][:100]}") from error
+            raise Unavailable(f"the {side} raises a {type(error).__name__} there") from error
         return {place: with_fills_of(self._floats[place][0], tensor.double()) for place, tensor in tensors.items()}
-
-    def _describe_doubt(self, coarse: list[Place], reason: Unavailable) -> list[str]:
-        notes = [f"The formulas were not compared in float64, since {reason}."]
-        if blind := [place for place in coarse if math.isinf(self._deviations[place].resolution)]:
-            dtype = dtype_name(self._floats[blind[0]][0].dtype)
-            notes.append(
-                f"In {dtype}, rounding swamps {listing(list(map(str, blind)), 4)}, so little was checked there."
-            )
-        return notes
 
 
 def _rms(tensor: Tensor) -> float:

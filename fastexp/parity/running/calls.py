@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fastexp.parity.state import mutable_parts
+from fastexp.parity.running.state import mutable_parts
 from fastexp.support.errors import ArgumentError
 from fastexp.support.trees import leaves, map_every_leaf
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastexp.parity.state import LIBRARIES, Snapshot, is_users_object
+from fastexp.parity.running.state import LIBRARIES, Snapshot, is_users_object
 from fastexp.support.errors import ArgumentError
 
 WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.")

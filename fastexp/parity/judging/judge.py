@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_64
 
-from fastexp.parity.arithmetic import Shaken, Widened
 from fastexp.parity.difference import Difference, Place
-from fastexp.parity.noise import WORST_LIMIT, relative_errors, rounding_size
-from fastexp.parity.outcome import Evidence, Floats, Outcome
-from fastexp.parity.rule import NUDGE, Measurement
-from fastexp.parity.tolerance import Tolerance
+from fastexp.parity.judging.noise import WORST_LIMIT, relative_errors
+from fastexp.parity.judging.outcome import Evidence, Floats, Outcome
+from fastexp.parity.judging.rule import NUDGE, Measurement
+from fastexp.parity.running.arithmetic import Shaken, Widened
+from fastexp.parity.tolerance import Tolerance, rounding_size
 from fastexp.parity.values import (
     IN_THE_REFERENCE,
     Values,

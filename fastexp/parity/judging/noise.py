@@ -23,15 +23,6 @@ BLOCK = 1 << 20
 """A tensor of more elements is tested block by block, which bounds the memory."""
 
 
-def rounding_size(dtype: torch.dtype) -> float:
-    """The relative error that one operation is allowed.
-
-    Kernels for half precision add up in float32 and round once. Those for float32 round at every addition, so they get
-    16 steps. Float64 gets enough for another algorithm, and far less than a detour through float32 costs.
-    """
-    return {torch.float64: 2.0**-32, torch.float32: 2.0**-19}.get(dtype) or torch.finfo(dtype).eps
-
-
 class Deviation(NamedTuple):
     excess: float
     """The largest of the tests' statistics over its limit. Up to 1 passes."""

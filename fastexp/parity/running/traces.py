@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from fastexp.parity import generators
-from fastexp.parity.arithmetic import NOISE_PERIOD, Arithmetic, random_weights
-from fastexp.parity.calls import Call, detached, fresh_copy, map_inputs, named_inputs, needs_gradient
 from fastexp.parity.difference import Difference, Place
-from fastexp.parity.sides import Side
-from fastexp.parity.state import mutable_parts
+from fastexp.parity.running import generators
+from fastexp.parity.running.arithmetic import NOISE_PERIOD, Arithmetic, random_weights
+from fastexp.parity.running.calls import Call, detached, fresh_copy, map_inputs, named_inputs, needs_gradient
+from fastexp.parity.running.sides import Side
+from fastexp.parity.running.state import mutable_parts
+from fastexp.parity.running.variations import changed
 from fastexp.parity.tolerance import EXACT
 from fastexp.parity.values import Values, comparable, find_difference, flatten
-from fastexp.parity.variations import changed
 
 Backward = Literal["plain", "none", "strided", "expanded", "twice", "interleaved"]
 Gradients = Sequence[Tensor | None]

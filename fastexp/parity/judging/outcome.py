@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastexp.parity.arithmetic import Arithmetic
 from fastexp.parity.difference import Difference, Place, Role
+from fastexp.parity.running.arithmetic import Arithmetic
 from fastexp.parity.values import Values
 
 Rerun = Callable[[Arithmetic | None], Values]
@@ -51,6 +51,8 @@ class Outcome:
     """The candidate alone does."""
     is_vacuous: bool = False
     """The reference gave nothing to agree with."""
+    swamped: list[Place] = field(default_factory=list)
+    """What rounding leaves no digit of, and float64 could not vouch for."""
     notes: list[str] = field(default_factory=list)
 
     def absorb(self, other: "Outcome") -> None:
@@ -61,6 +63,7 @@ class Outcome:
         self.is_vacuous |= other.is_vacuous
         self.formulas_agree |= other.formulas_agree
         self.precision = self.precision or other.precision
+        self.swamped += [place for place in other.swamped if place not in self.swamped]
         self.notes += [note for note in other.notes if note not in self.notes]
         for role, resolution in other.resolution.items():
             self.resolution[role] = max(self.resolution.get(role, 0.0), resolution)

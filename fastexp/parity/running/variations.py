@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.arithmetic import NOISE_PERIOD, is_label, nudged
-from fastexp.parity.calls import Call, detached, fresh_copy, named_inputs
-from fastexp.parity.noise import rounding_size
+from fastexp.parity.running.arithmetic import NOISE_PERIOD, is_label, nudged
+from fastexp.parity.running.calls import Call, detached, fresh_copy, named_inputs
+from fastexp.parity.tolerance import rounding_size
 
 MAX_VARIED = 8
 

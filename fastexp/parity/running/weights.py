@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fastexp.parity.sides import Side
+from fastexp.parity.running.sides import Side
 from fastexp.parity.values import as_tensor, same_bits
 from fastexp.support.errors import ArgumentError
 

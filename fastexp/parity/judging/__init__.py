@@ -1,0 +1,1 @@
+"""Deciding whether two results differ by more than rounding."""
