@@ -78,7 +78,7 @@ def pooled_one_by_one(x: Tensor, lengths: Tensor) -> Tensor:
 
 def pooled_by_mask(x: Tensor, lengths: Tensor, eps: float = 0.0) -> Tensor:
     real: Tensor = torch.arange(30) < lengths[:, None]
-    return (x * real[..., None]).sum(1) / (lengths[:, None] + eps).to(x.dtype)
+    return torch.div((x * real[..., None]).sum(1), (lengths[:, None] + eps).to(x.dtype))
 
 
 def adapter() -> dict[str, nn.Module]:

@@ -80,7 +80,7 @@ class _Work:
     """One call. Its inputs are copied beforehand, so that this costs it nothing."""
 
     def __init__(self, side: Side, call: Call, trial: Trial) -> None:
-        side.state.restore()
+        side.state.restore_for_a_call()
         getattr(side.function, "cache_clear", lambda: None)()  # That of functools.cache.
         self._function, self._trial = side.function, trial
         given = detached(call, gradients=trial.gradients)

@@ -3,9 +3,8 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 
@@ -19,12 +18,13 @@ from fastexp.parity.result import PairResult
 from fastexp.parity.running import generators
 from fastexp.parity.running.calls import Call, cases, named_inputs, needs_gradient
 from fastexp.parity.running.sides import Side
-from fastexp.parity.running.traces import BACKWARDS, Backward, Trial, quietly
+from fastexp.parity.running.traces import Trial, quietly
 from fastexp.parity.running.weights import Choice, match_weights
 from fastexp.parity.staleness import find_stale_output
 from fastexp.parity.survey import InputGradients, survey
 from fastexp.parity.tolerance import Tolerance
 from fastexp.parity.values import dtype_name
+from fastexp.parity.variants import Mode, Timelines, Variant, extra_variants, modes
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
@@ -34,6 +34,8 @@ WEIGHTS_RAN = {
     "edited": "with each side on its own weights, since the candidate's are an edited copy",
     "own": "with each side on its own weights",
 }
+STRIDES = ("strided", "expanded")
+"""Every backward pass has to take such gradients. It need not allow all that the other extra calls do."""
 EXTRA_COMPILATIONS = 64
 
 
@@ -95,39 +97,26 @@ def check_pair(
         return check.run(chain([first], calls), time_s)
 
 
-class _Variant(NamedTuple):
-    """A trial, in a mode of the modules. None is the mode that they were given in."""
-
-    trial: Trial
-    training: bool | None = None
-    poisoned: bool = False
-
-    def describe(self, given: Trial) -> str:
-        words = [] if self.training is None else [f"in {'training' if self.training else 'evaluation'} mode"]
-        if self.trial.gradients != given.gradients:
-            words.append("without gradients")
-        if self.trial.backward != "plain":
-            words.append(BACKWARDS[self.trial.backward] if self.trial.gradients else "on a repeated call")
-        if self.poisoned:
-            words.append("with NaN in uninitialised memory")
-        return " and ".join(words)
-
-
 class _Check:
     def __init__(self, comparison: Comparison, trial: Trial) -> None:
         self._comparison, self._trial = comparison, trial
         self._sides = comparison.reference, comparison.candidate
-        self._untouched = comparison.candidate.state
-        self._inputs = InputGradients(self._sides, trial)
         self._result, self._outcome = PairResult(), Outcome()
-        self._mode: bool | None = None
+        if comparison.weights.relation == "shared":
+            comparison.share_weights()
+        self._untouched = comparison.candidate.state
+        self._inputs, self._timelines = InputGradients(self._sides, trial), Timelines(self._sides)
+        self._modes = modes(self._sides, trial.gradients)
+        self._own = Variant(self._modes[0])
+        if any(side.is_traced for side in self._sides) and self._modes[-1].training is not None:
+            self._result.not_compared.append("the other of training and evaluation mode, since a side is traced")
+            self._modes = [mode for mode in self._modes if mode.training is None]
 
     def run(self, calls: Iterable[Call], time_s: float) -> PairResult:
-        result, timed = self._result, list[Call]()
-        if self._comparison.weights.relation == "shared":
-            self._comparison.share_weights()
+        result, timed, warm = self._result, list[Call](), [side.state for side in self._sides]
         for given in calls:
             result.n_cases += 1
+            self._timelines.start(self._own)
             call = self._inputs.choose(given)
             if result.n_cases <= THOROUGH_CASES:
                 timed.append(call)
@@ -136,11 +125,16 @@ class _Check:
             result.n_ties += bool(outcome.tie)
             if outcome.difference:
                 break
+            self._timelines.next_case()
+            if result.n_cases == 1:
+                self._timelines.start(self._own)
+                warm = [side.state for side in self._sides]
         result.difference, tie = self._outcome.difference, self._outcome.tie
         if tie and not result.difference and result.n_ties > max(TIES_BY_CHANCE, TIE_SHARE * result.n_cases):
             result.difference = too_many_ties(tie, result.n_ties, result.n_cases)
         self._summarise()
         if time_s and not (result.difference and result.difference.kind == "exception"):
+            self._sides[0].state, self._sides[1].state = warm
             self._measure(timed, time_s)
         result.notes = list(dict.fromkeys([*self._outcome.notes, *result.notes]))
         return result
@@ -155,84 +149,69 @@ class _Check:
             self._result.gradients_of = list(dict.fromkeys([*self._result.gradients_of, *names]))
 
         is_thorough = self._result.n_cases <= THOROUGH_CASES
-        for variant in self._variants(is_thorough, differentiates=self._trial.gradients and bool(names)):
-            total.absorb(self._check_variant(call, variant, is_thorough))
+        variants = list(map(Variant, self._modes))
+        if is_thorough:
+            differentiates, has_state = self._trial.gradients and bool(names), any(s.has_state for s in self._sides)
+            variants += extra_variants(self._modes, differentiates=differentiates, has_state=has_state)
+        for variant in variants:
+            outcome = self._check_variant(call, variant, in_full=is_thorough and not variant.is_extra)
+            total.absorb(self._interpret(outcome, call, variant))
             if total.difference:
                 return total
         if is_thorough and not total.changes_inputs:
-            self._set_mode(None)
+            self._timelines.start(inference := Variant(Mode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
-                inference = replace(self._trial, gradients=False)
-                total.absorb(find_stale_output(self._comparison, call, inference, self._untouched))
+                total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._untouched))
         return total
 
-    def _variants(self, is_thorough: bool, *, differentiates: bool) -> Iterator[_Variant]:
-        trial, inference = self._trial, replace(self._trial, gradients=False)
-        yield _Variant(trial)
-        if is_thorough:
-            patterns: list[Backward] = ["strided", "expanded", "twice"] if differentiates else []
-            for pattern in patterns:
-                yield _Variant(replace(trial, backward=pattern))
-            yield _Variant(replace(trial, backward="interleaved"))
-            yield _Variant(trial, poisoned=True)
-        yield _Variant(inference)
-        if not all(side.modules for side in self._sides):  # A plain function has no mode to switch.
-            return
-        training = all(side.is_in_evaluation_mode for side in self._sides)
-        others = [_Variant(trial, training), _Variant(inference, training)] if trial.gradients else []
-        if not trial.gradients and not training:
-            others = [_Variant(inference, training)]
-        if others and any(side.is_traced for side in self._sides):
-            self._result.not_compared.append(f"what happens {others[0].describe(trial)}, since a side is traced")
-        else:
-            yield from others
-
-    def _check_variant(self, call: Call, variant: _Variant, is_thorough: bool) -> Outcome:
-        """The user's own call may raise. Of the others, one that cannot be made is named and passed over."""
-        when = variant.describe(self._trial)
-        is_mode = variant.trial.backward == "plain" and not variant.poisoned
+    def _check_variant(self, call: Call, variant: Variant, *, in_full: bool) -> Outcome:
+        """The user's own call may raise. Of the others, one that the reference cannot make is passed over."""
+        has_history = False
         try:
-            self._set_mode(variant.training)
-            with quietly() if when else nullcontext():
-                outcome = self._comparison.compare(
-                    call, variant.trial, in_full=is_thorough and is_mode, poisoned=variant.poisoned
-                )
+            has_history = self._timelines.start(variant)
+            with nullcontext() if variant == self._own else quietly():
+                trial = variant.trial(self._trial)
+                outcome = self._comparison.compare(call, trial, in_full=in_full, poisoned=variant.poisoned)
         except Exception as error:
-            if not when:
+            where = f"where the reference raises a {type(error).__name__}"
+            if variant.is_extra:
+                return Outcome()
+            if has_history:  # As a cache does that holds the graph of the last call.
+                self._result.not_compared.append(f"state that lasts from one case to the next, {where}")
+                self._timelines.forget(variant.mode)
+                return self._check_variant(call, variant, in_full=in_full)
+            if variant == self._own:
                 raise
-            if is_mode:
-                self._result.not_compared.append(
-                    f"what happens {when}, where the reference raises {type(error).__name__}"
-                )
+            self._result.not_compared.append(f"what happens {variant.describe(self._trial)}, {where}")
             return Outcome()
-        if not is_mode:  # Under a constant upstream gradient, say, a gradient may be all noise, which tells nothing.
-            outcome = Outcome(outcome.difference, reuses_output=outcome.reuses_output)
-        if not (difference := outcome.difference):
-            return outcome
-
-        if difference.kind == "exception" and variant.trial.backward == "twice":
-            return Outcome(notes=[f"A second backward pass raises a {difference.found} in the candidate alone."])
-        if difference.kind == "exception" and (variant.poisoned or variant.trial.backward == "interleaved"):
-            return Outcome(notes=[] if variant.poisoned else [f"{when.capitalize()}, {difference}"])
-        if variant.training and difference.kind == "random":
-            self._result.not_compared.append("training mode, where the random draws differ")
-            return Outcome()
-        if variant.training and self._comparison.weights.unmatched:
-            self._result.not_compared.append("training mode, where the sides differ, as a converted model may")
-            return Outcome()
-        if variant.training:
-            outcome.notes.append("If the candidate is for inference only, call check_pair under torch.no_grad().")
-        if not when and difference.role == "gradient" and self._inputs.was_added(difference.path):
-            outcome.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
-        self._result.first_divergence = first_divergence(self._comparison, call, variant.trial, difference)
-        outcome.difference = difference.reworded(f"{when}, {difference}") if when else difference
+        if variant.is_extra:  # Its resolution tells nothing: under a constant upstream, a gradient may be all noise.
+            return Outcome(outcome.difference, reuses_output=outcome.reuses_output)
+        if not outcome.difference:
+            self._timelines.keep(variant.mode)
         return outcome
 
-    def _set_mode(self, training: bool | None) -> None:
-        if training is not self._mode:
-            self._mode = training
-            for side in self._sides:
-                side.set_mode(training)
+    def _interpret(self, outcome: Outcome, call: Call, variant: Variant) -> Outcome:
+        """Some differences are no fault where the user did not ask for the call. The others get their context."""
+        if not (difference := outcome.difference):
+            return outcome
+        when = variant.describe(self._trial)
+        if difference.kind == "exception" and variant.is_extra and variant.backward not in STRIDES:
+            note = f"The candidate alone raises a {difference.found} {when}."
+            return Outcome(notes=[] if variant.poisoned else [note])
+        if variant.mode.training and difference.kind == "random":
+            self._result.not_compared.append("training mode, where the random draws differ")
+            return Outcome()
+        if variant.mode.training and self._comparison.weights.unmatched:
+            self._result.not_compared.append("training mode, where the sides differ, as a converted model may")
+            return Outcome()
+
+        if variant.mode.training:
+            outcome.notes.append("If the candidate is for inference only, call check_pair under torch.no_grad().")
+        if variant == self._own and difference.role == "gradient" and self._inputs.was_added(difference.path):
+            outcome.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
+        self._result.first_divergence = first_divergence(self._comparison, call, variant.trial(self._trial), difference)
+        outcome.difference = difference.reworded(f"{when}, {difference}") if when else difference
+        return outcome
 
     def _summarise(self) -> None:
         result, outcome, weights = self._result, self._outcome, self._comparison.weights
@@ -263,7 +242,6 @@ class _Check:
                 result.notes.append("The sides also agree in float64, so they have the same formula.")
 
     def _measure(self, calls: list[Call], time_s: float) -> None:
-        self._set_mode(None)
         with generators.forked():
             for vary in (True, False):
                 try:

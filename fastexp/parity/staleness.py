@@ -22,7 +22,7 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
     Only outputs that stay the same bit for bit are judged, since the candidate need not be right on the new values.
     """
     candidate, own = comparison.candidate, detached(fresh_copy(call), gradients=False)
-    paths = variable_inputs(own)
+    paths = variable_inputs(own, masks=True)
 
     def outputs() -> Values:
         with generators.forked(), torch.no_grad(), quietly():
@@ -35,12 +35,12 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
         difference = comparison.judge(
             comparison.evidence(own, trial, expected.values, found, expected.draws)
         ).difference
-        candidate.state.restore()
+        candidate.state.restore_for_a_call()
         return difference if difference and difference.kind != "formula" else None
 
     if not paths:
         return Outcome()
-    candidate.state.restore()
+    candidate.state.restore_for_a_call()
     previous = outputs()
     for path in changes(own, paths, 0.75):  # noqa: B007
         latest = outputs()
@@ -52,7 +52,7 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
         return Outcome()
 
     # An input may also be redundant, as a weight is beside its packed copy. These three show that it is remembered.
-    untouched.restore()
+    untouched.restore_for_a_call()
     afresh = outputs()
     depends_on_history = any(not _equal(leaf, afresh.get(place)) for place, leaf in frozen.items())
     list(changes(own, paths, 0.6))

@@ -54,6 +54,12 @@ class InputGradients:
             if lost:
                 self.not_compared.append(f"the gradient of {', '.join(lost)}, which only the reference gives")
                 self.notes.append(f"If the gradient of {lost[0]} matters, set its requires_grad.")
+            if unlike := [path for path in floats if path not in expected]:
+                with quietly(), suppress(Exception):  # It need not accept inputs that require a gradient.
+                    unreached = trace(self._sides[1], _requiring(call, unlike), self._trial).unreached
+                    self.notes += [
+                        f"Only the candidate gives {path} a gradient." for path in unlike if path not in unreached
+                    ]
             self._chosen[floats] = [path for path in expected if path not in lost]
         self._added = self._chosen[floats]
         return _requiring(call, self._added)

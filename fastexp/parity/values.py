@@ -58,6 +58,10 @@ def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
     if id(tree) in _enclosing:  # An object that refers to itself.
         return None
     enclosing = (*_enclosing, id(tree))
+    if isinstance(tree, np.ma.MaskedArray):
+        return {"data": tree.filled(0), "mask": np.ma.getmaskarray(tree)}
+    if isinstance(tree, torch.distributions.Distribution):
+        tree = {"type": type(tree).__name__, **_public_attributes(tree)}
     tree = consumed(tree)
     tree = _public_attributes(tree) or tree
     if isinstance(tree, Mapping):
@@ -145,9 +149,10 @@ def match_values(
     """Pair up the floats, which need an allowance, and compare everything else exactly."""
     if expected.keys() != found.keys():  # One side may hold in an array what the other has in a list of rows.
         expected, found = split_like(expected, found), split_like(found, expected)
-    for side, own, other in [("reference", expected, found), ("candidate", found, expected)]:
+    sides = ["in the reference", "in the candidate"] if versus == IN_THE_REFERENCE else ["earlier", "later"]
+    for side, own, other in zip(sides, (expected, found), (found, expected), strict=True):
         for place in (place for place in own if place not in other):
-            return {}, Difference(f"{place} exists only in the {side}", "missing", place)
+            return {}, Difference(f"{place} exists only {side}", "missing", place)
 
     floats = {}
     for place in expected:

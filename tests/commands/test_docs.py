@@ -26,7 +26,7 @@ def blocks(page, language):
 @pytest.mark.parametrize(("example", "name", "dataset"), [(0, "mine", "nat"), (1, "against_pml", "clips")])
 def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
     code, configs, commands = (blocks("docs/own-parts.md", language) for language in ("python", "yaml", "sh"))
-    Path("my_loss.py").write_text(code[1])
+    Path("my_loss.py").write_text(code[0])
     Path("my_conf/loss").mkdir(parents=True)
     Path(f"my_conf/loss/{name}.yaml").write_text(configs[example])
     monkeypatch.syspath_prepend(cli.folder)
@@ -70,7 +70,7 @@ def test_a_pages_commands_run(cli, page):
         cli.run(name, *arguments, fresh="trainer.ranks" in own).succeeded()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/own-parts.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/check-pair.md"])
 def test_the_examples_of_check_pair(capsys, page):
     exec(blocks(page, "python")[0], {})
     assert "The same on" in capsys.readouterr().out

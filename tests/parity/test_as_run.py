@@ -32,7 +32,10 @@ def linear(run):
 
 def test_the_shared_rewrites_get_their_answers(shared):
     module = runpy.run_path(str(shared / "cases/rewrites.py"))
-    notes = {"05": "second backward pass raises", "14b": "Not compared: the gradient of input[1]"}
+    notes = {
+        "05": "alone raises a RuntimeError in a second backward pass",
+        "14b": "Not compared: the gradient of input[1]",
+    }
     beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)
     for name, build in module["CASES"].items():
         if (number := name.partition("_")[0]) in beyond_the_given_inputs + needs_a_compiler:
@@ -176,14 +179,16 @@ def test_modules_end_as_they_began_even_after_an_exception(dtype):
 def test_a_cache_passed_as_an_object_must_be_updated_alike():
     class Cache:
         def __init__(self):
-            self.keys = torch.zeros(4)
+            self.keys, self.length = torch.zeros(4), 0
 
-    def writing(x, cache):
+    def writing(x, cache, step=1):
+        cache.length += step
         cache.keys = cache.keys + x.detach()
         return x * 2
 
     assert check(writing, writing, (torch.randn(4), cache := Cache()))
     assert check(writing, lambda x, cache: x * 2, (torch.randn(4), cache)).difference.kind == "mutation"
+    assert check(writing, partial(writing, step=0), (torch.randn(4), cache)).difference.path == "input[1]['length']"
     assert not cache.keys.any()
 
 
@@ -283,3 +288,86 @@ def test_the_first_divergence_is_the_deepest_submodule_that_differs_on_equal_inp
     results = [check(reference, candidate, x) for candidate in (forward, backward, outside)]
     assert not any(results)
     assert [result.first_divergence for result in results] == ["2.2", "2.2", None]
+
+
+class Window(nn.Module):
+    """A cache of fixed size, which the given cases fill exactly."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys, self.length = torch.zeros(3, 4), 0
+
+    def forward(self, x):
+        self.keys[self.length] = x
+        self.length += 1
+        return self.keys.sum(0)
+
+
+def test_extra_calls_do_not_fill_a_cache():
+    def growing(m, x):
+        m.seen.append(x.sin().asin())
+        return sum(m.seen)
+
+    tokens = [torch.rand(4) for _ in range(3)]
+    with torch.no_grad():
+        assert check_pair(Layers(growing, seen=[]), Window(), tokens, time_s=1e-6).costs
+    trained = (Layers(lambda m, x: growing(m, m.layer(x)), layer=nn.Linear(4, 4), seen=[]) for _ in range(2))
+    with_graphs = check(*trained, tokens)
+    assert with_graphs
+    assert "state that lasts from one case to the next" in with_graphs.not_compared[0]
+
+
+def test_a_cache_that_one_mode_fills_for_another_is_found():
+    def cached(m, x):
+        if m.table is None:
+            m.table = m.layer.bias.sin()
+        return x * m.table
+
+    def run(m, x):
+        return x * m.layer.bias.sin() if torch.is_grad_enabled() and m.table is None else cached(m, x)
+
+    sides = (Layers(f, layer=nn.Linear(4, 4), table=None) for f in (lambda m, x: x * m.layer.bias.sin(), run))
+    assert "on a repeated call, the gradient of layer.bias" in check(*sides, torch.randn(4)).difference
+
+
+def test_a_mask_that_is_cached_by_its_shape_is_found():
+    def cached(m, x, mask):
+        return x * m.masks.setdefault(mask.shape, mask.float())
+
+    inputs = torch.randn(4, 6), torch.arange(6) < torch.tensor([[6], [2], [4], [1]])
+    assert check(torch.mul, Layers(cached, masks={}), inputs).difference.kind == "stale"
+
+
+def test_a_side_that_calls_backward_has_those_gradients_compared_and_leaves_none():
+    def step(m, x, factor=1):
+        (factor * m.layer(x).square().mean()).backward()
+        return x.sum().detach()
+
+    reference, x = linear(step), torch.randn(4, 16)
+    reference.layer.bias.grad = kept = torch.ones(16)
+    assert check_pair(reference, linear(step), x, time_s=1e-6, rtol=1e-4)
+    assert check(reference, linear(partial(step, factor=2)), x).difference.role == "gradient"
+    assert (reference.layer.weight.grad, reference.layer.bias.grad is kept, kept.sum()) == (None, True, 16)
+
+
+def test_weights_that_were_transposed_or_swapped_run_as_they_are():
+    reference, x = linear(lambda m, x: m.layer(x)), torch.randn(4, 16)
+    transposed = copy.deepcopy(reference)
+    transposed.layer.weight.data = reference.layer.weight.data.T.clone()
+    assert not check(reference, transposed, x)
+    transposed.run = lambda m, x: torch.addmm(m.layer.bias, x, m.layer.weight)
+    assert check(reference, transposed, x).not_compared == []
+    assert check(reference, transposed, x)
+    two = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    assert not check(two, nn.Sequential(*copy.deepcopy(two)[::-1]), x)
+
+
+def test_a_forgotten_detach_is_noted():
+    result = check(lambda s, t: F.mse_loss(s, t.detach()), F.mse_loss, (torch.randn(9), torch.randn(9)))
+    assert "Only the candidate gives input[1] a gradient." in result.notes
+
+
+def test_masks_of_arrays_and_kinds_of_distribution_count():
+    assert not check(partial(np.ma.masked_less, value=0.5), partial(np.ma.masked_less, value=0.2), np.linspace(0, 1, 9))
+    kinds = torch.distributions.Normal, torch.distributions.Laplace
+    assert not check(*(partial(kind, scale=1) for kind in kinds), torch.randn(3))

@@ -50,6 +50,10 @@ class Side:
         return not any(self._given_modes.values())
 
     @property
+    def has_state(self) -> bool:
+        return any(isinstance(owner, nn.Module) or is_users_object(owner) for owner in self._owners)
+
+    @property
     def is_traced(self) -> bool:
         """Tracing and exporting fix a module in the mode that it was in."""
         fixed = (torch.jit._trace.TopLevelTracedModule, torch.fx.GraphModule)

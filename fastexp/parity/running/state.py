@@ -48,6 +48,7 @@ class Snapshot:
         self._named = named
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         """By id: the tensor, an alias of its memory, and a copy of its values."""
+        self._gradients = [(x, x.grad) for x in named.values() if x.requires_grad and x.is_leaf]
         self._contents: list[tuple[Any, Any]] = []
         for item in mutable_parts(roots):
             if not isinstance(item, Tensor):
@@ -66,6 +67,28 @@ class Snapshot:
             if not same_bits(memory, values):
                 with torch.inference_mode(memory.is_inference()):
                     memory.copy_(values)
+        for tensor, gradient in self._gradients:
+            if tensor.grad is not gradient:
+                tensor.grad = gradient
+
+    def restore_for_a_call(self) -> None:
+        """With a copy of each `.grad`, since code that calls `backward` itself adds to them in place."""
+        self.restore()
+        for tensor, gradient in self._gradients:
+            if gradient is not None:
+                tensor.grad = gradient.clone()
+
+    def take_added_gradients(self) -> dict[int, Tensor]:
+        """What has been added to each `.grad` since `restore_for_a_call`, by the tensor's id. They are then cleared."""
+        added = {}
+        for tensor, before in self._gradients:
+            if (after := tensor.grad) is not None:
+                tensor.grad = None
+                if before is None:
+                    added[id(tensor)] = after.to_dense()
+                elif not after.is_sparse and not same_bits(after, before):
+                    added[id(tensor)] = after - before
+        return added
 
     def convert(self, change: Callable[[Tensor], Tensor]) -> None:
         """Give each tensor the memory that `change` returns for it, until the next `restore`."""

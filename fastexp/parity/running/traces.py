@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -19,19 +19,14 @@ from fastexp.parity.running import generators
 from fastexp.parity.running.arithmetic import NOISE_PERIOD, Arithmetic, random_weights
 from fastexp.parity.running.calls import Call, detached, fresh_copy, map_inputs, named_inputs, needs_gradient
 from fastexp.parity.running.sides import Side
-from fastexp.parity.running.state import mutable_parts
+from fastexp.parity.running.state import is_users_object
 from fastexp.parity.running.variations import changed
 from fastexp.parity.tolerance import EXACT
 from fastexp.parity.values import Values, comparable, find_difference, flatten
+from fastexp.support.trees import map_every_leaf
 
 Backward = Literal["plain", "none", "strided", "expanded", "twice", "interleaved"]
 Gradients = Sequence[Tensor | None]
-BACKWARDS = {
-    "strided": "with an upstream gradient that is not contiguous",
-    "expanded": "with an expanded upstream gradient, as from .sum().backward()",
-    "twice": "in a second backward pass",
-    "interleaved": "with another call between the forward and the backward pass",
-}
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class Trace:
 
 def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> Trace:
     """Run the side from its `state`, on copies of the inputs. Its modules are left as the call leaves them."""
-    side.state.restore()
+    side.state.restore_for_a_call()
     if arithmetic:
         side.state.convert(arithmetic.weight)
     with generators.forked() as start, torch.set_grad_enabled(trial.gradients), _uncached_autocast():
@@ -133,6 +128,8 @@ class _Run:
         if outputs and sources:
             self._side.is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes)
             gradients = dict(zip(map(id, sources), self._backpropagate(outputs, sources), strict=True))
+        for key, added in self._side.state.take_added_gradients().items():  # As a whole training step leaves them.
+            gradients[key] = added if (known := gradients.get(key)) is None else added + known
         for path, source in reversed(inputs.values()):
             self.trace.values[Place("gradient", path)] = dense_or_zero(gradients.get(id(source)), source)
             if gradients.get(id(source)) is None:
@@ -189,20 +186,18 @@ def backward_pass(
     is_reentrant: bool,
     retain_graph: bool = False,
 ) -> Gradients:
-    """The gradients of the sources, whose `.grad` is left as it was."""
+    """The gradients of the sources. A reentrant graph gives them only through `.grad`, which is cleared."""
     with torch.enable_grad():
         root = _Upstream.apply(upstreams, *outputs)
     if not is_reentrant:
         return torch.autograd.grad(root, sources, retain_graph=retain_graph, allow_unused=True)
-    users = [source.grad for source in sources]
-    try:
-        for source in sources:
-            source.grad = None
-        root.backward(retain_graph=retain_graph)
-        return [source.grad for source in sources]
-    finally:
-        for source, gradient in zip(sources, users, strict=True):
-            source.grad = gradient
+    for source in sources:
+        source.grad = None
+    root.backward(retain_graph=retain_graph)
+    gradients = [source.grad for source in sources]
+    for source in sources:
+        source.grad = None
+    return gradients
 
 
 class _Upstream(torch.autograd.Function):
@@ -250,15 +245,18 @@ def kept(leaf: Any, *, copy: bool = True) -> Any:
 
 
 def _contents(call: Call) -> dict[Any, Any]:
-    """What of the arguments can be told to have changed: numbers and text, and the tensors inside other objects."""
+    """What of the arguments can be told to have changed: numbers, text, and the public attributes of plain objects."""
 
-    def content(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set | None):
+    def content(leaf: Any, depth: int = 4) -> Any:
+        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set):
             return leaf
-        return None if isinstance(leaf, nn.Module) else [x for x in mutable_parts([leaf]) if isinstance(x, Tensor)]
+        if not depth or isinstance(leaf, nn.Module) or not is_users_object(leaf):
+            return None
+        lazy = {name for name in vars(leaf) if isinstance(getattr(type(leaf), name, None), cached_property)}
+        public = {name: x for name, x in vars(leaf).items() if not name.startswith("_") and name not in lazy}
+        return map_every_leaf(partial(content, depth=depth - 1), public)
 
-    plain = map_inputs(content, call)
-    contents: dict[Any, Any] = comparable(dict(enumerate(plain.args)) | plain.kwargs)
+    contents: dict[Any, Any] = comparable(map_every_leaf(content, dict(enumerate(call.args)) | call.kwargs))
     return contents
 
 

@@ -15,14 +15,17 @@ from fastexp.parity.tolerance import rounding_size
 MAX_VARIED = 8
 
 
-def variable_inputs(call: Call) -> list[str]:
+def variable_inputs(call: Call, *, masks: bool = False) -> list[str]:
     """The paths of the inputs that can take other values: floats that are no labels, or else ids.
 
-    Masks, offsets and positions keep theirs, since a kernel may rely on their order.
+    Offsets and positions keep theirs, since a kernel may rely on their order. So do boolean masks, unless asked for.
     """
     tensors = {path: tensor for path, leaf in named_inputs(call).items() if (tensor := _memory(leaf)) is not None}
     floats = [path for path, tensor in tensors.items() if tensor.is_floating_point() and not is_label(tensor)]
-    return (floats or [path for path, tensor in tensors.items() if _holds_ids(tensor)])[:MAX_VARIED]
+    paths = floats or [path for path, tensor in tensors.items() if _holds_ids(tensor)]
+    if masks:
+        paths += [path for path, tensor in tensors.items() if tensor.dtype == torch.bool and tensor.numel() >= 8]
+    return paths[:MAX_VARIED]
 
 
 def changes(call: Call, paths: list[str], factor: float) -> Iterator[str]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from types import EllipsisType
 from typing import Literal
 
 import torch
@@ -17,6 +18,8 @@ Choice = Literal["auto", "shared", "own"]
 Named = dict[str, Tensor]
 Relation = Literal["equal", "shared", "edited", "own"]
 Mapper = Callable[[Named], Named]
+Part = EllipsisType | Literal["T"] | slice
+"""Of a tensor: all of it, its transpose, or some rows."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ def match_weights(reference: Side, candidate: Side, choice: Choice) -> Weights:
     if choice == "shared" and mapped.keys() != theirs.keys() and _shape_list(theirs) == _shape_list(ours):
         as_reference, mapped = in_order, in_order(ours)
     unmatched: list[str] = []
-    if _shapes(mapped) == _shapes(theirs) and not reference.captured:
+    is_rearranged = choice != "shared" and as_reference is by_name and _is_rearranged(theirs, mapped)
+    if _shapes(mapped) == _shapes(theirs) and not reference.captured and not is_rearranged:
         relation = _relation(theirs, mapped, choice)
     elif choice == "shared" and not reference.captured:
         odd = min(name for name, _ in _shapes(mapped).items() ^ _shapes(theirs).items())
@@ -95,10 +99,13 @@ def _common_prefixes(names: Named) -> Iterator[str]:
 
 
 def _by_value(theirs: Named, ours: Named) -> tuple[Mapper, list[str]]:
-    """Find renamed parameters, and those stacked into one, such as queries, keys and values. Also returns the rest."""
-    sources: dict[str, tuple[str, slice | None]] = {}
+    """Find parameters that were renamed, transposed, or stacked into one as queries, keys and values often are.
+
+    Also returns the names of the rest.
+    """
+    sources: dict[str, tuple[str, Part]] = {}
     for name, weight in theirs.items():
-        found = [(own, rows) for own in ours for rows in _rows_holding(ours[own], weight)]
+        found = [(own, part) for own in ours for part in _parts_holding(ours[own], weight)]
         found = [source for source in found if source[0] == name] or found
         if len(found) == 1:  # Constants, such as a norm's ones, could be anyone's.
             sources[name] = found[0]
@@ -106,23 +113,31 @@ def _by_value(theirs: Named, ours: Named) -> tuple[Mapper, list[str]]:
     sources = {name: source for name, source in sources.items() if uses.count(source) == 1}
 
     def as_reference(tensors: Named) -> Named:
-        return {name: tensors[own] if rows is None else tensors[own][rows] for name, (own, rows) in sources.items()}
+        return {name: tensors[own].T if part == "T" else tensors[own][part] for name, (own, part) in sources.items()}
 
     used = {own for own, _ in sources.values()}
     unmatched = [name for name in theirs if name not in sources] + [name for name in ours if name not in used]
     return as_reference, list(dict.fromkeys(unmatched))
 
 
-def _rows_holding(whole: Tensor, part: Tensor) -> list[slice | None]:
-    """Where `part` lies in `whole`. None stands for all of it."""
-    whole, part = _dense(whole), _dense(part)
-    if whole.shape == part.shape:
-        return [None] if same_bits(whole, part) else []
-    if not part.ndim or whole.ndim != part.ndim or whole.shape[1:] != part.shape[1:] or not part.numel():
+def _parts_holding(whole: Tensor, weight: Tensor) -> list[Part]:
+    whole, weight = _dense(whole), _dense(weight)
+    if same_bits(whole, weight):
+        return [...]
+    if whole.ndim == 2 and same_bits(whole.T, weight):
+        return ["T"]
+    if whole.ndim != weight.ndim or whole.shape[1:] != weight.shape[1:] or not 0 < weight.numel() < whole.numel():
         return []
     first_column = whole.reshape(len(whole), -1)[:, 0]
-    starts = (first_column == part.flatten()[0].item()).nonzero()[:8, 0].tolist()
-    return [slice(k, k + len(part)) for k in starts if same_bits(whole[k : k + len(part)], part)]
+    starts = (first_column == weight.flatten()[0].item()).nonzero()[:8, 0].tolist()
+    return [slice(k, k + len(weight)) for k in starts if same_bits(whole[k : k + len(weight)], weight)]
+
+
+def _is_rearranged(theirs: Named, ours: Named) -> bool:
+    """Whether the candidate holds one of the reference's weights transposed, or in another's place."""
+    moved = [name for name in theirs if name in ours and not same_bits(_dense(theirs[name]), _dense(ours[name]))]
+    varied = [name for name in moved if _dense(theirs[name]).flatten()[:64].unique().numel() > 1]
+    return any(_parts_holding(ours[other], theirs[name]) for name in varied[:8] for other in moved)
 
 
 def _is_edited_copy(theirs: Named, ours: Named) -> bool:
