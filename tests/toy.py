@@ -60,6 +60,9 @@ class Model(nn.Module):
         self.norm = nn.BatchNorm1d(8)
         self.readout = nn.Parameter(torch.randn(8) * (0.2 if self.fault == "start" else 0.3))
 
+    def train(self, mode=True):
+        return super().train(mode or self.fault == "stays_training")
+
     def forward(self, ids):
         hidden = nn.functional.dropout(self.norm(self.mix(self.table(ids))), 0.1, self.training)
         if self.fault == "draw":

@@ -143,7 +143,7 @@ def fused_group_norm(kind: dtype) -> Pair:
 @right
 def convolution_as_a_product(kind: dtype) -> Pair:
     def unfolded(x: Tensor, weight: Tensor) -> Tensor:
-        return (weight.flatten(1) @ F.unfold(x, 3)).unflatten(-1, (10, 10))
+        return (weight.flatten(1) @ F.unfold(x, 3)).view(2, 8, 10, 10)
 
     return unfolded, F.conv2d, (randn(kind, 2, 6, 12, 12), randn(kind, 8, 6, 3, 3, scale=0.2))
 

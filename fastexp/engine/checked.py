@@ -190,6 +190,7 @@ class Checks:
             kwargs=kwargs,
             method=method,
             gradients=torch.is_grad_enabled(),
+            training=self._split is None,
             generator_state=generators.get_state(),
             device=str(self._device.where),
             precision=self._device.precision,

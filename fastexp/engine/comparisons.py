@@ -134,7 +134,7 @@ class ModuleComparison:
             if not find_difference(name, theirs.get(part, {}).get(name), value, EXACT)
         ]
         self._comparison: CallComparison | None = None
-        self._followed_modes: list[bool] = []
+        self._followed_modes = [True, *(module.training for module in self.candidate.modules())]
         self._n_calls: Counter[Trial] = Counter()
 
     def __call__(
@@ -148,6 +148,7 @@ class ModuleComparison:
         tf32: bool = False,
         method: str | None = None,
         gradients: bool = True,
+        training: bool = True,
         weights: dict[str, Tensor] | None = None,
         modes: dict[str, bool] | None = None,
         attributes: dict[str, Any] | None = None,
@@ -176,7 +177,7 @@ class ModuleComparison:
         self._n_calls[trial] += 1
         live = comparison.candidate.state = comparison.candidate.snapshot()
         try:
-            self._follow_modes(comparison.reference)
+            self._follow_modes(comparison, training)
             comparison.share_weights()
             generators.set_state(generator_state)
             with where.autocast():
@@ -206,13 +207,19 @@ class ModuleComparison:
         self._comparison = CallComparison(*pair, weights, self._judge, shared_buffers=self._shared_buffers)
         return self._comparison
 
-    def _follow_modes(self, reference: sides.Side) -> None:
-        if (flags := [module.training for module in self.candidate.modules()]) != self._followed_modes:
-            self._followed_modes, modes = flags, modes_of(self.candidate)
-            with reference.editing():
-                self.reference.train(modes[""])
-                for name, module in sides.submodules(self.reference).items():
-                    module.training = modes.get(name, modes[""])
+    def _follow_modes(self, comparison: CallComparison, training: bool) -> None:
+        """Each side's own `train` decides what the task's mode means. What the task set besides holds for both."""
+        flags = [training, *(module.training for module in self.candidate.modules())]
+        if flags == self._followed_modes:
+            return
+        self._followed_modes, actual = flags, modes_of(self.candidate)
+        self.candidate.train(training)
+        set_by_task = dict(actual.items() - modes_of(self.candidate).items())
+        comparison.candidate.state.restore()
+        with comparison.reference.editing():
+            self.reference.train(training)
+            for name, module in sides.submodules(self.reference).items():
+                module.training = set_by_task.get(name, module.training)
 
 
 def modes_of(module: nn.Module) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import toy
 
 import fastexp
 from fastexp.parity.difference import Difference
@@ -131,7 +132,10 @@ def test_state_in_submodules_and_plain_tensors_is_left_alone(cli, every):
     assert [step["loss"] for step in checked.steps()] == [step["loss"] for step in cli.toy(*counting).steps()]
 
 
-@pytest.mark.parametrize(("fault", "part"), [("model.fault=evaluation", "model"), ("dataset.fault=val", "dataset")])
+@pytest.mark.parametrize(
+    ("fault", "part"),
+    [("model.fault=evaluation", "model"), ("model.fault=stays_training", "model"), ("dataset.fault=val", "dataset")],
+)
 def test_evaluation_is_checked(cli, fault, part):
     run = cli.toy("impl=checked", fault).refused(f"the {part} differ in evaluation on val, after step 3")
     mismatch = run.result()["checks"]["mismatch"]
@@ -149,7 +153,13 @@ def test_a_mismatch_file_of_format_1_replays(cli):
     saved = torch.load(file)
     inputs = saved["inputs"]
     inputs["attributes"] = inputs["attributes_by_module"][""]
-    for newer in ("attributes_by_module", "modes", "method", "gradients"):
+    for newer in ("attributes_by_module", "modes", "method", "gradients", "training"):
         del inputs[newer]
     torch.save(saved, file)
     assert fastexp.replay(file).path == "output"
+
+
+def test_a_mode_that_the_task_sets_holds_for_both_sides(cli, monkeypatch):
+    forward = toy.Task.forward
+    monkeypatch.setattr(toy.Task, "forward", lambda task, *a: task.model.norm.eval() and forward(task, *a))
+    cli.toy("model.impl=checked").succeeded()

@@ -371,3 +371,12 @@ def test_masks_of_arrays_and_kinds_of_distribution_count():
     assert not check(partial(np.ma.masked_less, value=0.5), partial(np.ma.masked_less, value=0.2), np.linspace(0, 1, 9))
     kinds = torch.distributions.Normal, torch.distributions.Laplace
     assert not check(*(partial(kind, scale=1) for kind in kinds), torch.randn(3))
+
+
+def test_a_module_whose_train_method_leaves_dropout_on():
+    class Stubborn(nn.Sequential):
+        def train(self, mode=True):
+            self.training = mode
+            return self
+
+    assert "in evaluation mode" in check(nn.Sequential(nn.Dropout()), Stubborn(nn.Dropout()), torch.ones(99)).difference

@@ -79,11 +79,13 @@ class Side:
         """None is the mode that each submodule was given in. `train` is called, since a module may act on it."""
         with self.editing():
             for module in self.modules:
-                if module.training != (wanted := self._given_modes[module] if training is None else training):
-                    module.train(wanted)
-            for part, given in self._given_modes.items():
-                if not training and part.training != (wanted := given and training is None):
-                    part.training = wanted
+                if training is not None:
+                    module.train(training)
+                elif module.training != self._given_modes[module]:
+                    module.train(self._given_modes[module])
+            if training is None:
+                for part, given in self._given_modes.items():
+                    part.training = given
 
     def settle(self, used: set[int] | None, leaves: Iterable[Tensor]) -> None:
         """Take in what a call showed: the ids of the tensors that it `used`, and the `leaves` of its graph."""
