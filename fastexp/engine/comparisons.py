@@ -38,7 +38,7 @@ from fastexp.parity.running.weights import match_weights
 from fastexp.parity.values import Values, coarsest, comparable, find_difference, flatten
 from fastexp.protocols import Side, Split
 from fastexp.support.errors import ArgumentError
-from fastexp.support.trees import leaves, map_leaves
+from fastexp.support.trees import map_every_leaf, map_leaves
 
 FULL_EVERY = 100
 """One check in this many gets the measured rule in full. The others get it only for what fails a cheap screen."""
@@ -231,9 +231,9 @@ def attributes_of(module: nn.Module) -> dict[str, dict[str, Any]]:
     return {name: plain_state(part, tensors=True) for name, part in sides.submodules(module).items()}
 
 
-def _floats(output: Any) -> dict[str, Tensor]:
+def _floats(output: Any) -> Any:
     """A method may go on to choose tokens or classes, which rounding can flip."""
-    return {path: x for path, x in leaves(comparable(output)) if isinstance(x, Tensor) and x.is_floating_point()}
+    return map_every_leaf(lambda x: x if isinstance(x, Tensor) and x.is_floating_point() else None, comparable(output))
 
 
 class OptimizerComparison:
