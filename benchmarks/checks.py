@@ -13,7 +13,7 @@ from benchmarks.scorecard import Scorecard, main
 from fastexp.support.memory import MIB, own_peak_rss_mb
 
 README = Path(__file__).parents[1] / "README.md"
-DATA = {"translation": "translation/multi30k", "criteo": "criteo/kaggle_train_10k.tsv", "clips": "clips/fsdd"}
+DATA = {"translation": "translation/multi30k", "criteo": "criteo/kaggle_train_10k.tsv"}
 ROUNDS, STEPS = 2, 100
 
 
