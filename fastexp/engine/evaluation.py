@@ -12,7 +12,7 @@ from xxhash import xxh3_64
 
 from fastexp.engine.loader import read_for_evaluation
 from fastexp.engine.step import Stepper
-from fastexp.parity.values import as_tensor
+from fastexp.parity.values import as_bytes, as_tensor
 from fastexp.protocols import Split
 from fastexp.support.trees import leaves, map_leaves
 
@@ -67,7 +67,7 @@ def _digest(inferred: list[Any]) -> str:
     digest = xxh3_64()
     for _, leaf in leaves(inferred):
         if isinstance(leaf, torch.Tensor | np.ndarray) and (tensor := as_tensor(leaf)) is not None:
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(as_bytes(tensor))
         else:
             digest.update(pickle.dumps(leaf))
     return digest.hexdigest()

@@ -110,6 +110,12 @@ def as_tensor(value: Any) -> Tensor | None:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def as_bytes(tensor: Tensor) -> memoryview:
+    """The elements of a dense tensor in row-major order, for a digest."""
+    # A tensor of one element or none counts as contiguous with any stride, which the view as bytes would refuse.
+    return tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two dense tensors are equal, with NaN equal to NaN."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastexp.parity import EXACT, Tolerance
-from fastexp.parity.values import find_difference
+from fastexp.parity.values import as_bytes, find_difference
 
 NAN, INF = float("nan"), float("inf")
 
@@ -40,3 +40,11 @@ def test_find_difference(reference, candidate, message):
 
 def test_exact_allows_no_rounding():
     assert find_difference("x", values(1), values(1 + 2**-23), EXACT)
+
+
+GRID = torch.arange(12.0).view(4, 3)
+
+
+@pytest.mark.parametrize("view", [GRID, GRID.T, GRID[1:], GRID[2:3, 1], GRID[:0, 0], GRID[1, 1], GRID[0, 1].expand(1)])
+def test_any_view_gives_the_bytes_of_its_elements(view):
+    assert bytes(as_bytes(view)) == view.numpy().tobytes()

@@ -16,6 +16,7 @@ from fastexp.parity.tolerance import Tolerance, rounding_size
 from fastexp.parity.values import (
     IN_THE_REFERENCE,
     Values,
+    as_bytes,
     beyond_tolerance,
     coarsest,
     float_dtypes,
@@ -203,5 +204,5 @@ def _unrepeatable(evidence: Evidence, *sides: str) -> Difference | None:
 def _digest(*tensors: Tensor) -> int:
     digest = xxh3_64()
     for tensor in tensors:
-        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(as_bytes(tensor))
     return digest.intdigest()
