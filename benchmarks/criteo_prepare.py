@@ -15,7 +15,7 @@ from benchmarks import criteo_peers as peers
 from benchmarks.criteo_data import MADE_UP_DAYS, write_days
 from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import CriteoDataset
-from fastexp.datasets.criteo.optimized.shuffle import shuffle
+from fastexp.datasets.criteo.in_numba.shuffle import shuffle
 from fastexp.datasets.criteo.rows import Rows
 from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter

@@ -12,7 +12,7 @@ from benchmarks.criteo_data import CARDINALITIES, zipf_ranks
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp.models import DLRM
-from fastexp.models.dlrm import fused
+from fastexp.models.dlrm import in_numba
 from fastexp.optimizers import Adagrad
 from fastexp.protocols import Side
 
@@ -84,9 +84,9 @@ def joined_table(dim: int, upstream: Tensor) -> Step:
     optimizer, gradients = Adagrad([weight], LR), F.pad(upstream, (0, 0, 1, 0))
 
     def step(ids: Tensor) -> None:
-        rows = fused.join_ids(ids, starts, sizes)
-        fused.look_up(embedded, weight, rows)
-        weight.grad = fused.table_gradient(gradients, rows, weight.shape)
+        rows = in_numba.join_ids(ids, starts, sizes)
+        in_numba.look_up(embedded, weight, rows)
+        weight.grad = in_numba.table_gradient(gradients, rows, weight.shape)
         optimizer.step()
         optimizer.zero_grad()
 

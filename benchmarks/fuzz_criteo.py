@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 
 from fastexp import InputError
 from fastexp.datasets.criteo import reference
+from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs import chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import DELIMITERS, TextLayout
-from fastexp.datasets.criteo.optimized.parser import parse_text
 from fastexp.datasets.criteo.rows import FIRST_DENSE, FIRST_ID, IGNORED, LABEL, N_FIELDS, Leniency, Tally
 
 ODD_BYTES = b'\t\t\n\r ,;|"-+.0019afAFgG/:@`\x00\x10\x7f\x80\xb0\xe1\xff'

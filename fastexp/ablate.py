@@ -7,8 +7,8 @@ from dataclasses import replace
 from fastexp.config.app import Job, Sweep, run_jobs
 from fastexp.engine.launch import launch
 from fastexp.engine.sweep import conclude
+from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import find_pairs
 from fastexp.support.terminal import command, log
 
 

@@ -31,9 +31,9 @@ from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
+from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
-from fastexp.support.nodes import find_pairs
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to
 

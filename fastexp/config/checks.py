@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.schema import IMPLS, Config
+from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, check_choice, check_range, suggest
-from fastexp.support.nodes import COMPONENTS, find_pairs
 
 
 def parse_config(tree: Mapping[str, Any]) -> Config:

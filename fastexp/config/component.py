@@ -12,8 +12,8 @@ from hydra.utils import get_object
 from fastexp.config.annotations import check_type
 from fastexp.config.checks import not_a_pair, unknown_key
 from fastexp.protocols import Side
+from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError
-from fastexp.support.nodes import flatten
 
 PAIR_TARGET = "fastexp.pair"
 

@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
+from fastexp.support.config_keys import COMPONENTS, DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, flatten
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import COMPONENTS, DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, flatten
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 FREE_KEYS = (*MACHINE_KEYS, *DATA_PATHS, "cache_dir", *RECORDING_KEYS)

@@ -9,9 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, escape, parse_config
+from fastexp.support.config_keys import DATA_PATHS
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
-from fastexp.support.nodes import DATA_PATHS
 
 FOLLOWS_IMPL = "${impl}"
 PATH_KEYS = ("cache_dir", "export", "init_from", *DATA_PATHS, "check.settles")

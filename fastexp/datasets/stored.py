@@ -14,11 +14,11 @@ from fastexp.storage.digests import Digests
 from fastexp.storage.folders import create_once
 from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter
+from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import check_format, digest_json
 from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
-from fastexp.support.nodes import flatten
 from fastexp.support.terminal import log
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.engine.ranks import Ranks
-from fastexp.support.sparse import is_table_gradient, merged
+from fastexp.kernels.sparse import is_table_gradient, merged
 from fastexp.support.trees import map_leaves
 
 DENSE = -1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fastexp.support.sparse import is_table_gradient, merged, totals_among_zeros
+from fastexp.kernels.sparse import is_table_gradient, merged, totals_among_zeros
 
 FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2000
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from fastexp.support.config_keys import flatten
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import flatten
 from fastexp.support.terminal import log
 
 UNPROFILED_STEPS = 3

@@ -14,8 +14,8 @@ from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.parity.running.state import CallableModule
 from fastexp.protocols import Dataset, Sampler, Side, Split, Task
+from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import COMPONENTS, find_pairs
 from fastexp.support.terminal import log
 
 SPLIT_FACTS = ("lengths", "labels", "block_size")

@@ -7,8 +7,8 @@ from fastexp.config.schema import Config
 from fastexp.engine.processes import AlreadyReported, Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
+from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import find_pairs
 from fastexp.support.terminal import log
 
 DATA_KEYS = ("fingerprint", "inputs", "store", "splits", "synthetic", "notes", "facts")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
+from fastexp.kernels.backends import Backend
 from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
-from fastexp.support.backends import Backend
 from fastexp.support.errors import check_range
 
 
@@ -46,11 +46,11 @@ class Adagrad(TableOptimizer):
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
         sums = [self._sums(parameter) for parameter in parameters]
         if all(self._backend_for(parameter) == "numba" and parameter.is_contiguous() for parameter in parameters):
-            from fastexp.optimizers import kernels_numba
+            from fastexp.optimizers import in_numba
 
             for tensors in zip(parameters, sums, gradients, strict=True):  # Each as a table of one row, in one pass.
                 table, squares, values = (tensor.detach().reshape(1, -1).numpy() for tensor in tensors)
-                kernels_numba.adagrad(table, squares, np.zeros(1, np.int64), values, *_rates(group, table))
+                in_numba.adagrad(table, squares, np.zeros(1, np.int64), values, *_rates(group, table))
             torch.autograd.graph.increment_version(parameters)
             self.backend_used = "numba"
             return
@@ -60,13 +60,13 @@ class Adagrad(TableOptimizer):
         torch._foreach_addcdiv_(parameters, gradients, scales, -group["lr"])
 
     def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
-        from fastexp.optimizers import kernels_numba
+        from fastexp.optimizers import in_numba
 
         sums = self._sums(table).numpy()
-        kernels_numba.adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
+        in_numba.adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
 
     def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        from fastexp.optimizers.kernels_triton import update_table
+        from fastexp.optimizers.in_triton import update_table
 
         sums = self.state[table]["sum"] = self._sums(table).contiguous()
         update_table("adagrad", table, sums, gradient, group["lr"], group["eps"])
@@ -91,13 +91,13 @@ class RowwiseAdagrad(Adagrad):
         parameter[rows] -= group["lr"] * values / (sums[rows].sqrt() + group["eps"])[:, None]
 
     def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
-        from fastexp.optimizers import kernels_numba
+        from fastexp.optimizers import in_numba
 
         sums = self._sums(table, by_row=True).numpy()
-        kernels_numba.rowwise_adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
+        in_numba.rowwise_adagrad(table.detach().numpy(), sums, rows, gradients, *_rates(group, gradients))
 
     def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        from fastexp.optimizers.kernels_triton import update_table
+        from fastexp.optimizers.in_triton import update_table
 
         update_table("rowwise_adagrad", table, self._sums(table, by_row=True), gradient, group["lr"], group["eps"])
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from fastexp.kernels.backends import Backend, ChosenBackend, choose_backend
+from fastexp.kernels.sparse import is_merged, is_table_gradient, totals_in_place_of_rows
 from fastexp.protocols import Side
-from fastexp.support.backends import Backend, ChosenBackend, choose_backend
 from fastexp.support.errors import check_choice, check_range
-from fastexp.support.sparse import is_merged, is_table_gradient, totals_in_place_of_rows
 
 Group = dict[str, Any]
 
@@ -88,7 +88,7 @@ class TableOptimizer(Optimizer, ABC):
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:
     if not is_merged(gradient):
-        from fastexp.support.sparse_numba import sum_by_row
+        from fastexp.kernels.in_numba import sum_by_row
 
         gradient = sum_by_row(gradient._indices()[0].contiguous().numpy(), gradient._values(), gradient.shape)
     rows = gradient._indices()[0].contiguous().numpy()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
+from fastexp.kernels.backends import Backend
 from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
-from fastexp.support.backends import Backend
 
 
 class SGD(TableOptimizer):
@@ -28,12 +28,12 @@ class SGD(TableOptimizer):
         torch._foreach_add_(parameters, gradients, alpha=-group["lr"])
 
     def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
-        from fastexp.optimizers import kernels_numba
+        from fastexp.optimizers import in_numba
 
-        kernels_numba.sgd(table.detach().numpy(), rows, gradients, gradients.dtype.type(group["lr"]))
+        in_numba.sgd(table.detach().numpy(), rows, gradients, gradients.dtype.type(group["lr"]))
 
     def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        from fastexp.optimizers.kernels_triton import update_table
+        from fastexp.optimizers.in_triton import update_table
 
         update_table("sgd", table, table.new_empty(1), gradient, group["lr"], eps=0)
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.run_folder import RESULT_FILE, STEP_PHASES, RunFolder
+from fastexp.support.config_keys import DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten
 
 INCIDENTAL_KEYS = ("cache_dir", *DATA_PATHS, *RECORDING_KEYS, "check", "compare")
 """They do not change what is computed. The data is told by its fingerprint instead of its path."""

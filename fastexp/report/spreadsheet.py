@@ -5,7 +5,7 @@ import io
 
 from fastexp.report.report import Report
 from fastexp.run_folder import STEP_PHASES
-from fastexp.support.nodes import flatten
+from fastexp.support.config_keys import flatten
 
 RESULT_KEYS = (
     "status",

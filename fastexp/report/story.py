@@ -5,7 +5,7 @@ from collections import Counter
 
 from fastexp.report.report import Pair, Report
 from fastexp.report.tables import Table
-from fastexp.support.nodes import flatten
+from fastexp.support.config_keys import flatten
 
 MEANINGS = {
     "identical": "The same, bit for bit",

@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from fastexp.storage.folders import lock_of, partial_of
 from fastexp.storage.store import read_manifest
+from fastexp.support.config_keys import flatten
 from fastexp.support.errors import InputError
-from fastexp.support.nodes import flatten
 
 STORES, DEMO, PARSED, UNFINISHED, DIGESTS = "stores", "demo", "parsed", "unfinished", "digests"
 STORE_NAME = re.compile(

@@ -4,7 +4,7 @@ import pytest
 
 from fastexp.config.options import CONF_DIR, built_in_options
 from fastexp.run_folder import RunFolder
-from fastexp.support.nodes import find_pairs
+from fastexp.support.config_keys import find_pairs
 
 DATASETS = list(built_in_options("dataset"))
 GROUPS = sorted({folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()} - {"dataset", "experiment"})

@@ -14,7 +14,7 @@ import torch
 
 from fastexp.config.schema import Config
 from fastexp.datasets import ClipsDataset, CriteoDataset, SeldDataset, TranslationDataset
-from fastexp.support.nodes import COMPONENTS, flatten
+from fastexp.support.config_keys import COMPONENTS, flatten
 
 ROOT = Path(__file__).parents[2]
 

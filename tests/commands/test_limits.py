@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from fastexp import InputError
-from fastexp.support import tables
+from fastexp.formats import tables
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_TABLE_BYTES", 20 << 20), ("MAX_TABLE_LINES", 20_000)])

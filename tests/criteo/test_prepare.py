@@ -9,8 +9,8 @@ from click_logs import arrays, as_text, random_rows, with_field
 
 from fastexp import InputError
 from fastexp.datasets import CriteoDataset
+from fastexp.datasets.criteo.in_numba import shuffle, spool
 from fastexp.datasets.criteo.inputs import chunks
-from fastexp.datasets.criteo.optimized import shuffle, spool
 from fastexp.storage import digests
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "criteo"

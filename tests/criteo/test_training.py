@@ -6,7 +6,7 @@ import pytest
 from click_logs import as_text, random_rows, with_field
 from devices import FASTEST, HAS_GPU, PEAKS_ARE_OWN
 
-from fastexp.datasets.criteo.optimized import encoder
+from fastexp.datasets.criteo.in_numba import encoder
 from fastexp.metrics import log_loss
 
 ROWS = random_rows(300)

@@ -9,8 +9,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fastexp.losses.axe import kernels_triton as axe
-from fastexp.optimizers import kernels_triton as tables
+from fastexp.losses.axe.in_triton import kernels as axe
+from fastexp.optimizers import in_triton as tables
 
 INDICES = ("ids", "input_lengths", "target_lengths", "places", "targets", "is_valid")
 STORED = ("logits", "gradient", "table", "sums", "values")

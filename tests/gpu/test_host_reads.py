@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastexp.datasets import TranslationTask
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import ListedPieces
+from fastexp.kernels.sparse import totals_among_zeros
 from fastexp.losses import (
     ACCDOALoss,
     ADPITLoss,
@@ -24,7 +25,6 @@ from fastexp.losses import (
 )
 from fastexp.models import DLRM, ClipEncoder, NATransformer, SeldCRNN, SeldResNet
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
-from fastexp.support.sparse import totals_among_zeros
 
 aten = torch.ops.aten
 BY_INDEX = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)

@@ -13,7 +13,7 @@ from pathlib import Path
 import fastexp
 from fastexp.config.options import CONF_DIR, built_in_options
 from fastexp.config.schema import Config
-from fastexp.support.nodes import COMPONENTS, flatten
+from fastexp.support.config_keys import COMPONENTS, flatten
 
 
 def arguments(value):

@@ -10,7 +10,7 @@ import torch
 
 from fastexp import InputError
 from fastexp.samplers import BalancedSampler
-from fastexp.samplers.balanced import optimized
+from fastexp.samplers.balanced import in_numpy
 
 
 def random_case(seed):
@@ -27,7 +27,7 @@ def groups(sampler):
 @pytest.mark.parametrize("seed", range(25))
 @pytest.mark.parametrize("options", [{}, {"n_batches": 17}, {"cover_items": True}], ids=str)
 def test_both_sides_give_identical_batches_of_distinct_labels_and_items(monkeypatch, seed, options):
-    monkeypatch.setattr(optimized, "BLOCK_ITEMS", 16)
+    monkeypatch.setattr(in_numpy, "BLOCK_ITEMS", 16)
     labels, p, k = random_case(seed)
     sides = [BalancedSampler(labels, p, k, seed=seed, impl=impl, **options) for impl in ("reference", "optimized")]
     for sampler in sides:

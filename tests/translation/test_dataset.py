@@ -8,7 +8,7 @@ from fastexp import InputError
 from fastexp.datasets import TranslationDataset
 from fastexp.datasets.translation import prepare
 from fastexp.datasets.translation.vocabulary import PAD, load_vocabulary
-from fastexp.support.text import read_lines
+from fastexp.formats.text import read_lines
 
 GERMAN = [f"Die Tür {k} ist {'sehr ' * (k % 4)}groß." for k in range(40)]
 ENGLISH = [f"Door {k} is {'very ' * (k % 3)}large." for k in range(40)]

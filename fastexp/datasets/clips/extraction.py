@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.audio import BadAudio, decoded, read_header
 from fastexp.datasets.clips.listing import Clip
+from fastexp.datasets.parallel import map_with_progress
 from fastexp.features import LogMel
 from fastexp.support.errors import InputError, itemised
-from fastexp.support.streams import map_with_progress
 from fastexp.support.terminal import log
 
 MAX_CLIP_MINUTES = 60

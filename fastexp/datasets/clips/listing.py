@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fastexp.datasets.audio import SUFFIXES
 from fastexp.datasets.files import find_files
 from fastexp.datasets.splits import split_named
+from fastexp.formats.tables import Row, Table, column_name, read_table
 from fastexp.support.errors import InputError, listing
-from fastexp.support.tables import Row, Table, column_name, read_table
 
 PATH_COLUMNS = ("path", "filepath", "filename", "file", "audiopath", "audio", "wav", "slicefilename")
 LABEL_COLUMNS = ("label", "target", "class", "classid", "category", "speaker")

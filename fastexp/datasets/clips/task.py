@@ -16,13 +16,13 @@ from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_unlabelled
 from fastexp.datasets.clips.split import ClipsBatch, Stretches
 from fastexp.datasets.files import optional_path
+from fastexp.datasets.parallel import batched
 from fastexp.datasets.task import BaseTask
 from fastexp.features import LogMel
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
-from fastexp.support.streams import batched
 from fastexp.support.terminal import log
 
 FRAMES_AT_ONCE = 1 << 15

@@ -139,7 +139,7 @@ class CriteoDataset(StoredDataset):
         if self.impl == "reference":
             reference.check_fits_in_memory(self._sources, self.limit)
             return 0.0
-        from fastexp.datasets.criteo.optimized import pipeline, spool  # The reference is measured without numba.
+        from fastexp.datasets.criteo.in_numba import pipeline, spool  # The reference is measured without numba.
 
         pipeline.compile_kernels(with_shuffle=self._settings["shuffle"])
         start, folder = time.perf_counter(), self._cache_dir / cache.PARSED
@@ -162,7 +162,7 @@ class CriteoDataset(StoredDataset):
         output = Output(store, settings)
         if self.impl == "reference":
             return reference.prepare(output, self._sources, settings, self._leniency)
-        from fastexp.datasets.criteo.optimized import pipeline
+        from fastexp.datasets.criteo.in_numba import pipeline
 
         return pipeline.prepare(output, self._sources, self._spools, settings, store.folder, self._threads)
 

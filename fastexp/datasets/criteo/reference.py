@@ -35,9 +35,9 @@ from fastexp.datasets.criteo.rows import (
 )
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS
+from fastexp.formats.text import GZIP_MAGIC
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
-from fastexp.support.text import GZIP_MAGIC
 
 # Three zeros could be a thousands group.
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")

@@ -79,7 +79,7 @@ class CriteoTask(BaseTask):
         log.info(f"Wrote {tally.rows:,} probabilities to {output}")
 
     def _encoded(self, day: Source, tally: Tally) -> Iterator[Rows]:
-        from fastexp.datasets.criteo.optimized.encoder import Encoder  # A reference run is measured without numba.
+        from fastexp.datasets.criteo.in_numba.encoder import Encoder  # A reference run is measured without numba.
 
         if day.transformed != (self.encoding.dense_transform is None):
             forms = ["raw", "already transformed"]
@@ -107,7 +107,7 @@ class CriteoTask(BaseTask):
 
 def _read(day: Source, tally: Tally) -> Iterator[RawRows]:
     """A bad row is never skipped here, as the output would no longer line up with the input."""
-    from fastexp.datasets.criteo.optimized.parser import parse_text
+    from fastexp.datasets.criteo.in_numba.parser import parse_text
 
     roles = tuple(IGNORED if role == LABEL else role for role in day.layout.roles)  # It may hold any placeholder.
     day, leniency = replace(day, layout=replace(day.layout, roles=roles)), Leniency()

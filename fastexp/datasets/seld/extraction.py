@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.datasets.parallel import map_with_progress
 from fastexp.datasets.seld.sources import read_features
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.features.stft import Floats
 from fastexp.storage.receipts import read_receipt, write_receipt
 from fastexp.storage.shards import Shard, ShardFormat, shard_path, write_shards
-from fastexp.support.streams import map_with_progress
 
 RECEIPT = "finished.json"
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import fastexp.features
+from fastexp.datasets.parallel import batched
 from fastexp.datasets.seld.decoding import decode
 from fastexp.datasets.seld.outputs import note_predicted, plan_outputs
 from fastexp.datasets.seld.recordings import find_sound
@@ -24,7 +25,6 @@ from fastexp.metrics.seld import seld_scores
 from fastexp.metrics.seld.events import Events, write_events
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import check_range
-from fastexp.support.streams import batched
 from fastexp.support.terminal import log, progress
 
 LABELS_PER_BATCH = 320

@@ -12,8 +12,8 @@ from fastexp.datasets.translation.formats.delimited import read_delimited
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.formats.lines import read_aligned
 from fastexp.datasets.translation.formats.records import read_json_lines, read_parquet
+from fastexp.formats.tables import refuse_workbook
 from fastexp.support.errors import InputError, listing
-from fastexp.support.tables import refuse_workbook
 
 TABLE_FORMATS = {"tsv": "tsv", "csv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
 TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)})(\.gz)?"

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from fastexp.datasets.parallel import batched
 from fastexp.datasets.task import BaseTask
 from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.decoding import Decoder
@@ -19,14 +20,13 @@ from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.segmentation import detect
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vocabulary
+from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, translation_scores
 from fastexp.models import NATransformer
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.files import atomic_write
-from fastexp.support.streams import batched
 from fastexp.support.terminal import log, progress
-from fastexp.support.text import read_lines
 
 STRETCH_FOR_BLANKS = 1.05
 STRETCH_STEP, MOST_STRETCH_STEPS = 0.025, 12

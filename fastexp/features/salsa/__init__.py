@@ -70,9 +70,9 @@ class Salsa(SpatialExtractor):
     def blocks(self, audio: Samples) -> Iterator[Floats]:
         if self.impl == "reference":
             return iter([reference.salsa(audio[:, :], self.n_fft, self.hop_length, self.plan)])
-        from fastexp.features.salsa import optimized  # Training from a store need not load numba for this.
+        from fastexp.features.salsa import in_numba  # Training from a store need not load numba for this.
 
-        return optimized.salsa(audio, self.stft, self.plan)
+        return in_numba.salsa(audio, self.stft, self.plan)
 
     def find_difference(self, blocks: Iterator[tuple[Floats, Floats]], spacing: float = 0) -> str | None:
         """Of two extractions of a clip, as pairs of blocks. `spacing` is the relative rounding of their storage."""

@@ -9,10 +9,10 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
+from fastexp.kernels.backends import BackendWithoutTriton, choose_backend
 from fastexp.losses.adpit import in_torch, reference
 from fastexp.losses.precision import working_dtype
 from fastexp.protocols import Side
-from fastexp.support.backends import BackendWithoutTriton, choose_backend
 from fastexp.support.errors import ArgumentError, check_choice
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastexp.kernels.jit import kernel
 from fastexp.losses.adpit.in_torch import MAPS
-from fastexp.support.jit import kernel
 
 Floats = NDArray[Any]
 _MAPS = np.array(MAPS)

@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from fastexp.losses.axe import path_torch, reference
+from fastexp.kernels.backends import Backend, ChosenBackend, choose_backend
+from fastexp.losses.axe import in_torch, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
 from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_options, check_values, reduce
 from fastexp.protocols import Side
-from fastexp.support.backends import Backend, ChosenBackend, choose_backend
 from fastexp.support.errors import check_choice, check_range
 
 if TYPE_CHECKING:
@@ -180,7 +180,7 @@ def _form(
 
         return InTriton(blank, delta, label_smoothing, validate)
     if backend == "numba":
-        from fastexp.losses.axe import path_numba
+        from fastexp.losses.axe import in_numba
 
-        return Gathered(partial(path_numba.best_path, delta=delta), blank, label_smoothing, may_read_values=True)
-    return Gathered(partial(path_torch.best_path, delta=delta), blank, label_smoothing)
+        return Gathered(partial(in_numba.best_path, delta=delta), blank, label_smoothing, may_read_values=True)
+    return Gathered(partial(in_torch.best_path, delta=delta), blank, label_smoothing)

@@ -10,7 +10,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from fastexp.losses.ctc import paths_torch, reference
+from fastexp.kernels.backends import BackendWithoutTriton, ChosenBackend, choose_backend
+from fastexp.losses.ctc import in_torch, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
 from fastexp.losses.sentences.labels import (
@@ -25,7 +26,6 @@ from fastexp.losses.sentences.labels import (
     within,
 )
 from fastexp.protocols import Side
-from fastexp.support.backends import BackendWithoutTriton, ChosenBackend, choose_backend
 from fastexp.support.errors import check_choice
 
 TOO_SHORT = (
@@ -169,7 +169,7 @@ def _fits(sentences: Sentences) -> Tensor:
 
 def _form(blank: int, backend: ChosenBackend, *, only_best: bool = False) -> Gathered:
     if backend == "numba":
-        from fastexp.losses.ctc import paths_numba
+        from fastexp.losses.ctc import in_numba
 
-        return Gathered(partial(paths_numba.weigh_paths, only_best=only_best), blank, may_read_values=True)
-    return Gathered(partial(paths_torch.weigh_paths, only_best=only_best), blank)
+        return Gathered(partial(in_numba.weigh_paths, only_best=only_best), blank, may_read_values=True)
+    return Gathered(partial(in_torch.weigh_paths, only_best=only_best), blank)

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from torch import Tensor, nn
 
-from fastexp.losses.oaxe import optimized, reference
+from fastexp.losses.oaxe import in_scipy, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
 from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_options, check_values, reduce
@@ -45,7 +45,7 @@ def oaxe_loss(
     if impl == "reference":
         losses = reference.oaxe(project(logits, sentences, projection), sentences, truncation, label_smoothing)
     else:
-        match = partial(optimized.best_matching, max_cost=-math.log(truncation) if truncation else math.inf)
+        match = partial(in_scipy.best_matching, max_cost=-math.log(truncation) if truncation else math.inf)
         losses = apply_form(Gathered(match, 0, label_smoothing, True), logits, sentences, projection, reduction)
     return reduce(losses, sentences.target_lengths, reduction)
 
@@ -56,7 +56,7 @@ def oaxe_alignment(
     """The matching that `oaxe_loss` scores."""
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=None, validate=validate)
-    return Gathered(optimized.best_matching, 0).align(logits, sentences)
+    return Gathered(in_scipy.best_matching, 0).align(logits, sentences)
 
 
 class OaXELoss(nn.Module):

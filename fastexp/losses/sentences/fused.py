@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fastexp.kernels.buffers import empty
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.labels import Reduction, Sentences, within
-from fastexp.support.buffers import empty
 from fastexp.support.errors import ArgumentError
 
 # Each chunk reads the weights twice and updates their gradient, so it must not be much smaller than they are.

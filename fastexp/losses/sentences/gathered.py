@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from fastexp.kernels.buffers import empty
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.labels import Sentences, within
-from fastexp.support.buffers import empty
 
 # On the CPU a thread's share of a block stays in its cache between operations. Elsewhere a block only bounds scratch.
 CPU_BLOCK_ELEMENTS = 1 << 19

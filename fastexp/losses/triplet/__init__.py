@@ -13,13 +13,13 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from fastexp.kernels.backends import BackendWithoutTriton, choose_backend
 from fastexp.losses.batches import check_embeddings
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.triplet import in_torch, reference
 from fastexp.losses.triplet.rule import Distance, Mining, Reduction, Result, Rule, Triplets
 from fastexp.losses.triplet.watch import Watch
 from fastexp.protocols import Side
-from fastexp.support.backends import BackendWithoutTriton, choose_backend
 from fastexp.support.errors import ArgumentError, check_choice
 
 

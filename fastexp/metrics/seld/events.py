@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.formats.tables import Row, Table, column_name, read_table
 from fastexp.support.errors import InputError, check_choice, listing
 from fastexp.support.files import atomic_write
-from fastexp.support.tables import Row, Table, column_name, read_table
 
 Coordinates = Literal["auto", "polar", "cartesian"]
 FRAMES_PER_S = 10

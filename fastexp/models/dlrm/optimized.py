@@ -35,7 +35,7 @@ class JoinedTables(nn.Module):
             raise ValueError(f"ids must have shape ({len(embedded)}, {len(self.table_sizes)}), not {tuple(ids.shape)}.")
         embedded = embedded.to(self.weight.dtype)
         if self.backend_used == "numba":
-            from fastexp.models.dlrm.fused import look_up_and_interact  # A GPU run need not load numba.
+            from fastexp.models.dlrm.in_numba import look_up_and_interact  # A GPU run need not load numba.
 
             return look_up_and_interact(embedded, self.weight, ids, self.starts, self.sizes)
         return self.forward_in_torch(embedded, ids)

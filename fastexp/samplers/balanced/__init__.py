@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.protocols import Side
-from fastexp.samplers.balanced.optimized import OptimizedDealer
+from fastexp.samplers.balanced.in_numpy import OptimizedDealer
 from fastexp.samplers.balanced.reference import ReferenceDealer
 from fastexp.samplers.base import EpochSampler
 from fastexp.support.errors import ArgumentError, check_choice, check_range, listing

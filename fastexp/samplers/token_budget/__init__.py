@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from fastexp.protocols import Side
 from fastexp.samplers.base import EpochSampler
+from fastexp.samplers.token_budget.in_numpy import OptimizedBatcher
 from fastexp.samplers.token_budget.limits import Limits
-from fastexp.samplers.token_budget.optimized import OptimizedBatcher
 from fastexp.samplers.token_budget.reference import ReferenceBatcher
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.support.text import GZIP_FAULTS, GZIP_MAGIC
+from fastexp.formats.text import GZIP_FAULTS, GZIP_MAGIC
 
 CHUNK_BYTES = 1 << 22
 MAX_LINE_BYTES = 1 << 16

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.datasets.translation.formats.lines import unequal_counts
+from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError
-from fastexp.support.text import read_lines
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQ")

@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import median
 
 from fastexp.datasets.translation.formats.fields import Fields
+from fastexp.formats.tables import SAMPLE_LINES, Row, find_separator
+from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError
-from fastexp.support.tables import SAMPLE_LINES, Row, find_separator
-from fastexp.support.text import read_lines
 
 MOST_TITLE_ROWS = 10
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'

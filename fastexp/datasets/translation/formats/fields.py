@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fastexp.formats.tables import column_name
 from fastexp.support.errors import InputError, listing
-from fastexp.support.tables import column_name
 
 NESTED_UNDER = "translation"
 USUAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
+from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError
-from fastexp.support.text import read_lines
 
 
 def read_aligned(source: Path, target: Path, sources: Iterable[str] | None = None) -> Iterator[tuple[str, str]]:

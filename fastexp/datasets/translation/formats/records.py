@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastexp.datasets.translation.formats.fields import NESTED_UNDER, Fields
+from fastexp.formats.text import MAX_LINE_BYTES, read_lines
 from fastexp.support.errors import InputError
-from fastexp.support.text import MAX_LINE_BYTES, read_lines
 
 ROWS_PER_BATCH = 1024
 

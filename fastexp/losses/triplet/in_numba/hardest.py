@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.losses.triplet import pairs_numba as pairs
-from fastexp.losses.triplet.pairs_numba import Floats, Geometry
-from fastexp.support.jit import kernel, lesser, reordering_kernel
+from fastexp.kernels.jit import kernel, lesser, reordering_kernel
+from fastexp.losses.triplet.in_numba import pairs
+from fastexp.losses.triplet.in_numba.pairs import Floats, Geometry
 
 
 @kernel

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.optimized import tables
-from fastexp.datasets.criteo.optimized.tables import Words
+from fastexp.datasets.criteo.in_numba import tables
+from fastexp.datasets.criteo.in_numba.tables import Words
 from fastexp.datasets.criteo.rows import FIRST_INDEX, MISSING_DENSE, MISSING_INDEX, N_IDS, UNKNOWN_INDEX, RawRows, Rows
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding
-from fastexp.support.jit import kernel
+from fastexp.kernels.jit import kernel
 
 # Collisions cost mispredicted branches, so tables that stay small anyway are left mostly empty.
 SMALL_TABLE_KEYS, SMALL_TABLE_LOAD, LARGE_TABLE_LOAD = 1 << 14, 0.125, 0.5

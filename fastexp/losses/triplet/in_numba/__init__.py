@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastexp.losses.triplet import all_numba, hardest_numba, pairs_numba
+from fastexp.kernels.in_numba import upper_dots
+from fastexp.losses.triplet.in_numba import all_triplets, hardest, pairs
 from fastexp.losses.triplet.rule import Result, Rule, Triplets
-from fastexp.support.dots_numba import upper_dots
 from fastexp.support.errors import ArgumentError
 
 STRIP_ROWS = 96
@@ -53,7 +53,7 @@ class _Batch:
         self._margin = math.nan if rule.margin is None else float(rule.margin)
         self._centred, norms = np.empty(rows.shape, self._dtype), np.empty((2, len(rows)), self._dtype)
         self._geometry = rows, norms, rule.distance == "cosine"
-        self.is_finite = pairs_numba.centre(self._geometry, np.zeros(rows.shape[1], rows.dtype), self._centred)
+        self.is_finite = pairs.centre(self._geometry, np.zeros(rows.shape[1], rows.dtype), self._centred)
 
     def hardest(self) -> NDArray[np.int64]:
         """(2, B): each anchor's positive and negative, or -1."""
@@ -62,7 +62,7 @@ class _Batch:
         flags = np.empty(n_rows // 8 + 1, np.uint64)
         tags = self._labels.astype(np.int32) if self._labels.dtype == np.int64 else self._labels
         products = self._upper_products()
-        hardest_numba.find(self._geometry, products, self._labels, tags, scratch, flags, flags.view(np.uint8), chosen)
+        hardest.find(self._geometry, products, self._labels, tags, scratch, flags, flags.view(np.uint8), chosen)
         return chosen
 
     def _upper_products(self) -> NDArray[Any]:
@@ -82,13 +82,13 @@ class _Batch:
         if not self.is_finite:
             gradient[:] = sums[0] = math.nan
         elif self._rule.mining == "hard":
-            hardest_numba.score(self._geometry, self.hardest(), self._margin, gradient, sums)
+            hardest.score(self._geometry, self.hardest(), self._margin, gradient, sums)
         else:
             centred, pulls = torch.from_numpy(self._centred), np.empty((len(gradient),) * 2, self._dtype)
             torch.mm(centred, centred.T, out=torch.from_numpy(pulls))
             scratch, is_semihard = np.empty((4, len(pulls)), self._dtype), self._rule.mining == "semihard"
-            all_numba.score(self._geometry, pulls, self._labels, self._margin, is_semihard, scratch, gradient, sums)
-            all_numba.to_laplacian(pulls)
+            all_triplets.score(self._geometry, pulls, self._labels, self._margin, is_semihard, scratch, gradient, sums)
+            all_triplets.to_laplacian(pulls)
             torch.from_numpy(gradient).addmm_(torch.from_numpy(pulls), centred)
         return gradient
 

@@ -17,9 +17,9 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.optimized.parser import parse_text
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
 from fastexp.storage.digests import Digests
 from fastexp.storage.receipts import read_receipt, write_receipt

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Rows
-from fastexp.support.jit import kernel
-from fastexp.support.streams import ordered_map
+from fastexp.datasets.parallel import ordered_map
+from fastexp.kernels.jit import kernel
 
 RECORD = np.dtype(
     [("key", np.uint64), ("dense", np.float32, N_DENSE), ("ids", np.uint32, N_IDS), ("labels", np.int8)], align=True

@@ -7,7 +7,7 @@ from fastexp.losses.sentences.labels import Sentences
 
 
 def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor, Tensor]:
-    """The same as `path_numba.best_path`."""
+    """The same as `in_numba.best_path`."""
     _, input_lengths, target_lengths, _ = sentences
     totals, skips_prediction, skips_target = _fill(costs, delta)
     n_sentences, n_positions, width = costs.shape

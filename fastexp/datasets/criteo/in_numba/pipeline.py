@@ -7,21 +7,21 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from fastexp.datasets.criteo.in_numba import tables
+from fastexp.datasets.criteo.in_numba.encoder import Encoder
+from fastexp.datasets.criteo.in_numba.parser import parse_chunk
+from fastexp.datasets.criteo.in_numba.shuffle import shuffle
+from fastexp.datasets.criteo.in_numba.spool import Piece, Spool
+from fastexp.datasets.criteo.in_numba.vocabulary import fit_column
 from fastexp.datasets.criteo.inputs.chunks import Chunk
 from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import TextLayout
-from fastexp.datasets.criteo.optimized import tables
-from fastexp.datasets.criteo.optimized.encoder import Encoder
-from fastexp.datasets.criteo.optimized.parser import parse_chunk
-from fastexp.datasets.criteo.optimized.shuffle import shuffle
-from fastexp.datasets.criteo.optimized.spool import Piece, Spool
-from fastexp.datasets.criteo.optimized.vocabulary import fit_column
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
 from fastexp.datasets.criteo.rows import N_FIELDS, N_IDS, Leniency, Rows
 from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
+from fastexp.datasets.parallel import ordered_map
 from fastexp.datasets.splits import SPLITS
-from fastexp.support.streams import ordered_map
 from fastexp.support.terminal import progress
 
 

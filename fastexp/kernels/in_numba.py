@@ -1,4 +1,4 @@
-"""Merging the gradients of repeated rows, compiled for the CPU."""
+"""CPU kernels that several parts use: merging the gradients of repeated rows, and dot products of a few vectors."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastexp.support.jit import kernel, prefetch_row
-from fastexp.support.sparse import from_rows
+from fastexp.kernels.jit import kernel, prefetch_row, reordering_kernel
+from fastexp.kernels.sparse import from_rows
 
 Integers = NDArray[np.int64]
 AHEAD = 8
@@ -36,3 +36,21 @@ def _sum_runs(rows: Integers, places: Integers, values: NDArray[Any], sums: NDAr
         total, value = sums[run], values[places[k]]
         for d in range(len(total)):
             total[d] += value[d]
+
+
+@reordering_kernel
+def upper_dots(vectors: NDArray[Any], dots: NDArray[Any]) -> None:
+    """The upper triangle, three by three, so that each load serves three products. BLAS is slow for few vectors."""
+    n, zero = len(vectors), vectors.dtype.type(0)
+    for i in range(0, n, 3):
+        for j in range(i, n, 3):
+            i1, i2, j1, j2 = min(i + 1, n - 1), min(i + 2, n - 1), min(j + 1, n - 1), min(j + 2, n - 1)
+            a, b, c, x, y, z = vectors[i], vectors[i1], vectors[i2], vectors[j], vectors[j1], vectors[j2]
+            ax = ay = az = bx = by = bz = cx = cy = cz = zero
+            for d in range(len(a)):
+                ax, ay, az = ax + a[d] * x[d], ay + a[d] * y[d], az + a[d] * z[d]
+                bx, by, bz = bx + b[d] * x[d], by + b[d] * y[d], bz + b[d] * z[d]
+                cx, cy, cz = cx + c[d] * x[d], cy + c[d] * y[d], cz + c[d] * z[d]
+            dots[i, j], dots[i, j1], dots[i, j2] = ax, ay, az
+            dots[i1, j], dots[i1, j1], dots[i1, j2] = bx, by, bz
+            dots[i2, j], dots[i2, j1], dots[i2, j2] = cx, cy, cz

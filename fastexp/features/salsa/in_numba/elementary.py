@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastexp.support.jit import reordering_kernel
+from fastexp.kernels.jit import reordering_kernel
 
 SQRT_HALF_BITS, MANTISSA_BITS = 0x3F3504F3, 23
 

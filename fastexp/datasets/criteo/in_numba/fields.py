@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.inputs.chunks import NEWLINE
 from fastexp.datasets.criteo.rows import MAX_DENSE
-from fastexp.support.jit import kernel
+from fastexp.kernels.jit import kernel
 
 SPACE, CR, QUOTE, PLUS, MINUS, DOT, COMMA, ZERO, NINE, LOWER_A, LOWER_F = b' \r"+-.,09af'
 EMPTY, INVALID = -(2**40), -(2**41)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastexp.kernels.jit import kernel
 from fastexp.losses.sentences.labels import Sentences
-from fastexp.support.jit import kernel
 
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = range(3)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
 
-from fastexp.losses.axe import kernels_triton as kernels
+from fastexp.losses.axe.in_triton import kernels
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.gathered import Alignment, clear_observed
 from fastexp.losses.sentences.labels import OUT_OF_RANGE, Sentences, check_values

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastexp.kernels.jit import kernel
 from fastexp.losses.sentences.labels import Sentences
-from fastexp.support.jit import kernel
 
 Floats = NDArray[np.float64]
 

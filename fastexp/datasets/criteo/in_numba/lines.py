@@ -10,9 +10,7 @@ import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.inputs.chunks import NEWLINE
-from fastexp.datasets.criteo.inputs.text import Problem
-from fastexp.datasets.criteo.optimized.fields import (
+from fastexp.datasets.criteo.in_numba.fields import (
     BYTES,
     CR,
     EMPTY,
@@ -28,6 +26,8 @@ from fastexp.datasets.criteo.optimized.fields import (
     number,
     word_at,
 )
+from fastexp.datasets.criteo.inputs.chunks import NEWLINE
+from fastexp.datasets.criteo.inputs.text import Problem
 from fastexp.datasets.criteo.rows import (
     FIRST_DENSE,
     FIRST_ID,
@@ -41,7 +41,7 @@ from fastexp.datasets.criteo.rows import (
     NO_LABEL,
     RawRows,
 )
-from fastexp.support.jit import kernel
+from fastexp.kernels.jit import kernel
 
 PLAIN_LINE_REACH = 9 * N_FIELDS + 8
 """How far past its start the reader of a plain line may look."""

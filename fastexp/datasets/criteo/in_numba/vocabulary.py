@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fastexp.datasets.criteo.optimized import tables
-from fastexp.datasets.criteo.optimized.encoder import apply_modulus
-from fastexp.datasets.criteo.optimized.spool import Piece
-from fastexp.datasets.criteo.optimized.tables import Words
+from fastexp.datasets.criteo.in_numba import tables
+from fastexp.datasets.criteo.in_numba.encoder import apply_modulus
+from fastexp.datasets.criteo.in_numba.spool import Piece
+from fastexp.datasets.criteo.in_numba.tables import Words
 from fastexp.datasets.criteo.output import ColumnVocabulary
 from fastexp.datasets.criteo.rows import N_IDS
 from fastexp.datasets.criteo.settings import Encoding

@@ -8,7 +8,7 @@ from fastexp.losses.sentences.labels import Sentences, within
 
 
 def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[Tensor, Tensor]:
-    """The same as `paths_numba.weigh_paths`, which explains it."""
+    """The same as `in_numba.weigh_paths`, which explains it."""
     (n_sentences, n_positions, width), (targets, input_lengths, target_lengths, _) = costs.shape, sentences
     state = torch.arange(2 * width - 1, device=costs.device)
     real = within(input_lengths, n_positions)[..., None]

@@ -11,7 +11,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from fastexp.support.jit import kernel, prefetch
+from fastexp.kernels.jit import kernel, prefetch
 
 Words = NDArray[np.uint32]
 KEY, VALUE = 0, 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from fastexp.support.jit import kernel, reordering_kernel
+from fastexp.kernels.jit import kernel, reordering_kernel
 
 Floats = NDArray[Any]
 Geometry = tuple[Floats, Floats, bool]

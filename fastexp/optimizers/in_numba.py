@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.support.jit import kernel, prefetch_row
+from fastexp.kernels.jit import kernel, prefetch_row
 
 Floats = NDArray[Any]
 AHEAD = 8

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastexp.datasets.criteo.in_numba.lines import count_lines, make_words, parse_lines
 from fastexp.datasets.criteo.inputs.chunks import Chunk, read_chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row
-from fastexp.datasets.criteo.optimized.lines import count_lines, make_words, parse_lines
 from fastexp.datasets.criteo.rows import (
     N_DENSE,
     N_IDS,
@@ -18,7 +18,7 @@ from fastexp.datasets.criteo.rows import (
     RawRows,
     Tally,
 )
-from fastexp.support.streams import ordered_map
+from fastexp.datasets.parallel import ordered_map
 
 
 class _Report(NamedTuple):

@@ -7,8 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from fastexp.formats.text import exceeds, read_lines
 from fastexp.support.errors import InputError
-from fastexp.support.text import exceeds, read_lines
 
 SEPARATORS = ",;\t|"
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 1 << 30, 10_000_000

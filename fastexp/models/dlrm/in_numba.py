@@ -8,10 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastexp.support.buffers import empty
-from fastexp.support.dots_numba import upper_dots
-from fastexp.support.jit import kernel, prefetch_row, reordering_kernel
-from fastexp.support.sparse_numba import sum_by_row
+from fastexp.kernels.buffers import empty
+from fastexp.kernels.in_numba import sum_by_row, upper_dots
+from fastexp.kernels.jit import kernel, prefetch_row, reordering_kernel
 
 Floats = NDArray[Any]
 Integers = NDArray[np.int64]

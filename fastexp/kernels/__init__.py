@@ -1,0 +1,1 @@
+"""What the fast implementations share: choosing a backend, compiling kernels, and sparse gradients."""
