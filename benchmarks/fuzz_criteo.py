@@ -17,8 +17,9 @@ from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs import chunks
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.inputs.text import DELIMITERS, TextLayout
+from fastexp.datasets.criteo.inputs.text import TextLayout
 from fastexp.datasets.criteo.rows import FIRST_DENSE, FIRST_ID, IGNORED, LABEL, N_FIELDS, Leniency, Tally
+from fastexp.formats.tables import SEPARATORS
 
 ODD_BYTES = b'\t\t\n\r ,;|"-+.0019afAFgG/:@`\x00\x10\x7f\x80\xb0\xe1\xff'
 ODD_FIELDS = [
@@ -33,7 +34,7 @@ def make_layout(generator: random.Random) -> TextLayout:
     standard = list(range(N_FIELDS))
     shuffled = generator.sample([*standard, IGNORED], N_FIELDS + 1)
     roles = generator.choice([standard] * 6 + [standard[1:], [IGNORED, *standard], [*standard, IGNORED], shuffled])
-    return TextLayout(generator.choice([b"\t", b"\t", *DELIMITERS]), tuple(roles), tuple(map(str, roles)))
+    return TextLayout(generator.choice("\t\t" + SEPARATORS).encode(), tuple(roles), tuple(map(str, roles)))
 
 
 def make_text(generator: random.Random, layout: TextLayout) -> bytes:

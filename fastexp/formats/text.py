@@ -1,59 +1,117 @@
-"""Reading text a line at a time, as people really save it."""
+"""Opening text files, plain or compressed, and reading them a line at a time."""
 
 import codecs
-import gzip
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from io import BufferedIOBase
+import io
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, cast
+
+from xopen import xopen
 
 from fastexp.support.errors import InputError
 
 MAX_LINE_BYTES = 1 << 20
-GZIP_MAGIC = b"\x1f\x8b"
-GZIP_FAULTS = (gzip.BadGzipFile, EOFError, zlib.error)
+COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSED = f"({'|'.join(map(re.escape, COMPRESSED_ENDINGS))})?"
+"""A pattern for the end of a file's name."""
+UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+ARCHIVE_MAGIC = (b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!\x1a")
+CR_ALONE = "seems to end its lines with CR alone. Save it with LF or CRLF."
+
+
+class Unreadable(Exception):
+    """Reading or decompressing failed. The caller knows the line, and turns this into an InputError."""
+
+
+@contextmanager
+def open_bytes(path: Path, observe: Callable[[Any], object] = len) -> Iterator[io.BufferedIOBase]:
+    """Open a plain, gzip, bzip2, xz or zstd file, by its content. `observe` sees the file's own bytes, in order."""
+    with io.FileIO(path) as file, xopen(io.BufferedReader(_Observed(file, observe)), "rb", threads=0) as stream:
+        yield cast(io.BufferedIOBase, stream)
+
+
+@contextmanager
+def noticing_damage() -> Iterator[None]:
+    """Wrap reads from `open_bytes`. The decompressors share no base class for their errors."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise Unreadable(f"the compressed data is cut short or damaged ({error})") from error
 
 
 def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
-    """The lines of UTF-8 text, plain or gzipped, without a BOM. `strip` removes white space from their ends.
+    """Yield the lines of UTF-8 text without a BOM. `strip` removes white space from their ends.
 
     Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
     """
-    number = 0
-    with _inflated(path) as file:
-        try:
-            while line := file.readline(MAX_LINE_BYTES + 1):
-                number += 1
-                if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
-                    text = _decode(line, path, number)
-                    yield text.strip() if strip else text
-        except GZIP_FAULTS as error:
-            raise InputError(f"{path}: the gzip data is cut short or damaged after line {number} ({error}).") from error
+    with open_bytes(path) as file:
+        for number, line in enumerate(_raw_lines(file, path), 1):
+            if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
+                text = _decode(line, path, number)
+                yield text.strip() if strip else text
 
 
 def exceeds(path: Path, n_bytes: int, n_lines: int) -> bool:
-    """Whether the text has more of either. It holds nothing, and leaves damage for `read_lines` to name."""
-    with _inflated(path) as file, suppress(*GZIP_FAULTS):
+    """Return whether the text has more of either. It holds nothing, and leaves damage for `read_lines` to name."""
+    with open_bytes(path) as file, suppress(Unreadable), noticing_damage():
         while min(n_bytes, n_lines) >= 0 and (block := file.read(MAX_LINE_BYTES)):
             n_bytes, n_lines = n_bytes - len(block), n_lines - max(block.count(b"\n"), block.count(b"\r"))
     return min(n_bytes, n_lines) < 0
 
 
-@contextmanager
-def _inflated(path: Path) -> Iterator[BufferedIOBase]:
-    with path.open("rb") as raw, gzip.open(raw) if raw.peek(2).startswith(GZIP_MAGIC) else nullcontext(raw) as file:
-        yield file
+def is_archive(start: bytes) -> bool:
+    """Return whether these first bytes are those of a zip, 7z, rar or tar archive."""
+    return start.startswith(ARCHIVE_MAGIC) or start[257:263] in (b"ustar\0", b"ustar ")
+
+
+def archive_error(path: Path) -> InputError:
+    return InputError(f"{path} is an archive. Unpack it first, and name what was inside.")
+
+
+def utf16_error(path: Path) -> InputError:
+    return InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+
+
+class _Observed(io.RawIOBase):
+    """It has no name, so xopen goes by the content: browsers unpack a .gz as they download it, and keep its name."""
+
+    def __init__(self, file: io.FileIO, observe: Callable[[Any], object]) -> None:
+        self._file, self._observe = file, observe
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        n_bytes = self._file.readinto(buffer) or 0
+        self._observe(memoryview(buffer)[:n_bytes])
+        return n_bytes
+
+
+def _raw_lines(file: io.BufferedIOBase, path: Path) -> Iterator[bytes]:
+    n_lines = 0
+    try:
+        with noticing_damage():
+            while line := file.readline(MAX_LINE_BYTES + 1):
+                n_lines += 1
+                yield line
+    except Unreadable as error:
+        raise InputError(f"{path}, after line {n_lines}: {error}.") from error
 
 
 def _decode(line: bytes, path: Path, number: int) -> str:
+    if number == 1 and is_archive(line):
+        raise archive_error(path)
+    if number == 1 and line.startswith(UTF16_BOMS):
+        raise utf16_error(path)
     if len(line) > MAX_LINE_BYTES:
         raise InputError(
             f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
             "End each line with LF or CRLF."
         )
-    if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
     try:
         text = line.decode()
     except UnicodeDecodeError as error:

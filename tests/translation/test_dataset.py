@@ -132,7 +132,10 @@ def test_a_file_that_changes_while_it_is_read(make):
         ({"train.de": b"gut\n" + "ä Tür\n".encode()[:4] + b"\xfcr\n"}, r"train.de, line 2, column 4: .*0xfc.*UTF-8"),
         ({"train.de": encoded(GERMAN).decode().encode("utf-16")}, r"train.de, line 1: the file is UTF-16"),
         ({"train.en": encoded(ENGLISH).decode().encode("utf-16-le")}, r"train.en, line 1, column 2: a NUL"),
-        ({"train.de": gzip.compress(encoded(GERMAN))[:-9]}, r"train.de: the gzip data is cut short"),
+        (
+            {"train.de": gzip.compress(encoded(GERMAN))[:-9]},
+            r"train.de, after line \d+: the compressed data is cut short",
+        ),
         ({"train.de": b"a" * (1 << 20) + b"b\n"}, r"train.de, line 1: longer than the limit"),
         ({"train.de": b"a\rb\r", "train.en": b"a\rb\r"}, "CR alone"),
         ({"train.de": b"", "train.en": b""}, "no pair of sentences"),

@@ -95,6 +95,8 @@ def whole(dataset, split):
 
 SAME = {
     "tsv": ({"train.tsv": lines(PAIRS)}, {}),
+    "tsv, CR alone": ({"train.tsv": lines(PAIRS, "\r")}, {}),
+    "csv, CR alone": ({"train.csv": lines([("de", "en"), *PAIRS], "\r")}, {}),
     "tsv, header": (
         {"TRAIN.TSV": lines(["My corpus", "", ("n", "EN", "De"), *((0, b, a) for a, b in PAIRS), "\t\t"], "\r\n")},
         {},
@@ -129,8 +131,6 @@ BAD = [
     ({"train.tsv": lines([*PAIRS, ("a", "b", "c")])}, r"train.tsv, line 41: it has 3 column\(s\), but line 1 has 2"),
     ({"train.tsv": lines([*PAIRS, "alone"])}, "line 41: it has 1 column"),
     ({"train.tsv": lines(GERMAN)}, "line 1: it has one column"),
-    ({"train.tsv": lines(PAIRS, "\r")}, "CR alone"),
-    ({"train.csv": b"de,en\rja,yes\r"}, "CR alone"),
     ({"train.jsonl": b'{"de": "ja", "en": "yes"}\r' * 2}, "CR alone"),
     ({"train.tsv": lines([("German", "English"), *PAIRS])}, "must have de and en, once each, but has: German, English"),
     ({"train.tsv": lines([("de", "fr"), *PAIRS])}, "but has: de, fr"),

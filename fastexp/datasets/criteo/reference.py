@@ -35,7 +35,6 @@ from fastexp.datasets.criteo.rows import (
 )
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS
-from fastexp.formats.text import GZIP_MAGIC
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
@@ -43,8 +42,6 @@ from fastexp.support.terminal import progress
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 HEX_ID = re.compile(rb"[0-9a-fA-F]{1,8}")
 MEMORY_PER_ROW = 2500
-FILE_BYTES_PER_ROW = {False: 240, True: 80}
-"""By whether the text is gzipped."""
 
 
 class Row(NamedTuple):
@@ -84,19 +81,22 @@ def prepare(output: Output, sources: Sequence[Source], settings: Settings, lenie
 
 
 def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
-    n_rows = 0
-    for source in sources:
-        if isinstance(source.layout, ArrayLayout):
-            n_rows += source.layout.n_rows
-        else:
-            with source.path.open("rb") as file:
-                n_rows += source.n_bytes // FILE_BYTES_PER_ROW[file.read(2) == GZIP_MAGIC]
+    n_rows = sum(map(_estimate_rows, sources))
     n_rows = min(n_rows, len(SPLITS) * (limit or n_rows))
     if (needed := n_rows * MEMORY_PER_ROW) > (available := psutil.virtual_memory().available):
         raise InputError(
             f"The reference would hold about {n_rows:,} rows in {needed / 2**30:,.1f} GiB, but only "
             f"{available / 2**30:,.1f} are free. Compare on fewer rows with dataset.limit."
         )
+
+
+def _estimate_rows(source: Source) -> int:
+    """From the lines in the first chunk, and the bytes of the file, compressed or not, that they took."""
+    if isinstance(source.layout, ArrayLayout):
+        return source.layout.n_rows
+    sizes: list[int] = []
+    sample = next(read_chunks(source.path, observe=lambda block: sizes.append(len(block))))
+    return source.n_bytes * sample.text.tobytes().count(b"\n") // max(sum(sizes), 1)
 
 
 def _read_files(

@@ -10,6 +10,7 @@ from fastexp.datasets.audio import SUFFIXES
 from fastexp.datasets.files import find_files
 from fastexp.datasets.splits import SPLITS, held_out, split_named
 from fastexp.features.extractor import AudioFormat
+from fastexp.formats.text import COMPRESSED_ENDINGS
 from fastexp.support.errors import InputError, listing
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -146,8 +147,8 @@ def _find_labels(paths: list[Path], root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"dataset.labels_path is not a folder: {root}")
     by_stem = defaultdict(list)
-    for file in find_files(root, (".csv", ".csv.gz")):
-        by_stem[Path(file.name.removesuffix(".gz")).stem.lower()].append(file)
+    for file in find_files(root, tuple(f".csv{ending}" for ending in ("", *COMPRESSED_ENDINGS))):
+        by_stem[file.name.lower().rpartition(".csv")[0]].append(file)
     if missing := [path.name for path in paths if path.stem.lower() not in by_stem]:
         hint = "For a silent recording, make an empty one." if by_stem else "Set dataset.labels_path to their folder."
         raise InputError(

@@ -13,10 +13,11 @@ from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.formats.lines import read_aligned
 from fastexp.datasets.translation.formats.records import read_json_lines, read_parquet
 from fastexp.formats.tables import refuse_workbook
+from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing
 
 TABLE_FORMATS = {"tsv": "tsv", "csv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
-TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)})(\.gz)?"
+TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)}){COMPRESSED}"
 SHARD = r"(-\d+-of-(?P<shards>\d+)(-\w+)?)?"
 Pair = tuple[str, str]
 
@@ -122,7 +123,7 @@ class _Finder:
 
     def lone_table(self, key: str) -> Text:
         refuse_workbook(self.path)
-        if found := re.search(rf"{TABLE_ENDING}$|\.(txt|tab)(\.gz)?$", self.path.name, re.IGNORECASE):
+        if found := re.search(rf"{TABLE_ENDING}$|\.(txt|tab){COMPRESSED}$", self.path.name, re.IGNORECASE):
             return Text(TABLE_FORMATS[(found["ending"] or "tsv").lower()], (self.path,), self._is_reversed(self.path))
         raise InputError(
             f"{key} must be a folder, such as one with train.{self.source} and train.{self.target}, or a table "
@@ -130,7 +131,7 @@ class _Finder:
         )
 
     def lines(self, stem: str, language: str) -> list[Path]:
-        return list(self._named(rf"({stem}){self._direction}\.{re.escape(language)}(\.txt)?(\.gz)?"))
+        return list(self._named(rf"({stem}){self._direction}\.{re.escape(language)}(\.txt)?{COMPRESSED}"))
 
     def likely_texts(self) -> list[Path]:
         others = self._named(rf".*({TABLE_ENDING}|\.idx)")

@@ -1,7 +1,5 @@
-"""Text, plain or gzipped, in chunks of whole lines."""
+"""Text, plain or compressed, in chunks of whole lines."""
 
-import gzip
-import io
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.formats.text import GZIP_FAULTS, GZIP_MAGIC
+from fastexp.formats.text import Unreadable, noticing_damage, open_bytes
 
 CHUNK_BYTES = 1 << 22
 MAX_LINE_BYTES = 1 << 16
@@ -26,15 +24,10 @@ class Chunk(NamedTuple):
     rest: bytes = b""
     """With a failure, the start of the line at which it came."""
 
-
-class _Tee(io.RawIOBase):
-    def __init__(self, file: io.FileIO, observe: Callable[[Any], object]) -> None:
-        self._file, self._observe = file, observe
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._file.readinto(buffer) or 0
-        self._observe(memoryview(buffer)[:count])
-        return count
+    @property
+    def is_damaged(self) -> bool:
+        """Whether the failure is the file's, and not that of a line which is too long."""
+        return self.failure is not None and len(self.rest) < MAX_LINE_BYTES
 
 
 def read_chunks(
@@ -42,21 +35,18 @@ def read_chunks(
 ) -> Iterator[Chunk]:
     """The text after its first `skip` bytes. `observe` sees every byte of the file itself, in order."""
     size = size or CHUNK_BYTES
-    with io.FileIO(path) as file:
-        is_gzip = file.read(2) == GZIP_MAGIC
-        file.seek(0)
-        tee = _Tee(file, observe)
-        read = gzip.GzipFile(fileobj=tee).readinto1 if is_gzip else tee.readinto
+    with open_bytes(path, observe) as file:
         rest = b""
         while True:
             buffer = np.empty(len(rest) + skip + size + 1, np.uint8)
             buffer[: len(rest)] = np.frombuffer(rest, np.uint8)
             filled, failure = len(rest), None
             try:
-                while filled < len(buffer) - 1 and (count := read(buffer.data[filled:-1])):
-                    filled += count
-            except GZIP_FAULTS as error:
-                failure = f"the gzip data is cut short or damaged ({error})"
+                with noticing_damage():
+                    while filled < len(buffer) - 1 and (count := file.readinto1(buffer.data[filled:-1])):
+                        filled += count
+            except Unreadable as error:
+                failure = str(error)
             at_end = filled < len(buffer) - 1
             text, skip = buffer[skip:filled], 0
             ending = text[-MAX_LINE_BYTES:].tobytes()

@@ -12,11 +12,12 @@ from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
 from fastexp.datasets.criteo.rows import IGNORED, LABEL
 from fastexp.datasets.files import entries
 from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
+from fastexp.formats.text import COMPRESSED
 from fastexp.storage.digests import Digests
 from fastexp.support.errors import InputError, listing
 
 TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
-ENDINGS = re.compile(r"(\.(txt|tsv|csv|parquet|pq))?(\.gz)?$", re.IGNORECASE)
+ENDINGS = re.compile(rf"(\.(txt|tsv|csv|parquet|pq))?{COMPRESSED}$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def open_source(path: Path) -> Source:
     if (source := _sniff(path)) is None:
         raise InputError(
             f"{path} is not a click log. It should hold rows of a label, 13 numbers and 26 hex ids: as text, "
-            "perhaps with a header or gzipped, as Parquet, or as torchrec's npy files."
+            "perhaps with a header or compressed, as Parquet, or as torchrec's npy files."
         )
     return source
 

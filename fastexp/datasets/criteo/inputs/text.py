@@ -19,10 +19,10 @@ from pathlib import Path
 from fastexp.datasets.criteo.inputs.chunks import MAX_LINE_BYTES, Chunk, read_chunks
 from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, roles_of
 from fastexp.datasets.criteo.rows import FIRST_ID, IGNORED, LABEL, N_DENSE, N_FIELDS
+from fastexp.formats.tables import MAX_TITLE_LINES, SAMPLE_LINES, SEPARATORS, find_separator
+from fastexp.formats.text import CR_ALONE, UTF16_BOMS, is_archive, utf16_error
 from fastexp.support.errors import InputError
 
-DELIMITERS = (b"\t", b",", b";", b"|")
-MAX_TITLE_LINES, SAMPLE_LINES = 20, 60
 NUMBER_LIKE, ID_LIKE = re.compile(r"[-+]?[0-9.]+"), re.compile(r"[0-9a-fA-F]{1,16}")
 
 
@@ -69,6 +69,8 @@ class TextLayout:
         return f"{self._locate(number, place)}: {what}{aside}"
 
     def unreadable(self, path: Path, number: int, chunk: Chunk) -> InputError:
+        if chunk.is_damaged:  # A decompressor keeps back the text of the read that failed.
+            return InputError(f"{path}, at or after line {number}: {chunk.failure}.")
         return InputError(f"{path}, {self._locate(number, chunk.rest.count(self.delimiter))}: {chunk.failure}.")
 
     def _locate(self, number: int, place: int) -> str:
@@ -89,15 +91,14 @@ def sniff_text(path: Path) -> TextLayout | None:
     """From the first lines. None if they are not those of a click log."""
     chunk = next(read_chunks(path, size=2 * MAX_LINE_BYTES))
     sample = chunk.text.tobytes() or chunk.rest
-    if sample[257:262] == b"ustar":  # A tar archive, in which the text would show through.
+    if is_archive(sample):  # The text inside a tar archive would show through.
         return None
-    wide = sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if wide and _layout(sample.decode("utf-16", errors="ignore").encode(), path):
-        raise InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+    if sample.startswith(UTF16_BOMS) and _layout(sample.decode("utf-16", errors="ignore").encode(), path):
+        raise utf16_error(path)
     if b"\r" in sample.partition(b"\n")[0].strip() and _layout(sample.replace(b"\r", b"\n"), path):
-        raise InputError(f"{path} seems to end its lines with CR alone. Save it with LF or CRLF.")
+        raise InputError(f"{path} {CR_ALONE}")
     layout = _layout(sample, path)
-    if layout is None and chunk.failure and "gzip" in chunk.failure:
+    if layout is None and chunk.is_damaged:
         raise TextLayout(b"\t", (), ()).unreadable(path, chunk.text.tobytes().count(b"\n") + 1, chunk)
     return layout
 
@@ -105,7 +106,9 @@ def sniff_text(path: Path) -> TextLayout | None:
 def _layout(sample: bytes, path: Path) -> TextLayout | None:
     start = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
     lines = sample[start:].split(b"\n")[:SAMPLE_LINES]
-    delimiter = max(DELIMITERS, key=sample.count)
+    if (separator := find_separator([line.decode(errors="replace") for line in lines])) not in SEPARATORS:
+        return None
+    delimiter = separator.encode()
     rows = [[bare(field).decode(errors="replace").strip() for field in line.split(delimiter)] for line in lines]
 
     for number, fields in enumerate(rows[:MAX_TITLE_LINES], 1):

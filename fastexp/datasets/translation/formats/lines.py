@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 
-from fastexp.formats.text import read_lines
+from fastexp.formats.text import CR_ALONE, read_lines
 from fastexp.support.errors import InputError
 
 
@@ -21,7 +21,7 @@ def read_aligned(source: Path, target: Path, sources: Iterable[str] | None = Non
             raise InputError(f"{target} seems to hold both sides of each pair. To read it as a table, name it .tsv.")
         yield first, second
     if number == 1 and "\r" in first:
-        raise InputError(f"{source} seems to end its lines with CR alone. Save it with LF or CRLF.")
+        raise InputError(f"{source} {CR_ALONE}")
 
 
 def unequal_counts(source: Path, target: Path, n_sources: int, n_targets: int) -> InputError:
