@@ -1,13 +1,14 @@
-"""Which fast form of a pair runs on which device."""
+"""Which backend of an optimized implementation runs on which device."""
 
 import os
 import sys
 from functools import cache
 from importlib.util import find_spec
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 
+from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_choice
 
 Backend = Literal["auto", "numba", "torch", "triton"]
@@ -15,11 +16,19 @@ BackendWithoutTriton = Literal["auto", "numba", "torch"]
 ChosenBackend = Literal["numba", "torch", "triton"]
 
 
-def choose_backend(backend: Backend, device: torch.device) -> ChosenBackend:
-    """What "auto" means on `device`. A back end that was asked for by name runs, or is refused."""
+def check_backend(impl: str, backend: str, known: Any = Backend) -> None:
+    """Refuse an unknown `impl`, or a backend that is not among `known`, a Literal."""
+    check_choice("impl", impl, get_args(Side))
+    check_choice("backend", backend, get_args(known))
+
+
+def choose_backend(impl: Side, backend: Backend, device: torch.device, known: Any = Backend) -> ChosenBackend:
+    """Return the backend that runs on `device`. One that was asked for by name runs, or is refused."""
+    check_backend(impl, backend, known)
+    if impl == "reference":
+        return "torch"
     if backend == "auto":
         return "numba" if device.type == "cpu" else "torch"  # Triton's kernels have yet to pass their tests on a GPU.
-    check_choice("backend", backend, get_args(Backend))
     if backend == "numba" and device.type != "cpu":
         raise ArgumentError(f"backend 'numba' needs tensors on the CPU, but they are on {device}. Use 'auto'.")
     if backend == "triton":
@@ -31,6 +40,12 @@ def choose_backend(backend: Backend, device: torch.device) -> ChosenBackend:
                 "Use 'auto', or set TRITON_INTERPRET=1 to have the kernels interpreted."
             )
     return backend
+
+
+def choose_table_backend(backend: Backend, table: torch.Tensor) -> ChosenBackend:
+    """For an embedding table, which is used in place. numba has no half precision, so torch takes such a table."""
+    chosen = choose_backend("optimized", backend, table.device)
+    return "torch" if chosen == "numba" and table.dtype not in (torch.float32, torch.float64) else chosen
 
 
 @cache

@@ -1,18 +1,13 @@
 """Cross entropy of each position against the target at the same position."""
 
+from typing import Any
+
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastexp.losses.precision import working_dtype
-from fastexp.losses.sentences.labels import (
-    Lengths,
-    Reduction,
-    as_sentences,
-    check_options,
-    check_values,
-    reduce,
-    within,
-)
+from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce, within
+from fastexp.losses.sentences.options import LossModule, check_options, takes_options_of
 
 
 def cross_entropy_loss(
@@ -27,7 +22,7 @@ def cross_entropy_loss(
     validate: bool = True,
 ) -> Tensor:
     """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets."""
-    check_options(label_smoothing, reduction)
+    check_options(label_smoothing=label_smoothing, reduction=reduction)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
     targets, _, target_lengths, observed = check_values(logits.shape, sentences, blank=None, validate=validate)
     width = min(logits.shape[1], targets.shape[1])
@@ -43,17 +38,14 @@ def cross_entropy_loss(
     return reduce(costs.view(scored.shape).sum(1), target_lengths, reduction)
 
 
-class CrossEntropyLoss(nn.Module):
+class CrossEntropyLoss(LossModule):
     """`cross_entropy_loss` as a module."""
 
     head = "tokens"
 
-    def __init__(self, *, label_smoothing: float = 0.0, reduction: Reduction = "mean", validate: bool = True) -> None:
-        super().__init__()
-        check_options(label_smoothing, reduction)
-        self.label_smoothing = label_smoothing
-        self.reduction = reduction
-        self.validate = validate
+    @takes_options_of(cross_entropy_loss)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(cross_entropy_loss, options)
 
     def forward(
         self,
@@ -63,13 +55,6 @@ class CrossEntropyLoss(nn.Module):
         target_lengths: Lengths,
         observed: Tensor | None = None,
     ) -> Tensor:
-        return cross_entropy_loss(
-            logits,
-            targets,
-            input_lengths,
-            target_lengths,
-            label_smoothing=self.label_smoothing,
-            observed=observed,
-            reduction=self.reduction,
-            validate=self.validate,
-        )
+        """Return `cross_entropy_loss` of a batch."""
+        batch = logits, targets, input_lengths, target_lengths
+        return cross_entropy_loss(*batch, observed=observed, **self._options_for(cross_entropy_loss))

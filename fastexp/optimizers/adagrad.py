@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
-from fastexp.kernels.backends import Backend
+from fastexp.kernels.backends import Backend, choose_table_backend
 from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
 from fastexp.support.errors import check_range
@@ -45,7 +45,7 @@ class Adagrad(TableOptimizer):
 
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
         sums = [self._sums(parameter) for parameter in parameters]
-        if all(self._backend_for(parameter) == "numba" and parameter.is_contiguous() for parameter in parameters):
+        if all(choose_table_backend(self.backend, p) == "numba" and p.is_contiguous() for p in parameters):
             from fastexp.optimizers import in_numba
 
             for tensors in zip(parameters, sums, gradients, strict=True):  # Each as a table of one row, in one pass.

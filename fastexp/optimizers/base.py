@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from fastexp.kernels.backends import Backend, ChosenBackend, choose_backend
+from fastexp.kernels.backends import Backend, ChosenBackend, check_backend, choose_table_backend
 from fastexp.kernels.sparse import is_merged, is_table_gradient, totals_in_place_of_rows
 from fastexp.protocols import Side
-from fastexp.support.errors import check_choice, check_range
+from fastexp.support.errors import check_range
 
 Group = dict[str, Any]
 
@@ -23,8 +23,7 @@ class TableOptimizer(Optimizer, ABC):
 
     def __init__(self, params: ParamsT, defaults: Group, impl: Side, backend: Backend) -> None:
         check_range("lr", defaults["lr"], at_least=0)
-        check_choice("impl", impl, get_args(Side))
-        check_choice("backend", backend, get_args(Backend))
+        check_backend(impl, backend)
         super().__init__(params, defaults)
         self.impl = impl
         self.backend = backend
@@ -53,7 +52,7 @@ class TableOptimizer(Optimizer, ABC):
         return loss
 
     def _update_table(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        self.backend_used = self._backend_for(table)
+        self.backend_used = choose_table_backend(self.backend, table)
         if self.backend_used == "numba":
             self._update_in_numba(table, *_merged_rows(gradient), group)
         elif self.backend_used == "triton":
@@ -62,10 +61,6 @@ class TableOptimizer(Optimizer, ABC):
             rows, totals = totals_in_place_of_rows(gradient)  # A repeated row is written several times, alike.
             table.index_copy_(0, rows, table[rows].sub_(self._steps(table, rows, totals, group), alpha=group["lr"]))
         torch.autograd.graph.increment_version(table)
-
-    def _backend_for(self, parameter: Tensor) -> ChosenBackend:
-        backend = choose_backend(self.backend, parameter.device)
-        return "torch" if backend == "numba" and parameter.dtype not in (torch.float32, torch.float64) else backend
 
     @abstractmethod
     def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:

@@ -4,16 +4,14 @@ In each frame, each class has three output tracks and up to three sources. Every
 spare tracks repeat one. The loss is the mean squared error under the best such map. No source counts as one at zero.
 """
 
-from typing import get_args
-
-import torch
 from torch import Tensor, nn
 
-from fastexp.kernels.backends import BackendWithoutTriton, choose_backend
+from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
 from fastexp.losses.adpit import in_torch, reference
 from fastexp.losses.precision import working_dtype
 from fastexp.protocols import Side
-from fastexp.support.errors import ArgumentError, check_choice
+from fastexp.support.errors import ArgumentError
+from fastexp.support.errors import check_choice as check_choice
 
 
 def adpit_loss(
@@ -27,7 +25,7 @@ def adpit_loss(
             (active, x, y, z). It gets no gradient.
         backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
     """
-    chosen = _choose_backend(impl, backend, output.device)
+    chosen = choose_backend(impl, backend, output.device, BackendWithoutTriton)
     if target.ndim != 5 or target.shape[2:4] != (6, 4):
         raise ArgumentError(f"target must have shape (B, T, 6, 4, C), not {tuple(target.shape)}.")
     if output.shape != (expected := (*target.shape[:2], 9 * target.shape[4])) or not output.is_floating_point():
@@ -50,17 +48,11 @@ class ADPITLoss(nn.Module):
 
     def __init__(self, *, impl: Side = "optimized", backend: BackendWithoutTriton = "auto") -> None:
         super().__init__()
-        _choose_backend(impl, backend, torch.device("cpu"))
+        check_backend(impl, backend, BackendWithoutTriton)
         self.impl = impl
         self.backend = backend
         self.backend_used: str | None = None
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        self.backend_used = _choose_backend(self.impl, self.backend, output.device)
+        self.backend_used = choose_backend(self.impl, self.backend, output.device, BackendWithoutTriton)
         return adpit_loss(output, target, impl=self.impl, backend=self.backend)
-
-
-def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.device) -> str:
-    check_choice("impl", impl, get_args(Side))
-    check_choice("backend", backend, get_args(BackendWithoutTriton))
-    return "torch" if impl == "reference" else choose_backend(backend, device)

@@ -11,18 +11,19 @@ Ties go to the first of these moves.
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastexp.kernels.backends import Backend, ChosenBackend, choose_backend
+from fastexp.kernels.backends import Backend, ChosenBackend, check_backend, choose_backend
 from fastexp.losses.axe import in_torch, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
-from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_options, check_values, reduce
+from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce
+from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
-from fastexp.support.errors import check_choice, check_range
+from fastexp.support.errors import check_choice as check_choice
+from fastexp.support.errors import check_range
 
 if TYPE_CHECKING:
     from fastexp.losses.axe.in_triton import InTriton
@@ -61,9 +62,9 @@ def axe_loss(
         backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
         validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
     """
-    _check_options(delta, label_smoothing, reduction, impl, backend)
+    check_options(delta=delta, label_smoothing=label_smoothing, reduction=reduction)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
-    chosen, shape = _choose_backend(impl, backend, logits.device), logits_shape(logits, projection)
+    chosen, shape = choose_backend(impl, backend, logits.device), logits_shape(logits, projection)
     check_range("blank", blank, at_least=0, below=shape[2])
     checks_itself = chosen == "triton" and projection is None
     if not checks_itself:
@@ -91,10 +92,12 @@ def axe_alignment(
     check_range("delta", delta, above=0)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
-    return _form(choose_backend(backend, logits.device), blank, float(delta), 0.0, False).align(logits, sentences)
+    return _form(choose_backend("optimized", backend, logits.device), blank, float(delta), 0.0, False).align(
+        logits, sentences
+    )
 
 
-class AXELoss(nn.Module):
+class AXELoss(LossModule):
     """`axe_loss` as a module.
 
     Args:
@@ -102,28 +105,13 @@ class AXELoss(nn.Module):
     """
 
     head = "tokens_and_blanks"
+    impl: Side
+    backend: Backend
 
-    def __init__(
-        self,
-        *,
-        blank: int = 0,
-        delta: float = 1.0,
-        label_smoothing: float = 0.0,
-        reduction: Reduction = "mean",
-        impl: Side = "optimized",
-        backend: Backend = "auto",
-        validate: bool = True,
-        fused: bool | Literal["auto"] = False,
-    ) -> None:
-        super().__init__()
-        _check_options(delta, label_smoothing, reduction, impl, backend)
-        self.blank = blank
-        self.delta = delta
-        self.label_smoothing = label_smoothing
-        self.reduction = reduction
-        self.impl = impl
-        self.backend = backend
-        self.validate = validate
+    @takes_options_of(axe_loss)
+    def __init__(self, *, fused: Fused = False, **options: Any) -> None:
+        super().__init__(axe_loss, options)
+        check_backend(self.impl, self.backend)
         self.fused = fused
         self.backend_used: str | None = None
 
@@ -136,39 +124,14 @@ class AXELoss(nn.Module):
         observed: Tensor | None = None,
         projection: Projection | None = None,
     ) -> Tensor:
-        self.backend_used = _choose_backend(self.impl, self.backend, logits.device)
-        return axe_loss(
-            logits,
-            targets,
-            input_lengths,
-            target_lengths,
-            blank=self.blank,
-            delta=self.delta,
-            label_smoothing=self.label_smoothing,
-            observed=observed,
-            projection=projection,
-            reduction=self.reduction,
-            impl=self.impl,
-            backend=self.backend,
-            validate=self.validate,
-        )
+        """Return `axe_loss` of a batch."""
+        self.backend_used = choose_backend(self.impl, self.backend, logits.device)
+        batch = logits, targets, input_lengths, target_lengths
+        return axe_loss(*batch, observed=observed, projection=projection, **self._options_for(axe_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        arguments = logits, targets, input_lengths, target_lengths
-        return axe_alignment(
-            *arguments, blank=self.blank, delta=self.delta, backend=self.backend, validate=self.validate
-        )
-
-
-def _check_options(delta: float, label_smoothing: float, reduction: str, impl: str, backend: str) -> None:
-    check_range("delta", delta, above=0)
-    check_options(label_smoothing, reduction)
-    check_choice("impl", impl, get_args(Side))
-    check_choice("backend", backend, get_args(Backend))
-
-
-def _choose_backend(impl: Side, backend: Backend, device: torch.device) -> ChosenBackend:
-    return "torch" if impl == "reference" else choose_backend(backend, device)
+        """Return `axe_alignment` of a batch."""
+        return axe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(axe_alignment))
 
 
 def _form(

@@ -5,12 +5,12 @@ The loss is -log of the probability of all outputs that give the targets once re
 
 from dataclasses import replace
 from functools import partial
-from typing import Literal, get_args
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastexp.kernels.backends import BackendWithoutTriton, ChosenBackend, choose_backend
+from fastexp.kernels.backends import BackendWithoutTriton, ChosenBackend, check_backend, choose_backend
 from fastexp.losses.ctc import in_torch, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
@@ -20,13 +20,13 @@ from fastexp.losses.sentences.labels import (
     Rule,
     Sentences,
     as_sentences,
-    check_options,
     check_values,
     reduce,
     within,
 )
+from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
-from fastexp.support.errors import check_choice
+from fastexp.support.errors import check_choice as check_choice
 
 TOO_SHORT = (
     "CTC needs a position for each target, and one more between equal neighbours. "
@@ -55,7 +55,8 @@ def ctc_loss(
         skip_unalignable: A sentence with too few positions for its targets is refused, unless this is set. It then has
             no loss and no gradient, and is left out of the means. `ctc_can_align` tells which those are.
     """
-    _check_options(label_smoothing, reduction, impl, backend)
+    check_options(label_smoothing=label_smoothing, reduction=reduction)
+    chosen = choose_backend(impl, backend, logits.device, BackendWithoutTriton)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     fits = _fits(sentences)
     rules = [] if skip_unalignable else [Rule("input_lengths", sentences.input_lengths, ~fits, TOO_SHORT)]
@@ -64,7 +65,7 @@ def ctc_loss(
         alignable = sentences._replace(target_lengths=sentences.target_lengths * fits)
         losses = reference.ctc(project(logits, sentences, projection), alignable, blank, label_smoothing).where(fits, 0)
     else:
-        all_paths = replace(_form(blank, choose_backend(backend, logits.device)), label_smoothing=label_smoothing)
+        all_paths = replace(_form(blank, chosen), label_smoothing=label_smoothing)
 
         def form(logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
             return all_paths(logits, sentences, overwrite).where(_fits(sentences), 0)
@@ -93,38 +94,23 @@ def ctc_alignment(
     validate: bool = True,
 ) -> Alignment:
     """The likeliest of the outputs that `ctc_loss` adds up."""
-    check_choice("backend", backend, get_args(BackendWithoutTriton))
+    chosen = choose_backend("optimized", backend, logits.device, BackendWithoutTriton)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
-    return _form(blank, choose_backend(backend, logits.device), only_best=True).align(logits, sentences)
+    return _form(blank, chosen, only_best=True).align(logits, sentences)
 
 
-class CTCLoss(nn.Module):
+class CTCLoss(LossModule):
     """`ctc_loss` as a module. `fused` is as for `AXELoss`."""
 
     head = "upsampled_tokens"
+    impl: Side
+    backend: BackendWithoutTriton
 
-    def __init__(
-        self,
-        *,
-        blank: int = 0,
-        label_smoothing: float = 0.0,
-        skip_unalignable: bool = False,
-        reduction: Reduction = "mean",
-        impl: Side = "optimized",
-        backend: BackendWithoutTriton = "auto",
-        validate: bool = True,
-        fused: bool | Literal["auto"] = False,
-    ) -> None:
-        super().__init__()
-        _check_options(label_smoothing, reduction, impl, backend)
-        self.blank = blank
-        self.label_smoothing = label_smoothing
-        self.skip_unalignable = skip_unalignable
-        self.reduction = reduction
-        self.impl = impl
-        self.backend = backend
-        self.validate = validate
+    @takes_options_of(ctc_loss)
+    def __init__(self, *, fused: Fused = False, **options: Any) -> None:
+        super().__init__(ctc_loss, options)
+        check_backend(self.impl, self.backend, BackendWithoutTriton)
         self.fused = fused
         self.backend_used: str | None = None
 
@@ -136,31 +122,14 @@ class CTCLoss(nn.Module):
         target_lengths: Lengths,
         projection: Projection | None = None,
     ) -> Tensor:
-        self.backend_used = "torch" if self.impl == "reference" else choose_backend(self.backend, logits.device)
-        return ctc_loss(
-            logits,
-            targets,
-            input_lengths,
-            target_lengths,
-            blank=self.blank,
-            label_smoothing=self.label_smoothing,
-            skip_unalignable=self.skip_unalignable,
-            projection=projection,
-            reduction=self.reduction,
-            impl=self.impl,
-            backend=self.backend,
-            validate=self.validate,
-        )
+        """Return `ctc_loss` of a batch."""
+        self.backend_used = choose_backend(self.impl, self.backend, logits.device, BackendWithoutTriton)
+        batch = logits, targets, input_lengths, target_lengths
+        return ctc_loss(*batch, projection=projection, **self._options_for(ctc_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        labels = targets, input_lengths, target_lengths
-        return ctc_alignment(logits, *labels, blank=self.blank, backend=self.backend, validate=self.validate)
-
-
-def _check_options(label_smoothing: float, reduction: str, impl: str, backend: str) -> None:
-    check_options(label_smoothing, reduction)
-    check_choice("impl", impl, get_args(Side))
-    check_choice("backend", backend, get_args(BackendWithoutTriton))
+        """Return `ctc_alignment` of a batch."""
+        return ctc_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(ctc_alignment))
 
 
 def _fits(sentences: Sentences) -> Tensor:

@@ -5,16 +5,19 @@ The loss is the cross entropy under the cheapest one-to-one matching of targets 
 
 import math
 from functools import partial
-from typing import Literal, get_args
+from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastexp.losses.oaxe import in_scipy, reference
 from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
 from fastexp.losses.sentences.gathered import Alignment, Gathered
-from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_options, check_values, reduce
+from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce
+from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
-from fastexp.support.errors import ArgumentError, check_choice, check_range
+from fastexp.support.errors import ArgumentError
+from fastexp.support.errors import check_choice as check_choice
+from fastexp.support.errors import check_range as check_range
 
 PAPERS_TRUNCATION = 0.15
 
@@ -39,7 +42,7 @@ def oaxe_loss(
     Args:
         truncation: A matched target whose probability is below this costs nothing. It is for a trained model.
     """
-    _check_options(truncation, label_smoothing, reduction, impl)
+    check_options(truncation=truncation, label_smoothing=label_smoothing, reduction=reduction, impl=impl)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits_shape(logits, projection), sentences, blank=None, validate=validate)
     if impl == "reference":
@@ -59,7 +62,7 @@ def oaxe_alignment(
     return Gathered(in_scipy.best_matching, 0).align(logits, sentences)
 
 
-class OaXELoss(nn.Module):
+class OaXELoss(LossModule):
     """`oaxe_loss` as a module.
 
     Args:
@@ -69,32 +72,21 @@ class OaXELoss(nn.Module):
     """
 
     head = "tokens"
+    backend_used = "torch"
 
+    @takes_options_of(oaxe_loss)
     def __init__(
-        self,
-        *,
-        truncation: float | None = 0.0,
-        label_smoothing: float = 0.0,
-        reduction: Reduction = "mean",
-        impl: Side = "optimized",
-        validate: bool = True,
-        pretrained: bool = True,
-        fused: bool | Literal["auto"] = False,
+        self, *, truncation: float | None = 0.0, pretrained: bool = True, fused: Fused = False, **options: Any
     ) -> None:
-        super().__init__()
-        self.truncation = PAPERS_TRUNCATION * pretrained if truncation is None else truncation
-        _check_options(self.truncation, label_smoothing, reduction, impl)
-        if self.truncation and not pretrained:
+        if truncation is None:
+            truncation = PAPERS_TRUNCATION if pretrained else 0.0
+        super().__init__(oaxe_loss, {**options, "truncation": truncation})
+        if truncation and not pretrained:
             raise ArgumentError(
                 "truncation would drop every target of an untrained model, which then learns nothing. "
                 "Start from a trained one, with init_from=RUN."
             )
-        self.label_smoothing = label_smoothing
-        self.reduction = reduction
-        self.impl = impl
-        self.validate = validate
         self.fused = fused
-        self.backend_used = "torch"
 
     def forward(
         self,
@@ -104,24 +96,10 @@ class OaXELoss(nn.Module):
         target_lengths: Lengths,
         projection: Projection | None = None,
     ) -> Tensor:
-        return oaxe_loss(
-            logits,
-            targets,
-            input_lengths,
-            target_lengths,
-            truncation=self.truncation,
-            label_smoothing=self.label_smoothing,
-            projection=projection,
-            reduction=self.reduction,
-            impl=self.impl,
-            validate=self.validate,
-        )
+        """Return `oaxe_loss` of a batch."""
+        batch = logits, targets, input_lengths, target_lengths
+        return oaxe_loss(*batch, projection=projection, **self._options_for(oaxe_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        return oaxe_alignment(logits, targets, input_lengths, target_lengths, validate=self.validate)
-
-
-def _check_options(truncation: float, label_smoothing: float, reduction: str, impl: str) -> None:
-    check_range("truncation", truncation, at_least=0, below=1)
-    check_options(label_smoothing, reduction)
-    check_choice("impl", impl, get_args(Side))
+        """Return `oaxe_alignment` of a batch."""
+        return oaxe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(oaxe_alignment))

@@ -1,12 +1,12 @@
 """The labels of a batch of sentences, their checks, and the reductions that follow from them."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastexp.support.errors import ArgumentError, check_choice, check_range
+from fastexp.support.errors import ArgumentError, check_range
 
 Lengths = Tensor | Sequence[int]
 Reduction = Literal["mean", "sentence_mean", "sum", "none"]
@@ -36,11 +36,6 @@ class Rule(NamedTuple):
 def within(lengths: Tensor, width: int) -> Tensor:
     """(B, width) mask that is true before each sentence's end."""
     return torch.arange(width, device=lengths.device) < lengths[:, None]
-
-
-def check_options(label_smoothing: float, reduction: str) -> None:
-    check_range("label_smoothing", label_smoothing, at_least=0, below=1)
-    check_choice("reduction", reduction, get_args(Reduction))
 
 
 def as_sentences(

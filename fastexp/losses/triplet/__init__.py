@@ -8,19 +8,20 @@ triplet costs max(0, z + margin), or log(1 + exp(z)) in the soft form. The minin
     semihard  those with 0 < d(a, n) - d(a, p) <= margin, or with no upper bound in the soft form
 """
 
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastexp.kernels.backends import BackendWithoutTriton, choose_backend
+from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
 from fastexp.losses.batches import check_embeddings
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.triplet import in_torch, reference
 from fastexp.losses.triplet.rule import Distance, Mining, Reduction, Result, Rule, Triplets
 from fastexp.losses.triplet.watch import Watch
 from fastexp.protocols import Side
-from fastexp.support.errors import ArgumentError, check_choice
+from fastexp.support.errors import ArgumentError
+from fastexp.support.errors import check_choice as check_choice
 
 
 def triplet_loss(
@@ -44,7 +45,7 @@ def triplet_loss(
         reduction: "mean" over the mined triplets, "mean_active" over those with a loss, or "sum".
         backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
     """
-    chosen = _choose_backend(impl, backend, embeddings.device)
+    chosen = choose_backend(impl, backend, embeddings.device, BackendWithoutTriton)
     return _triplet(embeddings, labels, Rule(mining, margin, distance, reduction), impl, chosen).loss
 
 
@@ -61,7 +62,7 @@ def mine_triplets(
 ) -> Triplets:
     """The rows of the anchors, positives and negatives that `triplet_loss` would use, sorted in that order."""
     rule, labels = Rule(mining, margin, distance), check_embeddings(embeddings, labels)
-    chosen = _choose_backend(impl, backend, embeddings.device)
+    chosen = choose_backend(impl, backend, embeddings.device, BackendWithoutTriton)
     if not (finite := embeddings.isfinite().all(1)).all():
         raise ArgumentError(f"embeddings[{int(finite.byte().argmin())}] is not finite, so it is at no distance.")
     points = embeddings.to(working_dtype(embeddings))
@@ -90,7 +91,7 @@ class TripletLoss(nn.Module):
         backend: BackendWithoutTriton = "auto",
     ) -> None:
         super().__init__()
-        _choose_backend(impl, backend, torch.device("cpu"))
+        check_backend(impl, backend, BackendWithoutTriton)
         self.rule = Rule(mining, margin, distance, reduction)
         self.impl = impl
         self.backend = backend
@@ -106,16 +107,10 @@ class TripletLoss(nn.Module):
         return {"triplets": self._tally[0], **dict(zip(names, means, strict=True))}
 
     def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
-        self.backend_used = _choose_backend(self.impl, self.backend, embeddings.device)
+        self.backend_used = choose_backend(self.impl, self.backend, embeddings.device, BackendWithoutTriton)
         loss, self._tally = _triplet(embeddings, labels, self.rule, self.impl, self.backend_used)
         self._watch.see(self._tally, self.rule)
         return loss
-
-
-def _choose_backend(impl: Side, backend: BackendWithoutTriton, device: torch.device) -> str:
-    check_choice("impl", impl, get_args(Side))
-    check_choice("backend", backend, get_args(BackendWithoutTriton))
-    return "torch" if impl == "reference" else choose_backend(backend, device)
 
 
 def _triplet(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: str) -> Result:

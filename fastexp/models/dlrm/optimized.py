@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastexp.kernels.backends import choose_table_backend
+
 
 class JoinedTables(nn.Module):
     """The same as `SeparateTables`, down to the keys of its `state_dict`."""
@@ -28,7 +30,7 @@ class JoinedTables(nn.Module):
 
     @property
     def backend_used(self) -> str:
-        return "numba" if self.weight.is_cpu and self.weight.dtype in (torch.float32, torch.float64) else "torch"
+        return choose_table_backend("auto", self.weight)
 
     def forward(self, embedded: Tensor, ids: Tensor) -> Tensor:
         if ids.shape != (len(embedded), len(self.table_sizes)):
