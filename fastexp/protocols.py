@@ -1,4 +1,4 @@
-"""What the engine asks of a dataset, a sampler and a task. Nothing has to inherit from these."""
+"""What the engine asks of each component of a run. Nothing has to inherit from these."""
 
 from __future__ import annotations
 
@@ -14,129 +14,272 @@ if TYPE_CHECKING:
     from torch.nn import Parameter
     from torch.optim import Optimizer
 
-__all__ = ["Dataset", "Monitor", "Prepared", "Sampler", "Scores", "Side", "Split", "StepOutput", "Task"]
+__all__ = [
+    "Dataset",
+    "Loss",
+    "Model",
+    "Monitor",
+    "Prepared",
+    "Sampler",
+    "Scores",
+    "SequenceLoss",
+    "Side",
+    "Split",
+    "StepOutput",
+    "Task",
+]
 
 Side = Literal["reference", "optimized"]
-"""The `impl` that a component sees. The engine provides `checked` by building both sides."""
+"""The values of `impl` that a component sees. The engine provides `checked` by building both."""
 
 SKIPPED = "skipped/"
-"""A task's count whose name starts with this is of what a batch leaves out. The run adds it up and reports it."""
+SPLIT_FACTS = ("lengths", "labels", "block_size")
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a run records about its data."""
+    """What a run records about its data.
+
+    Attributes:
+        fingerprint: A digest of the prepared data. Two runs are compared only if theirs are equal.
+        splits: The number of items in "train", "val" and, where there is one, "test".
+        inputs: A digest of the raw files and the settings. Equal inputs with unequal fingerprints are `different`.
+        store: The path of the store.
+        time_s: The seconds that building the store took, whenever that was.
+        peak_rss_mb: The peak memory of building it, in MiB.
+        cached: Whether the store existed already.
+        synthetic: Whether this is demo data.
+        notes: Warnings for the user, such as what was skipped or held out.
+        facts: Other lines for the log.
+    """
 
     fingerprint: str
-    """A digest of the prepared data. Runs are compared only if theirs are equal."""
     splits: dict[str, int]
-    """The number of items in "train", "val" and, where there is one, "test"."""
     inputs: str | None = None
-    """A digest of the raw files and the settings. Two sides that make other data of equal inputs are different."""
     store: str | None = None
     time_s: float = 0.0
-    """What it cost to build the store, whenever that was."""
     peak_rss_mb: float = 0.0
     cached: bool = True
     synthetic: bool = False
     notes: list[str] = field(default_factory=list)
-    """Whatever the user must be warned of, such as what was skipped or held out."""
     facts: list[str] = field(default_factory=list)
-    """Whatever else is worth a line in the log."""
 
 
 class Split(Protocol):
-    """One part of a dataset. It is pickled for loader workers."""
+    """The training, validation or test part of a dataset. It is pickled for loader workers.
 
-    def __len__(self) -> int: ...
+    Optional members:
+        labels: (N,) the class of each item, for the balanced sampler.
+        lengths: (N,) or (N, K) the lengths of each item, for the token-budget sampler.
+        block_size: How many consecutive items are cheap to read together, for the block shuffle.
+    """
+
+    def __len__(self) -> int:
+        """Return the number of items, N."""
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Any:
-        """A whole batch: tensors, nested in any tuples, lists or dicts. Row k draws its randomness from seeds[k]."""
+        """Return a whole batch: tensors, nested in any tuples, lists or dicts.
+
+        Args:
+            indices: (B,) the items to read.
+            seeds: (B,) a seed for each row's random augmentation.
+        """
 
 
 class Dataset(Protocol):
-    """It may also have `export(folder)`, for `prepare export=DIR`.
+    """Prepares data and opens its splits. `fastexp.datasets.StoredDataset` implements most of this.
 
-    One whose two sides' stores need not be equal has `find_store_difference(reference)`: a sentence, or None.
+    The constructor receives `cache_dir` and `threads` if it has arguments of those names. The keys `path`, `store`
+    and any that end in `_path` are treated as paths: they are saved as absolute paths, and may change on resume.
+
+    Attributes:
+        split_facts: Which optional members of `Split` the training split has. A sampler receives those that it names.
+
+    Optional members:
+        export(folder): Writes the prepared data in another format, for `python -m fastexp.prepare export=DIR`.
+        find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
+            dataset, it returns a sentence that says how they differ, or None.
+        tolerance, backend_used: As for `Loss`. Batches are compared exactly unless there is a `tolerance`.
     """
 
     split_facts: Collection[str]
-    """The attributes of the training split that a sampler may ask for: `lengths`, `labels`, `block_size`."""
 
     def is_prepared(self) -> bool:
-        """If not, the engine calls `prepare` in a process of its own first, to measure that apart from training."""
+        """Return whether `prepare` has nothing to build. If it has, it runs and is measured in a process of its own."""
 
     def prepare(self) -> Prepared:
-        """Build the store, or find it."""
+        """Build the store or find it, and describe it."""
 
-    def open(self, split: str) -> Split: ...
+    def open(self, split: str) -> Split:
+        """Return the split "train", "val" or "test"."""
 
     @property
     def info(self) -> Mapping[str, Any]:
-        """Facts of the data, as plain values and NumPy arrays. Checkpoints hold them, for prediction."""
+        """Plain values and NumPy arrays that the model, loss, sampler and task may ask for by argument name.
+
+        Checkpoints hold them, so that prediction needs no data.
+        """
 
 
 class Sampler(Protocol):
-    """Global batches of indices. They follow from the seed and the epoch alone."""
+    """Yields the batch indices of an epoch. They must depend only on the seed and the epoch.
 
-    def __len__(self) -> int: ...
+    The constructor receives `n_items`, `seed` and the dataset's `split_facts` if it has arguments of those names.
+    """
 
-    def set_epoch(self, epoch: int) -> None: ...
+    def __len__(self) -> int:
+        """Return the number of batches in an epoch."""
 
-    def __iter__(self) -> Iterator[Sequence[int]]: ...
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, counted from 0."""
+
+    def __iter__(self) -> Iterator[Sequence[int]]:
+        """Yield the indices of each global batch. The engine cuts them up for ranks and accumulation."""
+
+
+class Loss(Protocol):
+    """An `nn.Module`, or any callable, that returns the mean loss of a batch as a scalar tensor.
+
+    Its task decides what it is called with. The constructor receives `seed`, `head` and the entries of the dataset's
+    `info` if it has arguments of those names. An argument named `impl` makes it an implementation pair.
+
+    Optional members:
+        head: A class attribute: which of the task's `heads` the loss needs. The default is the first.
+        tolerance: A `fastexp.parity.Tolerance` for `impl=checked`, in place of the measured rule.
+        backend_used: The name of the backend that ran, which is recorded in result.json.
+        stats: A dict of scalars about the last call, which the clips task logs.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Return the mean loss, of shape ()."""
+
+
+class SequenceLoss(Protocol):
+    """The `Loss` of `dataset=translation`. `fastexp.losses.AXELoss` has every optional member.
+
+    `head` is "tokens_and_blanks" (the default), "tokens" (one position for each target, and no blanks) or
+    "upsampled_tokens" (more positions than targets, decoded as CTC is).
+
+    Optional members:
+        observed: A keyword of `forward`: (B, M) bool, the positions whose targets the model was shown. A loss that has
+            `align` receives it only with `task.inputs=observed`.
+        projection: A keyword of `forward`: the output layer. `logits` are then the hidden states, (B, M, D).
+        fused: True, False or "auto": whether to pass `projection`. "auto" passes it on the CPU.
+        align(logits, targets, input_lengths, target_lengths): Returns the best alignment, whose `tokens` (B, M) are
+            what glancing reveals at each position. Without it, position k is given target k.
+    """
+
+    def __call__(self, logits: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor) -> Tensor:
+        """Return the loss per target token, of shape ().
+
+        Args:
+            logits: (B, M, V) unnormalised scores for M positions and V tokens.
+            targets: (B, N) token ids, padded with the dataset's `pad`.
+            input_lengths: (B,) the real positions of each sentence.
+            target_lengths: (B,) the real targets of each sentence.
+        """
+
+
+class Model(Protocol):
+    """An `nn.Module`. Its task decides what it is called with.
+
+    The constructor receives `seed`, `head`, `pretrained` (whether `init_from` is set) and the entries of the dataset's
+    `info` if it has arguments of those names. An argument named `impl` makes it an implementation pair.
+
+    Optional members:
+        heads: A class attribute: the heads that it can be built with. Without it, any head is accepted.
+        as_reference(tensors): For a pair whose two sides lay out their weights differently. It maps a dict of the
+            optimized side's weights or gradients, by name, to the reference's names and shapes.
+        tolerance, backend_used: As for `Loss`.
+        projection: For translation, the output layer, which a fused loss takes over.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the output for the head that the model was built with."""
 
 
 class StepOutput(NamedTuple):
+    """What a task returns for a training batch.
+
+    Attributes:
+        sums: Each weighted term of the loss, summed over the batch, of shape (). The engine divides each by its entry
+            in `Task.counts`, added up over micro-batches and ranks.
+        stats: Scalars to log.
+    """
+
     sums: Mapping[str, Tensor]
-    """Each weighted term of the loss, summed over the batch. The engine divides by the counts."""
     stats: Mapping[str, Tensor | float]
-    """Scalars to log."""
 
 
 class Scores(NamedTuple):
+    """The metrics of a whole split.
+
+    Attributes:
+        values: Each metric by name.
+        signatures: For a metric that has variants, a description of the one that was used.
+    """
+
     values: dict[str, float]
     signatures: dict[str, str]
-    """For metrics that have variants, which one this is."""
 
 
 class Monitor(NamedTuple):
-    """The validation metric that picks the best checkpoint."""
+    """The validation metric that picks the best checkpoint.
+
+    Attributes:
+        metric: Its name in `Scores.values`.
+        maximize: Whether higher is better.
+    """
 
     metric: str
     maximize: bool
 
 
 class Task(Protocol):
-    """An `nn.Module` that holds its `model` and `loss` under those names. For prediction it gets no loss.
+    """An `nn.Module` that connects batches to its `model` and `loss`. `fastexp.datasets.BaseTask` is a start.
 
-    It may set `sparse_gradients`, so that optimizers which cannot take those are refused at the start. It may have:
+    The constructor receives `model`, `loss` (None for prediction), `total_steps`, `seed`, `head` and the entries of the
+    dataset's `info` if it has arguments of those names.
 
-    - `check_fit(keys, head, loss_class)`, a static method that refuses a combination before the data is touched;
-    - `tune(validate, score)`, which is called with the final weights and their `score` by the monitor. It tries its own
-      keys, each time calling `validate()` for their score, and returns those that it has kept.
+    Attributes:
+        heads: The kinds of model output that it can train and decode. A loss that declares no `head` gets the first.
+        headline_metrics: The metrics that are logged and shown in tables. If empty, the monitored one is.
+        monitor: The metric that picks the best checkpoint.
+        couples_rows: Whether the loss of one row depends on other rows, as a triplet loss does. Gradient accumulation
+            is then refused, and the loss receives the rows of all ranks.
+        eval_batch_size: The rows in a validation or test batch.
+
+    Optional members:
+        sparse_gradients: If true, optimizers that cannot take sparse gradients are refused at the start.
+        warm_start_facts: The entries of `info` that must match those of the `init_from` run, such as a vocabulary.
+        check_fit(keys, head, loss_class): A static method that refuses a combination before any data is read.
+        tune(validate, score): Called after training with the monitored `score`, signed so that higher is better. It
+            tries values of its own config keys, calls `validate()` to score each, and returns the keys that it keeps.
     """
 
     heads: Sequence[str]
-    """The model outputs that it can train and decode. A loss that declares no `head` gets the first."""
     headline_metrics: Sequence[str]
     monitor: Monitor
     couples_rows: bool
-    """Whether the loss of a row depends on other rows, so that a batch cannot be trained in parts."""
     eval_batch_size: int
 
     def counts(self, batch: Any) -> Mapping[str, int]:
-        """The denominator of each term of the loss."""
+        """Return the denominator of each term of the loss, such as the batch's rows or tokens.
 
-    def __call__(self, batch: Any, step: int) -> StepOutput: ...
+        A count whose name starts with "skipped/" is of items that the batch leaves out. The run reports its total.
+        """
+
+    def __call__(self, batch: Any, step: int) -> StepOutput:
+        """Run the model and the loss on a training batch. `step` counts from 1. A module implements `forward`."""
 
     def optimizers(self, make: Callable[[Iterable[Parameter]], Optimizer]) -> list[Optimizer]:
-        """`make` builds the configured optimizer for some parameters."""
+        """Return the optimizers. `make(parameters)` builds the configured one."""
 
     def infer(self, batch: Any) -> Any:
-        """What `score` needs to know of one batch of a validation or test split. It must be picklable."""
+        """Return what `score` needs from one validation or test batch. It must be picklable."""
 
     def score(self, inferred: Sequence[Any]) -> Scores:
-        """The metrics of a whole split, from `infer` of all its batches in order."""
+        """Return the metrics of a whole split, given what `infer` returned for each of its batches, in order."""
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
-        """Read raw input, and write the predictions."""
+        """Read raw input from `source`, and write predictions to `output`."""

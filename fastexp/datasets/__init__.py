@@ -11,16 +11,28 @@ if TYPE_CHECKING:
     from fastexp.datasets.criteo.task import CriteoTask
     from fastexp.datasets.seld.dataset import SeldDataset
     from fastexp.datasets.seld.task import SeldTask
+    from fastexp.datasets.stored import RawFiles, StoredDataset
+    from fastexp.datasets.task import BaseTask
     from fastexp.datasets.translation.dataset import TranslationDataset
     from fastexp.datasets.translation.task import TranslationTask
+    from fastexp.storage.reader import RowReader
+    from fastexp.storage.store import Store
+    from fastexp.storage.writer import RowWriter, StoreWriter
 
 __all__ = [
+    "BaseTask",
     "ClipsDataset",
     "ClipsTask",
     "CriteoDataset",
     "CriteoTask",
+    "RawFiles",
+    "RowReader",
+    "RowWriter",
     "SeldDataset",
     "SeldTask",
+    "Store",
+    "StoreWriter",
+    "StoredDataset",
     "TranslationDataset",
     "TranslationTask",
 ]
@@ -28,12 +40,19 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
+        "BaseTask": ".task",
         "ClipsDataset": ".clips.dataset",
         "ClipsTask": ".clips.task",
         "CriteoDataset": ".criteo.dataset",
         "CriteoTask": ".criteo.task",
+        "RawFiles": ".stored",
+        "RowReader": "..storage.reader",
+        "RowWriter": "..storage.writer",
         "SeldDataset": ".seld.dataset",
         "SeldTask": ".seld.task",
+        "Store": "..storage.store",
+        "StoreWriter": "..storage.writer",
+        "StoredDataset": ".stored",
         "TranslationDataset": ".translation.dataset",
         "TranslationTask": ".translation.task",
     },

@@ -1,14 +1,16 @@
-"""What every built-in dataset shares: demo data, finding a store by content, building it once, and its cost."""
+"""The base class of datasets that convert raw files once, into a store in the cache."""
 
 import inspect
+import re
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from fastexp.datasets.files import optional_path
-from fastexp.protocols import Prepared
+from fastexp.protocols import Prepared, Split
 from fastexp.storage import cache
 from fastexp.storage.digests import Digests
 from fastexp.storage.folders import create_once
@@ -23,74 +25,115 @@ from fastexp.support.terminal import log
 
 
 class RawFiles(NamedTuple):
+    """The files that a store is built from, as `StoredDataset.find_files` returns them.
+
+    Attributes:
+        by_role: Each file under a name for its role, such as "train". The store is found by the roles and the files'
+            contents, so moving or renaming a file does not rebuild it.
+        notes: Warnings for the user, such as which files were ignored.
+        listed: Anything else that the store depends on, as JSON, such as labels that were read from file names.
+        found: Any object that `fill` needs. It does not affect which store is used.
+    """
+
     by_role: dict[str, Path]
-    """The role, not the name, tells a file's part in the store."""
-    notes: list[str]
+    notes: Sequence[str] = ()
     listed: Any = None
-    """What else the store follows from, such as the labels that the files' names give, as JSON."""
+    found: Any = None
 
 
 class StoredDataset(ABC):
-    """`settings` are the subclass's arguments that shape the store. Each `builder` gets a store of its own."""
+    """A dataset that converts raw files into a Zarr store once, and reads batches from that store.
+
+    A subclass sets `kind`, and implements `find_files`, `fill` and `open`. This class finds the store by the contents
+    of the files, builds it atomically under a lock, and records what building it cost.
+
+    Args:
+        path: The raw file or folder. None uses the files that `write_demo` writes.
+        store: An existing store, to use where the raw files are absent.
+        limit: The most items in each split. `fill` and `open` must both respect it.
+        cache_dir: Where stores are kept. None is the user's cache folder.
+        threads: How many threads `fill` may use. None is one for each core.
+        settings: The subclass's arguments that change the store's contents, as JSON.
+        builder: A name for the code that fills the store, such as its `impl`. Each builder gets a store of its own.
+
+    Attributes:
+        kind: The start of the store's name, in letters, digits and underscores.
+        format: Raise it when the same files and settings come to give another store, or when the demo data change.
+        split_facts: The attributes of the training split that a sampler may ask for. See `Dataset`.
+    """
 
     kind: ClassVar[str]
-    format: ClassVar[int]
-    """Raise it when the same files and settings come to give another store, or when the demo data change."""
+    format: ClassVar[int] = 1
+    split_facts: ClassVar[Collection[str]] = ()
 
     def __init__(
         self,
+        path: str | Path | None = None,
         *,
-        path: str | Path | None,
-        store: str | Path | None,
-        limit: int | None,
-        cache_dir: str | Path | None,
-        settings: dict[str, Any],
-        builder: str | None = None,
+        store: str | Path | None = None,
+        limit: int | None = None,
+        cache_dir: str | Path | None = None,
         threads: int | None = None,
+        settings: dict[str, Any] | None = None,
+        builder: str | None = None,
     ) -> None:
+        if not re.fullmatch(r"\w+", getattr(self, "kind", "")):
+            raise InputError(f'{type(self).__name__} needs a class attribute such as kind = "my_data".')
         check_range("limit", limit, at_least=1)
         check_range("threads", threads, at_least=1)
         if path is not None and store is not None:
             raise ArgumentError("store is for when the raw files are absent: set either it or the path, not both.")
-        self.path = optional_path(path)
-        self.limit = limit
-        self._given_store = optional_path(store)
-        self._cache_dir = optional_path(cache_dir or None) or default_cache_dir()
-        self._threads = threads or usable_cores()
-        self._digests = Digests(self._cache_dir / cache.DIGESTS)
-        self._settings = settings
-        self._builder = builder
+        self.path, self.limit, self.settings = optional_path(path), limit, settings or {}
+        self.cache_dir = optional_path(cache_dir or None) or default_cache_dir()
+        self.threads = threads or usable_cores()
+        self.builder = builder
+        self.given_store = optional_path(store)
+        self.digests = Digests(self.cache_dir / cache.DIGESTS)
         self._built = False
 
     @abstractmethod
-    def _write_demo(self, folder: Path) -> None: ...
-
-    @property
-    def _demo_settings(self) -> Any:
-        """What the demo files follow from."""
-        return self._settings
-
-    @property
-    def _default_settings(self) -> dict[str, Any]:
-        return {name: parameter.default for name, parameter in inspect.signature(type(self)).parameters.items()}
+    def find_files(self, path: Path) -> RawFiles:
+        """List the raw files at `path`. Every run calls this, so it should not read their contents."""
 
     @abstractmethod
-    def _find_files(self, path: Path) -> RawFiles: ...
+    def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        """Write the arrays and `store.info`, and return the number of items in "train", "val" and perhaps "test"."""
 
-    def _read_ahead(self) -> float:
-        """Work that precedes the store, perhaps before the files' digests are known. Returns its seconds."""
+    @abstractmethod
+    def open(self, split: str) -> Split:
+        """Return the split "train", "val" or "test", which reads its batches from `self.store`."""
+
+    def write_demo(self, folder: Path) -> None:
+        """Write synthetic raw files into `folder`, for runs that set no path. Optional."""
+        raise InputError(f"dataset.path must be set: {type(self).__name__} has no demo data.")
+
+    def read_ahead(self, files: RawFiles) -> float:
+        """Do work that can precede the files' digests, such as parsing while hashing. Return its seconds. Optional."""
         return 0.0
 
-    @abstractmethod
-    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        """Write the arrays and the info, and return the size of each split."""
+    @property
+    def info(self) -> Mapping[str, Any]:
+        """What the model, loss and task may ask for by argument name. By default, what `fill` put in `store.info`."""
+        return dict(self.store.manifest["info"])
+
+    @property
+    def demo_settings(self) -> Any:
+        """What the demo files depend on, as JSON. By default, all of `settings`."""
+        return self.settings
+
+    @property
+    def default_settings(self) -> dict[str, Any]:
+        """The value of each setting that the user has left alone. By default, the constructor's defaults."""
+        return {name: parameter.default for name, parameter in inspect.signature(type(self)).parameters.items()}
 
     def is_prepared(self) -> bool:
-        if self._given_store is not None:
+        """Return whether the store exists already."""
+        if self.given_store is not None:
             return True
-        return self._digests.are_known(list(self._raw_files.by_role.values())) and self._cached_store.exists()
+        return self.digests.are_known(list(self.raw_files.by_role.values())) and self._cached_store.exists()
 
     def prepare(self) -> Prepared:
+        """Build the store unless it exists, and describe it."""
         manifest = self.store.manifest
         splits = {split: min(size, self.limit or size) for split, size in manifest["splits"].items()}
 
@@ -106,58 +149,61 @@ class StoredDataset(ABC):
             peak_rss_mb=manifest["peak_rss_mb"],
             cached=not self._built,
             synthetic=manifest["synthetic"],
-            notes=[*([] if self._given_store else self._raw_files.notes), *manifest["notes"]],
+            notes=[*([] if self.given_store else self.raw_files.notes), *manifest["notes"]],
             facts=manifest["facts"],
         )
 
     @cached_property
     def store(self) -> Store:
-        if self._given_store is not None:
-            return self._open_given(self._given_store)
+        """The store, which is built on first use."""
+        if self.given_store is not None:
+            return self._open_given(self.given_store)
         if not self.is_prepared():
             log.info(f"Preparing {self.path or 'synthetic demo data'}")
-            earlier_s = self._read_ahead()
+            earlier_s = self.read_ahead(self.raw_files)
             self._built = create_once(self._cached_store, partial(self._build, earlier_s))
         return Store(self._cached_store)
 
     @cached_property
-    def _raw_path(self) -> Path:
+    def raw_path(self) -> Path:
+        """`path`, or the folder of the demo files where none is set."""
         if self.path is None:
-            demo = self._cache_dir / cache.DEMO / f"{self.kind}-{digest_json([self.format, self._demo_settings])[:16]}"
-            create_once(demo, self._write_demo)
+            demo = self.cache_dir / cache.DEMO / f"{self.kind}-{digest_json([self.format, self.demo_settings])[:16]}"
+            create_once(demo, self.write_demo)
             return demo
         if not self.path.exists():
             raise InputError(f"dataset.path does not exist: {self.path}")
         return self.path
 
     @cached_property
-    def _raw_files(self) -> RawFiles:
-        return self._find_files(self._raw_path)
+    def raw_files(self) -> RawFiles:
+        """What `find_files` returned."""
+        return self.find_files(self.raw_path)
 
     @cached_property
     def _inputs(self) -> str:
-        files, _, listed = self._raw_files
-        digests = dict(zip(files, self._digests.of_all(list(files.values())), strict=True))
-        inputs = [self.format, digests, self._settings, self.limit, self.path is None]
+        files, listed = self.raw_files.by_role, self.raw_files.listed
+        digests = dict(zip(files, self.digests.of_all(list(files.values())), strict=True))
+        inputs = [self.format, digests, self.settings, self.limit, self.path is None]
         return digest_json(inputs if listed is None else [*inputs, listed])
 
     @property
     def _cached_store(self) -> Path:
-        return (
-            self._cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self._builder, self._inputs]))}.zarr"
-        )
+        return self.cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self.builder, self._inputs]))}.zarr"
 
     def _build(self, earlier_s: float, folder: Path) -> None:
         writer = StoreWriter(folder)
         start = time.perf_counter()
-        splits = self._fill(writer, self._raw_files.by_role)
+        splits = self.fill(writer, self.raw_files)
+        if self.limit and max(splits.values()) > self.limit:
+            raise InputError(f"dataset.limit is {self.limit}, but {type(self).__name__}.fill has ignored it.")
         writer.flush()
-        self._digests.check_unchanged()
+        self.digests.check_unchanged()
         writer.describe(
             kind=self.kind,
             kind_format=self.format,
             inputs=self._inputs,
-            settings=self._settings,
+            settings=self.settings,
             splits=splits,
             synthetic=self.path is None,
             made_from=self.path and str(self.path),
@@ -171,8 +217,8 @@ class StoredDataset(ABC):
         if (kind := store.manifest.get("kind")) != self.kind:
             raise InputError(f"dataset.store: {path} holds {kind} data, not {self.kind} data.")
         check_format(path, store.manifest["kind_format"], self.format)
-        built_with, defaults = flatten(store.manifest["settings"]), flatten(self._default_settings)
-        for name, value in flatten(self._settings).items():
+        built_with, defaults = flatten(store.manifest["settings"]), flatten(self.default_settings)
+        for name, value in flatten(self.settings).items():
             if value not in (stored := built_with.get(name), defaults.get(name)):
                 raise InputError(
                     f"dataset.{name} is {value}, but the store {path} was built with {stored}. "

@@ -28,11 +28,12 @@ def read_start(path: Path) -> dict[str, Any]:
 def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
     """The models may differ in their head, whose own weights then start fresh, but in nothing else."""
     model, file = parts.task.get_submodule("model"), saved["file"]
-    if not np.array_equal(saved["info"].get("vocabulary", ()), parts.dataset.info.get("vocabulary", ())):
-        raise InputError(
-            f"init_from: {file} was trained with another vocabulary, so its ids mean other things. "
-            "Use the data and the dataset keys of that run, or its vocabulary."
-        )
+    for fact in getattr(parts.task, "warm_start_facts", ()):
+        if not np.array_equal(saved["info"].get(fact, ()), parts.dataset.info[fact]):
+            raise InputError(
+                f"init_from: {file} was trained with another {fact}, so its weights mean other things. "
+                f"Use the data and the dataset keys of that run, or its {fact}."
+            )
     trained = {name.removeprefix("model."): w for name, w in saved["weights"].items() if name.startswith("model.")}
     theirs, ours = {name: tuple(weight.shape) for name, weight in trained.items()}, _shapes(model)
     expected = ours

@@ -15,12 +15,12 @@ from fastexp.support.errors import InputError
 
 STORES, DEMO, PARSED, UNFINISHED, DIGESTS = "stores", "demo", "parsed", "unfinished", "digests"
 STORE_NAME = re.compile(
-    r"(?P<partial>\.)?(?P<whole>(?P<short>[a-z-]+-[0-9a-f]{8})[0-9a-f]{24}\.zarr)(?(partial)\.partial)"
+    r"(?P<partial>\.)?(?P<whole>(?P<short>[\w-]+-[0-9a-f]{8})[0-9a-f]{24}\.zarr)(?(partial)\.partial)"
 )
 BY_PRODUCTS = {
     PARSED: (r"\.?[0-9a-f]{16,32}\.(rows|json|partial)", "parsed click logs, which make preparing them again quicker"),
     UNFINISHED: (r"[0-9a-f]{32}", "features of an extraction that was stopped"),
-    DEMO: (r"[a-z]+-[0-9a-f]{16}", "synthetic demo data"),
+    DEMO: (r"\w+-[0-9a-f]{16}", "synthetic demo data"),
 }
 
 

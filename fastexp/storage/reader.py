@@ -12,7 +12,14 @@ from fastexp.storage.open_files import OpenFiles
 
 
 class RowReader:
-    """Holds no data, and may be forked or pickled, but not shared by threads."""
+    """Reads the rows of one stored array from disk, as `store[name]` returns it.
+
+    It holds no data. It may be forked or pickled, but not shared by threads.
+
+    Attributes:
+        shape: (rows, ...) of the whole array.
+        dtype: Its NumPy dtype.
+    """
 
     def __init__(self, folder: Path, layout: ArrayLayout) -> None:
         self.shape = layout.shape
@@ -29,11 +36,16 @@ class RowReader:
         return type(self), (self._folder, self._layout)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """Return the rows `start:stop`, by default all."""
         stop = len(self) if stop is None else stop
         return self.read_ranges(np.array([start]), np.array([stop]))
 
+    def take(self, indices: NDArray[np.integer]) -> NDArray[Any]:
+        """Return the rows at `indices`, of shape (N,), as an array of shape (N, ...)."""
+        return self.read_ranges(indices, indices + 1)
+
     def read_ranges(self, starts: NDArray[np.integer], stops: NDArray[np.integer]) -> NDArray[Any]:
-        """The rows starts[k]:stops[k] of every k, joined."""
+        """Return the rows `starts[k]:stops[k]` of every k, concatenated. Both arguments have shape (N,)."""
         if len(starts) and (starts.min() < 0 or stops.max() > len(self) or (stops < starts).any()):
             raise IndexError(f"Rows out of range: {self._folder} has {len(self)}.")
         rows = np.empty((int((stops - starts).sum()), *self.shape[1:]), self.dtype)

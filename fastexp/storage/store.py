@@ -23,7 +23,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 class Store:
-    """A store whose chunks are all there. Zarr itself would read a lost chunk as zeros."""
+    """An open store. `store[name]` gives the `RowReader` of an array, and `name in store` says whether it exists.
+
+    Opening checks that every chunk is there, since Zarr itself would read a lost chunk as zeros.
+
+    Args:
+        path: The store's folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -38,9 +44,11 @@ class Store:
         return RowReader(self.path / name, self._layouts[name])
 
     def shard_format(self, name: str) -> ShardFormat:
+        """Return the layout of a sharded array, such as SELD's features."""
         return ShardFormat(**self.manifest["sharded"][name]["format"])
 
     def windows(self, name: str) -> WindowReader:
+        """Return a reader of time windows from a sharded array."""
         return WindowReader(self.path / name, self.shard_format(name))
 
     def _verify(self) -> None:

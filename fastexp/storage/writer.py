@@ -18,7 +18,13 @@ FLAT_KEYS: Any = {"name": "default", "separator": "."}
 
 
 class RowWriter:
-    """An array that grows by rows, which go straight to its chunk files."""
+    """An array that grows by rows, as `StoreWriter.array` returns it. The rows go straight to disk.
+
+    Args:
+        folder: Where its chunk files go.
+        dtype: Its NumPy dtype.
+        row_shape: The shape of one row.
+    """
 
     def __init__(self, folder: Path, dtype: DTypeLike, row_shape: tuple[int, ...]) -> None:
         folder.mkdir(parents=True)
@@ -33,6 +39,7 @@ class RowWriter:
         return self._n_rows
 
     def append(self, rows: ArrayLike) -> None:
+        """Add rows of shape (N, *row_shape). Their dtype must cast to the array's without loss."""
         rows = np.asarray(rows).astype(self._dtype, order="C", casting="safe", copy=False)
         if rows.shape[1:] != self._row_shape:
             raise ValueError(f"{self._folder} takes rows of shape {self._row_shape}, not {rows.shape[1:]}.")
@@ -47,6 +54,7 @@ class RowWriter:
                 self._end_chunk()
 
     def close(self) -> ArrayLayout:
+        """Write the last chunk. The store does this for you."""
         shape = (self._n_rows, *self._row_shape)
         if not self._digests and self._n_rows:  # A small array gets a chunk of its own size.
             self._chunk_rows = self._n_rows
@@ -61,23 +69,28 @@ class RowWriter:
 
 
 class StoreWriter:
-    """Fills an empty folder: add arrays, `flush`, then `describe`. `create_once` makes the result atomic."""
+    """Writes a store. `StoredDataset.fill` receives one, and adds arrays to it with `put` or `array`.
+
+    Args:
+        folder: An empty folder. Scratch files may lie in it for a while, so that a kill leaves none elsewhere.
+
+    Attributes:
+        info: What models and tasks need to know about the data, as JSON. It is part of the data's fingerprint.
+        notes: Warnings that every run on this store shows, such as how many rows were skipped.
+        facts: Lines that every run on this store logs.
+        origin: Where the rows came from, as JSON. It is not part of the fingerprint.
+        earlier_s: Seconds of work that was done before this store was begun, and that count towards its cost.
+    """
 
     def __init__(self, folder: Path) -> None:
         import zarr  # Only writing needs it, and it takes a third of a second.
 
         self.info: dict[str, Any] = {}
-        """What models and tasks need to know of the data, as JSON. It is part of the fingerprint."""
         self.notes: list[str] = []
-        """What every run on this store must warn the user of."""
         self.facts: list[str] = []
-        """What every run reports that is no cause for concern."""
         self.origin: dict[str, Any] = {}
-        """Where the rows came from, as JSON. It is no part of the fingerprint."""
         self.folder = folder
-        """Scratch files may lie here for a while. A kill then leaves none outside the unfinished store."""
         self.earlier_s = 0.0
-        """The time of work that was done before this store was begun, and counts towards its cost."""
         self._sharded: dict[str, Any] = {}
         self._metadata: dict[str, Any] = {}  # zarr's own files need hard links, which exFAT and many mounts lack.
         self._root = zarr.create_group(self._metadata, zarr_format=3)
@@ -85,10 +98,12 @@ class StoreWriter:
         self._layouts: dict[str, ArrayLayout] = {}
 
     def array(self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> RowWriter:
+        """Start an empty array of shape (0, *row_shape), to append rows to. `name` may contain slashes."""
         self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape)
         return self._arrays[name]
 
     def put(self, name: str, values: NDArray[Any]) -> None:
+        """Store a whole array of numbers, of shape (rows, ...)."""
         self.array(name, values.dtype, values.shape[1:]).append(values)
 
     def adopt_shards(self, name: str, layout: ShardFormat, shards: list[Shard]) -> None:
@@ -99,7 +114,7 @@ class StoreWriter:
         self._sharded[name] = {"format": asdict(layout), "shards": shards}
 
     def flush(self) -> None:
-        """Finish the arrays, and make Zarr's metadata for them."""
+        """Finish the arrays, and make Zarr's metadata for them. `StoredDataset` does this after `fill`."""
         for name, writer in self._arrays.items():
             layout = self._layouts[name] = writer.close()
             self._root.create_array(
@@ -112,7 +127,7 @@ class StoreWriter:
             )
 
     def describe(self, **entries: Any) -> None:
-        """Write the metadata and the manifest, with `entries` added."""
+        """Write the metadata and the manifest, with `entries` added. `StoredDataset` does this last."""
         content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": self.info}
         if self._sharded:
             content["sharded"] = self._sharded

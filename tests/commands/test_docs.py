@@ -37,7 +37,7 @@ def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
 def users_files(page):
     """Demo data, under the names that the page's commands have for a user's files."""
     dataset = {"criteo": CriteoDataset, "seld": partial(SeldDataset, demo_scenes=2), "clips": ClipsDataset}
-    shutil.copytree(dataset.get(page, TranslationDataset)()._raw_path, "FOLDER")
+    shutil.copytree(dataset.get(page, TranslationDataset)().raw_path, "FOLDER")
     first = min(file for file in Path("FOLDER").rglob("*") if file.is_file() and file.suffix != ".csv")
     if page == "clips":
         rows = [f"{file.absolute()},{file.parent.name}" for file in sorted(Path("FOLDER").rglob(f"*{first.suffix}"))]

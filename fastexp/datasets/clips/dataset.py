@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
-from fastexp.datasets.clips.listing import Listing, list_clips
+from fastexp.datasets.clips.listing import list_clips
 from fastexp.datasets.clips.prepare import assign_splits, fill_store
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
@@ -33,7 +32,6 @@ class ClipsDataset(StoredDataset):
     """
 
     kind = "clips"
-    format = 1
     split_facts = ("labels",)
 
     def __init__(
@@ -78,27 +76,21 @@ class ClipsDataset(StoredDataset):
 
         return ClipsSplit(self.store, split, self.info["crop_frames"], self.limit)
 
-    @cached_property
-    def _listing(self) -> Listing:
-        found = list_clips(self._raw_path, self._label_column, self._audio_path)
-        clips, notes = assign_splits(found.clips, self.limit)
-        return Listing(clips, found.notes + notes)
-
     @property
-    def _demo_settings(self) -> None:
+    def demo_settings(self) -> None:
         return None
 
-    def _write_demo(self, folder: Path) -> None:
+    def write_demo(self, folder: Path) -> None:
         write_demo(folder)
 
-    def _find_files(self, path: Path) -> RawFiles:
-        clips = self._listing.clips
+    def find_files(self, path: Path) -> RawFiles:
+        listing = list_clips(path, self._label_column, self._audio_path)
+        clips, notes = assign_splits(listing.clips, self.limit)
         files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
         described = [(clip.label, clip.split, clip.span_s, clip.is_query, clip.is_gallery) for clip in clips]
-        return RawFiles(files, self._listing.notes, described)
+        return RawFiles(files, listing.notes + notes, described, found=clips)
 
-    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        extraction = Extraction(
-            self._listing.clips, self._features, self._threads, "dataset.skip_bad_clips", skip=self._skip_bad_clips
-        )
+    def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        skip = self._skip_bad_clips
+        extraction = Extraction(files.found, self._features, self.threads, "dataset.skip_bad_clips", skip=skip)
         return fill_store(store, extraction, self._features)

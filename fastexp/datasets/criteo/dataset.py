@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.demo import write_demo
 from fastexp.datasets.criteo.export import export_store
-from fastexp.datasets.criteo.inputs.sources import Source, find_sources, split_by_names, unlabelled
+from fastexp.datasets.criteo.inputs.sources import find_sources, split_by_names, unlabelled
 from fastexp.datasets.criteo.output import Output
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
 from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, are_fractions, check_split
@@ -42,7 +42,6 @@ class CriteoDataset(StoredDataset):
     """
 
     kind = "criteo"
-    format = 1
     split_facts = ("labels", "block_size")
 
     def __init__(
@@ -114,57 +113,47 @@ class CriteoDataset(StoredDataset):
             and folder.resolve() == (self.path if self.path.is_dir() else self.path.parent).resolve()
         ):
             raise InputError(f"export is {folder}, which holds the raw files. Choose another folder.")
-        stems = self.store.manifest["origin"]["stems"] if self._given_store else [day.stem for day in self._sources]
+        stems = self.store.manifest["origin"]["stems"] if self.given_store else [d.stem for d in self.raw_files.found]
         export_store(self.store, stems, folder)
 
-    def _write_demo(self, folder: Path) -> None:
+    def write_demo(self, folder: Path) -> None:
         write_demo(folder)
 
-    @cached_property
-    def _found(self) -> tuple[list[Source], list[str]]:
+    def find_files(self, path: Path) -> RawFiles:
         # torchrec converts Kaggle's unlabelled test.txt too, so that alone may be prepared for an export.
-        return find_sources(self._raw_path, allow_unlabelled=self._settings["compat"] is not None)
-
-    @property
-    def _sources(self) -> list[Source]:
-        return self._found[0]
-
-    def _find_files(self, path: Path) -> RawFiles:
-        days, notes = self._found
-        check_split(self._settings["split"], len(days))
+        days, notes = find_sources(path, allow_unlabelled=self.settings["compat"] is not None)
+        check_split(self.settings["split"], len(days))
         roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.paths)}
-        return RawFiles(roles, notes)
+        return RawFiles(roles, notes, found=days)
 
-    def _read_ahead(self) -> float:
+    def read_ahead(self, files: RawFiles) -> float:
         if self.impl == "reference":
-            reference.check_fits_in_memory(self._sources, self.limit)
+            reference.check_fits_in_memory(files.found, self.limit)
             return 0.0
         from fastexp.datasets.criteo.in_numba import pipeline, spool  # The reference is measured without numba.
 
-        pipeline.compile_kernels(with_shuffle=self._settings["shuffle"])
-        start, folder = time.perf_counter(), self._cache_dir / cache.PARSED
-        self._spools = spool.spool_all(self._sources, self._leniency, folder, self._digests, self._threads)
+        pipeline.compile_kernels(with_shuffle=self.settings["shuffle"])
+        start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
+        self._spools = spool.spool_all(files.found, self._leniency, folder, self.digests, self.threads)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 
-    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        given = self._settings
-        transform: Any = (
-            None if self._sources[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
-        )
+    def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        given, days = self.settings, files.found
+        transform: Any = None if days[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
         settings = Settings(
             Encoding(transform, given["separate_missing"], given["id_modulus"], given["remap"]),
             self._thresholds,
-            given["split"] or split_by_names(self._sources),
+            given["split"] or split_by_names(days),
             given["shuffle_seed"] if given["shuffle"] else None,
             like_torchrec=given["compat"] is not None,
             limit=self.limit,
         )
         output = Output(store, settings)
         if self.impl == "reference":
-            return reference.prepare(output, self._sources, settings, self._leniency)
+            return reference.prepare(output, days, settings, self._leniency)
         from fastexp.datasets.criteo.in_numba import pipeline
 
-        return pipeline.prepare(output, self._sources, self._spools, settings, store.folder, self._threads)
+        return pipeline.prepare(output, days, self._spools, settings, store.folder, self.threads)
 
 
 def _thresholds(given: int | Sequence[int]) -> tuple[int, ...]:

@@ -27,6 +27,7 @@ from fastexp.support.terminal import log, progress
 
 class CriteoTask(BaseTask):
     heads = ("logit",)
+    warm_start_facts = ("vocabulary",)
     headline_metrics = ("auc", "log_loss")
     monitor = Monitor("auc", maximize=True)
     sparse_gradients = True

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.seld import demo
 from fastexp.datasets.seld.prepare import Preparation
-from fastexp.datasets.seld.recordings import LATEST, YEARS, Corpus, find_corpus
+from fastexp.datasets.seld.recordings import LATEST, YEARS, find_corpus
 from fastexp.datasets.seld.sampling import Sampling, label_frames
 from fastexp.datasets.seld.sources import frames_per_label
 from fastexp.datasets.seld.targets import Collisions
@@ -46,7 +45,6 @@ class SeldDataset(StoredDataset):
     """
 
     kind = "seld"
-    format = 1
     split_facts = ("labels", "block_size")
 
     def __init__(
@@ -165,45 +163,43 @@ class SeldDataset(StoredDataset):
         rows = rows_of(split, self.store.manifest["info"]["sizes"])[: self.limit]
         return self.store["clips"].read(rows.start, rows.stop)
 
-    @cached_property
-    def _corpus(self) -> Corpus:
-        audio_format, year = self._features.audio_format, self._settings["year"]
-        return find_corpus(self._raw_path, self._labels_path, audio_format, year, self._folds, self.limit)
-
     @property
-    def _demo_settings(self) -> tuple[AudioFormat, int]:
+    def demo_settings(self) -> tuple[AudioFormat, int]:
         return self._features.audio_format, self._demo_scenes
 
     @property
-    def _default_settings(self) -> dict[str, Any]:
-        return super()._default_settings | {"features": Salsa().settings}
+    def default_settings(self) -> dict[str, Any]:
+        return super().default_settings | {"features": Salsa().settings}
 
-    def _write_demo(self, folder: Path) -> None:
-        demo.write_demo(folder, *self._demo_settings)
+    def write_demo(self, folder: Path) -> None:
+        demo.write_demo(folder, *self.demo_settings)
 
-    def _find_files(self, path: Path) -> RawFiles:
-        recordings, year, notes = self._corpus
+    def find_files(self, path: Path) -> RawFiles:
+        audio_format, year = self._features.audio_format, self.settings["year"]
+        recordings, year, notes = corpus = find_corpus(
+            path, self._labels_path, audio_format, year, self._folds, self.limit
+        )
         files = {f"{k} {role}": getattr(r, role) for k, r in enumerate(recordings) for role in ("path", "labels")}
-        return RawFiles(files, notes, [year, [recording.split for recording in recordings]])
+        return RawFiles(files, notes, [year, [recording.split for recording in recordings]], found=corpus)
 
-    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        recordings, year, _ = self._corpus
+    def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        recordings, year, _ = files.found
         usual = YEARS[year or LATEST]
-        n_classes = self._settings["n_classes"] or (usual.n_classes if self.path else demo.N_CLASSES)
+        n_classes = self.settings["n_classes"] or (usual.n_classes if self.path else demo.N_CLASSES)
         preparation = Preparation(store, recordings, self._features)
-        spans = preparation.write_events(n_classes, self._settings["coordinates"])
+        spans = preparation.write_events(n_classes, self.settings["coordinates"])
 
-        made_by = digest_json([self.format, self._features.settings, self._builder, asdict(self._layout)])
-        digests = [self._digests.of(recording.path) for recording in recordings]
+        made_by = digest_json([self.format, self._features.settings, self.builder, asdict(self._layout)])
+        digests = [self.digests.of(recording.path) for recording in recordings]
         places = preparation.write_features(
-            digests, self._layout, self._cache_dir / cache.UNFINISHED / made_by, self._threads
+            digests, self._layout, self.cache_dir / cache.UNFINISHED / made_by, self.threads
         )
         store.put("clips", np.hstack([places, spans]).astype(np.int64))
 
         counts = Counter(recording.split for recording in recordings)
         sizes = {split: counts[split] for split in SPLITS}
         store.info |= {"n_classes": n_classes, "score_version": usual.score_version, "sizes": sizes}
-        store.origin["recordings"] = [recording.path.relative_to(self._raw_path).as_posix() for recording in recordings]
+        store.origin["recordings"] = [recording.path.relative_to(self.raw_path).as_posix() for recording in recordings]
         hours = sum(n_labels for n_labels, _, _ in spans) / 36_000
         layout = "" if year is None else f", laid out as DCASE {year}'s"
         store.facts.append(

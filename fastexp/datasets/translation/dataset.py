@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
-from fastexp.datasets.translation.corpus import Corpus, find_corpus
+from fastexp.datasets.translation.corpus import find_corpus
 from fastexp.datasets.translation.demo import write_demo
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.prepare import Tokenising, fill_store
@@ -41,7 +40,6 @@ class TranslationDataset(StoredDataset):
     """
 
     kind = "translation"
-    format = 1
     split_facts = ("lengths",)
 
     def __init__(
@@ -106,23 +104,21 @@ class TranslationDataset(StoredDataset):
             file.write(vocabulary.content)
         log.info(f"Wrote {folder / 'sentencepiece.model'}")
 
-    def _write_demo(self, folder: Path) -> None:
+    def write_demo(self, folder: Path) -> None:
         write_demo(folder, self.source, self.target)
 
-    @cached_property
-    def _corpus(self) -> Corpus:
-        return find_corpus(self._raw_path, self.source, self.target, self._distilled)
+    def find_files(self, path: Path) -> RawFiles:
+        corpus = find_corpus(path, self.source, self.target, self._distilled)
+        files = {f"{split}/{k}": file for split, text in corpus.texts.items() for k, file in enumerate(text.files)}
+        if self._model:
+            if not self._model.is_file():
+                raise InputError(f"dataset.sentencepiece_path: there is no file {self._model}.")
+            files["sentencepiece"] = self._model
+        formats = {split: [text.format, text.is_reversed] for split, text in corpus.texts.items()}
+        return RawFiles(files, corpus.notes, formats, found=corpus)
 
-    def _find_files(self, path: Path) -> RawFiles:
-        texts = self._corpus.texts
-        files = {f"{split}/{k}": file for split, text in texts.items() for k, file in enumerate(text.files)}
-        if self._model and not self._model.is_file():
-            raise InputError(f"dataset.sentencepiece_path: there is no file {self._model}.")
-        formats = {split: [text.format, text.is_reversed] for split, text in texts.items()}
-        return RawFiles(files | ({"sentencepiece": self._model} if self._model else {}), self._corpus.notes, formats)
-
-    def _fill(self, store: StoreWriter, files: dict[str, Path]) -> dict[str, int]:
-        splits, real = select(self._corpus, self._fields, self.limit, store.notes)
+    def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        splits, real = select(files.found, self._fields, self.limit, store.notes)
         return fill_store(store, splits, real, self._options, self._model)
 
 

@@ -50,6 +50,7 @@ class TranslationTask(BaseTask):
     """
 
     heads = ("tokens_and_blanks", "tokens", UPSAMPLED)
+    warm_start_facts = ("vocabulary",)
     headline_metrics = ("bleu", "chrf")
     monitor = Monitor("bleu", maximize=True)
     eval_batch_size = 1024
