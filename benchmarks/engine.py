@@ -23,8 +23,7 @@ import torch
 from benchmarks.harness import SHARED_DATA, in_fresh_process, interleaved_times, run_command
 from benchmarks.scorecard import Scorecard, main
 from fastexp import train
-from fastexp.engine.draws import Position, draws
-from fastexp.engine.loop import Trainer
+from fastexp.engine.trainer import Trainer
 from fastexp.protocols import Sampler
 from fastexp.run_folder import RunFolder
 
@@ -53,7 +52,7 @@ def epochs(sampler: Sampler) -> Iterator[Sequence[int]]:
 
 def by_hand(trainer: Trainer, batches: Iterable[Sequence[int]], generator: np.random.Generator) -> None:
     """The same parts on the same batches, with nothing seeded, timed, checked or written."""
-    parts, clip_norm = trainer.step.parts, trainer.step.config.trainer.clip_norm
+    parts, clip_norm = trainer.parts, trainer.config.trainer.clip_norm
     (optimizer,) = parts.optimizers
     for indices in batches:
         batch = parts.train.read(np.array(indices), generator.bit_generator.random_raw(len(indices)))
@@ -72,22 +71,22 @@ def race(dataset: str) -> tuple[list[float], list[float], float]:
     found: list[list[float]] = []
     n_steps = DATASETS[dataset][1]
 
-    def instead_of_training(trainer: Trainer, start: Position) -> None:
+    def instead_of_training(trainer: Trainer) -> None:
         generator = np.random.default_rng(0)
-        ours = draws(trainer.step.parts.sampler, len(trainer.step.parts.train), 0)
-        theirs = epochs(copy.deepcopy(trainer.step.parts.sampler))
+        ours = trainer.batches()
+        theirs = epochs(copy.deepcopy(trainer.parts.sampler))
         calls = {
             "engine": lambda: trainer.fit(islice(ours, n_steps), n_steps),
             "hand": lambda: by_hand(trainer, islice(theirs, n_steps), generator),
         }
         with patch.object(Trainer, "validate"):
             found.extend(interleaved_times(calls, ROUNDS, per=n_steps).values())
-        trainer.validate(start)
+        trainer.validate()
 
     with TemporaryDirectory() as folder:
         settings = ["trainer.isolate=false", "trainer.max_steps=100000", f"hydra.run.dir='{folder}'"]
         with (
-            patch("fastexp.engine.training._fit", instead_of_training),
+            patch.object(Trainer, "train", instead_of_training),
             patch("sys.argv", ["train", *overrides(dataset), *settings]),
             patch("fastexp.train.show"),
             patch("fastexp.support.terminal.console.quiet", True),

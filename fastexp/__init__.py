@@ -7,7 +7,7 @@ from fastexp.support.lazy import lazy_exports
 from fastexp.support.pair import pair
 
 if TYPE_CHECKING:
-    from fastexp.engine.checked import replay
+    from fastexp.engine.checking.checks import replay
     from fastexp.parity.pair import check_pair
     from fastexp.parity.result import PairResult
     from fastexp.parity.running.calls import Call
@@ -20,6 +20,6 @@ __getattr__ = lazy_exports(
         "Call": ".parity.running.calls",
         "PairResult": ".parity.result",
         "check_pair": ".parity.pair",
-        "replay": ".engine.checked",
+        "replay": ".engine.checking.checks",
     },
 )

@@ -5,8 +5,8 @@ import sys
 from dataclasses import replace
 
 from fastexp.config.app import Job, Sweep, run_jobs
-from fastexp.engine.launch import launch
-from fastexp.engine.sweep import conclude
+from fastexp.engine.jobs.launch import launch
+from fastexp.engine.jobs.sweep import conclude
 from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import command, log
@@ -20,7 +20,7 @@ def ablate(job: Job) -> None:
         raise InputError("No part of this run is a pair, so there is nothing to flip.")
     variants = {"reference": [], **{part: [part] for part in parts}, **({"all": parts} if parts[1:] else {})}
     for name, flipped in variants.items():
-        log.info(f"\nJob {name}")
+        log.info(f"Job {name}")
         config, folder = copy.deepcopy(job.config), job.folder / name
         for part in parts:
             config[part]["impl"] = "optimized" if part in flipped else "reference"

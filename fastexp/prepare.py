@@ -3,13 +3,13 @@
 import sys
 
 from fastexp.config.app import Job, run_jobs
-from fastexp.engine.launch import launch
+from fastexp.engine.jobs.launch import launch
 from fastexp.support.terminal import command
 
 
 def prepare(job: Job) -> None:
     result = launch("prepare", job)
-    if result["status"] != "finished":
+    if result["status"] != "finished" or not result["data"]:
         sys.exit(1)
     print(result["data"]["store"])
 

@@ -4,8 +4,8 @@ import math
 import sys
 
 from fastexp.config.app import Job, run_jobs
-from fastexp.engine.launch import launch
-from fastexp.engine.sweep import conclude
+from fastexp.engine.jobs.launch import launch
+from fastexp.engine.jobs.sweep import conclude
 from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
 from fastexp.support.terminal import command, log
@@ -14,7 +14,7 @@ from fastexp.support.terminal import command, log
 def train(job: Job) -> float:
     """Returns the monitored validation metric, for Hydra's optimising sweepers."""
     if job.in_sweep:
-        log.info(f"\nJob {job.folder.name}: {' '.join(job.overrides)}")
+        log.info(f"Job {job.folder.name}: {' '.join(job.overrides)}")
     result = launch("train", job)
     if result["status"] != "finished":
         return math.nan if job.in_sweep else sys.exit(1)

@@ -1,6 +1,5 @@
 """The command line, through Hydra."""
 
-import argparse
 import copy
 import math
 import os
@@ -8,25 +7,24 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
-import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
+from fastexp.config.hydra_compat import Callback, root_of, run_hydra, swept_values
 from fastexp.config.launchers import following, stop_file
-from fastexp.config.options import CONF_DIR, refuse_shadowed
+from fastexp.config.options import refuse_shadowed
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
@@ -38,6 +36,8 @@ from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to
 
 FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
+LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
+"""Any other may run a job on another machine, where the command's process cannot be watched."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,11 @@ class SweepCallback(Callback):
             if torchrun_size():
                 raise InputError("torchrun takes one run. In a sweep, set trainer.ranks instead.")
             for variant in _single_changes(config):
-                parse_config(resolve(variant))
+                if "${hydra:" not in OmegaConf.to_yaml(variant):  # Such a value exists only inside a job.
+                    parse_config(resolve(variant))
         except InputError as error:
-            if "HydraConfig was not set" not in str(error):  # A ${hydra:...} value exists only inside a job.
-                log.error(str(error))
-                sys.exit(1)  # Hydra would turn an exception into a warning.
+            log.error(str(error))
+            sys.exit(1)  # Hydra would turn an exception into a warning.
         SweepCallback.started = Sweep(folder, _is_local(config.hydra))
         if _is_local(config.hydra) and not config.hydra.launcher._target_.endswith(".BasicLauncher"):
             interruption.pass_on = stop_file(folder, self.launch).touch
@@ -140,9 +140,9 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
 
     ConfigStore.instance().store(name="schema", node=Config)
     SweepCallback.started, SweepCallback.launch = None, launch
-    with _hydra_environment(arguments), interruption.handled():
+    with interruption.handled():
         try:
-            hydra.main(config_path=str(CONF_DIR), config_name="config", version_base="1.3")(task)()
+            run_hydra(task, _tidy_arguments(arguments))
         except Exception as error:
             if interruption.requested:  # The launcher's complaint about a job that the signal has ended.
                 raise KeyboardInterrupt from error
@@ -163,25 +163,7 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
 
 
 def _is_local(settings: Any) -> bool:
-    return "slurm" not in settings.launcher._target_.lower()
-
-
-@contextmanager
-def _hydra_environment(arguments: list[str]) -> Iterator[None]:
-    argv, full_error = sys.argv, os.environ.get("HYDRA_FULL_ERROR")
-    check_help = getattr(argparse.ArgumentParser, "_check_help", None)
-    sys.argv = [argv[0], *_tidy_arguments(arguments)]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, instead of printing them and exiting.
-    if check_help:  # From Python 3.14, this rejects one of Hydra's help texts.
-        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        sys.argv = argv
-        if full_error is None:
-            del os.environ["HYDRA_FULL_ERROR"]
-        if check_help:
-            argparse.ArgumentParser._check_help = check_help  # type: ignore[attr-defined]
+    return settings.launcher._target_.rpartition(".")[2] in LOCAL_LAUNCHERS
 
 
 def _tidy_arguments(arguments: list[str]) -> list[str]:
@@ -205,10 +187,10 @@ def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
     yield config
     for override in OverridesParser.create().parse_overrides(_as_typed(config.hydra.overrides.task)):
         if override.is_choice_sweep() and override.key_or_group not in config.hydra.runtime.choices:
-            for value in override.sweep_iterator():
+            for value in swept_values(override):
                 variant = copy.deepcopy(config)
                 try:
-                    OmegaConf.update(variant, override.key_or_group, override._convert_value(value), force_add=True)
+                    OmegaConf.update(variant, override.key_or_group, value, force_add=True)
                 except OmegaConfBaseException as error:
                     raise InputError(describe_omegaconf_error(error)) from error
                 yield variant
@@ -229,8 +211,7 @@ def _explain(error: Exception) -> InputError:
     if isinstance(cause, ConfigAttributeError | ConfigKeyError) and isinstance(cause.parent_node, DictConfig):
         key, node = str(cause.full_key), cause.parent_node
         if key.endswith(".impl"):
-            root: Any = OmegaConf.to_container(node._get_root())
-            return not_a_pair(key.removesuffix(".impl"), find_pairs(root))
+            return not_a_pair(key.removesuffix(".impl"), find_pairs(root_of(node)))
         return unknown_key(key, map(str, node))
     if isinstance(cause, OmegaConfBaseException):
         return InputError(describe_omegaconf_error(cause))

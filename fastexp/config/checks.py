@@ -51,7 +51,7 @@ def check_something_is_checked(tree: Mapping[str, Any]) -> None:
 def unknown_key(key: str, known: Iterable[str]) -> InputError:
     parent, dot, name = key.rpartition(".")
     names = [other for other in known if not other.startswith("_") and other != "hydra"]
-    hint = suggest(name, names).replace("mean ", f"mean {parent}{dot}")
+    hint = suggest(name, names, prefix=parent + dot)
     return InputError(f"Unknown key {key}.{hint} {parent or 'The top level'} has: {', '.join(names) or 'no keys'}.")
 
 

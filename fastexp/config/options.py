@@ -13,6 +13,10 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf" / "config.yaml").exists() els
 """Inside the package in a wheel, and beside it in a checkout."""
 
 
+def built_in_groups() -> list[str]:
+    return [path.name for path in CONF_DIR.iterdir() if path.is_dir()]
+
+
 def built_in_options(group: str) -> dict[str, Any]:
     """The unresolved content of each of the group's files."""
     return {

@@ -10,13 +10,14 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from fastexp.config.options import built_in_groups
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import COMPONENTS, DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, flatten
+from fastexp.support.config_keys import COMPONENTS, MACHINE_KEYS, RECORDING_KEYS, flatten, is_data_path
 from fastexp.support.errors import InputError
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
-FREE_KEYS = (*MACHINE_KEYS, *DATA_PATHS, "cache_dir", *RECORDING_KEYS)
+FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS)
 FREE_SECTION = "compare."
 
 
@@ -31,7 +32,7 @@ def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
         is_sweep = any(path.glob("*/run.yaml"))
         hint = " It is a sweep: give its command again, with hydra.sweep.dir set to it." if is_sweep else ""
         raise InputError(f"resume: {path} holds no run, as it has no run.yaml.{hint}")
-    groups = (*COMPONENTS, "experiment", "features", "hydra.run.dir")
+    groups = (*COMPONENTS, *built_in_groups(), "hydra.run.dir")
     if extra := [word for word in others if word.startswith("-") or word.lstrip("+").partition("=")[0] in groups]:
         raise InputError(f"resume takes the whole config from the run, so leave out {extra[0]}.")
     if not any(word.startswith("trainer.threads=") for word in others):
@@ -56,7 +57,7 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
         if key in LIMITS:
             if old is not None and (new or math.inf) < old:
                 return f"{key} can only be raised, but it was {old}"
-        elif key not in FREE_KEYS and not key.startswith(FREE_SECTION):
+        elif key not in FREE_KEYS and not key.startswith(FREE_SECTION) and not is_data_path(key, new):
             return f"{key} was {old}, and cannot become {new}"
     return None
 
@@ -73,7 +74,7 @@ def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], l
                 changed = changes(folder, config)
                 if not changed:
                     return folder.path, True
-                if not forbidden_change(changed) and not changed.keys() & {*swept_keys, *DATA_PATHS}:
+                if not forbidden_change(changed) and not any(key in swept_keys or is_data_path(key) for key in changed):
                     matches[folder.path] = len(changed)
     if matches:
         return min(matches, key=matches.__getitem__), True

@@ -9,12 +9,12 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, escape, parse_config
-from fastexp.support.config_keys import DATA_PATHS
+from fastexp.support.config_keys import is_data_path
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
 
 FOLLOWS_IMPL = "${impl}"
-PATH_KEYS = ("cache_dir", "export", "init_from", *DATA_PATHS, "check.settles")
+PATH_KEYS = ("cache_dir", "export", "init_from", "check.settles")
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:
@@ -34,14 +34,7 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
             f"torchrun has started {n_ranks} rank(s), so set trainer.ranks={n_ranks}, not {trainer['ranks']}."
         )
     trainer["ranks"] = n_ranks
-    for key in PATH_KEYS:
-        section, _, name = key.rpartition(".")
-        node = tree[section] if section else tree
-        if node.get(name) == "":  # Most likely an unset shell variable, which must not mean the current folder.
-            raise InputError(f"{key} is empty. Give a path, or null.")
-        if isinstance(node.get(name), str | int | Path):
-            node[name] = str(_absolute(Path(str(node[name])).expanduser()))
-    frozen: dict[str, Any] = _keep_links(tree, OmegaConf.to_container(composed))
+    frozen: dict[str, Any] = _keep_links(_with_absolute_paths(tree), OmegaConf.to_container(composed))
     return frozen
 
 
@@ -59,9 +52,20 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
         raise InputError(describe_omegaconf_error(error)) from error
 
 
-def _absolute(path: Path) -> Path:
-    """A link to a file keeps its own name, which says what its exports and its siblings are called."""
-    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
+def _with_absolute_paths(node: Any, key: str = "") -> Any:
+    if isinstance(node, Mapping):
+        return {name: _with_absolute_paths(value, f"{key}.{name}" if key else name) for name, value in node.items()}
+    if key not in PATH_KEYS and not is_data_path(key, node):
+        return node
+    if isinstance(node, list):
+        return [_with_absolute_paths(value, key) for value in node]
+    if node == "":  # Most likely an unset shell variable, which must not mean the current folder.
+        raise InputError(f"{key} is empty. Give a path, or null.")
+    if not isinstance(node, str | int | Path) or "://" in str(node):
+        return node
+    path = Path(str(node)).expanduser()
+    # A link to a file keeps its own name, which says what its exports and its siblings are called.
+    return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
 
 
 def _keep_links(resolved: Any, written: Any) -> Any:

@@ -1,8 +1,9 @@
 """Files of tensors that load with `weights_only=True`, and appear whole or not at all."""
 
 import hashlib
+import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from fastexp.parity.values import as_bytes
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format
+from fastexp.support.terminal import log
 
 FORMAT = 1
 ARRAY_KEY = "numpy.ndarray"
@@ -37,6 +39,30 @@ def load(path: Path) -> dict[str, Any]:
     return {key: _unpack(value) for key, value in content.items()}
 
 
+def load_mean(files: Sequence[Path]) -> dict[str, Any]:
+    """The first checkpoint, with the mean of all their floating-point weights."""
+    first = load(files[0])
+    weights: dict[str, Tensor] = first["weights"]
+    for count, file in enumerate(files[1:], 2):
+        for name, other in load(file)["weights"].items():
+            if other.is_floating_point():
+                weights[name] = torch.lerp(weights[name], other, 1 / count)
+    return first
+
+
+def check_info(info: Mapping[str, Any]) -> None:
+    """Warn at the start of what would make every checkpoint unreadable."""
+    for name, value in info.items():
+        try:
+            torch.save(_pack(value), stream := io.BytesIO())
+            torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
+        except (pickle.PickleError, AttributeError, TypeError):
+            log.warning(
+                f"Checkpoints cannot hold the dataset's info[{name!r}], a {type(value).__name__}, and will not load. "
+                "Use numbers, strings, NumPy arrays and tensors, in any lists, tuples and dicts."
+            )
+
+
 def weights_sha256(module: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
@@ -47,6 +73,8 @@ def weights_sha256(module: nn.Module) -> str:
 
 def _pack(value: Any) -> Any:
     """`weights_only` admits tensors and plain containers, but no NumPy array and no named tuple."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":  # torch has no such dtype.
+        return {ARRAY_KEY: _pack(value.ravel().tolist()), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, np.ndarray):
         return {ARRAY_KEY: torch.from_numpy(np.require(value, requirements=["C", "W"]))}
     if isinstance(value, np.generic):
@@ -59,7 +87,12 @@ def _pack(value: Any) -> Any:
 
 
 def _unpack(value: Any) -> Any:
-    if type(value) is dict:
-        array: Tensor | None = value.get(ARRAY_KEY)
-        return {key: _unpack(item) for key, item in value.items()} if array is None else array.numpy()
-    return type(value)(map(_unpack, value)) if isinstance(value, tuple | list) else value
+    if isinstance(value, tuple | list):
+        return type(value)(map(_unpack, value))
+    if type(value) is not dict:
+        return value
+    if ARRAY_KEY not in value:
+        return {key: _unpack(item) for key, item in value.items()}
+    if "dtype" in value:
+        return np.fromiter(_unpack(value[ARRAY_KEY]), value["dtype"]).reshape(value["shape"])
+    return value[ARRAY_KEY].numpy()

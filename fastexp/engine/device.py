@@ -23,7 +23,7 @@ class Device:
 
     @classmethod
     def set_up(cls, trainer: TrainerConfig, local_rank: int = 0) -> "Device":
-        """Also applies the settings that hold for the whole process."""
+        """Choose this rank's device, and apply the settings that hold for the whole process."""
         if trainer.threads:
             torch.set_num_threads(trainer.threads)
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats itself only with this.
@@ -32,11 +32,8 @@ class Device:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
         if device.is_cuda:
             torch.cuda.reset_peak_memory_stats(device.where)
-            for kind in (
-                "flash",
-                "mem_efficient",
-                "cudnn",
-            ):  # With `warn_only`, their backward passes would not repeat.
+            # With `warn_only`, the backward passes of these attention kernels would not repeat.
+            for kind in ("flash", "mem_efficient", "cudnn"):
                 getattr(torch.backends.cuda, f"enable_{kind}_sdp")(not trainer.deterministic)
         elif device.precision != "float32" and not _cpu_has(device.precision):
             log.warning(f"This CPU has no {device.precision} instructions, so that is many times slower than float32.")
@@ -50,7 +47,7 @@ class Device:
             if (where.index or 0) >= n_gpus:
                 raise InputError(f"The device is {name}, but torch sees {n_gpus} GPU(s). Use auto or cpu.")
             torch.cuda.set_device(where.index or 0)
-            # By itself torch allows it for convolutions only, so two forms of one layer would round differently.
+            # By itself torch allows it for convolutions only, so two backends of one layer would round differently.
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
         return cls(where, precision)
 

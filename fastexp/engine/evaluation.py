@@ -3,17 +3,21 @@
 import io
 import pickle
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from fastexp.engine.loader import read_for_evaluation
-from fastexp.engine.step import Stepper
+from fastexp.engine.build import Parts
+from fastexp.engine.checking.checks import Checks
+from fastexp.engine.data import read_for_evaluation
+from fastexp.engine.device import Device
+from fastexp.engine.distributed import Ranks
 from fastexp.parity.values import as_bytes, as_tensor
-from fastexp.protocols import Split
 from fastexp.support.trees import leaves, map_leaves
 
 
@@ -25,42 +29,51 @@ class Evaluation(NamedTuple):
     digest: str
 
 
-def evaluate(step: Stepper, name: str, split: Split) -> Evaluation | None:
-    """The ranks take the batches in turn, and the first scores them all, so every row counts once."""
-    task, ranks = step.parts.task, step.ranks
-    # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
-    pickled = io.BytesIO()
-    for output in _infer(step, name, split):
-        pickle.dump(map_leaves(torch.Tensor, torch.Tensor.cpu, output) if step.device.is_cuda else output, pickled)
-    pickled.seek(0)
-    streams = ranks.gather(pickled)
-    if not ranks.is_first:
-        return None
-    inferred = [pickle.load(streams[k % ranks.count]) for k in range(-(-len(split) // task.eval_batch_size))]
-    digest = _digest(inferred)
-    with torch.no_grad():
-        return Evaluation(*task.score(inferred), digest)
+@dataclass
+class Evaluator:
+    parts: Parts
+    device: Device
+    ranks: Ranks
+    checks: Checks | None
 
+    def __post_init__(self) -> None:
+        self._open = cache(self.parts.dataset.open)
 
-def check_evaluation(step: Stepper, name: str, split: Split, n_batches: int) -> None:
-    """Let the checks see the first batches of a split, and score nothing."""
-    for _ in _infer(step, name, split, n_batches):
-        pass
+    def score(self, split: str) -> Evaluation | None:
+        """The ranks take the batches in turn, and the first alone scores them all, so every row counts once."""
+        # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
+        pickled = io.BytesIO()
+        for output in self._infer(split):
+            pickle.dump(map_leaves(torch.Tensor, torch.Tensor.cpu, output) if self.device.is_cuda else output, pickled)
+        pickled.seek(0)
+        streams = self.ranks.gather(pickled)
+        if not self.ranks.is_first:
+            return None
+        inferred = [pickle.load(streams[k % self.ranks.count]) for k in range(len(self._starts(split)))]
+        digest = _digest(inferred)
+        with torch.no_grad():
+            return Evaluation(*self.parts.task.score(inferred), digest)
 
+    def check(self, split: str, n_batches: int) -> None:
+        """Let the checks see the first batches of a split, and score nothing."""
+        for _ in self._infer(split, n_batches):
+            pass
 
-@torch.no_grad()
-def _infer(step: Stepper, name: str, split: Split, n_batches: int | None = None) -> Iterator[Any]:
-    task, device, ranks = step.parts.task, step.device, step.ranks
-    task.eval()
-    starts = range(0, len(split), task.eval_batch_size)[ranks.rank :: ranks.count]
-    for number, start in enumerate(islice(starts, n_batches)):
-        indices = np.arange(start, min(start + task.eval_batch_size, len(split)))
-        with step.checks.checking_evaluation(name, number, indices):
-            batch = device.move(read_for_evaluation(split, indices))
-            with device.autocast():
-                output = task.infer(batch)
-        yield output
-    task.train()
+    def _starts(self, split: str) -> range:
+        return range(0, len(self._open(split)), self.parts.task.eval_batch_size)
+
+    @torch.no_grad()
+    def _infer(self, split: str, n_batches: int | None = None) -> Iterator[Any]:
+        task, starts = self.parts.task, self._starts(split)
+        task.eval()
+        for number, start in enumerate(starts[self.ranks.rank :: self.ranks.count][:n_batches]):
+            indices = np.arange(start, min(start + starts.step, starts.stop))
+            with self.checks.checking_evaluation(split, number, indices) if self.checks else nullcontext():
+                batch = self.device.move(read_for_evaluation(self._open(split), indices))
+                with self.device.autocast():
+                    output = task.infer(batch)
+            yield output
+        task.train()
 
 
 def _digest(inferred: list[Any]) -> str:

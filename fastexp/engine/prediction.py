@@ -11,8 +11,8 @@ from yaml import YAMLError
 from fastexp.config.checks import unknown_key
 from fastexp.config.component import Component
 from fastexp.engine import checkpoints
+from fastexp.engine.build import TaskModule
 from fastexp.engine.device import Device, explaining_lack_of_memory
-from fastexp.engine.parts import TaskModule
 from fastexp.support.errors import InputError
 
 

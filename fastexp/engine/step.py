@@ -1,28 +1,30 @@
-"""One step of the optimizer, from a rank's shares of a global batch."""
+"""One optimizer step: forward and backward for each micro-batch, then the norm, the learning rate and the update.
+
+torch's own clipping refuses sparse gradients, and its GradScaler would make the host wait for the GPU a second time.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from fastexp.config.schema import Config
-from fastexp.engine.checked import Checks
+from fastexp.config.schema import Config, ScheduleConfig
+from fastexp.engine.build import Parts
+from fastexp.engine.checking.checks import Checks
+from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition
 from fastexp.engine.device import Device, read_scalars
-from fastexp.engine.exchange import joining_rows, sum_gradients
-from fastexp.engine.feed import Delivery
-from fastexp.engine.gradients import LossScale, gradient_norm, scale_gradients
-from fastexp.engine.parts import Parts
-from fastexp.engine.ranks import Ranks
-from fastexp.engine.schedule import lr_factor
+from fastexp.engine.distributed import Ranks, joining_rows, sum_gradients
+from fastexp.engine.recording.timing import Stopwatch, time_loss
 from fastexp.engine.seeds import Stream, seed_generators
-from fastexp.engine.shares import Sharing
-from fastexp.engine.stopwatch import Stopwatch
-from fastexp.protocols import SKIPPED
+from fastexp.kernels.sparse import is_table_gradient, merged, totals_among_zeros
+from fastexp.protocols import SKIPPED, StepOutput
 from fastexp.support.errors import InputError
+
+FIRST_SCALE, STEPS_TO_DOUBLE = 2.0**16, 2000
 
 Numbers = dict[str | None, Tensor | float]
 """The task's statistics by name, and the loss under None."""
@@ -34,78 +36,84 @@ class Stepper:
     parts: Parts
     device: Device
     ranks: Ranks
-    checks: Checks
+    checks: Checks | None
     watch: Stopwatch
 
     def __post_init__(self) -> None:
         task, ranks = self.parts.task, self.ranks
-        self.sharing = Sharing(ranks.rank, ranks.count, self.config.trainer.accumulate, task.couples_rows)
+        self.partition = Partition(ranks.rank, ranks.count, self.config.trainer.accumulate, task.couples_rows)
         self.loss_scale = LossScale() if self.device.precision == "float16" else None
         self._parameters = list(task.parameters())
         self._peak_lrs = [group["lr"] for group in self._groups()]
+        self._loss = task.get_submodule("loss")
+        self._loss.register_forward_hook(_check_loss_is_scalar)
+        if not self.parts.components["loss"].is_checked:
+            time_loss(self._loss, self.watch)
 
-    def __call__(self, delivery: Delivery, prefetch: Callable[[], None]) -> dict[str, Any]:
-        """Returns what is logged of the step."""
-        step, phase = delivery.draw.step, self.watch.phase
+    def __call__(self, batch: DeviceBatch, prefetch: Callable[[], None]) -> dict[str, Any]:
+        """Take the step, and return what is logged of it."""
+        step, counts, phase = batch.whole.step, batch.counts, self.watch.phase
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        self.checks.check_data(delivery.draw)
-        with phase("data"):
-            counts = self._over_ranks(delivery.counts)
-        numbers = self._backpropagate(delivery, counts, scale)
+        if self.checks:
+            self.checks.check_data(batch.whole)
+        if self.ranks.count > 1:
+            with phase("data"):
+                counts = self.ranks.totals(counts)
+
+        numbers = self._backpropagate(batch, counts, scale)
         if self.ranks.count > 1:
             with phase("backward"):
                 sum_gradients(self._parameters, self.ranks)
                 self.ranks.copy_from_first(self.parts.task.buffers())
-                numbers = self._over_ranks(dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)))
+                numbers = self.ranks.totals(dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)))
 
         with phase("optimizer"):
             norm = gradient_norm(self._parameters)
             with phase("data"):
-                prefetch()
+                prefetch()  # While the GPU works, and before the one wait for it.
             scaled_norm, *read = read_scalars([norm, *numbers.values()])
             stats = dict(zip(numbers, read, strict=True))
-            values = {"loss": stats.pop(None), "grad_norm": scaled_norm / scale}
+            values: dict[str, Any] = {"loss": stats.pop(None), "grad_norm": scaled_norm / scale}
             lr = self._set_learning_rates(step)
             if self.loss_scale and math.isfinite(values["loss"]) and self.loss_scale.overflowed(values["grad_norm"]):
                 self.parts.task.zero_grad()
             else:
                 _stop_unless_finite(values, step)
                 self._update(values["grad_norm"], scale)
-        skipped = {name.removeprefix(SKIPPED): n for name, n in counts.items() if name.startswith(SKIPPED) and n}
-        if_any = {"loss_scale": self.loss_scale and scale, "skipped": skipped}
-        return {**values, "lr": lr, **{key: value for key, value in if_any.items() if value}, "stats": stats}
 
-    def _backpropagate(self, delivery: Delivery, counts: Mapping[str, int], scale: float) -> Numbers:
-        """Each term's sum is divided by its count in the global batch, so the shares' gradients simply add up."""
-        draw, numbers = delivery.draw, Numbers()
-        for share, batch in delivery.shares:
-            with self.watch.phase("forward"), self.device.autocast(), self.checks.checking_calls():
-                seed_generators(self.config.seed, Stream.STEP, draw.step, *share.stream)
-                with self._joining_rows(len(draw.indices)):
-                    sums, stats = self.parts.task(batch, draw.step)
+        values["lr"] = lr
+        if self.loss_scale:
+            values["loss_scale"] = scale
+        if skipped := {name.removeprefix(SKIPPED): n for name, n in counts.items() if name.startswith(SKIPPED) and n}:
+            values["skipped"] = skipped
+        return values | {"stats": stats}
+
+    def _backpropagate(self, batch: DeviceBatch, counts: Mapping[str, int], scale: float) -> Numbers:
+        """Each term's sum is divided by its count in the global batch, so the micro-batches' gradients add up."""
+        n_rows, numbers = len(batch.whole.indices), Numbers()
+        for part in batch.micro_batches:
+            with self.watch.phase("forward"), self.device.autocast():
+                sums, stats = self._forward(batch.whole, part)
                 first, *others = (_scalar(total) / max(counts[term], 1) for term, total in sums.items())
                 loss = sum(others, first)
             with self.watch.phase("backward"):
                 (loss * scale if self.loss_scale else loss).backward()
-            if share.size == len(draw.indices):
-                return {None: loss, **stats}
-            weighted = {name: value * (share.size / len(draw.indices)) for name, value in stats.items()}
+            if len(part.rows) == n_rows:
+                return Numbers({None: loss}) | dict(stats)
+            weighted = {name: value * (len(part.rows) / n_rows) for name, value in stats.items()}
             for name, value in (Numbers({None: loss}) | weighted).items():
                 numbers[name] = numbers.get(name, 0.0) + (value.detach() if isinstance(value, Tensor) else value)
         return numbers
 
-    def _joining_rows(self, n_rows: int) -> AbstractContextManager[None]:
-        if self.sharing.couples_rows and len(sizes := self.sharing.sizes(n_rows)) > 1:
-            return joining_rows(self.parts.task.get_submodule("loss"), sizes, self.ranks)
-        return nullcontext()
-
-    def _over_ranks(self, own: Mapping[Any, Any]) -> dict[Any, Any]:
-        if self.ranks.count == 1:
-            return dict(own)
-        totals: Counter[Any] = Counter()
-        for values in self.ranks.gather(own):
-            totals.update(values)
-        return dict(totals)
+    def _forward(self, whole: GlobalBatch, part: MicroBatch) -> StepOutput:
+        seed_generators(self.config.seed, Stream.STEP, whole.step, *part.stream)
+        with ExitStack() as stack:
+            if self.checks:
+                stack.enter_context(self.checks.checking_calls())
+            if self.partition.couples_rows and len(part.rows) < len(whole.indices):
+                stack.enter_context(joining_rows(self._loss, self.partition.sizes(len(whole.indices)), self.ranks))
+            output: StepOutput = self.parts.task(part.data, whole.step)
+        return output
 
     def _set_learning_rates(self, step: int) -> float:
         factor = lr_factor(self.config.schedule, step, self.parts.total_steps)
@@ -115,8 +123,10 @@ class Stepper:
 
     def _update(self, norm: float, scale: float) -> None:
         limit = self.config.trainer.clip_norm
-        scale_gradients(self._parameters, (limit / norm if limit is not None and norm > limit else 1) / scale)
-        self.checks.check_updates()
+        clipping = limit / norm if limit is not None and norm > limit else 1
+        scale_gradients(self._parameters, clipping / scale)
+        if self.checks:
+            self.checks.check_updates()
         for optimizer in self.parts.optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -125,8 +135,70 @@ class Stepper:
         return [group for optimizer in self.parts.optimizers for group in optimizer.param_groups]
 
 
+def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
+    """The fraction of the peak rate at `step`, counted from 1. It is never zero, so that no step is wasted."""
+    step = min(step, total_steps)
+    warmup = max(schedule.warmup_steps, 1)
+    left = min((total_steps - step + 1) / (schedule.decay_fraction * total_steps), 1)
+    decay = {
+        "none": 1,
+        "linear": left,
+        "cosine": (1 - math.cos(math.pi * left)) / 2,
+        "inverse_sqrt": math.sqrt(warmup / max(step, warmup)),
+    }[schedule.decay]
+    return min(step / warmup, 1) * (schedule.final_factor + (1 - schedule.final_factor) * decay)
+
+
+def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:
+    """The L2 norm, left on the device. A sparse gradient's repeated rows are summed before they are squared."""
+    values: list[Tensor] = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        if not gradient.is_cpu and is_table_gradient(gradient):
+            values.append(totals_among_zeros(gradient)[0])
+        elif gradient.is_sparse:
+            parameter.grad = merged(gradient)
+            values.append(parameter.grad.values())
+        else:
+            values.append(gradient)
+    norms = torch._foreach_norm(values) if values else [torch.zeros(())]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return total
+
+
+def scale_gradients(parameters: Sequence[nn.Parameter], factor: float) -> None:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if factor != 1 and gradients:
+        torch._foreach_mul_([g._values() if g.is_sparse else g for g in gradients], factor)
+
+
+@dataclass
+class LossScale:
+    """Multiplies the loss, so that small gradients survive float16. It halves at an overflow, and grows back slowly."""
+
+    value: float = FIRST_SCALE
+    good_steps: int = 0
+
+    def overflowed(self, norm: float) -> bool:
+        """Adapt to a step's gradient norm. If even a scale of 1 overflows, the scale is not the cause."""
+        if not math.isfinite(norm) and self.value > 1:
+            self.value, self.good_steps = self.value / 2, 0
+            return True
+        self.good_steps += 1
+        if self.good_steps == STEPS_TO_DOUBLE:
+            self.value, self.good_steps = self.value * 2, 0
+        return False
+
+
 def _scalar(values: Tensor) -> Tensor:
     return values.sum() if values.ndim else values
+
+
+def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
+    if not isinstance(output, Tensor) or output.numel() != 1:
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
 
 
 def _stop_unless_finite(values: dict[str, float], step: int) -> None:

@@ -49,7 +49,7 @@ def _curves(runs: dict[str, Run]) -> list[charts.Chart]:
     memory = {name: np.array(run.result.get("rss_mb_by_second") or []).reshape(-1, 2).T for name, run in runs.items()}
     found.append(
         charts.line_chart(
-            "Resident memory (MB)", "seconds", {k: (x, y) for k, (x, y) in memory.items()}, from_zero=True
+            "Resident memory (MiB)", "seconds", {k: (x, y) for k, (x, y) in memory.items()}, from_zero=True
         )
     )
     return [chart for chart in found if chart]

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.run_folder import RESULT_FILE, STEP_PHASES, RunFolder
-from fastexp.support.config_keys import DATA_PATHS, MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten
+from fastexp.run_folder import RESULT_FILE, STEP_PHASES, Result, RunFolder
+from fastexp.support.config_keys import MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten, is_data_path
 from fastexp.support.errors import InputError
 
-INCIDENTAL_KEYS = ("cache_dir", *DATA_PATHS, *RECORDING_KEYS, "check", "compare")
-"""They do not change what is computed. The data is told by its fingerprint instead of its path."""
+INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare")
+"""They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
 MAX_WARMUP_STEPS = 5
 
 
@@ -22,7 +22,7 @@ MAX_WARMUP_STEPS = 5
 class Run:
     folder: RunFolder
     config: dict[str, Any]
-    result: dict[str, Any]
+    result: Result
 
     @property
     def finished(self) -> bool:
@@ -38,8 +38,24 @@ class Run:
         return self.config["check"]["settles"] is not None
 
     @property
+    def data(self) -> dict[str, Any]:
+        """Empty if the run ended before its data was prepared."""
+        return self.result["data"] or {}
+
+    @property
+    def checks(self) -> dict[str, Any]:
+        """Empty unless the run was a checked one."""
+        return self.result["checks"] or {}
+
+    @property
+    def peaks_mb(self) -> dict[str, float]:
+        """The peak memory of the host and of the GPU, where it is known."""
+        peaks = {"host": self.result.get("peak_rss_mb"), "GPU": self.result.get("peak_device_mb")}
+        return {where: peak for where, peak in peaks.items() if peak}
+
+    @property
     def fingerprint(self) -> str | None:
-        return self.result["data"] and self.result["data"]["fingerprint"]  # type: ignore[no-any-return]
+        return self.data.get("fingerprint")
 
     @cached_property
     def impls(self) -> dict[str, str]:
@@ -57,7 +73,7 @@ class Run:
         return {
             key: value
             for key, value in flatten(self.config).items()
-            if key not in ignored and key.split(".")[0] not in ignored and key.split(".")[-1] != "impl"
+            if not ({key, key.split(".")[0]} & ignored or key.split(".")[-1] == "impl" or is_data_path(key, value))
         }
 
     @cached_property
@@ -129,10 +145,10 @@ def differences(a: Run, b: Run) -> list[str]:
     swapped = [key for key in a.settings if key.endswith("._target_") and a.settings[key] != b.settings.get(key)]
     groups = tuple(key.removesuffix("_target_") for key in swapped)
     keys = [key for key in {**a.settings, **b.settings} if key in swapped or not key.startswith(groups)]
+    if a.fingerprint and a.fingerprint == b.fingerprint and any(run.config["dataset"].get("store") for run in (a, b)):
+        keys = [key for key in keys if not key.startswith("dataset.")]  # A store stands in for those settings.
     values = {key: (a.settings.get(key, "unset"), b.settings.get(key, "unset")) for key in keys}
     found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y and repr(x) != repr(y)]  # NaN
-    if a.fingerprint and a.fingerprint == b.fingerprint and any(run.config["dataset"].get("store") for run in (a, b)):
-        found = [text for text in found if not text.startswith("dataset.")]  # A store stands in for those settings.
     if not found and a.machine["device"] == b.machine["device"]:  # The environment can overrule the config.
         first, second = (run.result.get("numerics") or {} for run in (a, b))
         found = [f"{key} ({x} and {second[key]})" for key, x in first.items() if second.get(key, x) != x]
@@ -141,6 +157,6 @@ def differences(a: Run, b: Run) -> list[str]:
 
 def same_data(a: Run, b: Run) -> bool:
     if a.fingerprint and b.fingerprint:
-        inputs = a.result["data"]["inputs"]
-        return a.fingerprint == b.fingerprint or (inputs is not None and inputs == b.result["data"]["inputs"])
+        inputs = a.data["inputs"]
+        return a.fingerprint == b.fingerprint or (inputs is not None and inputs == b.data["inputs"])
     return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))

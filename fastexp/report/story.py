@@ -5,6 +5,7 @@ from collections import Counter
 
 from fastexp.report.report import Pair, Report
 from fastexp.report.tables import Table
+from fastexp.run_folder import Result
 from fastexp.support.config_keys import flatten
 
 MEANINGS = {
@@ -56,10 +57,9 @@ def config_differences(report: Report) -> Table:
 
 
 def machines(report: Report) -> list[str]:
-    def describe(result: dict[str, object]) -> str:
-        facts = {"device": result.get("device"), "commit": result.get("git_commit")}
-        for group in (result["hardware"], result.get("versions")):
-            facts |= group if isinstance(group, dict) else {}
+    def describe(result: Result) -> str:
+        facts: dict[str, object] = {"device": result.get("device"), "commit": result.get("git_commit")}
+        facts |= result["hardware"] | result.get("versions", {})
         return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
 
     return [text for text in dict.fromkeys(describe(run.result) for run in report.runs) if text]

@@ -16,6 +16,7 @@ from fastexp.support.errors import listing
 
 METRICS_SIDE_BY_SIDE = 3
 NEGLIGIBLE_SHARE = 0.05
+UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
 
 
 class Table(NamedTuple):
@@ -43,10 +44,8 @@ def speedup(pair: Pair) -> str:
 def memory(pair: Pair) -> str:
     if pair.verdict.name in ("different", "incomparable"):
         return "-"
-    before, after = pair.baseline.result, pair.candidate.result
-    units = {"peak_rss_mb": "MB", "peak_device_mb": "MB on the GPU"}
-    known = [key for key in units if before.get(key) and after.get(key)]
-    return ", ".join(f"{after[key] - before[key]:+,.0f} {units[key]}" for key in known)
+    before, after = pair.baseline.peaks_mb, pair.candidate.peaks_mb
+    return ", ".join(f"{after[where] - before[where]:+,.0f} {UNITS[where]}" for where in before if where in after)
 
 
 def reasons(report: Report) -> list[str]:
@@ -113,14 +112,14 @@ def parts(report: Report) -> Table:
 def costs(report: Report) -> Table:
     runs = [run for run in report.runs if run.result["steps"] and run.result["peak_rss_mb"]]  # Not the killed.
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in runs)]
-    memories = {"peak MB": "peak_rss_mb", "GPU MB": "peak_device_mb"}
-    memories = {title: key for title, key in memories.items() if any(run.result.get(key) for run in runs)}
+    titles = {"host": "peak MiB", "GPU": "GPU MiB"}
+    memories = {title: where for where, title in titles.items() if any(where in run.peaks_mb for run in runs)}
     rows = []
     for run in runs:
         means = 1e3 * run.phase_times.mean(0) if len(run.phase_times) else None
         times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
-        peaks = [f"{run.result[key]:,.0f}" if run.result.get(key) else "" for key in memories.values()]
-        preparing = "{time_s:.1f} s, {peak_rss_mb:,.0f} MB".format(**run.result["prepare"])
+        peaks = [f"{run.peaks_mb[where]:,.0f}" if where in run.peaks_mb else "" for where in memories.values()]
+        preparing = "{time_s:.1f} s, {peak_rss_mb:,.0f} MiB".format(**run.result["prepare"] or {})
         rows.append([report.names[run], f"{run.result['steps']:,}", *times, *peaks, preparing])
     return Table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, "preparing"], rows)
 
@@ -164,13 +163,13 @@ def _score(runs: list[Run], key: str) -> str:
 
 def remarks(report: Report) -> list[str]:
     lines = [f"{metric}: {text}" for run in report.runs for metric, text in run.result.get("signatures", {}).items()]
-    if any(run.result["data"] and run.result["data"]["synthetic"] for run in report.runs):
+    if any(run.data.get("synthetic") for run in report.runs):
         lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
     for run, name in report.names.items():
         if not run.finished:
             lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
-        elif run.result["checks"]:
-            lines.append(f"{name}: {describe_checks(run.result['checks'])}.")
+        elif run.checks:
+            lines.append(f"{name}: {describe_checks(run.checks)}.")
         if run.resumed_from:
             lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
     if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):

@@ -47,9 +47,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
 
     parts = differing_parts(baseline, candidate)
     groups = {part.split(".")[0] for part in parts}
-    checked = [run for run in runs if run.result["checks"] and not differences(run, candidate)]
+    checked = [run for run in runs if run.checks and not differences(run, candidate)]
     for run in checked:
-        mismatch = run.result["checks"]["mismatch"]
+        mismatch = run.checks["mismatch"]
         if mismatch and (mismatch["component"] in groups or run in (baseline, candidate)):
             component, step = mismatch["component"], mismatch["step"]
             when = f"in evaluation, after step {step}" if mismatch.get("split") else f"at step {step}"
@@ -115,7 +115,7 @@ def _other_scores(a: Run, b: Run, rtol: float = METRIC_RTOL) -> str | None:
     for name, value in a.result["metrics"].items():
         other = b.result["metrics"].get(name)
         is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
-        if is_headline and None not in (value, other) and not math.isclose(value, other, rel_tol=rtol):
+        if is_headline and value is not None and other is not None and not math.isclose(value, other, rel_tol=rtol):
             return f"{name} {value:.4g} on one side and {other:.4g} on the other"
     return None
 
@@ -130,7 +130,7 @@ def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening:
 
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
-        checks = run.result["checks"]
+        checks = run.checks
         if run.finished and _repeats(run, candidate, min(checks["steps"][0][1], len(candidate.steps))):
             reason = f"{opening}, and on equal inputs, {describe_checks(checks)}."
             if parts != differing_parts(baseline, candidate):
@@ -167,13 +167,13 @@ def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], 
 
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
-        if run.finished and run.result["checks"]["steps"][0][1] >= drift and _repeats(run, candidate, drift):
+        if run.finished and run.checks["steps"][0][1] >= drift and _repeats(run, candidate, drift):
             return _judge_checked_drift(baseline, candidate, run, opening)
     return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, drift))
 
 
 def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: str) -> Verdict:
-    settings, evidence = checked.config["check"], describe_checks(checked.result["checks"])
+    settings, evidence = checked.config["check"], describe_checks(checked.checks)
     cause = "only by rounding"
     if given := [f"check.{key}={settings[key]:g}" for key in ("rtol", "atol") if settings[key] is not None]:
         cause = f"stay within {' and '.join(given)} at each step"
@@ -196,7 +196,7 @@ def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: s
 def _first_gradient_gap(baseline: Run, candidate: Run, checked: Run) -> float | None:
     """How far apart the first gradient norms are, if that is beyond rounding. Nothing has piled up by then."""
     expected, found = (float(run.curve("grad_norm")[0]) for run in (baseline, candidate))
-    trainer, pairs = candidate.config["trainer"], checked.result["checks"]["pairs"]
+    trainer, pairs = candidate.config["trainer"], checked.checks["pairs"]
     rounding = HALF_PRECISION_RTOL if trainer["precision"] != "float32" or trainer["tf32"] else CURVE_RTOL
     measured = [pair.get("resolution") or 0 for part, pair in pairs.items() if part != "optimizer"]
     if math.isnan(expected + found) or math.isclose(expected, found, rel_tol=max(rounding, *measured, 0)):

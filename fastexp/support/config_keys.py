@@ -9,9 +9,12 @@ MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks",
 RECORDING_KEYS = tuple(
     f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
 )
-DATA_PATHS = tuple(
-    f"dataset.{key}" for key in ("path", "store", "audio_path", "labels_path", "distilled_path", "sentencepiece_path")
-)
+
+
+def is_data_path(key: str, value: object = None) -> bool:
+    """`dataset.path`, `dataset.store` and any `dataset.*_path`, unless it holds a switch or a rate, as `drop_path` may."""
+    is_named_so = key in ("dataset.path", "dataset.store") or (key.startswith("dataset.") and key.endswith("_path"))
+    return is_named_so and not isinstance(value, bool | float)
 
 
 def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

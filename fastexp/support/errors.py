@@ -16,6 +16,14 @@ class ArgumentError(InputError):
     """A bad argument. The message starts with its name, so that the builder can turn that into a config key."""
 
 
+class AlreadyReported(Exception):
+    """Another process of this job has failed, and has said why."""
+
+
+class RankLost(AlreadyReported):
+    """Another rank has ended. If it could not say why, whoever started it does."""
+
+
 def check_range(
     name: str,
     value: float | None,
@@ -46,11 +54,11 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}; not {value!r}.{suggest(value, choices)}")
 
 
-def suggest(typed: object, known: Iterable[str]) -> str:
+def suggest(typed: object, known: Iterable[str], prefix: str = "") -> str:
     """A sentence to append to a message if `typed` looks like a misspelling, otherwise nothing."""
     word, names = str(typed).lower(), list(known)
     close = difflib.get_close_matches(word, names, n=1) or [name for name in names if len(word) > 2 and word in name]
-    return f" Did you mean {close[0]}?" if close else ""
+    return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
 def listing(names: Sequence[str], at_most: int = 8) -> str:

@@ -8,7 +8,7 @@ import subprocess
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 import psutil
@@ -18,6 +18,15 @@ from fastexp.support.errors import check_choice
 PACKAGES = ("fastexp", "torch", "numpy", "numba", "triton", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+class Member(NamedTuple):
+    """A process's place among the ranks of a job."""
+
+    rank: int = 0
+    n_ranks: int = 1
+    local_rank: int = 0
+    rendezvous: str = ""
 
 
 def torchrun_size() -> int | None:

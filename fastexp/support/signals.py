@@ -1,7 +1,9 @@
 """Ctrl-C and SIGTERM, which both mean: stop, and lose as little as possible."""
 
+import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -9,6 +11,7 @@ from types import FrameType
 import psutil
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+PARENT_POLL_S = 0.25
 
 
 class Interruption:
@@ -63,3 +66,17 @@ def is_alive(pid: int) -> bool:
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def exit_with_parent(parent_pid: int, last_words: Callable[[], object] = lambda: None) -> None:
+    """End this process soon after that one, however it dies."""
+
+    def watch() -> None:
+        while is_alive(parent_pid):
+            time.sleep(PARENT_POLL_S)
+        try:
+            last_words()
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -18,22 +18,24 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 PLAIN_PROGRESS_EVERY_S = 30.0
 EXIT_INTERRUPTED = 130
+NOTICE = logging.INFO + 1
+"""The level of progress that is shown even in a sweep, whose jobs otherwise log only to their files."""
 
 
 class _TerminalHandler(logging.Handler):
     """Prints above a live progress bar, and leaves tracebacks to the log file."""
 
-    def __init__(self) -> None:
-        super().__init__(logging.INFO)
-        self._warnings: set[str] = set()
+    def __init__(self, level: int) -> None:
+        super().__init__(level)
+        self.warnings: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             console.print(f"Error: {record.getMessage()}", style="red")
         elif record.levelno >= logging.WARNING:
-            if record.getMessage() not in self._warnings:  # A checked part is built, and warns, three times.
+            if record.getMessage() not in self.warnings:  # A checked part is built, and warns, three times.
                 console.print(f"Warning: {record.getMessage()}", style="yellow")
-            self._warnings.add(record.getMessage())
+                self.warnings.append(record.getMessage())
         else:
             console.print(record.getMessage())
 
@@ -46,9 +48,12 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def logging_to(path: Path | None = None, *, only_errors: bool = False) -> Iterator[None]:
-    """Send the log to the terminal and, with tracebacks, to `path`."""
-    handlers: list[logging.Handler] = [_TerminalHandler()]
+def logging_to(
+    path: Path | None = None, *, shown: int = logging.INFO, only_errors: bool = False
+) -> Iterator[list[str]]:
+    """Send the log to the terminal and, with tracebacks, to `path`. Yields a list that collects the warnings."""
+    terminal = _TerminalHandler(shown)
+    handlers: list[logging.Handler] = [terminal]
     if path is not None:
         handlers.append(_LogFile(path, encoding="utf-8", errors="backslashreplace"))
         handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -56,7 +61,7 @@ def logging_to(path: Path | None = None, *, only_errors: bool = False) -> Iterat
     log.handlers, log.propagate = handlers, False
     log.setLevel(logging.ERROR if only_errors else logging.DEBUG)
     try:
-        yield
+        yield terminal.warnings
     finally:
         log.handlers, log.propagate, level = before
         log.setLevel(level)
@@ -110,6 +115,6 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int, str], Non
         done += count
         if time.monotonic() - last_line > PLAIN_PROGRESS_EVERY_S:
             last_line = time.monotonic()
-            log.info(f"{title}: {done:,}{f' of {total:,}' if total else ''}  {status}".rstrip())
+            log.log(NOTICE, f"{title}: {done:,}{f' of {total:,}' if total else ''}  {status}".rstrip())
 
     yield advance

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastexp.engine import checkpoints
-from fastexp.engine.shares import Sharing
+from fastexp.engine.data import Partition
 from fastexp.run_folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
@@ -44,12 +44,12 @@ def processes_in(folder):
 
 @pytest.mark.parametrize("n_rows", [1, 2, 5, 7, 24])
 @pytest.mark.parametrize(("n_ranks", "per_rank", "couples"), [(1, 3, False), (3, 2, False), (3, 1, True)])
-def test_shares_cover_each_row_once(n_rows, n_ranks, per_rank, couples):
-    by_rank = [Sharing(rank, n_ranks, per_rank, couples).own(n_rows) for rank in range(n_ranks)]
-    shares = sorted(share for own in by_rank for share in own)
-    assert [row for share in shares for row in range(n_rows)[share.rows]] == list(range(n_rows))
-    assert min(share.size for share in shares) >= min(2, n_rows)
-    assert not couples or len(shares) in (1, n_ranks)
+def test_micro_batches_cover_each_row_once(n_rows, n_ranks, per_rank, couples):
+    by_rank = [Partition(rank, n_ranks, per_rank, couples).own(n_rows) for rank in range(n_ranks)]
+    parts = sorted(part for own in by_rank for part in own)
+    assert [row for part in parts for row in part.rows] == list(range(n_rows))
+    assert min(len(part.rows) for part in parts) >= min(2, n_rows)
+    assert not couples or len(parts) in (1, n_ranks)
 
 
 @pytest.mark.parametrize("dataset", WITHOUT_NOISE)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastexp.engine import checkpoints, loader, loop
+from fastexp.engine import checkpoints, data
+from fastexp.engine.trainer import Trainer
 from fastexp.run_folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
@@ -71,16 +72,16 @@ def test_checks_loss_scales_and_workers_resume_too(cli, options):
 
 @pytest.mark.parametrize("dataset", ["nat", "criteo", "clips", "seld"])
 def test_every_dataset_resumes_without_reading_the_skipped_batches(cli, monkeypatch, dataset):
-    train, read, steps_read = getattr(cli, dataset), loader.read_batch, []
+    train, read, steps_read = getattr(cli, dataset), data.read_batch, []
     unbroken = train("trainer.max_steps=5", "trainer.checkpoint_every=3").succeeded()
 
-    def failing_once(split, seed, draw, share):
-        steps_read.append(draw.step)
+    def failing_once(split, seed, batch, part):
+        steps_read.append(batch.step)
         if steps_read == [1, 2, 3, 4, 5]:
             raise OSError("a failing disk")
-        return read(split, seed, draw, share)
+        return read(split, seed, batch, part)
 
-    monkeypatch.setattr(loader, "read_batch", failing_once)
+    monkeypatch.setattr(data, "read_batch", failing_once)
     broken = train("trainer.max_steps=5", "trainer.checkpoint_every=3").refused("a failing disk")
     resume(cli, broken).succeeded()
     assert record(broken) == record(unbroken)
@@ -111,8 +112,8 @@ def test_a_break_during_validation_repeats_it(cli, monkeypatch):
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint(cli, monkeypatch):
-    resource, snapshot = pytest.importorskip("resource"), loop.snapshot
-    monkeypatch.setattr(loop, "snapshot", lambda step: snapshot(step) | {"ballast": torch.zeros(1 << 20)})
+    resource, state_dict = pytest.importorskip("resource"), Trainer.state_dict
+    monkeypatch.setattr(Trainer, "state_dict", lambda self: state_dict(self) | {"ballast": torch.zeros(1 << 20)})
     run = cli.toy(*PLANNED).succeeded()
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 21, limits[1]))

@@ -7,9 +7,8 @@ from devices import DEVICE, FASTEST
 from fastexp.config.options import built_in_options
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.gradients import gradient_norm, scale_gradients
-from fastexp.engine.schedule import lr_factor
-from fastexp.engine.stopwatch import Stopwatch
+from fastexp.engine.recording.timing import Stopwatch
+from fastexp.engine.step import gradient_norm, lr_factor, scale_gradients
 
 OPTIONS = [f"{group}={name}" for group in ("model", "sampler", "loss", "optimizer") for name in built_in_options(group)]
 
@@ -142,7 +141,7 @@ def test_clipping_treats_a_sparse_gradient_like_a_dense_one():
 
 
 def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
-    monkeypatch.setattr("fastexp.engine.stopwatch.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
+    monkeypatch.setattr("fastexp.engine.recording.timing.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
     watch = Stopwatch()
     with watch.phase("forward"), watch.phase("check"):
         pass

@@ -25,6 +25,6 @@ def make_run(tmp_path):
         folder.steps_file.write_text("".join(json.dumps(step) + "\n" for step in steps))
         facts = {"command": "train", "overrides": [], "hardware": {}, "device": "cpu", "steps": len(steps)}
         costs = {"peak_rss_mb": 1, "prepare": {"time_s": 1, "peak_rss_mb": 1}}
-        folder.start_result(**{**facts, **costs, "status": "finished", "weights_sha256": name, **result})
+        folder.mark_created(**{**facts, **costs, "status": "finished", "weights_sha256": name, **result})
 
     return make

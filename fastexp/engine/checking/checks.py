@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
-from fastexp.engine.comparisons import COMPARISONS, Comparison, ModuleComparison, attributes_of, modes_of
+from fastexp.engine.build import Parts
+from fastexp.engine.checking.comparisons import COMPARISONS, Comparison, ModuleComparison, attributes_of, modes_of
+from fastexp.engine.data import GlobalBatch
 from fastexp.engine.device import Device
-from fastexp.engine.draws import Draw
-from fastexp.engine.parts import Parts
-from fastexp.engine.stopwatch import Stopwatch
+from fastexp.engine.recording.timing import Stopwatch
 from fastexp.parity import Tolerance
 from fastexp.parity.difference import Difference
 from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, too_many_ties
@@ -37,11 +37,15 @@ MAX_NOTES = 5
 
 
 class Mismatch(InputError):
-    """The two sides of a pair disagreed."""
+    """The two sides of a pair disagreed. `summary` is that of the checks so far."""
+
+    def __init__(self, message: str, summary: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.summary = summary
 
 
 class Checks:
-    """With no checked part, this does nothing."""
+    """Runs the comparison of each checked component when it is due, and stops the run at a difference."""
 
     def __init__(
         self,
@@ -52,16 +56,16 @@ class Checks:
         n_steps: int,
         replay_file: Path,
         *,
-        checks_shared_parts: bool,
+        is_first_rank: bool,
     ) -> None:
-        """The sampler, dataset and optimizer are alike on all ranks, so one checks them."""
+        """The sampler, dataset and optimizer are alike on all ranks, so only the first checks them."""
         self._parts, self._config, self._device, self._watch = parts, config, device, watch
         self._replay_file = replay_file
         self._tolerance = Tolerance(config.check.rtol, config.check.atol)
         self._comparisons: dict[str, Comparison] = {
             group: COMPARISONS[group](component, config.seed, self._tolerance)
             for group, component in parts.components.items()
-            if component.is_checked and (checks_shared_parts or group in ("loss", "model"))
+            if component.is_checked and (is_first_rank or group in ("loss", "model"))
         }
         n_checks = -(-n_steps // config.check.every)
         self._max_ties = max(TIE_SHARE * n_checks, min(TIES_BY_CHANCE, n_checks / 2))
@@ -83,17 +87,17 @@ class Checks:
             live.register_forward_pre_hook(partial(self._enter_forward, group), with_kwargs=True)
             live.register_forward_hook(partial(self._leave_forward, group), always_call=True)
 
-    def check_data(self, draw: Draw) -> None:
+    def check_data(self, batch: GlobalBatch) -> None:
         """Called first in each step."""
         every = self._config.check.every
-        self._step, self._due = draw.step, bool(self._comparisons) and (draw.step - 1) % every == 0
+        self._step, self._due = batch.step, (batch.step - 1) % every == 0
         if self._due:
-            if not self._spans or draw.step != self._spans[-1][1] + every:
-                self._spans.append([draw.step, draw.step])
-            self._spans[-1][1] = draw.step
-        position = (draw.step - 1, draw.epoch, draw.offset)
+            if not self._spans or batch.step != self._spans[-1][1] + every:
+                self._spans.append([batch.step, batch.step])
+            self._spans[-1][1] = batch.step
+        position = (batch.step - 1, batch.epoch, batch.offset)
         self._check("sampler", n_items=len(self._parts.train), position=position)
-        self._check("dataset", draw=tuple(draw))
+        self._check("dataset", draw=tuple(batch))
 
     @contextmanager
     def checking_calls(self) -> Iterator[None]:
@@ -132,10 +136,8 @@ class Checks:
                 device=str(self._device.where),
             )
 
-    def summary(self) -> dict[str, Any] | None:
+    def summary(self) -> dict[str, Any]:
         """For result.json. `steps` holds the first and last of each stretch in which every `every`-th was checked."""
-        if not self._comparisons:
-            return None
         pairs = {
             group: {
                 **{key: counts[key] for key in COUNTS},
@@ -146,13 +148,11 @@ class Checks:
         }
         return {"pairs": pairs, "every": self._config.check.every, "steps": self._spans, "mismatch": self._mismatch}
 
-    def catch_up(self, step: int) -> None:
-        """After that step's checkpoint has been loaded into the optimized side."""
+    def catch_up(self, step: int, summary: dict[str, Any] | None) -> None:
+        """Go on after that step's checkpoint has been loaded into the optimized side, counting on from `summary`."""
         self._step, self._behind = step, set(self._modules)
         for comparison in self._comparisons.values():
-            getattr(comparison, "start_over", lambda: None)()
-
-    def restore(self, summary: dict[str, Any] | None) -> None:
+            comparison.start_over()
         if summary:
             self._spans = summary["steps"]
             for group, counts in self._counts.items():
@@ -241,7 +241,8 @@ class Checks:
         when = f"in evaluation on {self._split}, after step {self._step}" if self._split else f"at step {self._step}"
         raise Mismatch(
             f"The two sides of the {group} differ {when}: {difference}. "
-            f"To see it again: fastexp.replay({str(self._replay_file)!r})"
+            f"To see it again: fastexp.replay({str(self._replay_file)!r})",
+            self.summary(),
         )
 
 
@@ -259,7 +260,11 @@ def _shared_methods(reference: nn.Module, candidate: nn.Module) -> list[str]:
 def replay(path: str | Path) -> Difference | None:
     """Build both sides of a pair from today's code, and give them the inputs that were saved at a mismatch.
 
-    Returns the difference, or None if they now agree. The file names classes to import, so trust it as you would code.
+    Args:
+        path: The `mismatch.pt` of a checked run. It names classes to import, so trust it as you would code.
+
+    Returns:
+        A sentence that says how the two sides differ, or None if they now agree.
     """
     saved = checkpoints.load(Path(path))
     component = Component(**saved["component"])

@@ -5,10 +5,11 @@ Each comparison depends on its keyword inputs alone, so the file that is saved a
 
 import copy
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import dropwhile
-from typing import Any, Protocol, get_args
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -17,11 +18,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
+from fastexp.engine.build import build_optimizer, build_seeded
+from fastexp.engine.checking.stores import store_difference
+from fastexp.engine.data import GlobalBatch, Position, global_batches, read_batch, read_for_evaluation
 from fastexp.engine.device import Device
-from fastexp.engine.draws import Draw, Position, draws
-from fastexp.engine.loader import read_batch, read_for_evaluation
-from fastexp.engine.parts import build_optimizer, build_seeded
-from fastexp.engine.preparation import store_difference
 from fastexp.parity import EXACT, Tolerance
 from fastexp.parity.comparison import Comparison as CallComparison
 from fastexp.parity.comparison import equal_buffers
@@ -45,10 +45,12 @@ FULL_EVERY = 100
 SIDES: tuple[Side, Side] = get_args(Side)
 
 
-class Comparison(Protocol):
-    reference: Any
+class Comparison:
+    reference: Any = None
+    __call__: Callable[..., Outcome]
 
-    def __call__(self, **inputs: Any) -> Outcome: ...
+    def start_over(self) -> None:
+        """The weights have been replaced, so the next checks are in full."""
 
 
 def declared_tolerance(part: Any, override: Tolerance, default: Tolerance | None = None) -> Tolerance:
@@ -56,7 +58,7 @@ def declared_tolerance(part: Any, override: Tolerance, default: Tolerance | None
     return override.otherwise(declared if isinstance(declared, Tolerance) else default or Tolerance())
 
 
-class SamplerComparison:
+class SamplerComparison(Comparison):
     """Follows two samplers of its own, since loader workers keep the live one some steps ahead."""
 
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
@@ -70,8 +72,8 @@ class SamplerComparison:
             return Outcome(find_difference("its length", len(self.reference), len(self._candidate), EXACT))
         if start.epoch != self._epoch:
             self._epoch = start.epoch
-            self._draws = [draws(sampler, n_items, self._seed, start) for sampler in (self.reference, self._candidate)]
-        expected, found = (next(dropwhile(lambda draw: draw.offset < start.offset, side)) for side in self._draws)
+            self._batches = [global_batches(s, n_items, self._seed, start) for s in (self.reference, self._candidate)]
+        expected, found = (next(dropwhile(lambda batch: batch.offset < start.offset, side)) for side in self._batches)
         if difference := find_difference("indices", expected.indices, found.indices, EXACT):
             return Outcome(difference)
         if expected.ends_epoch != found.ends_epoch:
@@ -80,7 +82,7 @@ class SamplerComparison:
         return Outcome()
 
 
-class DatasetComparison:
+class DatasetComparison(Comparison):
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         # A pair inside the dataset may build another store. Batches are compared on that of the optimized side.
         self.reference, candidate = self._datasets = [component.checking_only_itself().build(side) for side in SIDES]
@@ -98,12 +100,12 @@ class DatasetComparison:
     def __call__(
         self, *, draw: tuple[Any, ...] = (), split: str = "train", indices: NDArray[np.int64] | None = None
     ) -> Outcome:
-        """A training batch is given by its `draw`, and one of evaluation by its `split` and `indices`."""
+        """A training batch is given as `draw`, a plain `GlobalBatch`; one of evaluation by `split` and `indices`."""
         if self._info_difference:
             return Outcome(self._info_difference)
         splits = self._open(split)
         if indices is None:
-            expected, found = (read_batch(side, self._seed, Draw(*draw)) for side in splits)
+            expected, found = (read_batch(side, self._seed, GlobalBatch(*draw)) for side in splits)
         elif difference := find_difference(f"the length of {split}", len(splits[0]), len(splits[1]), EXACT):
             return Outcome(difference)
         else:
@@ -117,7 +119,7 @@ class DatasetComparison:
         return self._splits[split]
 
 
-class ModuleComparison:
+class ModuleComparison(Comparison):
     """For a loss or a model. In a run, `candidate` is then replaced by the live module, which ends as it began."""
 
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
@@ -198,7 +200,6 @@ class ModuleComparison:
                     set_plain_state(theirs[part], {name: ours[part][name]})
 
     def start_over(self) -> None:
-        """The weights have been replaced, so the next checks are in full."""
         self._n_calls.clear()
 
     def _connect(self, where: Device) -> CallComparison:
@@ -236,10 +237,8 @@ def _floats(output: Any) -> Any:
     return map_every_leaf(lambda x: x if isinstance(x, Tensor) and x.is_floating_point() else None, comparable(output))
 
 
-class OptimizerComparison:
+class OptimizerComparison(Comparison):
     """Each side takes one step, with its own settings, on copies of the weights, gradients and live state."""
-
-    reference = None
 
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         self._component = component

@@ -9,15 +9,17 @@ from tempfile import TemporaryDirectory
 from typing import NoReturn
 
 from fastexp.config.app import Job
-from fastexp.engine.processes import Member, RankLost, exit_with_parent
-from fastexp.engine.ranks import Ranks
-from fastexp.engine.worker import work
+from fastexp.engine.distributed import Ranks
+from fastexp.engine.jobs.worker import work
 from fastexp.run_folder import RunFolder
+from fastexp.support.errors import RankLost
+from fastexp.support.machine import Member
+from fastexp.support.signals import exit_with_parent
 
 
 @contextmanager
 def lead_or_follow(job: Job) -> Iterator[Callable[[RunFolder], bool]]:
-    """The first rank gets what runs the job once its folder is ready. The others train on its terms, and exit."""
+    """On rank 0, yield the job's runner. The other ranks receive its folder and config, train, and exit."""
     member = Member(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), "env://")
     exit_with_parent(os.getppid())
     ranks, has_led = Ranks(member), False
@@ -46,5 +48,5 @@ def _follow(job: Job, member: Member, ranks: Ranks) -> NoReturn:
     with TemporaryDirectory() as scratch:
         if not (folder := RunFolder(path)).result_file.exists():  # The machines share no file system.
             (folder := RunFolder(Path(scratch))).write_config(config)
-            folder.start_result(command="train", overrides=[], hardware={})
+            folder.mark_created(command="train", overrides=[], hardware={})
         sys.exit(not work("train", folder, member))

@@ -4,20 +4,16 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, nn
 
 T = TypeVar("T")
 Lap = dict[str, float]
-
-
-class Clock(Protocol):
-    def mark(self) -> Any: ...
-
-    def has_passed(self, mark: Any, *, wait: bool) -> bool: ...
-
-    def seconds(self, start: Any, end: Any) -> float: ...
+LOSS_SPAN = "loss"
+TIMED_STEPS = 200
+"""The loss is timed in the first steps only, since the hooks slow a small model's step by a few percent."""
 
 
 class HostClock:
@@ -51,11 +47,11 @@ class CudaClock:
 class Stopwatch:
     """Seconds by phase. A phase inside another counts for the inner one alone."""
 
-    def __init__(self, clock: Clock | None = None) -> None:
+    def __init__(self, clock: CudaClock | None = None) -> None:
         self.totals: Lap = defaultdict(float)
         """Of the laps that have been collected."""
         self.n_laps = 0
-        self._clock = clock or HostClock()
+        self._clock: Any = clock or HostClock()
         self._open: list[str] = []
         self._since = self._clock.mark()
         self._spans: list[tuple[str, Any, Any]] = []
@@ -108,3 +104,31 @@ class Stopwatch:
         if self._open:
             self._spans.append((self._open[-1], self._since, now))
         self._since = now
+
+
+def time_loss(loss: nn.Module, watch: Stopwatch) -> None:
+    """Time the loss alone. Its backward pass lasts from its own gradient to that of its first input which has one."""
+    starts: list[Any] = []
+
+    def start(*_: Any) -> None:
+        starts.append(watch.mark())
+
+    def stop(*_: Any) -> None:
+        if starts:
+            watch.add_span(LOSS_SPAN, starts.pop())
+
+    def before_forward(*_: Any) -> None:
+        if watch.n_laps < TIMED_STEPS:
+            start()
+        else:
+            for hook in hooks:
+                hook.remove()
+
+    def after_forward(module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        stop()
+        sources = [value for value in inputs if isinstance(value, Tensor) and value.grad_fn]
+        if sources and isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(start)
+            sources[0].register_hook(stop)
+
+    hooks = loss.register_forward_pre_hook(before_forward), loss.register_forward_hook(after_forward)

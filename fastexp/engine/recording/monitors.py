@@ -20,9 +20,7 @@ class Board:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
             raise InputError("trainer.tensorboard needs the extra of that name: pip install tensorboard") from error
-        self._writer = SummaryWriter(
-            str(folder), purge_step=first_step, flush_secs=10
-        )  # What a resume redoes is hidden.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)  # Hides what a resume redoes.
 
     def add(self, group: str, step: int, values: Mapping[str, Any]) -> None:
         for name, value in flatten(values).items():

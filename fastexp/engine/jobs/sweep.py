@@ -4,7 +4,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from fastexp.config.app import Job, Sweep
 from fastexp.config.checks import escape
-from fastexp.engine.launch import launch
+from fastexp.engine.jobs.launch import launch
 from fastexp.report.files import write_report
 from fastexp.report.report import compare_folders
 from fastexp.report.settling import Settlement

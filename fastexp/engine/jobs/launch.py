@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 from fastexp.config.app import Job
 from fastexp.config.resuming import LIMITS, changes, forbidden_change
-from fastexp.engine.processes import Stage, run_stage
-from fastexp.engine.worker import work
-from fastexp.run_folder import OUTCOME_KEYS, RunFolder
+from fastexp.engine.jobs.processes import Stage, run_stage
+from fastexp.engine.jobs.worker import work
+from fastexp.run_folder import Result, RunFolder, carried_over, n_resumes
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
 from fastexp.support.machine import git_commit, hardware, torchrun_size, versions
@@ -19,7 +19,7 @@ Runner = Callable[[RunFolder], bool]
 ROUNDING_KEYS = ("trainer.ranks", "trainer.accumulate", "trainer.threads", "trainer.device")
 
 
-def launch(stage: Stage, job: Job) -> dict[str, Any]:
+def launch(stage: Stage, job: Job) -> Result:
     """Run the job to its end, and return its result."""
     folder = RunFolder(job.folder)
     with _runner(stage, job) as run, folder.claimed():
@@ -32,7 +32,7 @@ def launch(stage: Stage, job: Job) -> dict[str, Any]:
 
 def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
     if stage == "train" and torchrun_size():
-        from fastexp.engine.torchrun import lead_or_follow
+        from fastexp.engine.jobs.torchrun import lead_or_follow
 
         return lead_or_follow(job)
     n_ranks = job.config["trainer"]["ranks"] if stage == "train" else 1
@@ -41,16 +41,10 @@ def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
     return nullcontext(run)
 
 
-def _run(folder: RunFolder, job: Job, run: Runner, **entries: Any) -> dict[str, Any]:
+def _run(folder: RunFolder, job: Job, run: Runner, **entries: Unpack[Result]) -> Result:
     folder.write_config(job.config)
-    folder.start_result(
-        **entries,
-        launch=job.launch,
-        command_line=job.command_line,
-        versions=versions(),
-        git_commit=git_commit(),
-        hardware=hardware(),
-    )
+    entries |= {"launch": job.launch, "command_line": [*job.command_line], "in_sweep": job.in_sweep}
+    folder.mark_created(**entries | {"versions": versions(), "git_commit": git_commit(), "hardware": hardware()})
     if run(folder):
         folder.end("finished")
     elif folder.end("failed", message := "Another rank of this job has ended. Its own output says why."):
@@ -58,51 +52,38 @@ def _run(folder: RunFolder, job: Job, run: Runner, **entries: Any) -> dict[str, 
     return folder.read_result()
 
 
-def _was_cut_short(result: dict[str, Any]) -> bool:
+def _was_cut_short(result: Result) -> bool:
     return result["command"] == "train" and result["status"] in ("running", "killed", "interrupted")
 
 
-def _resume(folder: RunFolder, job: Job, run: Runner) -> dict[str, Any]:
+def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
     """Until training has begun again, any refusal or failure leaves the run as it was."""
     changed = changes(folder, job.config)
     if reason := forbidden_change(changed):
         raise InputError(f"{folder.path} cannot be resumed with other settings: {reason}.")
-    before: dict[str, Any] = {"command": "train", "status": None, "overrides": []}
+    before: Result = {"command": "train", "status": "killed", "overrides": []}
     if folder.result_file.exists():
         folder.end("killed", "It died together with its command.")
         before = folder.read_result()
     if before["command"] != "train" and not job.in_sweep:
         raise InputError(f"{folder.path} is of `python -m fastexp.prepare`. Give that command again.")
     if (before["command"], before["status"]) == ("train", "finished") and not changed.keys() & set(LIMITS):
-        log.info(
-            "It has already finished." + " To train on, raise trainer.max_steps or max_epochs." * (not job.in_sweep)
-        )
+        advice = "" if job.in_sweep else " To train on, raise trainer.max_steps or max_epochs."
+        log.info(f"It has already finished.{advice}")
         return before
     if before["status"] == "finished":
         _check_is_raised(job.config["trainer"], changed, before["steps"])
     for key in changed.keys() & set(ROUNDING_KEYS):
-        log.warning(
-            "{} goes from {} to {}, so the rest is not bit for bit an unbroken run's.".format(key, *changed[key])
-        )
+        old, new = changed[key]
+        log.warning(f"{key} goes from {old} to {new}, so the rest is not bit for bit an unbroken run's.")
 
     kept = {file: file.read_bytes() for file in (folder.config_file, folder.result_file) if file.exists()}
     overrides = {word.partition("=")[0]: word for word in [*before["overrides"], *job.overrides]}
-    outcome = {key: value for key, value in before.items() if key in OUTCOME_KEYS}  # until training begins again
-    earlier = before.get("resumed_from") or []
     try:
-        result = _run(
-            folder,
-            job,
-            run,
-            command="train",
-            overrides=[*overrides.values()],
-            resumed_from=earlier,
-            **outcome,
-        )
+        result = _run(folder, job, run, **carried_over(before) | {"overrides": [*overrides.values()]})
     finally:
-        if not (
-            has_begun := folder.result_file.exists() and (folder.read_result().get("resumed_from") or []) != earlier
-        ):
+        has_begun = folder.result_file.exists() and n_resumes(folder.read_result()) > n_resumes(before)
+        if not has_begun:
             for file, content in kept.items():
                 with atomic_write(file) as stream:
                     stream.write(content)

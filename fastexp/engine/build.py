@@ -1,24 +1,26 @@
-"""Building a run's parts, in the order dataset, loss, model, and refusing those that do not fit together."""
+"""Building a run's components, refusing those that do not fit together, and loading the weights of `init_from`."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn, optim
+import numpy as np
+from torch import nn, optim
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
 from fastexp.config.schema import Config, TrainerConfig
+from fastexp.engine import checkpoints
 from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.parity.running.state import CallableModule
-from fastexp.protocols import Dataset, Sampler, Side, Split, Task
+from fastexp.protocols import SPLIT_FACTS, Dataset, Prepared, Sampler, Side, Split, Task
+from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import COMPONENTS, find_pairs
-from fastexp.support.errors import InputError
+from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
-
-SPLIT_FACTS = ("lengths", "labels", "block_size")
 
 if TYPE_CHECKING:
 
@@ -33,6 +35,7 @@ class Parts:
     components: dict[str, Component]
     """How each part was built, so that it can be built again."""
     dataset: Dataset
+    prepared: Prepared
     train: Split
     head: str
     sampler: Sampler
@@ -70,7 +73,10 @@ def check_parts(config: Config) -> str:
     return head
 
 
-def build_parts(config: Config, dataset_component: Component, dataset: Dataset, head: str, device: Device) -> Parts:
+def build_parts(
+    config: Config, dataset_component: Component, dataset: Dataset, prepared: Prepared, head: str, device: Device
+) -> Parts:
+    checkpoints.check_info(dataset.info)
     train = dataset.open("train")
     facts = {**dataset.info, "head": head, "seed": config.seed, "pretrained": config.init_from is not None}
     offered = getattr(dataset, "split_facts", SPLIT_FACTS)
@@ -85,12 +91,11 @@ def build_parts(config: Config, dataset_component: Component, dataset: Dataset, 
     }
     sampler = build_seeded(components["sampler"], config.seed)
     loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
-    loss.register_forward_hook(_check_loss_is_scalar)
     total_steps = _planned_steps(config.trainer, len(sampler))
     facts |= {"model": model, "loss": loss, "total_steps": total_steps}
     task = Component("task", config.task).given(facts).build().to(device.where)
     optimizers = task.optimizers(lambda parameters: build_optimizer(components["optimizer"], parameters))
-    return Parts(components, dataset, train, head, sampler, task, optimizers, total_steps)
+    return Parts(components, dataset, prepared, train, head, sampler, task, optimizers, total_steps)
 
 
 def build_seeded(component: Component, seed: int, checked_as: Side = "optimized") -> Any:
@@ -132,12 +137,48 @@ def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
 
 
 def _takes_sparse_gradients(optimizer: Component) -> bool:
-    """Only of torch's own is it known which do not."""
+    """Any optimizer from outside torch is trusted to."""
     is_torchs = optimizer.target.__module__.startswith("torch.optim.")
     return not is_torchs or optimizer.target in (optim.SGD, optim.Adagrad)
 
 
-def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
-    if not isinstance(output, Tensor) or output.numel() != 1:
-        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
+def read_start(path: Path) -> dict[str, Any]:
+    """A run's best checkpoint, or a checkpoint file."""
+    file = path if path.is_file() else RunFolder(path).checkpoint_file("best")
+    if not file.is_file():
+        raise InputError(
+            f"init_from: there is no {file}. Name one run's folder, such as a sweep's job, or a checkpoint."
+        )
+    if "weights" not in (saved := checkpoints.load(file)):
+        raise InputError(f"init_from: {file} is not a checkpoint.")
+    return saved | {"file": file}
+
+
+def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
+    """The models may differ in their head, whose own weights then start fresh, but in nothing else."""
+    model, file = parts.task.get_submodule("model"), saved["file"]
+    for fact in getattr(parts.task, "warm_start_facts", ()):
+        if not np.array_equal(saved["info"].get(fact, ()), parts.dataset.info[fact]):
+            raise InputError(
+                f"init_from: {file} was trained with another {fact}, so its weights mean other things. "
+                f"Use the data and the dataset keys of that run, or its {fact}."
+            )
+    trained = {name.removeprefix("model."): w for name, w in saved["weights"].items() if name.startswith("model.")}
+    theirs, ours = {name: tuple(weight.shape) for name, weight in trained.items()}, _shapes(model)
+    expected = ours
+    if saved["head"] != parts.head and saved["head"] in getattr(model, "heads", ()):
+        expected = _shapes(build_seeded(parts.components["model"].given({"head": saved["head"]}), seed))
+    for name in sorted(theirs | expected):
+        if theirs.get(name) != expected.get(name):
+            raise InputError(
+                f"init_from: {file} is of another model: its {name} is {theirs.get(name, 'absent')}, "
+                f"and here {expected.get(name, 'absent')}. Use the model keys of that run."
+            )
+    fresh = [name for name, shape in ours.items() if theirs.get(name) != shape]
+    model.load_state_dict(model.state_dict() | {name: trained[name] for name in ours if name not in fresh})
+    but = f", but for {listing(fresh)}, which belong to another head" if fresh else ""
+    log.info(f"Starting from the weights of step {saved['step']:,} in {file}{but}")
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(weight.shape) for name, weight in model.state_dict().items()}

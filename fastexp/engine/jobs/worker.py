@@ -1,4 +1,4 @@
-"""A job's process: python -m fastexp.engine.worker STAGE FOLDER PARENT_PID MEMBER."""
+"""A job's process: python -m fastexp.engine.jobs.worker STAGE FOLDER PARENT_PID MEMBER."""
 
 import atexit
 import gc
@@ -11,19 +11,21 @@ from pathlib import Path
 from typing import cast
 
 from fastexp.config.checks import parse_config
-from fastexp.engine.preparation import build_store, prepare
-from fastexp.engine.processes import AlreadyReported, Member, Stage, exit_with_parent
+from fastexp.engine.jobs.preparation import build_store, prepare
+from fastexp.engine.jobs.processes import Stage
 from fastexp.run_folder import RunFolder
-from fastexp.support.errors import InputError, describe_fault
-from fastexp.support.signals import interruption
-from fastexp.support.terminal import EXIT_INTERRUPTED, describe_mistake, log, logging_to
+from fastexp.support.errors import AlreadyReported, InputError, describe_fault
+from fastexp.support.machine import Member
+from fastexp.support.signals import exit_with_parent, interruption
+from fastexp.support.terminal import EXIT_INTERRUPTED, NOTICE, describe_mistake, log, logging_to
 
 ALONE = Member()
 
 
 def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
     """Run the stage in this process. A failure goes to the result and the terminal, and its traceback to the log."""
-    with logging_to(folder.log_file, only_errors=member.rank > 0):
+    shown = NOTICE if folder.read_result().get("in_sweep") else logging.INFO
+    with logging_to(folder.log_file, shown=shown, only_errors=member.rank > 0) as warnings:
         try:
             config = parse_config(folder.read_config())
             if stage == "prepare":
@@ -31,7 +33,7 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
             elif stage != "train":
                 build_store(folder, config, "optimized" if stage == "store" else "reference")
             else:
-                from fastexp.engine.training import train  # Preparing is measured without torch.
+                from fastexp.engine.jobs.training import train  # Preparing is measured without torch.
 
                 train(folder, config, member)
         except AlreadyReported:
@@ -39,7 +41,7 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
         except KeyboardInterrupt:
             folder.end("interrupted", "Interrupted.")
             if folder.checkpoint_file("last").exists():
-                log.info(f"Interrupted. To go on: python -m fastexp.train resume={folder.path}")
+                log.log(NOTICE, f"Interrupted. To go on: python -m fastexp.train resume={folder.path}")
             raise
         except Exception as error:
             is_mistake = isinstance(error, InputError | OSError)
@@ -48,16 +50,20 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
             is_news = True
             with suppress(OSError):  # The disk may be full.
                 is_news = folder.end("failed", message)
-            shown = message if is_mistake else f"{message}\nThe traceback is in {folder.log_file}"
-            log.log(logging.ERROR if is_news else logging.DEBUG, shown, exc_info=error)
+            if not is_mistake:
+                message += f"\nThe traceback is in {folder.log_file}"
+            log.log(logging.ERROR if is_news else logging.DEBUG, message, exc_info=error)
             return False
+        finally:
+            with suppress(OSError):
+                folder.add_warnings(warnings)
     return True
 
 
 def _import_torch_quickly() -> None:
     """A quarter of its time would go to the collector's searches among objects that live as long as the process."""
     gc.disable()
-    for module in ("fastexp.engine.training", "torch._dynamo"):  # Every optimizer imports the second.
+    for module in ("fastexp.engine.jobs.training", "torch._dynamo"):  # Every optimizer imports the second.
         import_module(module)
     gc.freeze()
     gc.enable()

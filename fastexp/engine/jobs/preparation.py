@@ -4,14 +4,13 @@ from pathlib import Path
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
-from fastexp.engine.processes import AlreadyReported, Stage, run_stage
+from fastexp.engine.checking.stores import store_difference
+from fastexp.engine.jobs.processes import Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs
-from fastexp.support.errors import InputError
+from fastexp.support.errors import AlreadyReported, InputError
 from fastexp.support.terminal import log
-
-DATA_KEYS = ("fingerprint", "inputs", "store", "splits", "synthetic", "notes", "facts")
 
 
 def dataset_component(config: Config) -> Component:
@@ -41,14 +40,6 @@ def prepare(folder: RunFolder, config: Config) -> None:
         dataset.export(Path(config.export))
 
 
-def store_difference(reference: Dataset, candidate: Dataset) -> str | None:
-    """Stores must be equal, unless the dataset has a tolerance of its own for them."""
-    if reference.prepare().fingerprint == candidate.prepare().fingerprint:
-        return None
-    find_difference = getattr(candidate, "find_store_difference", None)
-    return find_difference(reference) if find_difference else "their stores do not hold equal arrays"
-
-
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:
     prepared = dataset_component(config).build(side).prepare()
     if side == "optimized":
@@ -75,10 +66,7 @@ def _prepare_apart(stage: Stage, dataset: Dataset, folder: RunFolder, config: Co
 
 
 def _record(prepared: Prepared, folder: RunFolder) -> None:
-    folder.update_result(
-        prepare={key: getattr(prepared, key) for key in ("time_s", "peak_rss_mb", "cached")},
-        data={key: getattr(prepared, key) for key in DATA_KEYS},
-    )
+    folder.mark_prepared(prepared)
     sizes = ", ".join(f"{size:,} {split}" for split, size in prepared.splits.items())
     origin = "already prepared" if prepared.cached else f"prepared in {prepared.time_s:.1f} s"
     log.info(f"{'Synthetic demo data' if prepared.synthetic else 'Data'}: {sizes}; {origin}")

@@ -1,44 +1,26 @@
-"""Running a stage of a job in fresh processes, which gives it a peak memory of its own and contains its death."""
+"""Running a stage of a job in fresh processes, so that its peak memory is its own, and a crash ends nothing else."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from fastexp.run_folder import RunFolder
-from fastexp.support.signals import is_alive
+from fastexp.run_folder import RunFolder, has_trained
+from fastexp.support.machine import Member
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
 Stage = Literal["train", "prepare", "store", "reference-store"]
 """The two commands, and building a store for either."""
-POLL_S, PARENT_POLL_S = 0.02, 0.25
+POLL_S = 0.02
 SAVING_GRACE_S = 300
 FAILING_GRACE_S = 3
-
-
-class Member(NamedTuple):
-    """A process's place among the ranks of a job."""
-
-    rank: int = 0
-    n_ranks: int = 1
-    local_rank: int = 0
-    rendezvous: str = ""
-
-
-class AlreadyReported(Exception):
-    """Another process of this job has failed, and has said why."""
-
-
-class RankLost(AlreadyReported):
-    """Another rank has ended. If it could not say why, whoever started it does."""
 
 
 def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
@@ -48,26 +30,17 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
         try:
             for rank in range(n_ranks):
                 member = json.dumps(Member(rank, n_ranks, rank, Path(scratch, "ranks").as_uri()))
-                line = [
-                    sys.executable,
-                    "-m",
-                    "fastexp.engine.worker",
-                    stage,
-                    str(folder.path),
-                    str(os.getpid()),
-                    member,
-                ]
-                workers.append(subprocess.Popen(line))
-            _wait(lambda codes: any(codes) or None not in codes, workers)
-            is_saving = EXIT_INTERRUPTED in [worker.poll() for worker in workers] and "started" in folder.read_result()
-            codes = _wait(lambda codes: None not in codes, workers, SAVING_GRACE_S if is_saving else FAILING_GRACE_S)
+                arguments = stage, str(folder.path), str(os.getpid()), member
+                workers.append(subprocess.Popen([sys.executable, "-m", "fastexp.engine.jobs.worker", *arguments]))
+            _wait(lambda codes: any(codes) or _have_ended(codes), workers)
+            is_interrupted = EXIT_INTERRUPTED in [worker.poll() for worker in workers]
+            codes = _wait(_have_ended, workers, _saving_s(folder) if is_interrupted else FAILING_GRACE_S)
         except KeyboardInterrupt:
             # Ctrl-C in a terminal reaches them too, but a signal to this process does not. On Windows this would kill.
             for worker in workers if os.name == "posix" else []:
                 worker.terminate()
-            has_started = "started" in folder.read_result()  # Before that, a rank may be waiting for one that has gone.
             with suppress(KeyboardInterrupt):
-                _wait(lambda codes: None not in codes, workers, SAVING_GRACE_S if has_started else FAILING_GRACE_S)
+                _wait(_have_ended, workers, _saving_s(folder))
             _kill(workers)
             folder.end("interrupted", "Interrupted.")
             raise
@@ -78,18 +51,13 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
     return not any(codes)
 
 
-def exit_with_parent(parent_pid: int, last_words: Callable[[], object] = lambda: None) -> None:
-    """End this process soon after that one, however it dies."""
+def _saving_s(folder: RunFolder) -> float:
+    """Before training there is nothing to save, and a rank may be waiting for one that has gone."""
+    return SAVING_GRACE_S if has_trained(folder.read_result()) else FAILING_GRACE_S
 
-    def watch() -> None:
-        while is_alive(parent_pid):
-            time.sleep(PARENT_POLL_S)
-        try:
-            last_words()
-        finally:
-            os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _have_ended(codes: list[int | None]) -> bool:
+    return None not in codes
 
 
 def _wait(

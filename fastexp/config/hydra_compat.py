@@ -1,0 +1,48 @@
+"""All that depends on Hydra's and OmegaConf's private parts, or on their versions."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import hydra
+import hydra.utils
+from hydra.core.override_parser.types import Override
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from fastexp.config.options import CONF_DIR
+
+__all__ = ["Callback", "root_of", "run_hydra", "swept_values"]
+
+
+def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
+    """Run `task` for each job of the arguments, and raise Hydra's errors instead of printing them.
+
+    Only `hydra.main` knows launchers and sweepers, and it reads nothing but `sys.argv`.
+    """
+    options: dict[str, Any] = {"version_base": "1.3"}
+    if hasattr(hydra.utils, "UNSAFE_DISABLE_EXECUTION_CHECKS"):
+        # Hydra 1.4 asks which classes a config may name. Any, since users bring their own components and callbacks.
+        options = {"execution_whitelist": hydra.utils.UNSAFE_DISABLE_EXECUTION_CHECKS}
+    with ExitStack() as stack:
+        stack.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [sys.argv[0], *arguments]
+        if "HYDRA_FULL_ERROR" not in os.environ:
+            stack.callback(os.environ.pop, "HYDRA_FULL_ERROR")
+        os.environ["HYDRA_FULL_ERROR"] = "1"
+        if check_help := getattr(argparse.ArgumentParser, "_check_help", None):  # It rejects a help text of Hydra 1.3.
+            stack.callback(setattr, argparse.ArgumentParser, "_check_help", check_help)
+            argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+        hydra.main(config_path=str(CONF_DIR), config_name="config", **options)(task)()
+
+
+def swept_values(override: Override) -> Iterator[Any]:
+    return map(override._convert_value, override.sweep_iterator())
+
+
+def root_of(node: DictConfig) -> Any:
+    """The whole config that a node belongs to, as plain values."""
+    return OmegaConf.to_container(node._get_root())

@@ -1,0 +1,243 @@
+"""The way from the sampler to the device: a step's indices, this rank's micro-batches, their data, and its copy."""
+
+import multiprocessing
+import os
+import signal
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, count, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from fastexp.engine.device import Device
+from fastexp.engine.seeds import Stream, row_seeds, seed_generators
+from fastexp.protocols import Sampler, Split
+from fastexp.support.errors import InputError
+from fastexp.support.signals import STOP_SIGNALS, exit_with_parent
+from fastexp.support.trees import map_leaves
+
+FEWEST_ROWS = 2
+"""In a micro-batch, as batch normalisation needs. A small batch is cut into fewer micro-batches instead."""
+
+
+class Position(NamedTuple):
+    """How far a run has come: the steps and epochs it has finished, and the batches of the epoch it is in."""
+
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0
+
+
+class GlobalBatch(NamedTuple):
+    """The items that one step trains on, over all ranks. Steps count from 1, and epochs from 0."""
+
+    step: int
+    epoch: int
+    offset: int
+    ends_epoch: bool
+    indices: NDArray[np.int64]
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.indices.astype("<i8").tobytes())
+
+    @property
+    def position_after(self) -> Position:
+        if self.ends_epoch:
+            return Position(self.step, self.epoch + 1, 0)
+        return Position(self.step, self.epoch, self.offset + 1)
+
+
+class MicroBatch(NamedTuple):
+    """The rows of a global batch that go through the model together."""
+
+    number: int
+    rows: range
+    data: Any = None
+
+    @property
+    def stream(self) -> tuple[int, ...]:
+        """What sets its random numbers apart from those of the step's other micro-batches."""
+        return (self.number,) if self.number else ()
+
+
+class DeviceBatch(NamedTuple):
+    """This rank's micro-batches of a global batch, and the sums of the task's counts over them."""
+
+    whole: GlobalBatch
+    micro_batches: list[MicroBatch]
+    counts: Mapping[str, int]
+
+
+def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -> Iterator[GlobalBatch]:
+    """The sampler's batches from `start` on, epoch after epoch without end."""
+    step = start.step
+    for epoch in count(start.epoch):
+        batches = _epoch(sampler, n_items, seed, epoch)
+        upcoming = next(batches, None)
+        if upcoming is None:
+            raise InputError(f"The sampler gives no batch for the {n_items:,} training items.")
+        for offset in count():
+            indices, upcoming = upcoming, next(batches, None)
+            if (epoch, offset) >= (start.epoch, start.offset):
+                step += 1
+                yield GlobalBatch(step, epoch, offset, upcoming is None, indices)
+            if upcoming is None:
+                break
+
+
+def _epoch(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iterator[NDArray[np.int64]]:
+    seed_generators(seed, Stream.SAMPLER, epoch, 0)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    for offset, batch in enumerate(sampler, 1):
+        indices = np.array(batch)
+        if indices.ndim != 1 or indices.dtype.kind not in "iu" or not indices.size:
+            raise InputError(f"The sampler must give batches as non-empty lists of integers, but gave {batch!r:.80}.")
+        indices = indices.astype(np.int64, copy=False)
+        if indices.view(np.uint64).max() >= n_items:  # Unsigned, a negative index is too large.
+            outside = indices[(indices < 0) | (indices >= n_items)][0]
+            raise InputError(f"The sampler gave the index {outside}, but the items are 0 to {n_items - 1}.")
+        yield indices
+        seed_generators(seed, Stream.SAMPLER, epoch, offset)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """Cuts a global batch into micro-batches, for several ranks and for gradient accumulation."""
+
+    rank: int = 0
+    n_ranks: int = 1
+    per_rank: int = 1
+    couples_rows: bool = False
+
+    def sizes(self, n_rows: int) -> list[int]:
+        """The rows of each micro-batch. Micro-batch k goes to rank k modulo the number of ranks."""
+        n_parts = min(self.n_ranks * self.per_rank, max(n_rows // FEWEST_ROWS, 1))
+        if self.couples_rows and n_parts < self.n_ranks:  # Joining rows takes every rank, or none.
+            n_parts = 1
+        return [(n_rows + k) // n_parts for k in reversed(range(n_parts))]
+
+    def own(self, n_rows: int) -> list[MicroBatch]:
+        bounds = pairwise(accumulate(self.sizes(n_rows), initial=0))
+        return [MicroBatch(k, range(*ends)) for k, ends in enumerate(bounds)][self.rank :: self.n_ranks]
+
+
+def read_batch(split: Split, seed: int, batch: GlobalBatch, part: MicroBatch | None = None) -> Any:
+    """A row's seed follows from its place in the global batch, whichever micro-batch it is in."""
+    part = part or MicroBatch(0, range(len(batch.indices)))
+    start, stop = part.rows.start, part.rows.stop
+    seed_generators(seed, Stream.ROWS, batch.step, *part.stream)
+    return split.read(batch.indices[start:stop], row_seeds(seed, Stream.ROWS, batch.step, stop)[start:])
+
+
+def read_for_evaluation(split: Split, indices: NDArray[np.int64]) -> Any:
+    """Whatever is random in it is the same in every evaluation of every run, at any number of ranks."""
+    seed_generators(0, Stream.EVALUATION, int(indices[0]))
+    return split.read(indices, row_seeds(0, Stream.EVALUATION, int(indices[0]), len(indices)))
+
+
+@dataclass
+class Reader(Dataset[Any]):
+    """Reads this rank's micro-batches, in the training process or in a DataLoader's workers."""
+
+    split: Split
+    seed: int
+    partition: Partition
+
+    def __getitem__(self, batch: GlobalBatch) -> tuple[GlobalBatch, list[MicroBatch]] | InputError:
+        parts = self.partition.own(len(batch.indices))
+        try:
+            return batch, [part._replace(data=read_batch(self.split, self.seed, batch, part)) for part in parts]
+        except InputError as error:  # If it were raised, the DataLoader would put a traceback into its message.
+            return error
+
+    def read(self, batches: Iterable[GlobalBatch], workers: int) -> Generator[Any, None, None]:
+        """The same items, in the same order, with any number of workers. Those live through all epochs."""
+        if not workers:
+            yield from map(self.__getitem__, batches)
+            return
+        others = set(multiprocessing.active_children())
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=batches,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=partial(_start_worker, os.getpid()),
+            generator=torch.Generator(),  # Otherwise it draws from the global one.
+        )
+        items = iter(loader)
+        try:
+            yield from items
+        finally:
+            items._shutdown_workers()  # type: ignore[attr-defined]
+            for stuck in set(multiprocessing.active_children()) - others:
+                stuck.kill()
+
+
+def _start_worker(parent_pid: int, worker: int) -> None:
+    """A signal to the whole process group must not end the workers before the step that they feed is saved."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    exit_with_parent(parent_pid)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class Feed(Iterator[DeviceBatch]):
+    """Brings what a `Reader` reads to the device.
+
+    For a GPU, `prefetch` reads the next batch, pins it and copies it on a stream of its own, all during a step.
+    No thread does this, since reading a batch seeds the global generators.
+    """
+
+    def __init__(self, items: Iterator[Any], count: Callable[[Any], Mapping[str, int]], device: Device) -> None:
+        self._items, self._count, self._device = items, count, device
+        self._copies = torch.cuda.Stream() if device.is_cuda else None
+        self._ready: DeviceBatch | Exception | None = None
+
+    def __next__(self) -> DeviceBatch:
+        ready, self._ready = self._ready or self._fetch(), None
+        if isinstance(ready, Exception):
+            raise ready
+        if self._copies is not None:
+            torch.cuda.current_stream().wait_stream(self._copies)
+        return ready
+
+    def prefetch(self) -> None:
+        """The end of the batches, or a failure, is kept until the step that it belongs to."""
+        if self._copies is not None:
+            try:
+                self._ready = self._fetch()
+            except Exception as error:
+                self._ready = error
+
+    def _fetch(self) -> DeviceBatch:
+        if isinstance(item := next(self._items), InputError):
+            raise item
+        whole, parts = item
+        counts: Counter[str] = Counter()
+        for part in parts:  # On the host, where counting waits for nothing.
+            counts.update(self._count(part.data))
+        if self._copies is not None:
+            parts = [part._replace(data=map_leaves(Tensor, self._copy, part.data)) for part in parts]
+        return DeviceBatch(whole, parts, counts)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.is_sparse:
+            return tensor.to(self._device.where)
+        with torch.cuda.stream(self._copies):
+            copy = tensor.pin_memory().to(self._device.where, non_blocking=True)
+        copy.record_stream(torch.cuda.current_stream())  # Or the next copy could take its memory too early.
+        return copy

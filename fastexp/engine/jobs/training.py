@@ -1,0 +1,133 @@
+"""A training job, from its config to its result."""
+
+import time
+from itertools import islice
+from pathlib import Path
+
+from fastexp.config.component import Component
+from fastexp.config.schema import Config
+from fastexp.engine import checkpoints
+from fastexp.engine.build import build_parts, check_parts, read_start, warm_start
+from fastexp.engine.checking.checks import Checks, Mismatch
+from fastexp.engine.device import Device, explaining_lack_of_memory
+from fastexp.engine.distributed import Ranks
+from fastexp.engine.jobs.preparation import dataset_component, find_or_prepare
+from fastexp.engine.recording.timing import LOSS_SPAN, CudaClock, Stopwatch
+from fastexp.engine.trainer import Trainer
+from fastexp.protocols import Dataset, Prepared
+from fastexp.run_folder import Result, RunFolder, is_resuming
+from fastexp.support.errors import InputError
+from fastexp.support.machine import Member
+from fastexp.support.terminal import log
+
+TRAINED_STEPS = 100
+"""The most steps that a shortened settling job checks from the candidate's last checkpoint."""
+CHECKED_VALIDATION_BATCHES = 2
+LESS_MEMORY = (
+    "Raise trainer.accumulate, or use a smaller batch (see sampler), a smaller model, or trainer.precision=bfloat16."
+)
+
+
+@explaining_lack_of_memory(LESS_MEMORY)
+def train(folder: RunFolder, config: Config, member: Member) -> None:
+    trainer, started = _set_up(folder, config, member)
+    ranks, checks, others_mb = trainer.ranks, trainer.checks, 0.0
+    n_parameters = sum(parameter.numel() for parameter in trainer.task.parameters())
+    where = trainer.device.name if ranks.count == 1 else f"{ranks.count} ranks of {trainer.device.name}"
+    n_steps = _n_steps(config, trainer.parts.total_steps) - trainer.position.step
+    log.info(f"Training {n_parameters:,} weights for {n_steps:,} steps on {where}, {config.trainer.threads} threads")
+    try:
+        if ranks.is_first:
+            folder.mark_training(started, trainer.device.name, trainer.device.numerics, n_parameters)
+        if config.check.settles:
+            _settle(trainer, RunFolder(Path(config.check.settles)))
+        else:
+            trainer.train()
+        if ranks.is_first:
+            if checks:
+                checks.refuse_unchecked()
+            folder.mark_trained(checkpoints.weights_sha256(trainer.task))
+        if not config.check.settles:
+            trainer.finish(has_test=bool(trainer.parts.prepared.splits.get("test")))
+        others_mb = sum(ranks.gather(trainer.recorder.peak_rss_mb)[1:])
+        ranks.leave()
+    except Mismatch as mismatch:
+        folder.mark_mismatch(mismatch.summary)
+        raise
+    finally:
+        if ranks.is_first:
+            folder.mark_measured(_measurements(trainer, started, others_mb))
+
+
+def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
+    """Returns the trainer, ready for its next step, and the time at which its data was ready."""
+    if config.export:
+        raise InputError("export is for `python -m fastexp.prepare`.")
+    head = check_parts(config)
+    device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
+    earlier: Result = ranks.from_first(folder.read_result())
+    has_weights = is_resuming(earlier) and ranks.from_first(folder.checkpoint_file("last").exists())
+    trained = None if has_weights or config.init_from is None else read_start(Path(config.init_from))
+    component = dataset_component(config)
+    dataset = component.build()
+    prepared = _prepare(component, dataset, folder, config, ranks)
+    ranks.start_training(device.where)
+
+    watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
+    with watch.phase("setup"):
+        parts = build_parts(config, component, dataset, prepared, head, device)
+        if trained:
+            warm_start(parts, trained, config.seed)
+        ranks.copy_from_first(parts.task.parameters())
+        checks = None
+        if any(component.is_checked for component in parts.components.values()):
+            n_steps = _n_steps(config, parts.total_steps)
+            checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, is_first_rank=ranks.is_first)
+        trainer = Trainer(folder, config, parts, device, ranks, checks, watch)
+        if is_resuming(earlier):
+            trainer.resume((earlier["data"] or {}).get("fingerprint"))
+    return trainer, started
+
+
+def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config, ranks: Ranks) -> Prepared:
+    """The first rank builds the store. A rank on a machine with a cache of its own then builds it there."""
+    first: Prepared = ranks.from_first(find_or_prepare(component, dataset, folder, config) if ranks.is_first else None)
+    fingerprints = ranks.gather((first if ranks.is_first else dataset.prepare()).fingerprint)
+    if others := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != first.fingerprint]:
+        raise InputError(f"Rank {others[0]} has other data than rank 0. Every machine needs the same files.")
+    return first
+
+
+def _settle(trainer: Trainer, candidate: RunFolder) -> None:
+    """Repeat another run with checks, and save nothing: all of it, or its start and some steps from its end."""
+    until, last = trainer.config.check.until, candidate.checkpoint_file("last")
+    if until and not last.exists():
+        raise InputError(f"check.settles: there is no checkpoint {last}. Unset check.until to check the whole run.")
+    trainer.fit(islice(trainer.planned_batches(), until), until or trainer.parts.total_steps, saves=False)
+    if until:  # Some bugs show only once the model has learned something.
+        trainer.load_state_dict(checkpoints.load(last), with_records=False)
+    with trainer.watch.phase("validation"):
+        trainer.evaluator.check("val", CHECKED_VALIDATION_BATCHES)
+    if until:
+        n_steps = min(until, TRAINED_STEPS)
+        trainer.fit(islice(trainer.batches(), n_steps), n_steps, saves=False)
+
+
+def _n_steps(config: Config, total_steps: int) -> int:
+    until = config.check.until
+    return until + min(until, TRAINED_STEPS) if until else total_steps
+
+
+def _measurements(trainer: Trainer, started: float, others_mb: float) -> Result:
+    recorded, ended = trainer.recorder.close(), time.time()
+    phases = {name: seconds for name, seconds in trainer.watch.totals.items() if name != LOSS_SPAN}
+    measured: Result = {
+        "best_step": trainer.best[0][1] if trainer.best else None,
+        "tuned": {f"task.{key}": value for key, value in trainer.tuned.items()},
+        "checks": trainer.checks.summary() if trainer.checks else None,
+        "time_s": phases | {"total": ended - started},
+        "ended": ended,
+        "peak_rss_mb": trainer.recorder.peak_rss_mb + others_mb,
+        "peak_device_mb": trainer.device.peak_memory_mb,
+    }
+    return {**recorded, **measured}

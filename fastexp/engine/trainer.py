@@ -1,0 +1,275 @@
+"""The one training loop, and the state that it saves and resumes from."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from fastexp.config.schema import Config
+from fastexp.engine import checkpoints
+from fastexp.engine.build import Parts
+from fastexp.engine.checking.checks import Checks
+from fastexp.engine.data import Feed, GlobalBatch, Position, Reader, global_batches
+from fastexp.engine.device import Device
+from fastexp.engine.distributed import Ranks
+from fastexp.engine.evaluation import Evaluation, Evaluator
+from fastexp.engine.recording.monitors import profiling
+from fastexp.engine.recording.recorder import Recorder
+from fastexp.engine.recording.timing import Stopwatch
+from fastexp.engine.step import LossScale, Stepper
+from fastexp.parity.running.state import plain_state, set_plain_state
+from fastexp.run_folder import RunFolder
+from fastexp.support.errors import InputError
+from fastexp.support.signals import interruption
+from fastexp.support.terminal import NOTICE, log, progress
+
+
+class Trainer:
+    """Every rank has one, and makes the same calls. Only the first rank scores, and writes to the run's folder."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: Config,
+        parts: Parts,
+        device: Device,
+        ranks: Ranks,
+        checks: Checks | None,
+        watch: Stopwatch,
+    ) -> None:
+        self.folder, self.config, self.parts, self.task = folder, config, parts, parts.task
+        self.device, self.ranks, self.checks, self.watch = device, ranks, checks, watch
+        self.take_step = Stepper(config, parts, device, ranks, checks, watch)
+        self.evaluator = Evaluator(parts, device, ranks, checks)
+        self.recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
+
+        self.position = Position()
+        self.best: list[tuple[float, int]] = []
+        """The score and step of the best validations, from the very best. A tie goes to the later step."""
+        self.tuned: dict[str, Any] = {}
+        self._is_validated, self._is_validating = True, False
+        self._saved_at = time.monotonic()
+
+    def train(self) -> None:
+        """Train up to the configured limit."""
+        if self._is_validating:  # The run was resumed from the checkpoint that precedes a validation.
+            self.validate()
+        self.fit(self.planned_batches(), self.parts.total_steps - self.position.step)
+        if not self._is_validated:
+            self.validate()
+
+    def batches(self) -> Iterator[GlobalBatch]:
+        return global_batches(self.parts.sampler, len(self.parts.train), self.config.seed, self.position)
+
+    def planned_batches(self) -> Iterator[GlobalBatch]:
+        epochs, steps = self.config.trainer.epoch_limit, self.config.trainer.max_steps
+        batches = islice(self.batches(), None if steps is None else steps - self.position.step)
+        return takewhile(lambda batch: epochs is None or batch.epoch < epochs, batches)
+
+    def fit(self, batches: Iterable[GlobalBatch], n_steps: int, *, saves: bool = True) -> None:
+        """Take a step for each batch, of which there are about `n_steps`. Ctrl-C waits for the end of its step."""
+        settings = self.config.trainer
+        items = Reader(self.parts.train, self.config.seed, self.take_step.partition).read(batches, settings.workers)
+        feed = Feed(items, self.task.counts, self.device)
+        with (
+            interruption.deferred(saves),
+            closing(items),
+            profiling(self.folder.trace_file, settings.profile_steps if self.ranks.is_first else None) as profile,
+            progress("Training", n_steps) as advance,
+        ):
+            for batch in self.watch.iterate("data", feed):
+                values = self.take_step(batch, feed.prefetch)
+                self.position = batch.whole.position_after
+                self.recorder.step(batch.whole, values)
+                advance(1, f"epoch {batch.whole.epoch + 1}  loss {values['loss']:.4g}")
+                profile()
+                if saves:
+                    self._validate_or_save(batch.whole)
+
+    def _validate_or_save(self, batch: GlobalBatch) -> None:
+        settings, self._is_validated = self.config.trainer, False
+        stops, is_overdue = interruption.requested, False
+        if settings.checkpoint_minutes:
+            is_overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
+        if self.ranks.count > 1:  # Each rank has its own clock and signals, and all must decide alike.
+            stops, is_overdue = map(any, zip(*self.ranks.gather((stops, is_overdue)), strict=True))
+        validates = batch.step % settings.validate_every == 0 if settings.validate_every else batch.ends_epoch
+        if validates:
+            self.validate()
+        elif stops or is_overdue or (settings.checkpoint_every and batch.step % settings.checkpoint_every == 0):
+            self.save()
+        if stops:
+            raise KeyboardInterrupt
+
+    def validate(self) -> None:
+        """Score the validation split, and keep the weights if they are the best so far or among those to average."""
+        self._is_validating = True
+        self.save()  # First, so that a failing validation loses no training.
+        if scores := self._evaluate("val"):
+            step, n_kept = self.position.step, self.config.trainer.average_best
+            entry = self._merit(scores), step
+            self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
+            self.recorder.validation(step, scores, is_best=entry == self.best[0])
+            if entry == self.best[0]:
+                self._save_weights(self.folder.checkpoint_file("best"))
+            if n_kept > 1 and entry in self.best:
+                self._save_weights(self.folder.kept_checkpoint_file(step))
+        self._is_validated, self._is_validating = True, False
+
+    def finish(self, *, has_test: bool) -> None:
+        """Average the best checkpoints, tune the task's keys on validation, and test. It is safe to repeat."""
+        best, tune = self.ranks.from_first(self.best), getattr(self.task, "tune", None)
+        if len(best) < (wanted := self.config.trainer.average_best):
+            log.warning(
+                f"trainer.average_best is {wanted}, but {len(best)} were validated. Lower trainer.validate_every."
+            )
+        if len(best) > 1:
+            merit = self._average(best)
+        elif has_test or tune:
+            merit = best[0][0]
+            self._load_weights([self.folder.checkpoint_file("best")])
+        if tune:
+            self._tune(merit)
+        if has_test and (scores := self._evaluate("test")):
+            self.recorder.keep("The best checkpoint", "test", scores)
+
+    def _average(self, best: list[tuple[float, int]]) -> float:
+        """Make the mean of the kept checkpoints the best one, unless it validates worse. Returns its merit."""
+        files = [self.folder.kept_checkpoint_file(step) for _, step in best]
+        self._load_weights(files)
+        what, scores = f"The mean of the {len(files)} best checkpoints", self.ranks.from_first(self._evaluate("val"))
+        if self._merit(scores) < best[0][0]:
+            log.info(f"{what} validates worse than the best one, so it is not used.")
+            self._load_weights(files[:1])
+            what, scores = f"Step {best[0][1]:,}", self.ranks.from_first(self._evaluate("val"))
+        if self.ranks.is_first:
+            self.recorder.keep(what, "val", scores)
+            self._save_weights(self.folder.checkpoint_file("best"))
+        return self._merit(scores)
+
+    def _tune(self, merit: float) -> None:
+        tried: list[Evaluation] = []
+
+        def validate() -> float:
+            tried.append(self.ranks.from_first(self._evaluate("val")))
+            return self._merit(tried[-1])
+
+        self.tuned = dict(self.task.tune(validate, merit) or {})  # type: ignore[operator]
+        if self.tuned and self.ranks.is_first:
+            what = f"Tuned on validation, {', '.join(f'task.{key}={value}' for key, value in self.tuned.items())}"
+            if better := [scores for scores in tried if self._merit(scores) > merit]:
+                self.recorder.keep(what, "val", max(better, key=self._merit))
+            else:
+                log.info(what)
+            self._save_weights(self.folder.checkpoint_file("best"))
+
+    def _evaluate(self, split: str) -> Evaluation | None:
+        with interruption.deferred(False), self.watch.phase("validation" if split == "val" else split):
+            return self.evaluator.score(split)
+
+    def _merit(self, scores: Evaluation) -> float:
+        """The monitored metric, signed so that higher is better."""
+        metric, maximize = self.task.monitor
+        if math.isnan(value := scores.values[metric]):
+            return -math.inf
+        return value if maximize else -value
+
+    def weights_dict(self) -> dict[str, Any]:
+        """What prediction needs. Every checkpoint holds it."""
+        return {
+            **self.position._asdict(),
+            "weights": self.task.state_dict(),
+            "config": {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed},
+            "head": self.parts.head,
+            "info": self.parts.dataset.info,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a run needs to go on. No generator is among it: all are seeded by the position."""
+        # torch's own modules keep no state, such as a count of their calls, in plain attributes.
+        own = {name: part for name, part in self.task.named_modules() if not type(part).__module__.startswith("torch.")}
+        return {
+            **self.weights_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.parts.optimizers],
+            "loss_scale": self.take_step.loss_scale and asdict(self.take_step.loss_scale),
+            "attributes": self.ranks.gather({name: plain_state(part) for name, part in own.items()}),
+            "checks": self.checks and self.checks.summary(),
+            "total_steps": self.parts.total_steps,
+            "fingerprint": self.parts.prepared.fingerprint,
+            "validates": self._is_validating,
+            "recorder": {**self.recorder.state_dict(), "best": self.best},
+        }
+
+    def load_state_dict(self, saved: dict[str, Any], *, with_records: bool = True) -> None:
+        """Without `with_records`, the state is another run's, whose steps and checks do not count for this one."""
+        self.position = Position(*(saved[field] for field in Position._fields))
+        self.task.load_state_dict(saved["weights"])
+        for optimizer, state in zip(self.parts.optimizers, saved["optimizers"], strict=True):
+            optimizer.load_state_dict(state)
+        if saved.get("loss_scale"):
+            self.take_step.loss_scale = LossScale(**saved["loss_scale"])
+        by_rank = saved.get("attributes", [{}])
+        for name, module in self.task.named_modules():
+            set_plain_state(module, by_rank[self.ranks.rank % len(by_rank)].get(name, {}))
+        if self.checks:
+            self.checks.catch_up(self.position.step, saved["checks"] if with_records else None)
+        if with_records:
+            self.recorder.load_state_dict(saved["recorder"])
+            self.best = saved["recorder"]["best"]
+            self._is_validated, self._is_validating = False, bool(saved.get("validates"))
+
+    def save(self) -> None:
+        with interruption.deferred():
+            self.recorder.flush()
+            state = self.state_dict()
+            if self.ranks.is_first:
+                with self.watch.phase("checkpoint"):
+                    checkpoints.save(self.folder.checkpoint_file("last"), state)
+                    # Only now, since a resumed run goes back to the ranking in this checkpoint.
+                    self.folder.remove_kept_checkpoints(but=[step for _, step in self.best])
+        self._saved_at = time.monotonic()
+
+    def resume(self, fingerprint: str | None) -> None:
+        """Go back to the last checkpoint, or without one to the start. `fingerprint` is of the run's data so far."""
+        last, total_steps = self.folder.checkpoint_file("last"), self.parts.total_steps
+        saved = checkpoints.load(last) if self.ranks.from_first(last.exists()) else {}
+        if saved and "recorder" not in saved:
+            raise InputError(f"{last} holds too little to resume from. It still serves `predict`.")
+        if saved.get("fingerprint", fingerprint) not in (None, self.parts.prepared.fingerprint):
+            raise InputError(
+                "The data has changed since this run began, so it cannot go on. Restore it, or start anew."
+            )
+        if (planned := saved.get("total_steps", total_steps)) > total_steps:
+            raise InputError(
+                f"The run was to take {planned:,} steps. That can be raised, but not cut to {total_steps:,}."
+            )
+        if saved:
+            self.load_state_dict(saved)
+        self.ranks.wait()  # Nothing is changed before every rank has found the checkpoint sound.
+        if self.ranks.is_first:
+            self.folder.mark_resumed(self.position.step)
+        if saved:
+            log.log(NOTICE, f"Resuming after step {self.position.step:,}")
+        else:
+            log.log(NOTICE, "There is no checkpoint yet, so the run starts again")
+        if planned < total_steps and self.config.schedule.decay in ("linear", "cosine"):
+            log.warning(
+                f"The learning rate now follows the schedule for {total_steps:,} steps instead of {planned:,}, "
+                "so where it had decayed it jumps back up."
+            )
+
+    def _save_weights(self, path: Path) -> None:
+        with self.watch.phase("checkpoint"):
+            checkpoints.save(path, self.weights_dict())
+
+    def _load_weights(self, files: list[Path]) -> None:
+        """Take the mean of the checkpoints' weights, and the position of the first."""
+        if self.ranks.is_first:
+            saved = checkpoints.load_mean(files)
+            self.task.load_state_dict(saved["weights"])
+            self.position = Position(*(saved[field] for field in Position._fields))
+        self.ranks.copy_from_first([*self.task.parameters(), *self.task.buffers()])
