@@ -21,7 +21,11 @@ def cross_entropy_loss(
     reduction: Reduction = "mean",
     validate: bool = True,
 ) -> Tensor:
-    """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets."""
+    """Compute the cross entropy of each position against the target at the same position.
+
+    The arguments and the result are those of `axe_loss`, but `input_lengths` must equal `target_lengths`. An `observed`
+    position costs nothing, but still counts in the denominator of the mean.
+    """
     check_options(label_smoothing=label_smoothing, reduction=reduction)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
     targets, _, target_lengths, observed = check_values(logits.shape, sentences, blank=None, validate=validate)
@@ -39,7 +43,7 @@ def cross_entropy_loss(
 
 
 class CrossEntropyLoss(LossModule):
-    """`cross_entropy_loss` as a module."""
+    """`cross_entropy_loss` as a module. Its options are described at `axe_loss`."""
 
     head = "tokens"
 
@@ -55,6 +59,6 @@ class CrossEntropyLoss(LossModule):
         target_lengths: Lengths,
         observed: Tensor | None = None,
     ) -> Tensor:
-        """Return `cross_entropy_loss` of a batch."""
+        """Compute the loss of a batch. The arguments and the result are those of `cross_entropy_loss`."""
         batch = logits, targets, input_lengths, target_lengths
         return cross_entropy_loss(*batch, observed=observed, **self._options_for(cross_entropy_loss))

@@ -4,7 +4,7 @@ With c(i, j) = -log p_j(y_i) the cost of target i at position j, and e(j) = -log
 
     A(0, 0) = 0
     A(i, j) = min(A(i-1, j-1) + c(i, j),                  align
-                  A(i, j-1)   + e(j),                     skip the prediction: position j must say blank
+                  A(i, j-1)   + e(j),                     skip the prediction: position j predicts the blank
                   A(i-1, j)   + delta * c(i, max(j, 1)))  skip the target: it is charged to position j as well
 
 Ties go to the first of these moves.
@@ -22,7 +22,6 @@ from fastexp.losses.sentences.gathered import Alignment, Gathered
 from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
-from fastexp.support.errors import check_choice as check_choice
 from fastexp.support.errors import check_range
 
 if TYPE_CHECKING:
@@ -45,22 +44,27 @@ def axe_loss(
     backend: Backend = "auto",
     validate: bool = True,
 ) -> Tensor:
-    """Cross entropy, in nats, along the cheapest monotonic alignment of targets to positions.
+    """Compute aligned cross entropy (AXE): cross entropy along the cheapest monotonic alignment.
 
     Args:
-        logits: (B, M, V) unnormalised scores. Half precision is scored, and returned, in float32.
-        targets: (B, N) token ids. Padding may hold anything, -100 included.
-        input_lengths: (B,) positions of each sentence, from 1 to M.
-        target_lengths: (B,) targets of each sentence, from 0 to N.
-        blank: The id that an unused position must predict.
-        delta: The weight of a target that shares its position with another.
-        label_smoothing: This share of the loss is the cross entropy of every position against a uniform target.
-        observed: (B, N) booleans. Where target i was shown to the model, it costs nothing at position i.
-        projection: The output layer's (V, D) weight, or (weight, bias). `logits` are then its (B, M, D) inputs, and
-            the optimized form never holds the logits of more than a few sentences.
-        reduction: "mean" over target tokens, "sentence_mean", "sum", or "none" for shape (B,).
-        backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
-        validate: Whether a bad id or length is named, for which the host waits for a GPU. Otherwise it is an assertion.
+        logits: (B, M, V) unnormalised float scores for B sentences, M output positions and V tokens.
+        targets: (B, N) integer token ids. Padding may hold anything, -100 included.
+        input_lengths: (B,) integers: the number of output positions in each sentence, from 1 to M.
+        target_lengths: (B,) integers: the number of targets in each sentence, from 0 to N.
+        blank: The token id that a position without a target must predict. No target may have this id.
+        delta: The skip-target penalty, above 0. It multiplies the cost of a target that shares another's position.
+        label_smoothing: The fraction of the loss, in [0, 1), that is cross entropy against a uniform distribution.
+        observed: (B, N) booleans: the targets that were shown to the model. Shown target i is free at position i.
+        projection: The output layer's (V, D) weight, or (weight, bias). `logits` are then the (B, M, D) hidden states,
+            and the optimized implementation computes the logits of only a few sentences at a time.
+        reduction: "mean" over all target tokens, "sentence_mean" over sentences, "sum" or "none".
+        impl: "optimized", which has no second derivative, or "reference", which is plain torch under autograd.
+        backend: For "optimized": "numba", "torch", "triton", or "auto", which is numba on the CPU and torch elsewhere.
+        validate: If true, a bad id or length raises an error that names it, which costs one GPU synchronisation.
+            If false, it fails an assertion on the device.
+
+    Returns:
+        The loss in nats: a scalar, or (B,) with `reduction="none"`. It is float32 for half-precision logits.
     """
     check_options(delta=delta, label_smoothing=label_smoothing, reduction=reduction)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
@@ -88,20 +92,25 @@ def axe_alignment(
     backend: Backend = "auto",
     validate: bool = True,
 ) -> Alignment:
-    """The path that `axe_loss` scores."""
+    """Find the alignment that `axe_loss` scores. The arguments are those of `axe_loss`.
+
+    Returns:
+        A named tuple of int64 tensors. `tokens`, (B, M), holds the target or blank that each position should predict,
+        and `positions`, (B, N), the position of each target. Of several, each holds the first. Padding is -100.
+    """
     check_range("delta", delta, above=0)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
-    return _form(choose_backend("optimized", backend, logits.device), blank, float(delta), 0.0, False).align(
-        logits, sentences
-    )
+    chosen = choose_backend("optimized", backend, logits.device)
+    return _form(chosen, blank, float(delta), 0.0, False).align(logits, sentences)
 
 
 class AXELoss(LossModule):
-    """`axe_loss` as a module.
+    """Aligned cross entropy as a module. Other arguments are the options of `axe_loss`.
 
     Args:
-        fused: Whether a run hands it the hidden states and the `projection`; "auto" is where that is faster.
+        fused: Whether the translation task passes hidden states and `projection` in place of logits. "auto" does so
+            on the CPU. It has no effect when you call the module yourself.
     """
 
     head = "tokens_and_blanks"
@@ -124,20 +133,20 @@ class AXELoss(LossModule):
         observed: Tensor | None = None,
         projection: Projection | None = None,
     ) -> Tensor:
-        """Return `axe_loss` of a batch."""
+        """Compute the loss of a batch. The arguments and the result are those of `axe_loss`."""
         self.backend_used = choose_backend(self.impl, self.backend, logits.device)
         batch = logits, targets, input_lengths, target_lengths
         return axe_loss(*batch, observed=observed, projection=projection, **self._options_for(axe_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        """Return `axe_alignment` of a batch."""
+        """Find the best alignment of a batch. The arguments and the result are those of `axe_alignment`."""
         return axe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(axe_alignment))
 
 
 def _form(
     backend: ChosenBackend, blank: int, delta: float, label_smoothing: float, validate: bool
 ) -> "Gathered | InTriton":
-    """Importing numba or Triton costs time and memory, which a run that needs the other one saves."""
+    """Build the optimized implementation. numba and Triton are imported on demand, to save time and memory."""
     if backend == "triton":
         from fastexp.losses.axe.in_triton import InTriton
 

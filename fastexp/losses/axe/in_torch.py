@@ -1,4 +1,4 @@
-"""The AXE table and its backtrace for any device: M + N vector steps each, and no value is read on the host."""
+"""AXE's dynamic program and its backtrace for any device: M + N vector steps each, with no host synchronisation."""
 
 import torch
 from torch import Tensor
@@ -28,9 +28,9 @@ def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor
 
 
 def _fill(costs: Tensor, delta: float) -> tuple[Tensor, Tensor, Tensor]:
-    """A(i, j) and its winning move, each at [i + j, sentence, i]. Skipping the target overrules the other skip.
+    """Return A(i, j) and a mask for each skip, all indexed [i + j, sentence, i]. If both are set, the target skip won.
 
-    Entries with j < 0 or j > M hold rubbish. The moves on the table's edges are forced, so that none is ever used.
+    Entries with j < 0 or j > M are meaningless. The moves on the table's edges are forced, so no path visits them.
     """
     _, n_positions, width = costs.shape
     i = torch.arange(width, device=costs.device)

@@ -1,4 +1,4 @@
-"""AXE as its recurrence reads: batched over sentences, one anti-diagonal at a time, differentiated by autograd."""
+"""Reference AXE: the paper's recurrence, batched over sentences, one anti-diagonal at a time, under autograd."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from fastexp.losses.sentences.labels import Sentences, within
 
 
 def axe(logits: Tensor, sentences: Sentences, blank: int, delta: float, label_smoothing: float) -> Tensor:
-    """(B,) losses."""
+    """Return the (B,) losses."""
     targets, input_lengths, target_lengths, observed = sentences
     (n_sentences, n_positions, _), n_targets = logits.shape, targets.shape[1]
     real = within(input_lengths, n_positions)

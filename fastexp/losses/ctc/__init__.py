@@ -26,7 +26,6 @@ from fastexp.losses.sentences.labels import (
 )
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
-from fastexp.support.errors import check_choice as check_choice
 
 TOO_SHORT = (
     "CTC needs a position for each target, and one more between equal neighbours. "
@@ -49,11 +48,14 @@ def ctc_loss(
     backend: BackendWithoutTriton = "auto",
     validate: bool = True,
 ) -> Tensor:
-    """Takes the arguments of `axe_loss`. So "mean" is over all targets, and not, as in torch, a mean of means.
+    """Compute the CTC loss: the negative log-probability of all outputs that collapse to the targets.
+
+    Other arguments and the result are those of `axe_loss`, but there is no Triton backend. "mean" divides by the total
+    number of targets, whereas torch's CTC averages per-sentence means.
 
     Args:
-        skip_unalignable: A sentence with too few positions for its targets is refused, unless this is set. It then has
-            no loss and no gradient, and is left out of the means. `ctc_can_align` tells which those are.
+        skip_unalignable: If true, a sentence with too few positions for its targets gets no loss and no gradient, and
+            is left out of the means. If false, it raises an error. `ctc_can_align` finds such sentences.
     """
     check_options(label_smoothing=label_smoothing, reduction=reduction)
     chosen = choose_backend(impl, backend, logits.device, BackendWithoutTriton)
@@ -77,7 +79,11 @@ def ctc_loss(
 
 
 def ctc_can_align(targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
-    """(B,) booleans: whether a sentence has a position for each target, and one more between equal neighbours."""
+    """Tell which sentences CTC can align. The arguments are those of `axe_loss`.
+
+    Returns:
+        (B,) booleans: whether the sentence has a position for each target, and one more between equal neighbours.
+    """
     m, n = (torch.as_tensor(lengths, device=targets.device) for lengths in (input_lengths, target_lengths))
     repeats = (targets[:, 1:] == targets[:, :-1]) & within(n, targets.shape[1])[:, 1:]
     return m >= n + repeats.sum(1)
@@ -93,7 +99,11 @@ def ctc_alignment(
     backend: BackendWithoutTriton = "auto",
     validate: bool = True,
 ) -> Alignment:
-    """The likeliest of the outputs that `ctc_loss` adds up."""
+    """Find the most likely of the outputs that `ctc_loss` sums over (the Viterbi path).
+
+    The arguments are those of `axe_loss`, and the result is that of `axe_alignment`. A sentence that cannot be aligned
+    is -100 throughout.
+    """
     chosen = choose_backend("optimized", backend, logits.device, BackendWithoutTriton)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
@@ -101,7 +111,7 @@ def ctc_alignment(
 
 
 class CTCLoss(LossModule):
-    """`ctc_loss` as a module. `fused` is as for `AXELoss`."""
+    """`ctc_loss` as a module. Its other options are described at `axe_loss`, and `fused` at `AXELoss`."""
 
     head = "upsampled_tokens"
     impl: Side
@@ -122,13 +132,13 @@ class CTCLoss(LossModule):
         target_lengths: Lengths,
         projection: Projection | None = None,
     ) -> Tensor:
-        """Return `ctc_loss` of a batch."""
+        """Compute the loss of a batch. The arguments and the result are those of `ctc_loss`."""
         self.backend_used = choose_backend(self.impl, self.backend, logits.device, BackendWithoutTriton)
         batch = logits, targets, input_lengths, target_lengths
         return ctc_loss(*batch, projection=projection, **self._options_for(ctc_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        """Return `ctc_alignment` of a batch."""
+        """Find the best alignment of a batch. The arguments and the result are those of `ctc_alignment`."""
         return ctc_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(ctc_alignment))
 
 

@@ -1,9 +1,9 @@
-"""CTC's table, compiled for the CPU.
+"""CTC's forward-backward algorithm, compiled for the CPU.
 
-The states are the targets with a blank before, between and after them. A state is reached from itself, from the one
-before, or from the target before that. Going forward, each state notes what share of its probability came each way.
-Going back, those shares hand its weight on, with no further exponential. A last step into the final blank, which costs
-nothing, joins the two ways to end.
+The states are the targets with a blank before, between and after them. A state is reached from itself, from the
+previous state, or from the previous target. The forward pass records in `shares` the fraction of a state's probability
+that came by each transition. The backward pass propagates weights along those fractions, with no further exponential.
+An extra, free step into the final blank merges the two end states.
 """
 
 import math
@@ -21,7 +21,7 @@ Floats = NDArray[np.float64]
 
 
 def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[Tensor, Tensor]:
-    """A `Solver`: each cost's weight is the share of the probability, of all paths or of the best, that pays it."""
+    """A `Solver`: a cost's weight is the posterior probability of using it. `only_best` keeps just the best path."""
     losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
     targets, input_lengths, target_lengths = (
         labels.contiguous().numpy() for labels in (sentences.targets, sentences.input_lengths, sentences.target_lengths)
@@ -72,7 +72,7 @@ def _weigh(
 
 @kernel
 def _merge(stay: float, step: float, skip: float, only_best: bool, shares: Floats) -> float:
-    """The logarithm of the three probabilities' sum, or of the largest. It writes each one's share of that."""
+    """Return the log-sum-exp of three transitions, or their maximum, and write each one's fraction to `shares`."""
     if math.isnan(stay + step + skip):
         return np.nan
     peak = max(stay, step, skip)
@@ -88,5 +88,5 @@ def _merge(stay: float, step: float, skip: float, only_best: bool, shares: Float
 
 @kernel
 def _exp(value: float) -> float:
-    """One of three is always the peak, and most states have a way that is closed."""
+    """Skip `exp` for the two common values: 0 (the largest transition) and -inf (an impossible one)."""
     return 1.0 if value == 0 else 0.0 if value == -np.inf else math.exp(value)

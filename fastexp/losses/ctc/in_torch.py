@@ -1,4 +1,4 @@
-"""CTC's table for any device: a vector step for each position, each way, and no value is read on the host."""
+"""CTC's forward-backward algorithm for any device: a vector step per position, with no host synchronisation."""
 
 import torch
 import torch.nn.functional as F

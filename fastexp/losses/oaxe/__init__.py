@@ -16,8 +16,6 @@ from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, ch
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError
-from fastexp.support.errors import check_choice as check_choice
-from fastexp.support.errors import check_range as check_range
 
 PAPERS_TRUNCATION = 0.15
 
@@ -35,12 +33,13 @@ def oaxe_loss(
     impl: Side = "optimized",
     validate: bool = True,
 ) -> Tensor:
-    """Takes the arguments of `axe_loss`, but every sentence needs as many positions as it has targets.
+    """Compute order-agnostic cross entropy (OaXE): cross entropy under the cheapest matching of targets to positions.
 
-    The matching is found on the host, which therefore waits for a GPU.
+    Other arguments and the result are those of `axe_loss`, but `input_lengths` must equal `target_lengths`. SciPy finds
+    the matching on the host, so each call synchronises with the GPU.
 
     Args:
-        truncation: A matched target whose probability is below this costs nothing. It is for a trained model.
+        truncation: A probability in [0, 1). A matched target below it costs nothing. Use it only on a trained model.
     """
     check_options(truncation=truncation, label_smoothing=label_smoothing, reduction=reduction, impl=impl)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
@@ -56,19 +55,18 @@ def oaxe_loss(
 def oaxe_alignment(
     logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths, *, validate: bool = True
 ) -> Alignment:
-    """The matching that `oaxe_loss` scores."""
+    """Find the matching that `oaxe_loss` scores. See `axe_loss` for the arguments, `axe_alignment` for the result."""
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
     sentences = check_values(logits.shape, sentences, blank=None, validate=validate)
     return Gathered(in_scipy.best_matching, 0).align(logits, sentences)
 
 
 class OaXELoss(LossModule):
-    """`oaxe_loss` as a module.
+    """`oaxe_loss` as a module. Other arguments are described at `axe_loss`, and `fused` at `AXELoss`.
 
     Args:
-        truncation: None is the paper's 0.15 for a `pretrained` model, and otherwise 0.
-        pretrained: Whether the model has been trained before. A run sets it, by whether it has `init_from`.
-        fused: Whether a run hands it the hidden states and the `projection`; "auto" is where that is faster.
+        truncation: As in `oaxe_loss`. None means the paper's 0.15 for a `pretrained` model, and otherwise 0.
+        pretrained: Whether the model is already trained, which truncation needs. A run passes true with `init_from`.
     """
 
     head = "tokens"
@@ -84,7 +82,7 @@ class OaXELoss(LossModule):
         if truncation and not pretrained:
             raise ArgumentError(
                 "truncation would drop every target of an untrained model, which then learns nothing. "
-                "Start from a trained one, with init_from=RUN."
+                "Start from a trained model with init_from=RUN."
             )
         self.fused = fused
 
@@ -96,10 +94,10 @@ class OaXELoss(LossModule):
         target_lengths: Lengths,
         projection: Projection | None = None,
     ) -> Tensor:
-        """Return `oaxe_loss` of a batch."""
+        """Compute the loss of a batch. The arguments and the result are those of `oaxe_loss`."""
         batch = logits, targets, input_lengths, target_lengths
         return oaxe_loss(*batch, projection=projection, **self._options_for(oaxe_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
-        """Return `oaxe_alignment` of a batch."""
+        """Find the best matching of a batch. The arguments and the result are those of `oaxe_alignment`."""
         return oaxe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(oaxe_alignment))

@@ -1,4 +1,4 @@
-"""OaXE's matching, on costs that were gathered once and reach the host in one copy."""
+"""OaXE's matching, solved by SciPy. The costs of a whole batch are copied to the host at once."""
 
 import math
 
@@ -9,12 +9,12 @@ from torch import Tensor
 from fastexp.losses.sentences.labels import Sentences
 
 LARGEST_COST = 1e9
-"""What stands in for NaN and infinity, which SciPy refuses. The loss still shows them."""
+"""Replaces NaN and infinity, which SciPy refuses, in the matching only. They still reach the loss."""
 
 
 def best_matching(costs: Tensor, sentences: Sentences, max_cost: float = math.inf) -> tuple[Tensor, Tensor]:
-    """A `Solver`. No match is made with the blank's column, and one above `max_cost` is dropped."""
-    from scipy.optimize import linear_sum_assignment  # It takes a third of a second.
+    """A `Solver`. It ignores the blank's column, and drops matches that cost more than `max_cost`."""
+    from scipy.optimize import linear_sum_assignment  # The import takes a third of a second.
 
     tables = costs.nan_to_num(LARGEST_COST, LARGEST_COST).cpu().numpy()
     is_match = np.zeros(costs.shape, bool)

@@ -1,4 +1,4 @@
-"""OaXE as its paper reads: match each sentence, then take the cross entropy of the reordered targets."""
+"""Reference OaXE, as in the paper: match each sentence, then take the cross entropy of the reordered targets."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ IMPOSSIBLE = -1e9
 
 
 def oaxe(logits: Tensor, sentences: Sentences, truncation: float, label_smoothing: float) -> Tensor:
-    """(B,) losses."""
+    """Return the (B,) losses."""
     from scipy.optimize import linear_sum_assignment
 
     real = within(sentences.input_lengths, logits.shape[1])

@@ -1,1 +1,1 @@
-"""What losses over padded sentences share."""
+"""Code shared by the sequence losses: AXE, OaXE, CTC and cross entropy."""

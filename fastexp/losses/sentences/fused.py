@@ -1,7 +1,7 @@
-"""A loss from hidden states and the output layer, a few sentences at a time, so that the logits never exist whole.
+"""A loss fused with the output layer. It handles a few sentences at a time, so the full logits are never allocated.
 
-For a sum, the gradients are taken in the same pass, which needs the three matrix products of a plain linear layer. Each
-sentence's own loss may get any upstream gradient, so the backward pass then projects again: a fourth product.
+With a reduction, the forward pass also computes the gradients: three matrix products, as for a plain linear layer.
+Without one, each sentence may get its own upstream gradient, so the backward pass projects again: a fourth product.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,12 +22,12 @@ CPU_CHUNK_ELEMENTS = 1 << 22
 DEVICE_CHUNK_ELEMENTS = 1 << 27
 FEWEST_POSITIONS = 512
 CPU_TOKENS_PER_PRODUCT = 512
-"""MKL projects onto this many tokens at a time a third faster than onto all at once."""
+"""MKL is a third faster when it computes the logits of this many vocabulary entries at a time, not all at once."""
 
 Projection = Tensor | tuple[Tensor, Tensor | None]
 """An output layer's (V, D) weight, or that and its (V,) bias."""
 Form = Callable[[Tensor, Sentences, bool], Tensor]
-"""(B,) losses from logits, their labels, and whether the logits may be overwritten."""
+"""An optimized implementation: (logits, labels, whether it may overwrite the logits) -> (B,) losses."""
 
 
 def logits_shape(inputs: Tensor, projection: Projection | None) -> Sequence[int]:
@@ -44,20 +44,20 @@ def logits_shape(inputs: Tensor, projection: Projection | None) -> Sequence[int]
 
 
 def project(inputs: Tensor, sentences: Sentences, projection: Projection | None) -> Tensor:
-    """The whole logits, as the references take them."""
+    """Return the full logits, which the reference implementations need."""
     return inputs if projection is None else F.linear(_without_padding(inputs, sentences), *_layer(projection))
 
 
 def apply_form(
     form: Form, inputs: Tensor, sentences: Sentences, projection: Projection | None, reduction: Reduction
 ) -> Tensor:
-    """(B,) losses; or, where they are to be reduced anyway, perhaps their sum."""
+    """Return the (B,) losses. With a `projection` and a reduction, return their sum instead."""
     if projection is None:
         return form(inputs, sentences, False)
     device, given = inputs.device.type, (_without_padding(inputs, sentences), *_layer(projection))
     casts = torch.is_autocast_enabled(device) and inputs.dtype != torch.float64
     dtype = torch.get_autocast_dtype(device) if casts else None
-    if not torch.is_grad_enabled():  # `needs_input_grad` ignores that.
+    if not torch.is_grad_enabled():  # `needs_input_grad` ignores `no_grad`.
         given = tuple(None if tensor is None else tensor.detach() for tensor in given)  # type: ignore[assignment]
     losses: Tensor = _Fused.apply(*given, form, sentences, dtype, reduction != "none")
     return losses
@@ -84,7 +84,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None  # A second backward pass has to make them again.
+        gradients, ctx.gradients = ctx.gradients, None  # A second backward pass recomputes them.
         if gradients is None:
             (hidden, weight, bias), (form, sentences, dtype) = ctx.saved_tensors, ctx.problem
             each = upstream.expand(len(hidden))
@@ -104,7 +104,7 @@ def _sweep(
     upstream: Tensor | None,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Any]:
-    """The losses and, given their `upstream` gradients, the `wanted` ones of `hidden`, `weight` and `bias`."""
+    """Return the losses and, if `upstream` is given, the `wanted` gradients of `hidden`, `weight` and `bias`."""
     (n_sentences, n_positions, width), vocab_size = hidden.shape, len(weight)
     losses = hidden.new_empty(n_sentences, dtype=working_dtype(hidden))
     gradients = to_hidden, to_weight, to_bias = [
@@ -143,7 +143,7 @@ def _sweep(
 
 
 def _chunk_size(n_sentences: int, n_positions: int, vocab_size: int, is_cpu: bool) -> int:
-    """In sentences, and about the same for all chunks."""
+    """Return the number of sentences per chunk, chosen so that all chunks are about equal."""
     positions = max((CPU_CHUNK_ELEMENTS if is_cpu else DEVICE_CHUNK_ELEMENTS) // vocab_size, FEWEST_POSITIONS)
     n_chunks = max(-(-n_sentences // max(positions // max(n_positions, 1), 1)), 1)
     return max(-(-n_sentences // n_chunks), 1)
@@ -156,5 +156,5 @@ def _layer(projection: Projection) -> tuple[Tensor, Tensor | None]:
 
 
 def _without_padding(hidden: Tensor, sentences: Sentences) -> Tensor:
-    """NaN there would reach the weights' gradient, even times zero."""
+    """Zero the padded states. A NaN there would reach the weight's gradient even when multiplied by zero."""
     return hidden.where(within(sentences.input_lengths, hidden.shape[1])[..., None], 0)

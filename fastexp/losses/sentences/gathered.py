@@ -1,10 +1,10 @@
-"""The optimized form of AXE, OaXE and CTC: one gather, a table outside autograd, and the gradient in closed form.
+"""Optimized AXE, OaXE and CTC: one gather, an alignment solved outside autograd, and the gradient in closed form.
 
-Only the blank's and the targets' log-probabilities matter, so each loss works on (B, M, N + 1) costs. It gives each of
-them a weight W, and the gradient at a position is sum(W) * softmax - W. The exponentials of the forward pass become
-that gradient in place, so at most one tensor of the logits' size is ever made.
+Only the blank's and the targets' log-probabilities matter, so each loss works on (B, M, N + 1) costs. Its solver gives
+each cost a weight W, and the gradient at a position is sum(W) * softmax - W. The exponentials of the forward pass
+become that gradient in place, so at most one tensor of the logits' size is allocated.
 
-It agrees with the references to rounding. Where two alignments are equally good within that, it may take the other.
+Results match the references up to rounding. If two alignments tie within rounding, either may be chosen.
 """
 
 import math
@@ -21,23 +21,23 @@ from fastexp.kernels.buffers import empty
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.labels import Sentences, within
 
-# On the CPU a thread's share of a block stays in its cache between operations. Elsewhere a block only bounds scratch.
+# On the CPU, each thread's part of a block stays in cache between operations. On a GPU, blocks only limit memory.
 CPU_BLOCK_ELEMENTS = 1 << 19
 DEVICE_BLOCK_ELEMENTS = 1 << 25
 NOWHERE = -100
 
 Block = tuple[slice, slice]
 Solver = Callable[[Tensor, Sentences], tuple[Tensor, Tensor]]
-"""From the costs of the blank and then of each target, at each position: the (B,) losses, and each cost's weight."""
+"""Maps (B, M, N + 1) costs, with the blank in column 0, to the (B,) losses and the weight of each cost."""
 
 
 class Alignment(NamedTuple):
-    """Both hold -100 on padding, and throughout a sentence that has no alignment."""
+    """Both fields hold -100 on padding, and throughout a sentence that has no alignment."""
 
     tokens: Tensor
-    """(B, M): what each position has to say: the blank, or its target; of several, the first."""
+    """(B, M): the token that each position should predict: the blank, or its first target."""
     positions: Tensor
-    """(B, N): the position that says each target; of several, the first."""
+    """(B, N): the first position that predicts each target."""
 
     @classmethod
     def from_weights(cls, weights: Tensor, ids: Tensor) -> "Alignment":
@@ -52,10 +52,10 @@ class Gathered:
     blank: int
     label_smoothing: float = 0.0
     may_read_values: bool = False
-    """Whether the host may look at the labels, which saves work on the CPU but would wait for a GPU."""
+    """Whether the host may read the labels. That saves work on the CPU, but would synchronise with a GPU."""
 
     def __call__(self, logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
-        """(B,) losses. Logits that it may `overwrite` become their own gradient."""
+        """Return the (B,) losses. With `overwrite`, the gradient reuses the memory of the logits."""
         logits = logits if torch.is_grad_enabled() else logits.detach()  # `needs_input_grad` ignores `no_grad`.
         losses: Tensor = _Loss.apply(logits, sentences, self, overwrite)
         return losses
@@ -75,7 +75,7 @@ class _Loss(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, sentences: Sentences, loss: Gathered, overwrite: bool) -> Tensor:
         real, smoothing = within(sentences.input_lengths, logits.shape[1]), loss.label_smoothing
         ids = loss.ids(sentences)[:, None].expand(-1, logits.shape[1], -1)
-        ctx.exponentials = None  # In half precision they are made again later, so that the gradient is rounded once.
+        ctx.exponentials = None  # Half precision recomputes them in backward, to round the gradient only once.
         if ctx.needs_input_grad[0] and logits.dtype == working_dtype(logits):
             ctx.exponentials = logits.detach() if overwrite else empty(logits.shape, logits)
         costs, peaks, totals, means = _score(logits, ids, ctx.exponentials, smooths=smoothing > 0)
@@ -107,7 +107,7 @@ class _Loss(torch.autograd.Function):
                 exponentials -= uniform_share[block]
             return exponentials.scatter_add_(-1, ids[block], picked[block])
 
-        gradient, ctx.exponentials = ctx.exponentials, None  # A second backward pass has to make them again.
+        gradient, ctx.exponentials = ctx.exponentials, None  # A second backward pass recomputes them.
         if gradient is not None:
             to_gradient(gradient, (slice(None), slice(None)))
         else:
@@ -116,7 +116,7 @@ class _Loss(torch.autograd.Function):
                 shifted = torch.sub(logits[block], peaks[block], out=scratch)
                 gradient[block] = to_gradient(_exp_(shifted), block)
         # Padding may hold NaN or infinite logits, so a zero weight would not be enough.
-        if ctx.loss.may_read_values:  # Naming the rows saves a pass over the others.
+        if ctx.loss.may_read_values:  # Indexing the padded rows avoids a pass over the whole gradient.
             gradient.flatten(0, 1).index_fill_(0, (~real).flatten().nonzero()[:, 0], 0)
         else:
             gradient.masked_fill_(~real[..., None], 0)
@@ -131,7 +131,7 @@ def clear_observed(table: Tensor, observed: Tensor | None) -> None:
 
 
 def _score(logits: Tensor, ids: Tensor, exponentials: Tensor | None, *, smooths: bool) -> tuple[Tensor, ...]:
-    """The costs of `ids`; and each position's peak, and below that peak its sum of exponentials and its mean."""
+    """Return the costs of `ids`, and per position: max(logits), sum(exp(logits - max)) and mean(logits - max)."""
     picked = logits.gather(-1, ids)
     peaks, totals, means = logits.new_zeros((3, *logits.shape[:2], 1), dtype=working_dtype(logits))
     for block, scratch in _blocks(logits):
@@ -144,12 +144,12 @@ def _score(logits: Tensor, ids: Tensor, exponentials: Tensor | None, *, smooths:
 
 
 def _exp_(values: Tensor) -> Tensor:
-    """In place. On AVX2, torch's exp2 takes half the time of its exp."""
+    """Exponentiate in place. On AVX2, torch's exp2 takes half the time of its exp."""
     return values.mul_(math.log2(math.e)).exp2_()
 
 
 def _blocks(logits: Tensor) -> Iterator[tuple[Block, Tensor]]:
-    """Cut logits into whole sentences, or runs of one sentence's positions. Each comes with scratch of its shape."""
+    """Yield blocks of whole sentences, or of one sentence's positions, each with a scratch tensor of its shape."""
     n_sentences, n_positions, vocab_size = logits.shape
     threads = torch.get_num_threads()
     elements = CPU_BLOCK_ELEMENTS * threads if logits.is_cpu else DEVICE_BLOCK_ELEMENTS

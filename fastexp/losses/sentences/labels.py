@@ -1,4 +1,4 @@
-"""The labels of a batch of sentences, their checks, and the reductions that follow from them."""
+"""The targets and lengths of a batch of sentences, their validation, and the loss reductions."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -14,7 +14,7 @@ OUT_OF_RANGE = "A target or a length is out of range. validate=True names it."
 
 
 class Sentences(NamedTuple):
-    """On the logits' device."""
+    """The labels of a batch, on the device of the logits."""
 
     targets: Tensor  # (B, N) int64
     input_lengths: Tensor  # (B,) int64
@@ -41,7 +41,7 @@ def within(lengths: Tensor, width: int) -> Tensor:
 def as_sentences(
     logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths, observed: Tensor | None = None
 ) -> Sentences:
-    """This checks their shapes and types, and `check_values` the rest."""
+    """Check the shapes and dtypes of the labels, and bundle them. `check_values` checks their values."""
     if logits.ndim != 3 or not logits.is_floating_point():
         raise ArgumentError(f"logits must be floats of shape (B, M, V), not {logits.dtype} {tuple(logits.shape)}.")
     targets = _integers("targets", targets, logits, ndim=2)
@@ -61,7 +61,7 @@ def as_sentences(
 def check_values(
     shape: Sequence[int], sentences: Sentences, *further: Rule, blank: int | None, validate: bool
 ) -> Sentences:
-    """Returns them with a valid id as padding. With no `blank`, each sentence needs a position for each target."""
+    """Check ids and lengths, and set padded targets to 0. Without a `blank`, the two lengths must be equal."""
     (_, n_positions, vocab_size), (targets, input_lengths, target_lengths, _) = shape, sentences
     check_range("blank", blank, at_least=0, below=vocab_size)
     n_targets = targets.shape[1]
@@ -84,7 +84,7 @@ def check_values(
     outside = (targets < 0) | (targets >= vocab_size)
     rules.append(Rule("targets", targets, outside, f"the vocabulary has the ids 0 to {vocab_size - 1}"))
     if blank is None:
-        reason = "input_lengths must equal target_lengths, since this loss has no blank, as AXE and CTC have"
+        reason = "input_lengths must equal target_lengths, since this loss has no blank, unlike AXE and CTC"
         rules.append(Rule("input_lengths", input_lengths, input_lengths != target_lengths, reason))
     else:
         is_blank = real & (targets == blank)
@@ -115,7 +115,7 @@ def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
 
 
 def _enforce(rules: list[Rule], validate: bool) -> None:
-    """Naming the culprit makes the host wait for a GPU, once. Without that, the device itself stops."""
+    """Raise for the first broken rule, which synchronises with a GPU once. Without `validate`, assert on the device."""
     any_broken = torch.cat([rule.broken.flatten() for rule in rules]).any()
     if not validate:
         torch._assert_async(~any_broken, OUT_OF_RANGE)

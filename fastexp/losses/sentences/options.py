@@ -13,7 +13,7 @@ from fastexp.support.errors import check_choice, check_range
 Init = TypeVar("Init", bound=Callable[..., None])
 Fused = bool | Literal["auto"]
 BATCH_KEYWORDS = ("observed", "projection")
-"""They change with each batch, so they are arguments of `forward`."""
+"""Keywords that change with each batch, and so belong to `forward` and not to the constructor."""
 
 
 def check_options(
@@ -33,7 +33,7 @@ def check_options(
 
 
 def takes_options_of(function: Callable[..., Any]) -> Callable[[Init], Init]:
-    """Replace a constructor's `**options` by the options of `function` in its signature, which configs are held to."""
+    """List the options of `function` in place of `**options` in a constructor's signature, so configs are checked."""
 
     def decorate(init: Init) -> Init:
         this, *own, _ = inspect.signature(init).parameters.values()

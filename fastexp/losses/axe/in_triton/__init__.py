@@ -1,6 +1,6 @@
 """The optimized AXE on a GPU. It reads the logits twice and writes the gradient once.
 
-That takes as long as launching a few dozen of torch's small operations, so even the input checks are a kernel.
+The whole loss takes only as long as launching a few dozen small torch operations, so the input checks are a kernel too.
 """
 
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ TARGET_BLOCK = 128
 
 @dataclass(frozen=True)
 class InTriton:
-    """It takes sentences whose values have not been checked yet."""
+    """The Triton backend. It checks the ids and lengths itself, so callers skip `check_values`."""
 
     blank: int
     delta: float
@@ -30,7 +30,7 @@ class InTriton:
     validate: bool
 
     def __call__(self, logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
-        """(B,) losses."""
+        """Return the (B,) losses."""
         with torch.cuda.device_of(logits):
             losses: Tensor = _AXE.apply(logits, sentences, self)
         return losses
@@ -42,7 +42,7 @@ class InTriton:
         return Alignment.from_weights(weights, ids)
 
     def solve(self, logits: Tensor, sentences: Sentences) -> tuple[Tensor, ...]:
-        """The losses, and what the kernel for their gradient needs."""
+        """Return the losses, followed by the tensors that the gradient kernel needs."""
         (n_sentences, n_positions, vocab_size), width = logits.shape, sentences.targets.shape[1] + 1
         targets, input_lengths = sentences.targets.contiguous(), sentences.input_lengths.contiguous()
         target_lengths, smoothing = sentences.target_lengths.contiguous(), self.label_smoothing
@@ -57,7 +57,7 @@ class InTriton:
         elif not is_valid:
             check_values(logits.shape, sentences, blank=self.blank, validate=True)
 
-        # Views of one tensor would be aligned by chance, and Triton compiles anew for each alignment.
+        # Separate allocations: views of one tensor would vary in memory alignment, and Triton recompiles for each.
         costs = logits.new_empty((n_sentences, n_positions, width), dtype=working_dtype(logits))
         peaks, totals = (costs.new_empty((n_sentences, n_positions)) for _ in range(2))
         uniform_costs = torch.zeros_like(peaks) if smoothing else peaks  # Only smoothing writes them.
@@ -75,7 +75,7 @@ class InTriton:
         kernels.find_paths[(n_sentences,)](
             *(costs, input_lengths, target_lengths, moves, edges, losses, weights, self.delta, n_positions, width),
             BLOCK=TARGET_BLOCK,
-            enable_fp_fusion=False,  # A fused multiply-add would break exact ties otherwise than the reference does.
+            enable_fp_fusion=False,  # A fused multiply-add would break exact ties differently from the reference.
         )
         clear_observed(weights, sentences.observed)
         if smoothing:
@@ -107,5 +107,5 @@ class _AXE(torch.autograd.Function):
 
 
 def _blocks(vocab_size: int) -> dict[str, int]:
-    """They do not follow the sentences' lengths, or each new length would wait for the compiler."""
+    """Return block sizes that ignore sentence lengths, so that a new length does not trigger a recompilation."""
     return {"BLOCK": min(next_power_of_2(vocab_size), VOCABULARY_BLOCK), "ID_BLOCK": TARGET_BLOCK}

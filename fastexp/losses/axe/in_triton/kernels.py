@@ -9,7 +9,7 @@ from triton.language import tensor
 
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = (tl.constexpr(move) for move in range(3))
 CHANGING_SIZES = ("n_positions", "width")
-"""Triton would otherwise compile anew whenever a batch makes one of these 1, or a multiple of 16."""
+"""Not specialised, or Triton would recompile whenever a batch makes one of them 1 or a multiple of 16."""
 
 
 @triton.jit(do_not_specialize=("blank", "n_sentences", *CHANGING_SIZES))
@@ -26,7 +26,7 @@ def list_ids(
     vocab_size: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program. It writes each sentence's blank and targets, padded with blanks, and whether all are in range."""
+    """Write each sentence's blank and targets, padded with blanks, and whether all are in range. One program."""
     n_ids = tl.cast(n_sentences, tl.int64) * width
     faults = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, n_ids, BLOCK):
@@ -60,7 +60,7 @@ def score_positions(
     BLOCK: tl.constexpr,
     ID_BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each position: its log-sum-exp in one pass, and the costs of the sentence's ids."""
+    """Compute a position's log-sum-exp in one pass, and the costs of the sentence's ids. One program per position."""
     row = tl.program_id(0).to(tl.int64)
     sentence, position = row // n_positions, row % n_positions
     dtype: tl.constexpr = costs.dtype.element_ty
@@ -102,9 +102,9 @@ def find_paths(
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each sentence, with a lane for each target, that sweeps the table's anti-diagonals.
+    """Fill the DP table by anti-diagonals, and backtrace. One program per sentence, with one lane per target.
 
-    Long sentences go in strips of BLOCK targets, each of which leaves its last row in `edges` for the next.
+    Long sentences are processed in strips of BLOCK targets. Each strip leaves its last row in `edges` for the next.
     """
     sentence = tl.program_id(0).to(tl.int64)
     m, n = tl.load(input_lengths + sentence), tl.load(target_lengths + sentence)
@@ -170,7 +170,7 @@ def write_gradient(
     BLOCK: tl.constexpr,
     ID_BLOCK: tl.constexpr,
 ) -> None:
-    """A program for each position. It writes each element once, so it needs no atomics and rounds only once."""
+    """Write each gradient element once, which needs no atomics and rounds only once. One program per position."""
     row = tl.program_id(0).to(tl.int64)
     sentence, position = row // n_positions, row % n_positions
     dtype: tl.constexpr = weights.dtype.element_ty
@@ -181,7 +181,7 @@ def write_gradient(
             tl.store(gradient + token, tl.zeros((BLOCK,), gradient.dtype.element_ty), token < vocab_size)
         return
 
-    # A path pays for the blank or for one run of targets at a position, and usually for a single target.
+    # At each position, the path uses the blank or a range of consecutive targets, usually a single one.
     weights += row * width
     ids += sentence * width
     paid, first, last = tl.zeros((), dtype), tl.full((), width, tl.int32), tl.zeros((), tl.int32)
