@@ -13,7 +13,7 @@ dataset:
   vocab_size: 32000
   character_coverage: 0.9999
 
-model:  # The paper's sizes. Its layers are post-norm, with learned positions, and its decoder starts from masks.
+model:  # The paper's sizes. Unlike this model, the paper's has post-norm, learned positions and masks as decoder input.
   width: 512
   ffn_width: 2048
   n_heads: 8
@@ -44,6 +44,6 @@ schedule:
 
 trainer:
   max_steps: 300000
-  accumulate: 16  # With 8 ranks, 2 gives the same 8,000 tokens at a time.
+  accumulate: 16  # Micro-batches of 8,000 tokens. With 8 ranks, use 2 for the same size.
   clip_norm: null
   average_best: 5

@@ -1,4 +1,4 @@
-"""A non-autoregressive Transformer, which gives every output position in one pass."""
+"""A non-autoregressive Transformer, which predicts every output position in one pass."""
 
 import math
 
@@ -13,14 +13,21 @@ LENGTH_PRIOR_SCALE = 4.0
 
 
 class NATransformer(nn.Module):
-    """An encoder, a length predictor, and a decoder that starts from the encoder's states stretched to that length.
+    """A non-autoregressive Transformer: an encoder, a length predictor and a decoder with no causal mask.
 
-    One embedding table serves the source and the output. Padding never changes a sentence's result.
+    The decoder's input is the encoder's states, interpolated to the output length. One embedding table serves the
+    source and the output layer. Padding never changes a sentence's result.
 
     Args:
-        max_length: The longest source, and the longest length that can be predicted.
-        head: With "upsampled_tokens" there is no length predictor.
-        mask: The id that stands for a position whose token is not shown.
+        vocab_size: The number of tokens, V, shared by both languages.
+        max_length: The longest source, and the longest output length that can be predicted, in tokens.
+        head: "tokens", "tokens_and_blanks", or "upsampled_tokens" for CTC, which has no length predictor.
+        mask: The token id that marks a masked position in `shown`.
+        width: The hidden size. It must be a multiple of `2 * n_heads`.
+        ffn_width: The inner size of the feed-forward layers.
+        n_heads: The number of attention heads.
+        encoder_layers, decoder_layers: The number of layers in each stack.
+        dropout: The dropout probability on each stack's input and each sublayer's output.
     """
 
     heads = ("tokens_and_blanks", "tokens", "upsampled_tokens")
@@ -72,13 +79,17 @@ class NATransformer(nn.Module):
         shown: Tensor | None = None,
         project: bool = True,
     ) -> tuple[Tensor, Tensor | None]:
-        """What `decode` gives, and the length logits of `encode`, for (B, S) padded sources."""
+        """Run `encode` and `decode`, which describe the arguments. Return the decoder output and the length logits."""
         states, length_logits = self.encode(sources, source_lengths)
         outputs = self.decode(states, source_lengths, output_lengths, n_positions, shown=shown, project=project)
         return outputs, length_logits
 
     def encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The encoder's states, (B, S, width), and a logit for each output length from 0 to `max_length`."""
+        """Encode (B, S) padded token ids, `sources`, whose lengths are the (B,) integers `source_lengths`.
+
+        Returns:
+            The (B, S, width) states, and (B, max_length + 1) logits of the output length, which are None for CTC.
+        """
         positions = torch.arange(sources.shape[1], device=sources.device)
         real = positions < source_lengths[:, None]
         embedded = self._embed(sources)
@@ -86,7 +97,7 @@ class NATransformer(nn.Module):
         if self.length_offsets is None:
             return states, None
 
-        # What is learned is the difference from the source's length, which carries over to lengths seldom seen.
+        # The layer predicts the difference from the source's length, which generalises to rare lengths.
         pooled = (states * real[..., None]).sum(1) / source_lengths[:, None]
         offsets = torch.arange(self.max_length + 1, device=sources.device) - source_lengths[:, None]
         return states, self.length_offsets(pooled).gather(1, offsets + self.max_length)
@@ -101,10 +112,17 @@ class NATransformer(nn.Module):
         shown: Tensor | None = None,
         project: bool = True,
     ) -> Tensor:
-        """Token logits, (B, M, V), or without `project`, the states before the `projection`.
+        """Predict all output positions at once.
 
-        M is `n_positions`, or else the largest length, which the host has to wait for. `shown`, (B, M), holds the
-        tokens that the decoder starts from, and `mask` wherever it starts from the encoder's states.
+        Args:
+            states: (B, S, width), from `encode`.
+            source_lengths, output_lengths: (B,) integers: each sentence's source tokens and output positions.
+            n_positions: The padded output length, M. None takes the longest, which synchronises with a GPU.
+            shown: (B, M) token ids that are revealed to the decoder, with `mask` at the other positions.
+            project: Whether to apply the output layer, `projection`.
+
+        Returns:
+            (B, M, V) logits, or (B, M, width) hidden states if `project` is false.
         """
         source_positions = torch.arange(states.shape[1], device=states.device)
         positions = torch.arange(n_positions or int(output_lengths.max()), device=states.device)

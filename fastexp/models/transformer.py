@@ -5,18 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 HEAD_HABITS = ((0, 0.0), (-1, 2.0), (1, 2.0), (0, 0.5))
-"""The offset that a self-attention head favours, and its penalty for each position away from there. Heads take these
-in turn. A small model would be slow to find its neighbours from position codes alone."""
+"""ALiBi-like attention biases, which the heads cycle through: (preferred offset, penalty per position away from it).
+With position encodings alone, a small model is slow to learn to attend to neighbouring tokens."""
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """(..., width) codes of positions."""
+    """Return (..., width) sinusoidal position encodings."""
     angles = positions[..., None] * torch.logspace(0, -3, width // 2, device=positions.device)
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
 def position_bias(length: int, habits: Tensor) -> Tensor:
-    """(heads, queries, keys), to be added to attention scores."""
+    """Return the (heads, queries, keys) bias to add to self-attention scores."""
     offsets, penalties = habits.T[..., None, None]
     positions = torch.arange(length, device=habits.device)
     bias: Tensor = -penalties * (positions - positions[:, None] - offsets).abs()
@@ -76,7 +76,7 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, real: Tensor, context: Tensor | None = None, context_real: Tensor | None = None
     ) -> Tensor:
-        """`x` is (B, T, width); `real`, (B, T), is false on padding. The context has shapes of the same kind."""
+        """`x` is (B, T, width), and `real`, (B, T), is false on padding. `context` and `context_real` are alike."""
         mask = position_bias(x.shape[1], self.habits).to(x.dtype).where(real[:, None, None], -torch.inf)
         context_mask = None if context_real is None else context_real[:, None, None]
         x = self.dropout(x)

@@ -27,9 +27,9 @@ class Text:
     format: str
     files: tuple[Path, ...]
     is_reversed: bool = False
-    """Whether its name puts the target first."""
+    """Whether the file name puts the target language first, as train.en-de.tsv does for German to English."""
     table: "Text | None" = None
-    """Where the sources come from, for a teacher's lines."""
+    """For distilled targets that come without sources: the training table that supplies the sources."""
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.files[:: 3 if self.format == "data-bin" else 1][:2]))
@@ -55,7 +55,7 @@ class Text:
 @dataclass
 class Corpus:
     texts: dict[str, Text]
-    """By split. "distilled" takes the place of "train", which then only gives the vocabulary and what is held out."""
+    """By split. With "distilled", "train" is used only for the vocabulary and any held-out validation pairs."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -86,7 +86,7 @@ def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
     elif not real or re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
         return finder.lone_table("dataset.distilled_path")
     if real.format == "data-bin":
-        raise InputError(f"dataset.distilled_path: {path} has no sources, and data-bin cannot lend them. Give pairs.")
+        raise InputError(f"dataset.distilled_path: {path} has only targets. With data-bin it needs the sources too.")
     return Text("lines", (real.files[0], path), table=None if real.format == "lines" else real)
 
 
@@ -98,22 +98,17 @@ class _Finder:
         self._direction = rf"([._-]({re.escape(f'{source}-{target}')}|{self._reversed}))?"
 
     def text(self, split: str, *, is_needed: bool) -> Text | None:
-        """Line-aligned files go before tables, and those before fairseq's, which are all made from them."""
+        """Find a split's files. Line-aligned files are preferred to tables, and tables to fairseq's data-bin."""
         stem = "|".join(name for name, meant in SPLIT_NAMES.items() if meant == split)
         shown, languages = "valid" if split == "val" else split, (self.source, self.target)
         sides = {f"{shown}.{language}": self.lines(stem, language) for language in languages}
         tables = self._named(rf"({stem}){self._direction}{SHARD}{TABLE_ENDING}")
-        binary = {
-            f"{shown}.{self.source}-{self.target}.{language}.{ending}" if ending else f"dict.{language}.txt": list(
-                self._named(
-                    rf"({stem}){self._direction}\.{re.escape(language)}\.{ending}"
-                    if ending
-                    else rf"dict\.{re.escape(language)}\.txt"
-                )
-            )
-            for language in languages
-            for ending in ("idx", "bin", None)
-        }
+        binary: dict[str, list[Path]] = {}
+        for language in languages:
+            for ending in ("idx", "bin"):
+                found = self._named(rf"({stem}){self._direction}\.{re.escape(language)}\.{ending}")
+                binary[f"{shown}.{self.source}-{self.target}.{language}.{ending}"] = list(found)
+            binary[f"dict.{language}.txt"] = list(self._named(rf"dict\.{re.escape(language)}\.txt"))
         has_binary = any(files for name, files in binary.items() if not name.startswith("dict."))
         if not all(sides.values()) and tables:
             return self._table(shown, tables)

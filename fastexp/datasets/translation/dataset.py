@@ -26,17 +26,21 @@ if TYPE_CHECKING:
 
 
 class TranslationDataset(StoredDataset):
-    """Parallel text as tokens of one vocabulary. docs/translation.md has the formats.
+    """Parallel text, tokenised with one vocabulary for both languages. Other arguments are those of `StoredDataset`.
 
     Args:
-        path: A folder with the splits' files, or one table. None makes demo data.
-        distilled_path: A teacher's translations, to train on in place of those in `path`.
-        columns: The source's and the target's in a table: two names, or two numbers from 0.
-        sentencepiece_path: A model file, to use instead of learning one.
-        vocab_size: The most pieces to learn. A small text may not have that many.
-        character_coverage: The share of the text's characters that get a piece. The rarest become unknown.
-        max_length: Training pairs with more tokens on either side are skipped.
-        limit: Read only this many pairs of each split.
+        path: A folder with train, valid and test files (line-aligned text, TSV, CSV, JSON Lines, Parquet or fairseq's
+            data-bin), or a single table. Only train is required. None uses synthetic demo data.
+        source, target: The two languages, as file extensions (train.de) or column names.
+        distilled_path: A teacher model's translations, which replace the training split: a line for each training
+            source, or a table or folder of sentence pairs.
+        columns: The source and target columns of a table: two names, or two numbers counted from 0.
+        segmentation: How the text is already split into subwords, if at all. "auto" detects it.
+        sentencepiece_path: A SentencePiece .model file, to use instead of training one.
+        vocab_size: The maximum number of subwords to learn. A small corpus may yield fewer.
+        character_coverage: The fraction of characters, from 0.98 to 1, that the vocabulary covers. Others are unknown.
+        max_length: In tokens. Training skips a sentence pair with a longer side; evaluation splits a longer source.
+        limit: Use only the first `limit` sentence pairs of each split.
     """
 
     kind = "translation"
@@ -61,7 +65,7 @@ class TranslationDataset(StoredDataset):
     ) -> None:
         for name, language in [("source", source), ("target", target)]:
             if not re.fullmatch(r"[\w.-]+", language):
-                raise ArgumentError(f"{name} must be the ending of the files' names, such as de; not {language!r}.")
+                raise ArgumentError(f"{name} must be a file extension or column name, such as de; not {language!r}.")
         if source.lower() == target.lower():
             raise ArgumentError(f"target must differ from the source, which is also {source!r}.")
         check_range("vocab_size", vocab_size, at_least=8, at_most=MAX_SIZE)
@@ -72,7 +76,7 @@ class TranslationDataset(StoredDataset):
             raise ArgumentError(f"columns must be two different names, or two numbers from 0; not {columns}.")
         for name, value in [("distilled_path", distilled_path), ("sentencepiece_path", sentencepiece_path)]:
             if value is not None and store is not None:
-                raise ArgumentError(f"{name} cannot change a store that is already built. Give the raw files.")
+                raise ArgumentError(f"{name} cannot change a store that is already built. Set dataset.path instead.")
         self.source, self.target = source, target
         self._fields = Fields(source, target, columns and list(columns))
         self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
@@ -82,6 +86,7 @@ class TranslationDataset(StoredDataset):
 
     @property
     def info(self) -> dict[str, Any]:
+        """`vocab_size`, `max_length`, the ids `blank`, `pad` and `mask`, and the serialised `vocabulary` (uint8)."""
         return {
             **self.store.manifest["info"],
             "blank": BLANK,
@@ -91,12 +96,12 @@ class TranslationDataset(StoredDataset):
         }
 
     def open(self, split: str) -> TranslationSplit:
-        from fastexp.datasets.translation.split import TranslationSplit  # It needs torch, and preparing does not.
+        from fastexp.datasets.translation.split import TranslationSplit  # Keeps torch out of preparation.
 
         return TranslationSplit(self.store, split, self.limit)
 
     def export(self, folder: Path) -> None:
-        """The SentencePiece model, with which another corpus gets the same vocabulary."""
+        """Write sentencepiece.model into `folder`, so that another corpus can use the same vocabulary."""
         vocabulary = load_vocabulary(self.info["vocabulary"])
         if not isinstance(vocabulary, SentencePieces):
             raise InputError("export cannot be set: segmented text has no SentencePiece model to export.")
@@ -123,5 +128,6 @@ class TranslationDataset(StoredDataset):
 
 
 def _are_two_columns(columns: Sequence[int | str]) -> bool:
-    kinds = {str if isinstance(column, str) else type(column) is int and column >= 0 for column in columns}
-    return kinds in ({str}, {True}) and len(columns) == len(set(columns)) == 2
+    are_names = all(isinstance(column, str) for column in columns)
+    are_numbers = all(type(column) is int and column >= 0 for column in columns)
+    return (are_names or are_numbers) and len(columns) == len(set(columns)) == 2

@@ -1,4 +1,4 @@
-"""Translating any number of sentences of any length: batching them, and tidying up what the search found."""
+"""Decoding any number of sentences: splitting long ones, batching, and removing blanks and repeats."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from fastexp.samplers import TokenBudgetSampler
 
 POSITIONS_PER_BATCH = 2048
 CLOSE_CALL = 2e-4
-"""In logits: twenty times the most that a batch's shape moved one of Multi30k's trained models, in float32."""
+"""A logit margin: 20 times the largest float32 change that batch shape caused in the trained Multi30k models."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,17 @@ class Decoder:
     def translate(
         self, model: NATransformer, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
     ) -> tuple[list[list[int]], Counter[str]]:
-        """One output for each source, and counts of what the model did.
+        """Return the output tokens for each source, and counts of positions, blanks, tokens and repeats.
 
-        An empty source gives an empty output. One longer than `max_length` is translated in equal parts. Rounding
-        depends on the batch, so for `steady` outputs a sentence with a close call is translated again, alone.
+        An empty source gives an empty output. A source longer than `max_length` is translated in equal parts. Rounding
+        depends on the batch, so with `steady`, a sentence with a near-tie is translated again in a batch of its own.
         """
         parts = [(owner, part) for owner, source in enumerate(sources) for part in self._parts(source)]
         budget = max(POSITIONS_PER_BATCH // self.search.length_beam // (self.search.upsample or 1), self.max_length)
         said: dict[int, list[int]] = {}
-        for batch in TokenBudgetSampler([len(p) for _, p in parts], budget, max_sentences=batch_size) if parts else []:
-            said.update(zip(batch, self._search(model, [parts[k][1] for k in batch], steady), strict=True))
+        if parts:
+            for batch in TokenBudgetSampler([len(part) for _, part in parts], budget, max_sentences=batch_size):
+                said.update(zip(batch, self._search(model, [parts[k][1] for k in batch], steady), strict=True))
 
         outputs: list[list[int]] = [[] for _ in sources]
         counts: Counter[str] = Counter()

@@ -25,7 +25,7 @@ def write_demo(folder: Path, source: str, target: str) -> None:
     def phrase() -> tuple[list[str], list[str]]:
         noun = nouns[pick(nouns)]
         described = [adjectives[pick(adjectives)] for _ in range(int(generator.random() * 3))]
-        article = ["lo"] * (generator.random() < 0.2)
+        article = ["lo"] if generator.random() < 0.2 else []
         return [*(a for a, _ in described), noun[0]], [*article, noun[1], *(b for _, b in described)]
 
     def clause() -> tuple[str, str]:

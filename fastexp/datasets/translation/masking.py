@@ -1,4 +1,4 @@
-"""Which positions of the decoder's input show their token in training. The draws follow from each row's seed alone."""
+"""Choosing the target tokens to reveal to the decoder in training. The randomness depends only on each row's seed."""
 
 import torch
 from torch import Tensor
@@ -9,24 +9,24 @@ DRAW_BITS = 31
 
 
 def n_masked(seeds: Tensor, lengths: Tensor) -> Tensor:
-    """CMLM's number (Ghazvininejad et al., 2019): any from 1 to the sentence's length, with equal chances."""
+    """Return how many tokens CMLM masks (Ghazvininejad et al., 2019): uniform from 1 to the sentence's length."""
     return 1 + _draws(seeds, 1)[:, 0] % lengths
 
 
 def shown_at_random(seeds: Tensor, candidates: Tensor, n_shown: Tensor) -> Tensor:
-    """(B, M) booleans, of which `n_shown` in each row are true, all among the `candidates`."""
+    """Return a (B, M) mask that selects `n_shown` of each row's `candidates` at random."""
     draws = _draws(seeds, 1 + candidates.shape[1])[:, 1:]
     return draws.where(candidates, 1 << DRAW_BITS).argsort(stable=True).argsort() < n_shown[:, None]
 
 
 def glance(seeds: Tensor, predicted: Tensor, wanted: Tensor, ratio: float) -> Tensor:
-    """GLAT's (Qian et al., 2021): the more of `wanted` a masked pass gets wrong, the more is shown. Padding is < 0."""
+    """Reveal `ratio` times as many tokens as were mispredicted (GLAT, Qian et al., 2021). `wanted` < 0 is padding."""
     n_wrong = ((predicted != wanted) & (wanted >= 0)).sum(1)
     return shown_at_random(seeds, wanted >= 0, (n_wrong * ratio + 1e-4).long())
 
 
 def _draws(seeds: Tensor, count: int) -> Tensor:
-    """(B, count) integers. A generator's would depend on the batch's shape and on the device."""
+    """Return (B, count) random integers. A torch generator's would depend on the batch's shape and on the device."""
     values = seeds[:, None] + STRIDE * torch.arange(1, count + 1, device=seeds.device)
     for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
         values = (values ^ _top_bits(values, 64 - shift)) * multiplier

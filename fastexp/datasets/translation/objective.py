@@ -1,4 +1,4 @@
-"""What a training step asks of the model and of the loss, which follows from the loss's head and `task.inputs`."""
+"""The training objective: how the model and the loss are called, given the loss's head and `task.inputs`."""
 
 import inspect
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ UNALIGNABLE = f"{SKIPPED}unalignable pairs, whose targets need more positions th
 
 def check_inputs_fit(inputs: str, head: str, loss: Any) -> None:
     if head == UPSAMPLED and inputs in ("cmlm", "observed"):
-        raise InputError(f"task.inputs={inputs} needs a position for each target, unlike CTC. Use masked or glancing.")
+        raise InputError(f"task.inputs={inputs} needs one position per target, unlike CTC. Use masked or glancing.")
     if inputs == "observed" and not _takes(loss, "observed"):
         raise InputError("task.inputs=observed needs a loss that takes `observed`: loss=axe or loss=cross_entropy.")
 
@@ -44,7 +44,7 @@ class Objective:
 
     def __post_init__(self) -> None:
         if getattr(self.loss, "fused", False) is True and not self._can_fuse:
-            raise InputError("loss.fused=true needs a loss that takes `projection`, and a model that has one.")
+            raise InputError("loss.fused=true needs a loss that takes `projection`, and a model with that attribute.")
 
     def counts(self, batch: TranslationBatch) -> dict[str, int]:
         n_targets = self._n_scored(batch)
@@ -78,7 +78,7 @@ class Objective:
         return StepOutput(sums, stats)
 
     def _n_scored(self, batch: TranslationBatch) -> Tensor:
-        """(B,): the targets that the loss takes its mean over."""
+        """Return the (B,) numbers of targets that the loss averages over: 0 for a sentence that CTC cannot align."""
         if not self.search.upsample:
             return batch.target_lengths
         n_positions = batch.source_lengths * self.search.upsample
@@ -86,11 +86,11 @@ class Objective:
 
     @torch.no_grad()
     def _show(self, batch: TranslationBatch, lengths: Tensor, n_positions: int, step: int) -> tuple[Tensor, Tensor]:
-        """What each position should say, and whether the model is shown that."""
+        """Return the (B, M) tokens that the positions should predict, and the mask of those revealed to the model."""
         real = within(lengths, n_positions)
         if self.inputs != "glancing":
             return batch.targets, shown_at_random(batch.seeds, real, lengths - n_masked(batch.seeds, lengths))
-        # Autocast would keep the weights that it casts here, without gradients, for the training pass.
+        # Without cache_enabled=False, the training pass would reuse the weights cast here, which have no gradient.
         with torch.autocast(real.device.type, enabled=torch.is_autocast_enabled(real.device.type), cache_enabled=False):
             states, _ = self.model.encode(batch.sources, batch.source_lengths)
             logits = self.model.decode(states, batch.source_lengths, lengths, n_positions)
@@ -104,7 +104,7 @@ class Objective:
 
     @cached_property
     def _spares_shown(self) -> bool:
-        """A loss that aligns needs all the targets, so it is told of the shown ones only on request."""
+        """Whether the loss receives `observed`. One that aligns needs all targets, so it does only on request."""
         return self.inputs == "observed" or (_takes(self.loss, "observed") and not hasattr(self.loss, "align"))
 
     @cached_property

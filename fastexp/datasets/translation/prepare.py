@@ -1,6 +1,6 @@
-"""From checked text to a token store, a few thousand pairs at a time.
+"""Tokenising validated text into a store, a few thousand sentence pairs at a time.
 
-A split holds `tokens` (each pair's source and then its target, end to end) and `lengths` (pairs, 2). Validation and
+A split holds `tokens` (each pair's source and then its target, concatenated) and `lengths` (pairs, 2). Validation and
 test splits add `references`, the raw target text as UTF-8, and `reference_lengths`, since scores must not depend on
 the vocabulary.
 """
@@ -46,7 +46,7 @@ class Tokenising:
 def fill_store(
     store: StoreWriter, splits: dict[str, Selection], real: Selection, options: Tokenising, model: Path | None
 ) -> dict[str, int]:
-    """The vocabulary is the `model`, or else comes from the `real` training pairs."""
+    """Write the vocabulary and the splits. Without a SentencePiece `model`, the vocabulary is built from `real`."""
     segmentation = _segmentation(real, splits.values()) if options.segmentation == "auto" else options.segmentation
     vocabulary: Vocabulary
     if model:
@@ -56,9 +56,8 @@ def fill_store(
     elif segmentation == "none":
         vocabulary = SentencePieces.train(_sample(real), options.vocab_size, options.character_coverage)
     else:
-        vocabulary = ListedPieces.of(
-            _pieces([real, splits["train"]] if real is not splits["train"] else [real]), segmentation
-        )
+        training = [real] if real is splits["train"] else [real, splits["train"]]
+        vocabulary = ListedPieces.of(_pieces(training), segmentation)
         store.facts.append(
             f"The text is segmented ({segmentation}), so its {len(vocabulary):,} pieces are the vocabulary, whatever "
             "dataset.vocab_size says. Scores are of the joined pieces."
@@ -73,7 +72,7 @@ def fill_store(
 
 def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
     def of_each_side(pairs: Selection) -> list[Segmentation]:
-        if dictionaries := pairs.text.dictionaries:  # Whole words are pieces too, which never continue.
+        if dictionaries := pairs.text.dictionaries:  # A dictionary of whole words is subword_nmt with no @@.
             opens = [any(piece[0] == OPENS_WORD for piece in read_dictionary(path)) for path in dictionaries]
             return ["sentencepiece" if any_opens else "subword_nmt" for any_opens in opens]
         return [detect(side) for side in zip(*islice(pairs.read(), PAIRS_TO_DETECT), strict=True)]
@@ -87,7 +86,7 @@ def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
 
 
 def _sample(pairs: Selection) -> list[str]:
-    """Evenly spaced pairs, which bound the memory that SentencePiece takes."""
+    """Return the sentences of evenly spaced pairs, few enough to bound SentencePiece's memory."""
     stride = max(-(-pairs.size // MAX_VOCABULARY_PAIRS), 1)
     sample, room = [], MAX_VOCABULARY_BYTES
     for sentence in chain.from_iterable(islice(pairs.read(), 0, None, stride)):

@@ -16,12 +16,12 @@ class Found(NamedTuple):
     tokens: Tensor  # (B, M)
     lengths: Tensor  # (B,)
     margins: Tensor
-    """(B,): by how little the closest of the choices that led to this was made."""
+    """(B,): the smallest margin by which any length or token of this output beat its runner-up."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """With `upsample`, the length is that many times the source's. Otherwise it is predicted, and stretched."""
+    """With `upsample`, the output is that many times the source's length. Otherwise the model predicts the length."""
 
     allow_blanks: bool
     length_stretch: float = 1.0
@@ -38,7 +38,7 @@ class Search:
         beam = lengths.shape[1]
         repeated = (values.repeat_interleave(beam, 0) for values in (states, source_lengths))
         found, scores = self._fill(model, next(repeated), next(repeated), lengths.flatten())
-        # Stretching by less than 1 can make two lengths one.
+        # Stretching by less than 1 can make two candidate lengths equal.
         is_repeat = (lengths[:, :, None] == lengths[:, None]).tril(-1).any(2)
         scores, order = scores.view(-1, beam).masked_fill(is_repeat, -torch.inf).sort(descending=True, stable=True)
         best = order[:, 0] + beam * torch.arange(len(order), device=order.device)
@@ -46,13 +46,13 @@ class Search:
         return Found(found.tokens[best], found.lengths[best], margins.amin(1))
 
     def forbid(self, logits: Tensor) -> Tensor:
-        """In place: the ids that are never output."""
+        """Set the logits of the ids that may never be output to -inf, in place."""
         for token in (PAD, MASK) if self.allow_blanks else (PAD, MASK, BLANK):
             logits[..., token] = -torch.inf
         return logits
 
     def _lengths(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, beam): the median, which is steadier than the likeliest length, and then the likeliest others."""
+        """Return (B, beam) lengths and their margins: the median (steadier than the mode), then the most likely."""
         log_probs = logits.float()[:, 1:].log_softmax(-1)
         below_half = 0.5 - log_probs.exp().cumsum(-1)
         median = (below_half > 0).sum(-1, keepdim=True)
@@ -65,7 +65,7 @@ class Search:
     def _fill(
         self, model: NATransformer, states: Tensor, source_lengths: Tensor, lengths: Tensor
     ) -> tuple[Found, Tensor]:
-        """Also returns the tokens' mean log-probability."""
+        """Run mask-predict at the given lengths. Return the outputs and their (B,) mean log-probabilities."""
         hidden = real = within(lengths, int(lengths.max()))
         tokens, confidences, margins = torch.zeros_like(real, dtype=torch.long), real * 0.0, []
         for done in range(self.passes):

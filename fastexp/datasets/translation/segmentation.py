@@ -1,4 +1,4 @@
-"""Text that is already cut into pieces."""
+"""Detecting and undoing subword segmentation."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ Segmentation = Literal["none", "subword_nmt", "sentencepiece"]
 OPENS_WORD = "▁"
 CONTINUES = re.compile(r"\S@@ \S")
 LEAST_SHARE = 0.05
-"""Of the lines, with a cut word. A common word is one piece, and raw text may hold a stray @@."""
+"""The fraction of lines that must contain @@: low, as common words are not split, but above raw text's stray @@."""
 
 
 def detect(lines: Sequence[str]) -> Segmentation:

@@ -1,4 +1,4 @@
-"""Which of a corpus's pairs each split gets."""
+"""Assigning the sentence pairs of a corpus to splits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,12 +16,11 @@ MAX_HELD_OUT = 1000
 
 @dataclass(frozen=True)
 class Selection:
-    """Pairs with text on both sides, from files that are known to be valid. It holds none, and can be read again."""
+    """The non-empty sentence pairs of validated files. `read` streams them, and may be called repeatedly."""
 
     text: Text
     read: Callable[[], Iterator[Pair]]
-    size: int
-    """At most."""
+    size: int  # an upper bound
     n_empty: int = 0
 
     def where(self, is_kept: Callable[[int, Pair], bool], size: int) -> "Selection":
@@ -31,7 +30,7 @@ class Selection:
 def select(
     corpus: Corpus, fields: Fields, limit: int | None, notes: list[str]
 ) -> tuple[dict[str, Selection], Selection]:
-    """The splits, and the pairs to learn the vocabulary from: the real ones, so that distilling does not change it."""
+    """Return the splits, and the pairs for the vocabulary: the original ones, so distillation does not change it."""
 
     def note(text: str) -> None:
         if text not in notes:
@@ -51,7 +50,7 @@ def select(
 
 
 def _check(text: Text, read: Callable[[], Iterator[Pair]], limit: int | None) -> Selection:
-    """It reads past the limit, since a fault at the end, such as a missing line, may have begun anywhere."""
+    """Validate and count the pairs. It reads past `limit`, since a missing line shows only at the end of a file."""
     n_read = size = 0
     with progress(f"Checking {text.files[0].name}", None) as advance:
         for n_read, (source, target) in enumerate(read(), 1):

@@ -22,11 +22,11 @@ class TranslationBatch(NamedTuple):
 
 
 class TranslationSplit:
-    """Holds 16 bytes a pair in memory, and reads the tokens from disk."""
+    """Keeps 16 bytes per sentence pair in memory, and reads the tokens from disk."""
 
     def __init__(self, store: Store, split: str, limit: int | None = None) -> None:
         self.lengths: NDArray[np.int32] = store[f"{split}/lengths"].read()[:limit]
-        """(pairs, 2): the tokens of each source and target."""
+        """(pairs, 2): the number of tokens in each source and target."""
         self._pairs = _Ragged(store[f"{split}/tokens"], self.lengths.sum(1))
         self._references = None
         if f"{split}/references" in store:

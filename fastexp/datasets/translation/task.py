@@ -41,12 +41,25 @@ class Translated(NamedTuple):
 
 
 class TranslationTask(BaseTask):
-    """docs/translation.md explains the arguments.
+    """Train, decode and score a non-autoregressive translation model. Other arguments are those of `BaseTask`.
 
     Args:
-        head: "tokens"; "tokens_and_blanks" if the loss teaches the model to leave positions blank; or
-            "upsampled_tokens" if it has `upsample` positions for each source token, and CTC's repeats.
-        length_stretch: None is tuned on validation after training. Until then, it makes room for any blanks.
+        head: The output that the loss trains: "tokens" (one position per target), "tokens_and_blanks" (positions may
+            be blank, as in AXE) or "upsampled_tokens" (`upsample` positions per source token, decoded as CTC).
+        vocabulary: The serialised vocabulary, a uint8 array from the dataset's `info`.
+        max_length: In tokens. A longer source is translated in equal parts.
+        total_steps: The number of training steps, over which the glancing ratio changes linearly.
+        inputs: The targets revealed to the decoder in training: none ("masked"), a random subset ("cmlm"), a random
+            subset that costs nothing at its own positions ("observed"), or as in GLAT ("glancing").
+        glance_from, glance_to: The tokens revealed per mispredicted token, at the first step and at the last.
+        upsample: CTC's output positions per source token.
+        length_weight: The weight of the length predictor's loss.
+        length_stretch: A factor on the predicted length. None tunes it on the validation split after training; until
+            then it is 1.05 for "tokens_and_blanks", and otherwise 1.
+        length_beam: The number of candidate lengths to decode. The highest mean log-probability wins.
+        passes: The number of mask-predict iterations.
+        merge_repeats: Whether to collapse repeated adjacent tokens in the output.
+        bleu_tokenizer: sacreBLEU's tokenizer: "13a", "intl", "zh", "char" or "none".
     """
 
     heads = ("tokens_and_blanks", "tokens", UPSAMPLED)
@@ -89,8 +102,8 @@ class TranslationTask(BaseTask):
             raise ArgumentError(f"{key} cannot be set for CTC, which predicts no length.")
         if passes > 1 and inputs == "masked":
             log.warning(
-                f"task.passes={passes} shows the model its own tokens, but it is trained fully masked and has never "
-                "been shown any. Expect worse output; train with task.inputs=cmlm or glancing."
+                f"task.passes={passes} feeds predicted tokens back to the decoder, but it is trained on fully masked "
+                "inputs. Expect worse output; train with task.inputs=cmlm or glancing."
             )
         self.bleu_tokenizer = bleu_tokenizer
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
@@ -109,21 +122,26 @@ class TranslationTask(BaseTask):
 
     @staticmethod
     def check_fit(keys: Mapping[str, Any], head: str, loss: Any) -> None:
+        """Raise if `inputs` in the task's config `keys` does not work with the `head` or the `loss` class."""
         check_inputs_fit(keys.get("inputs", "masked"), head, loss)
 
     def counts(self, batch: TranslationBatch) -> dict[str, int]:
+        """Count the batch's scored tokens, and its sentences (for CTC, those skipped as unalignable)."""
         return self._objective.counts(batch)
 
     def forward(self, batch: TranslationBatch, step: int) -> StepOutput:
+        """Return the batch's summed token loss and, except for CTC, its weighted length loss. `step` counts from 1."""
         return self._objective(batch, step)
 
     def infer(self, batch: TranslationBatch) -> Translated:
+        """Translate a validation or test batch. Return the detokenised hypotheses, the references and token counts."""
         sources = [row[:n].tolist() for row, n in zip(batch.sources.cpu(), batch.source_lengths.tolist(), strict=True)]
         outputs, counts = self.decoder.translate(self.model, sources)
         counts.update(outputs=sum(map(len, outputs)), targets=int(batch.target_lengths.sum()))
         return Translated([self.vocabulary.decode(tokens) for tokens in outputs], batch.references, counts)
 
     def score(self, inferred: Sequence[Translated]) -> Scores:
+        """Compute `bleu`, `chrf`, `blank_rate`, `repeat_rate` and `length_ratio` from a split's `infer` results."""
         hypotheses = [text for batch in inferred for text in batch.hypotheses]
         references = [text for batch in inferred for text in batch.references]
         counts = sum((batch.counts for batch in inferred), Counter[str]())
@@ -136,7 +154,7 @@ class TranslationTask(BaseTask):
         return scores
 
     def tune(self, validate: Callable[[], float], score: float) -> dict[str, float]:
-        """Lengthen the stretch for as long as validation gains by it; if it does not at all, shorten it."""
+        """Raise `length_stretch` while `validate()` improves on the BLEU `score`, or else lower it. Return the best."""
         if not self._tunes_stretch:
             return {}
         first = best = self.decoder
@@ -154,7 +172,7 @@ class TranslationTask(BaseTask):
         return {"length_stretch": best.search.length_stretch}
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
-        """Write one line for each line of `source`, empty ones included."""
+        """Translate each line of `source`, even an empty one, to a line of `output`, at most `batch_size` at a time."""
         n_lines = n_long = n_unknown = 0
         with atomic_write(output) as file, progress("Translating", None) as advance:
             for block in batched(read_lines(source), LINES_PER_BLOCK):
@@ -175,7 +193,7 @@ class TranslationTask(BaseTask):
 
     def _warn_of_other_form(self, source: Path, lines: list[str]) -> None:
         if re.search(f"{TABLE_ENDING}$", source.name, re.IGNORECASE):
-            log.warning(f"{source} seems to be a table, but each whole line is translated. Give the sources alone.")
+            log.warning(f"{source} seems to be a table, but each whole line is translated. Pass only the source text.")
         found, expected = detect(lines), self.vocabulary.segmentation
         if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
             log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")

@@ -29,11 +29,10 @@ MAX_CACHED_WORDS, MAX_CACHED_LENGTH = 1_500_000, 64
 
 class Vocabulary(ABC):
     segmentation: Segmentation = "none"
-    """Of the text that it encodes."""
+    """The segmentation that input text must already have."""
 
     def __init__(self, content: bytes) -> None:
-        self.content = content
-        """All of it, as a store and a checkpoint keep it."""
+        self.content = content  # serialised, as stores and checkpoints keep it
         self._words = _WordCache(self._encode_word)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,13 +46,13 @@ class Vocabulary(ABC):
         return [part.tolist() for part in np.split(ids, sizes.cumsum())[:-1]]
 
     def encode_flat(self, sentences: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
-        """All the ids end to end, and each sentence's count. No piece spans two words, so each is encoded once."""
+        """Return the concatenated ids and each sentence's length. No piece spans two words, so words are cached."""
         look_up = self._words.__getitem__
         encoded = [b"".join(map(look_up, sentence.split())) for sentence in sentences]
         return np.frombuffer(b"".join(encoded), np.uint32), np.fromiter(map(len, encoded), np.int32) // 4
 
     def decode(self, tokens: list[int]) -> str:
-        """Text with single spaces, which no reader can take for more than one line."""
+        """Return the text with all white space as single spaces, so that it is always one line."""
         return " ".join(self._decode([token for token in tokens if token >= UNKNOWN]).split())
 
     @abstractmethod
@@ -64,7 +63,7 @@ class Vocabulary(ABC):
 
 
 class SentencePieces(Vocabulary):
-    """A model that was trained elsewhere keeps its order, and has its ids moved up past the reserved ones."""
+    """A SentencePiece model. The ids of a model that was trained elsewhere are shifted past the reserved ids."""
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
@@ -82,7 +81,7 @@ class SentencePieces(Vocabulary):
                 return cls(path.read_bytes())
         except (RuntimeError, IndexError, UnicodeDecodeError):
             pass
-        raise InputError(f"dataset.sentencepiece_path: {path} is not a SentencePiece model. It is the .model file.")
+        raise InputError(f"dataset.sentencepiece_path: {path} is not a SentencePiece model. Pass the .model file.")
 
     @classmethod
     def train(cls, sentences: Iterable[str], size: int, character_coverage: float) -> "SentencePieces":
@@ -97,7 +96,7 @@ class SentencePieces(Vocabulary):
                 hard_vocab_limit=False,
                 character_coverage=character_coverage,
                 max_sentence_length=MAX_TRAINING_BYTES,
-                # SentencePiece has no blank and no mask, but its start and end marks, unused here, are just as inert.
+                # SentencePiece has no blank or mask. Its BOS and EOS ids serve, since text never encodes to them.
                 bos_id=BLANK,
                 bos_piece="<blank>",
                 pad_id=PAD,
@@ -120,9 +119,8 @@ class SentencePieces(Vocabulary):
             return super().encode_flat(sentences)
         encoded = self._model.encode(list(sentences))  # Its pieces may span words.
         ids = np.array([token for sentence in encoded for token in sentence], np.uint32)
-        return np.where(ids == self._model.unk_id(), UNKNOWN, ids + self._offset), np.fromiter(
-            map(len, encoded), np.int32
-        )
+        sizes = np.fromiter(map(len, encoded), np.int32)
+        return np.where(ids == self._model.unk_id(), UNKNOWN, ids + self._offset), sizes
 
     def _encode_word(self, word: str) -> list[int]:
         ids: list[int] = self._model.encode(word)
@@ -145,7 +143,7 @@ class ListedPieces(Vocabulary):
 
     @classmethod
     def of(cls, pieces: Iterable[str], segmentation: Segmentation) -> "ListedPieces":
-        """In sorted order, so that the same pieces get the same ids wherever they came from."""
+        """Build a vocabulary of sorted pieces, so that the ids do not depend on the input format."""
         listed = {"segmentation": segmentation, "pieces": sorted({*pieces} - {"<unk>"})}
         return cls(json.dumps(listed, ensure_ascii=False).encode())
 

@@ -18,7 +18,7 @@ MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQ")
 DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 UNKNOWN_PIECE = "<unk>"
-SPECIALS = ("", "", "", UNKNOWN_PIECE)  # <s>, <pad> and </s> are no part of a sentence.
+SPECIALS = ("", "", "", UNKNOWN_PIECE)  # <s>, <pad> and </s> are dropped.
 SENTENCES_PER_BLOCK = 4096
 MAX_SENTENCE_TOKENS = 1 << 16
 
@@ -40,7 +40,7 @@ def read_dictionary(path: Path) -> list[str]:
 
 
 def read_data_bin(source: BinarySide, target: BinarySide) -> Iterator[tuple[str, str]]:
-    """As segmented text."""
+    """Return the sentence pairs as subwords separated by spaces."""
     (source_dtype, source_sizes), (target_dtype, target_sizes) = map(_read_index, (source, target))
     if len(source_sizes) != len(target_sizes):
         raise unequal_counts(source.offsets, target.offsets, len(source_sizes), len(target_sizes))
@@ -53,7 +53,7 @@ def _read_index(side: BinarySide) -> tuple[str, NDArray[np.int32]]:
     with side.offsets.open("rb") as file:
         magic, version, code, count = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size, b"\xff"))
         if magic != MAGIC or version != 1 or code not in DTYPES:
-            raise InputError(f"{side.offsets} is not an index of fairseq's, as --dataset-impl mmap writes them.")
+            raise InputError(f"{side.offsets} is not a fairseq index in the format of --dataset-impl mmap.")
         if side.offsets.stat().st_size < HEADER.size + 12 * count:
             raise InputError(f"{side.offsets} is cut short: it should list {count:,} sentences.")
         sizes, starts = np.fromfile(file, "<i4", count), np.fromfile(file, "<i8", count)

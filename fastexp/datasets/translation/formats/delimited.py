@@ -14,7 +14,7 @@ from fastexp.support.errors import InputError
 def read_delimited(
     path: Path, fields: Fields, note: Callable[[str], None], *, is_csv: bool, is_reversed: bool
 ) -> Iterator[tuple[str, str]]:
-    """Without a header the source comes first, unless the file's name says that it `is_reversed`."""
+    """Yield the sentence pairs. Without a header the source is the first column, or the second if `is_reversed`."""
     rows = read_rows(path, separator_of(path) if is_csv else "\t")
     sample = list(islice(rows, SAMPLE_LINES))
     if not sample:
@@ -41,7 +41,7 @@ def read_delimited(
         if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
             raise InputError(
                 f"{path}, line {line}: it has {len(cells)} column(s), but line {top.line} has {width}. "
-                "A sentence may hold neither the separator nor a line break, unless it is quoted as spreadsheets do."
+                "A sentence that contains the separator or a line break must be in double quotes."
             )
         yield cells[source].strip(), cells[target].strip()
 
@@ -57,6 +57,6 @@ def _unnamed_columns(path: Path, sample: list[Row], fields: Fields, is_reversed:
         return fields.require(names, where)
     if any(all(re.fullmatch(r"[\d.\s]*", "".join(row.cells[k : k + 1])) for row in sample) for k in (0, 1)):
         raise InputError(
-            f"{where}: the first two columns are not both text. Count from 0, as in 'dataset.columns=[1,3]'."
+            f"{where}: the first two columns are not both text. Choose two, from 0: 'dataset.columns=[1,3]'."
         )
     return (1, 0) if is_reversed else (0, 1)

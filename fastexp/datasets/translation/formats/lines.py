@@ -1,4 +1,4 @@
-"""Two files whose lines translate each other."""
+"""Line-aligned text: one file per language, one sentence per line."""
 
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
@@ -9,7 +9,7 @@ from fastexp.support.errors import InputError
 
 
 def read_aligned(source: Path, target: Path, sources: Iterable[str] | None = None) -> Iterator[tuple[str, str]]:
-    """`sources` stand in for the lines of `source`, if that is a table."""
+    """Yield the sentence pairs. If the file `source` is a table, pass its source column as `sources`."""
     first, second, number = "", "", 0
     lines = zip_longest(read_lines(source) if sources is None else sources, read_lines(target))
     for number, (first, second) in enumerate(lines, 1):

@@ -62,7 +62,7 @@ def _text(value: Any, path: Path, unit: str, number: int) -> str:
     try:
         size = len(value) if value.isascii() else len(value.encode())
     except UnicodeEncodeError as error:
-        raise InputError(f"{path}, {unit} {number}: it holds half of a UTF-16 pair, which is no character.") from error
+        raise InputError(f"{path}, {unit} {number}: the text contains an unpaired UTF-16 surrogate.") from error
     if size > MAX_LINE_BYTES:
         raise InputError(f"{path}, {unit} {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
     return value.strip()
