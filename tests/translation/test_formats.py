@@ -139,7 +139,7 @@ BAD = [
     ({"train.jsonl": json_lines(FLAT) + b'{"de": "a",'}, "line 41, column 12: not JSON"),
     ({"train.jsonl": json_lines([*FLAT, {"de": "a"}])}, "line 41 must have de and en"),
     ({"train.jsonl": json_lines([{"de": "a", "en": ["b"]}])}, r"line 1: a sentence must be text, not \['b'\]"),
-    ({"train.jsonl": json_lines([{"de": "a", "en": "\ud800"}])}, "line 1: it holds half"),
+    ({"train.jsonl": json_lines([{"de": "a", "en": "\ud800"}])}, "line 1: the text contains an unpaired"),
     ({"train.json": json.dumps(FLAT).encode()}, "line 1: not a JSON object"),
     ({"train.jsonl": b"[" * 100_000}, "line 1: not JSON"),
     ({"train.parquet": parquet(FLAT)[:-9]}, "train.parquet is damaged"),
@@ -152,7 +152,7 @@ BAD = [
     (BINARY | {"dict.en.txt": b"c\n"}, "dict.en.txt, line 1"),
     (BINARY | {"train.de-en.en.bin": b"\4\0"}, "does not match its index"),
     (BINARY | {"train.de-en.en.idx": BINARY["train.de-en.en.idx"][:-1]}, "cut short"),
-    (BINARY | {"train.de-en.en.idx": b"TNTIDX\0\0"}, "not an index"),
+    (BINARY | {"train.de-en.en.idx": b"TNTIDX\0\0"}, "not a fairseq index"),
     (BINARY | data_bin("train", "en", ["c"], ["c"]), "has 2 lines, but .* has 1"),
     ({name: content for name, content in BINARY.items() if name != "dict.de.txt"}, "has no dict.de.txt"),
 ]
