@@ -127,7 +127,7 @@ def with_many_ids(card: Scorecard, scratch: Path) -> None:
 
 
 def n_distinct(dataset: CriteoDataset) -> str:
-    return dataset.prepare().facts[0].partition(" for ")[2].partition(" ids")[0]
+    return f"{dataset.store.manifest['origin']['n_distinct']:,} distinct"
 
 
 def run(card: Scorecard) -> None:

@@ -7,7 +7,7 @@ defaults:
   - _self_
 
 dataset:
-  split: [0.857142, 0.071429, 0.071429]  # Six of its seven days train, and the last is halved.
+  split: [0.857142, 0.071429, 0.071429]  # Six of the seven days for training; the last is halved into validation and test.
   frequency_threshold: 1
   shuffle: true
 

@@ -26,19 +26,27 @@ if TYPE_CHECKING:
 
 
 class CriteoDataset(StoredDataset):
-    """Click logs with contiguous ids. Each `impl` builds a store of its own, and their arrays are equal.
+    """Criteo click logs, with log-transformed dense features and ids mapped to embedding indices.
+
+    A batch has `labels` (B,) float32, `dense` (B, 13) float32 and `ids` (B, 26) int64. `limit`, `store`, `cache_dir`
+    and `threads` are the arguments of `StoredDataset`.
 
     Args:
-        path: One file, or a folder with a file for each day. None makes demo data.
+        path: One text, Parquet or torchrec npy file, or a folder with one per day. None uses synthetic demo data.
         split: Fractions of the rows, or numbers of days, for training, validation and test. None trains on all days
-            but the last and halves that one, or cuts a lone file 8:1:1.
-        frequency_threshold: Ids that are rarer in the training rows share one index. One value, or one a column.
-        id_modulus: Raw ids are first reduced modulo this, which caps each table.
-        remap: False keeps the raw ids.
-        dense_transform: None is "log1p", or "torchrec" under that `compat`.
-        separate_missing: Whether a missing value is told from a zero.
+            but the last, which is halved into validation and test. It splits a single file 8:1:1.
+        frequency_threshold: Ids that occur less often in the training rows share index 1. One value, or one per column.
+        id_modulus: Raw ids are first reduced modulo this, which caps the size of each embedding table.
+        remap: Whether ids are mapped to contiguous indices. False keeps the raw ids and ignores the threshold.
+        dense_transform: "log1p" is log(1 + max(x, 0)), "log_plus_3" is log(max(x + 3, 1)), and "torchrec" is
+            log(x - the file's minimum + 2). None means "torchrec" if `compat` is set, and otherwise "log1p".
+        separate_missing: If true, a missing id gets index 0 and a missing dense value -1. Otherwise both are read as 0.
         shuffle: Whether the training rows are stored in a random order.
-        compat: "torchrec" gives the arrays of its preprocessing scripts.
+        shuffle_seed: The seed of that order.
+        skip_bad_rows: Whether malformed rows are skipped and counted. Otherwise the first one raises `InputError`.
+        compat: "torchrec" reproduces the arrays of torchrec's preprocessing scripts.
+        impl: "reference" (plain Python, in memory) or "optimized" (numba, out of core). Each builds its own store,
+            and their arrays are equal.
     """
 
     kind = "criteo"
@@ -70,7 +78,7 @@ class CriteoDataset(StoredDataset):
         check_range("id_modulus", id_modulus, at_least=1, below=2**32)
         check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
         if separate_missing and (compat or not remap):
-            raise ArgumentError("separate_missing needs remapped ids, and torchrec has no such thing to be like.")
+            raise ArgumentError("separate_missing cannot be combined with remap=false or compat=torchrec.")
         self.impl = impl
         self._thresholds = _thresholds(frequency_threshold)
         self._leniency = Leniency(empty_label_is_zero=compat is not None, skip_bad_rows=skip_bad_rows)
@@ -93,11 +101,13 @@ class CriteoDataset(StoredDataset):
 
     @cached_property
     def info(self) -> dict[str, Any]:
+        """The `table_sizes`, `n_dense`, `encoding` and `vocabulary` that the model and the task are built with."""
         stored = self.store.manifest["info"]
         facts = {"table_sizes": stored["table_sizes"], "encoding": stored["encoding"], "n_dense": N_DENSE}
         return {**facts, "vocabulary": self.store["vocabulary/ids"].read()}
 
     def open(self, split: str) -> CriteoSplit:
+        """Return the split "train", "val" or "test"."""
         from fastexp.datasets.criteo.split import CriteoSplit  # It needs torch, and preparing does not.
 
         if self.store["labels"].read(0, 1)[0] == NO_LABEL:
@@ -107,30 +117,32 @@ class CriteoDataset(StoredDataset):
         return CriteoSplit(self.store, split, self.limit)
 
     def export(self, folder: Path) -> None:
-        """Write torchrec's three npy files for each day, and the vocabulary as CSV."""
-        if (
-            self.path is not None
-            and folder.resolve() == (self.path if self.path.is_dir() else self.path.parent).resolve()
-        ):
-            raise InputError(f"export is {folder}, which holds the raw files. Choose another folder.")
+        """Write torchrec's three npy files for each day, and `vocabulary.csv`, into `folder`."""
+        if self.path is not None:
+            raw_folder = self.path if self.path.is_dir() else self.path.parent
+            if folder.resolve() == raw_folder.resolve():
+                raise InputError(f"export is {folder}, which holds the raw files. Choose another folder.")
         stems = self.store.manifest["origin"]["stems"] if self.given_store else [d.stem for d in self.raw_files.found]
         export_store(self.store, stems, folder)
 
     def write_demo(self, folder: Path) -> None:
+        """Write a few days of synthetic click logs into `folder`."""
         write_demo(folder)
 
     def find_files(self, path: Path) -> RawFiles:
-        # torchrec converts Kaggle's unlabelled test.txt too, so that alone may be prepared for an export.
+        """List the click logs at `path`, in day order."""
+        # torchrec also converts Kaggle's unlabelled test.txt, so compat allows a single unlabelled file.
         days, notes = find_sources(path, allow_unlabelled=self.settings["compat"] is not None)
         check_split(self.settings["split"], len(days))
         roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.paths)}
         return RawFiles(roles, notes, found=days)
 
     def read_ahead(self, files: RawFiles) -> float:
+        """Parse the files into the cache, and return the seconds spent. The reference only checks that they fit."""
         if self.impl == "reference":
             reference.check_fits_in_memory(files.found, self.limit)
             return 0.0
-        from fastexp.datasets.criteo.in_numba import pipeline, spool  # The reference is measured without numba.
+        from fastexp.datasets.criteo.in_numba import pipeline, spool  # Reference runs must not load numba.
 
         pipeline.compile_kernels(with_shuffle=self.settings["shuffle"])
         start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
@@ -138,6 +150,7 @@ class CriteoDataset(StoredDataset):
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
+        """Write the vocabulary and the encoded rows to `store`, and return the number of rows in each split."""
         given, days = self.settings, files.found
         transform: Any = None if days[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
         settings = Settings(

@@ -1,4 +1,4 @@
-"""A few days of made-up impressions, whose clicks depend on both the dense values and the ids."""
+"""Synthetic click logs, whose labels depend on both the dense values and the ids."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ MISSING_SHARE = 0.1
 
 
 def write_demo(folder: Path) -> None:
-    generator = np.random.RandomState(0)  # It promises the same draws in every version of NumPy.
+    generator = np.random.RandomState(0)  # Its stream is the same in every NumPy version.
     sizes = np.rint(np.geomspace(4, 5000, N_IDS)).astype(int)
     hashes = generator.randint(0, 2**32, (N_IDS, sizes.max()), np.uint32)
     id_effects, dense_effects = generator.normal(0, 0.3, hashes.shape), generator.normal(0, 0.25, N_DENSE)

@@ -1,4 +1,4 @@
-"""A store as the npy files that torchrec's loader reads, and its vocabulary as CSV."""
+"""Export a store as the npy files that torchrec's loader reads, and its vocabulary as CSV."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +17,9 @@ BLOCK_ROWS = 1 << 15
 
 
 def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
-    """Each day gets as many rows as it gave. After a shuffle they are other rows."""
+    """Write each day with its original number of rows. After a shuffle, those rows come from all training days."""
     origin, settings, info = (store.manifest[key] for key in ("origin", "settings", "info"))
-    # torchrec's shuffle narrows the ids of its training days. That is kept, but never where it would change one.
+    # torchrec's shuffle saves the ids of training days as int32. Do the same, unless an id would overflow.
     narrows = settings["compat"] and settings["shuffle"] and max(info["table_sizes"]) <= 2**31
     start = 0
     with progress("Exporting rows", sum(origin["rows"])) as advance:
@@ -34,7 +34,7 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
     if info["encoding"]["remap"]:
         _write_vocabulary(folder / "vocabulary.csv", store)
     elif (folder / "vocabulary.csv").exists():
-        log.warning(f"{folder / 'vocabulary.csv'} is of an earlier export, and does not describe these raw ids.")
+        log.warning(f"{folder / 'vocabulary.csv'} is left over from an earlier export, and does not apply to this one.")
     log.info(f"Exported {len(stems)} file(s) to {folder}")
 
 

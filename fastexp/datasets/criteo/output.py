@@ -1,4 +1,4 @@
-"""The store, which both sides of the pair fill through this.
+"""Writing a Criteo store. The reference and the optimized implementation both use this.
 
 `labels` (N,), `dense` (N, 13) and `ids` (N, 26) hold the splits one after the other. `vocabulary/ids` and
 `vocabulary/counts` hold each column's kept raw ids in the order of their indices, column after column.
@@ -22,10 +22,8 @@ from fastexp.support.errors import InputError, listing
 
 class ColumnVocabulary(NamedTuple):
     ids: NDArray[np.uint32]
-    counts: NDArray[np.uint32]
-    """They stop at 2³² − 1."""
-    n_distinct: int
-    """Before the threshold."""
+    counts: NDArray[np.uint32]  # saturating at 2³² − 1
+    n_distinct: int  # before the frequency threshold is applied
 
 
 class Output:
@@ -50,7 +48,7 @@ class Output:
     def finish(
         self, sources: Sequence[Source], tallies: Sequence[Tally], plan: Plan, vocabulary: Sequence[ColumnVocabulary]
     ) -> dict[str, int]:
-        """Write the vocabulary and all that is known of the rows. Returns the size of each split."""
+        """Write the vocabulary and the metadata, and return the number of rows in each split."""
         store, encoding = self._store, self._settings.encoding
         store.notes += [note for s, tally in zip(sources, tallies, strict=True) for note in describe_tally(s, tally)]
         sizes = {split: len(rows) for split, rows in plan.rows.items()}
@@ -64,10 +62,11 @@ class Output:
                 array.append(getattr(column, name))
         if encoding.remap:
             table_sizes = [FIRST_INDEX + len(column.ids) for column in vocabulary]
+            n_distinct = store.origin["n_distinct"] = sum(column.n_distinct for column in vocabulary)
             unknown = (f"{self._unknown[s] / (N_IDS * size):.1%} of {s}" for s, size in sizes.items() if size)
             store.facts.append(
-                f"The tables keep {sum(table_sizes):,} rows, for {sum(c.n_distinct for c in vocabulary):,} distinct "
-                f"ids. Rare or unknown ids: {', '.join(unknown)}."
+                f"The tables keep {sum(table_sizes):,} rows, for {n_distinct:,} distinct ids. "
+                f"Rare or unknown ids: {', '.join(unknown)}."
             )
         else:
             table_sizes = [encoding.id_modulus or largest + 1 for largest in self._largest_ids.tolist()]

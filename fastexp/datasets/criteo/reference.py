@@ -38,7 +38,7 @@ from fastexp.datasets.splits import SPLITS
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
-# Three zeros could be a thousands group.
+# "1.0" is accepted, but not "1.000", which could mean a thousand.
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 HEX_ID = re.compile(rb"[0-9a-fA-F]{1,8}")
 MEMORY_PER_ROW = 2500
@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
 
 class BadLine(Exception):
-    """Its arguments are the field's place and the problem."""
+    """Raised with the index of the bad field and its `Problem`."""
 
 
 def prepare(output: Output, sources: Sequence[Source], settings: Settings, leniency: Leniency) -> dict[str, int]:
@@ -66,7 +66,7 @@ def prepare(output: Output, sources: Sequence[Source], settings: Settings, lenie
     if settings.encoding.remap:
         for column, threshold in enumerate(settings.thresholds):
             keys = (_key(row.ids[column], settings.encoding) for split in plan.fitted for row, _ in splits[split])
-            counts = Counter(key for key in keys if key is not None)  # It keeps the order of first appearance.
+            counts = Counter(key for key in keys if key is not None)  # Ordered by first appearance.
             kept = {key: count for key, count in counts.items() if count >= threshold}
             indices.append({key: FIRST_INDEX + place for place, key in enumerate(kept)})
             ids, kept_counts = np.array(list(kept), np.uint32), np.array(list(kept.values()), np.uint32)
@@ -91,7 +91,7 @@ def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
 
 
 def _estimate_rows(source: Source) -> int:
-    """From the lines in the first chunk, and the bytes of the file, compressed or not, that they took."""
+    """Extrapolate from the number of lines in the first chunk and the bytes that they take on disk."""
     if isinstance(source.layout, ArrayLayout):
         return source.layout.n_rows
     sizes: list[int] = []
@@ -102,7 +102,7 @@ def _estimate_rows(source: Source) -> int:
 def _read_files(
     sources: Sequence[Source], settings: Settings, leniency: Leniency
 ) -> tuple[list[dict[int, Row]], list[Tally], Plan]:
-    """Each file's rows by their number. With a limit, the rows are counted first, and only the needed ones kept."""
+    """Read each file into a dict by row number. With a limit, count the rows first and keep only those needed."""
     wanted: list[Callable[[int], bool]] = [lambda _: True] * len(sources)
     if settings.limit:
         counts = [sum(1 for _ in read_rows(source, leniency, Tally(), lambda _: False)) for source in sources]
@@ -125,7 +125,7 @@ def _read_files(
 def read_rows(
     source: Source, leniency: Leniency, tally: Tally, is_wanted: Callable[[int], bool] | None = None
 ) -> Iterator[Row | None]:
-    """One item for each row. Those that are not wanted may be None, unparsed."""
+    """Yield every row. A row that `is_wanted` rejects may be left unparsed and yielded as None."""
     layout = source.layout
     if isinstance(layout, ArrayLayout):
         for block in read_arrays(source.paths, layout, leniency, tally):

@@ -1,4 +1,4 @@
-"""How rows are encoded, and which of them go where."""
+"""How rows are encoded, and how they are assigned to splits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,22 +10,20 @@ from fastexp.support.errors import InputError
 
 DenseTransform = Literal["log1p", "log_plus_3", "torchrec"]
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
-SEPARATE_MISSING_DENSE = -1.0
-"""No transform gives a negative value."""
+SEPARATE_MISSING_DENSE = -1.0  # No transform gives a negative value.
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """All that it takes, beside the vocabulary, to encode new rows as the training rows were."""
+    """The settings that, with the vocabulary, encode new rows the same way as the training rows."""
 
-    dense_transform: DenseTransform | None
-    """None if the files' dense values are already transformed."""
+    dense_transform: DenseTransform | None  # None if the files' dense values are already transformed
     separate_missing: bool
     id_modulus: int | None
     remap: bool
 
     def dense_shift(self, file_minimum: int) -> int:
-        """Every transform is log(max(x + shift, 1))."""
+        """Return `shift` such that the dense transform is log(max(x + shift, 1))."""
         return {"log1p": 1, "log_plus_3": 3, "torchrec": 2 - file_minimum, None: 0}[self.dense_transform]
 
 
@@ -34,14 +32,13 @@ class Settings:
     encoding: Encoding
     thresholds: tuple[int, ...]
     split: Sequence[float] | None
-    shuffle_seed: int | None
-    """None for no shuffle."""
+    shuffle_seed: int | None  # None for no shuffle
     like_torchrec: bool
     limit: int | None
 
 
 class Plan:
-    """Which rows of the joined files are in each split."""
+    """Assigns the rows of the concatenated files to splits."""
 
     def __init__(self, file_rows: Sequence[int], settings: Settings) -> None:
         self._file_starts = [0, *accumulate(file_rows)]
@@ -49,11 +46,10 @@ class Plan:
         self.rows = {
             split: range(*ends)[: settings.limit] for split, ends in zip(SPLITS, pairwise(bounds), strict=True)
         }
-        self.fitted = SPLITS if settings.like_torchrec else SPLITS[:1]
-        """The splits that the vocabulary sees."""
+        self.fitted = SPLITS if settings.like_torchrec else SPLITS[:1]  # the splits whose ids are counted
 
     def pieces(self, split: str) -> Iterator[tuple[int, range]]:
-        """The split as (file, rows of that file)."""
+        """Yield (file index, rows of that file) for each file that contributes to the split."""
         rows = self.rows[split]
         for file, (start, stop) in enumerate(pairwise(self._file_starts)):
             if piece := range(max(rows.start, start) - start, min(rows.stop, stop) - start):
@@ -73,7 +69,7 @@ def are_fractions(split: Sequence[float]) -> bool:
 
 def _split_bounds(file_starts: list[int], split: Sequence[float] | None) -> list[int]:
     total = file_starts[-1]
-    if split is None and len(file_starts) > 2:  # The last day is halved, as the published results have it.
+    if split is None and len(file_starts) > 2:  # The last day is halved, as in published results.
         return [0, file_starts[-2], (file_starts[-2] + total + 1) // 2, total]
     train, val, _ = split = split or DEFAULT_FRACTIONS
     if are_fractions(split):

@@ -12,8 +12,7 @@ from fastexp.datasets.splits import rows_of
 from fastexp.storage.blocks import BlockCache
 from fastexp.storage.store import Store
 
-CACHED_BLOCKS = 64
-"""Two windows of `block_shuffle`, since a batch may lie in both: 41 MB."""
+CACHED_BLOCKS = 64  # 41 MB: two windows of `block_shuffle`, since a batch can span both.
 
 
 class CriteoBatch(NamedTuple):
@@ -27,7 +26,7 @@ class CriteoBatch(NamedTuple):
 
 
 class CriteoSplit:
-    """Holds nothing for each row."""
+    """Reads batches through a block cache, without holding anything in memory for each row."""
 
     block_size = 4096
 

@@ -1,4 +1,4 @@
-"""From raw rows to what the model reads, for the store and for prediction alike."""
+"""Encoding raw rows as model inputs, for both preparation and prediction."""
 
 from collections.abc import Sequence
 
@@ -27,12 +27,12 @@ class Encoder:
 
     def _dense(self, rows: RawRows, file_minimum: int) -> NDArray[np.float32]:
         separate = self._encoding.separate_missing
-        if self._encoding.dense_transform is None:  # Adding 0 also makes -0 into 0.
+        if self._encoding.dense_transform is None:  # Adding 0 turns -0 into 0.
             filled = np.nan_to_num(rows.dense, nan=SEPARATE_MISSING_DENSE if separate else 0)
             return np.asarray(filled + 0, np.float32)
         dense = np.empty(rows.dense.shape, np.float32)
         _shift(rows.dense.ravel(), self._encoding.dense_shift(file_minimum), dense.ravel())
-        np.log(dense, out=dense)  # NumPy's float32 log, as torchrec has it. Any other differs in the last bit.
+        np.log(dense, out=dense)  # torchrec uses NumPy's float32 log. Other logs differ in the last bit.
         if separate:
             dense[rows.dense == MISSING_DENSE] = SEPARATE_MISSING_DENSE
         return dense

@@ -1,6 +1,6 @@
-"""Compiled readers of one field.
+"""Compiled parsers of a single field.
 
-Places in the text are unsigned, which spares numba its handling of negative indices and lets eight loads become one.
+Offsets into the text are unsigned, so numba skips its negative-index handling and can merge eight byte loads into one.
 """
 
 from typing import Any
@@ -15,8 +15,7 @@ from fastexp.datasets.criteo.rows import MAX_DENSE
 from fastexp.kernels.jit import kernel
 
 SPACE, CR, QUOTE, PLUS, MINUS, DOT, COMMA, ZERO, NINE, LOWER_A, LOWER_F = b' \r"+-.,09af'
-EMPTY, INVALID = -(2**40), -(2**41)
-"""What a field's value can be, other than a number."""
+EMPTY, INVALID = -(2**40), -(2**41)  # sentinels, outside the range of any valid field
 MAX_DIGITS = 18
 BYTES = 0x0101010101010101
 TOP_BITS = np.uint64(0x80 * BYTES)
@@ -26,7 +25,7 @@ Text = NDArray[np.uint8]
 
 @kernel
 def word_at(text: Text, at: Any) -> Any:
-    """Eight bytes, the first one lowest."""
+    """Load eight bytes as a little-endian word."""
     word = u64(0)
     for k in range(8):
         word |= u64(text[at + u64(k)]) << u64(8 * k)
@@ -35,14 +34,14 @@ def word_at(text: Text, at: Any) -> Any:
 
 @kernel
 def _within(word: Any, low: int, high: int) -> Any:
-    """The top bit of each byte in that range. Adding 128 - x to seven bits sets it exactly if they are at least x."""
+    """Set the top bit of each byte in [low, high]. A 7-bit value plus 128 - x carries into that bit iff it is >= x."""
     seven = word & ~TOP_BITS
     return (seven + u64(128 - low) * u64(BYTES)) & ~(seven + u64(127 - high) * u64(BYTES)) & ~word & TOP_BITS
 
 
 @kernel
 def hex_word(word: Any) -> tuple[Any, bool]:
-    """The value of eight hex digits, and whether they are that, without a branch."""
+    """Parse eight hex digits without branching. Return their value and whether all are valid."""
     letters = _within(word | u64(0x20 * BYTES), LOWER_A, LOWER_F)
     is_valid = (letters | _within(word, ZERO, NINE)) == TOP_BITS
     word = (word & u64(0x0F * BYTES)) + (letters >> u64(7)) * u64(9)
@@ -51,14 +50,14 @@ def hex_word(word: Any) -> tuple[Any, bool]:
 
 @kernel
 def field_length(word: Any, delimiter: int) -> Any:
-    """The place of the word's first delimiter, or 7. The next field waits for this, so it is kept short."""
+    """Return the offset of the word's first delimiter, or 7. Parsing the next field waits on this, so keep it short."""
     marked = word ^ u64(delimiter) * u64(BYTES)
     return u64(trailing_zeros((marked - u64(BYTES)) & ~marked & TOP_BITS | u64(1 << 63))) >> u64(3)
 
 
 @kernel
 def decimal_word(word: Any, length: Any) -> tuple[Any, bool]:
-    """The integer in the word's first 0 to 7 bytes, and whether they are one, without a branch."""
+    """Parse the word's first `length` (0 to 7) bytes without branching. Return the integer and whether it is valid."""
     is_negative = word & u64(0xFF) == MINUS
     digits = (word ^ u64(ZERO * BYTES) ^ u64(is_negative * (MINUS ^ ZERO))) << u64(8) << (u64(7) - length) * u64(8)
     is_valid = (digits + u64((127 - 9) * BYTES) | digits) & TOP_BITS == 0
@@ -68,7 +67,7 @@ def decimal_word(word: Any, length: Any) -> tuple[Any, bool]:
 
 @kernel
 def _join_digits(word: Any, base: int) -> Any:
-    """Neighbours merge into pairs, fours, and then all eight, by one multiplication each."""
+    """Combine eight digits into a number: in pairs, then fours, then all eight, with one multiplication each."""
     word = (word * u64(base * 2**8 + 1) >> u64(8)) & u64(0x00FF00FF00FF00FF)
     word = (word * u64(base * base * 2**16 + 1) >> u64(16)) & u64(0x0000FFFF0000FFFF)
     return np.int64(word * u64(base * base * base * base * 2**32 + 1) >> u64(32))
@@ -76,7 +75,7 @@ def _join_digits(word: Any, base: int) -> Any:
 
 @kernel
 def bare_field(text: Text, at: Any, delimiter: int) -> tuple[Any, Any, Any]:
-    """Where the field's bare content starts and stops, and where the field ends."""
+    """Return the start and stop of the field without its spaces and quotes, and the offset of its delimiter."""
     end = at
     while text[end] != delimiter and text[end] != NEWLINE:
         end += u64(1)

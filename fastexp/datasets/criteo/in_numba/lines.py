@@ -1,7 +1,7 @@
-"""The compiled parser. `inputs/text.py` says which lines it accepts.
+"""The compiled line parser. `inputs/text.py` says which lines it accepts.
 
-Nearly every line is plain, and is read a word at a time without a branch on its values. Any other is read again, a
-byte at a time.
+Nearly every line takes the fast path, `_plain_line`, which reads eight bytes at a time without branching on values.
+Any other line is parsed again by `_any_line`, byte by byte.
 """
 
 from typing import Any
@@ -43,15 +43,14 @@ from fastexp.datasets.criteo.rows import (
 )
 from fastexp.kernels.jit import kernel
 
-PLAIN_LINE_REACH = 9 * N_FIELDS + 8
-"""How far past its start the reader of a plain line may look."""
+PLAIN_LINE_REACH = 9 * N_FIELDS + 8  # how many bytes past a line's start `_plain_line` may read
 
 Roles = NDArray[np.int8]
 Words = NDArray[np.uint64]
 
 
 def make_words() -> Words:
-    """Scratch for one line's ids as text and as numbers, padded with valid ones to a whole number of vectors."""
+    """Allocate scratch for one line's ids, as text and as numbers, padded with valid ids to whole SIMD vectors."""
     return np.full((2, 32), ZERO * BYTES, np.uint64)
 
 
@@ -59,7 +58,7 @@ def make_words() -> Words:
 def count_lines(text: Text) -> int:
     n_lines = 0
     for start in range(0, len(text), 128):
-        n_here, part = np.uint8(0), text[start : start + 128]  # A narrow sum is a wide vector.
+        n_here, part = np.uint8(0), text[start : start + 128]  # An 8-bit sum fills the most SIMD lanes.
         for k in range(len(part)):
             n_here = np.uint8(n_here + (part[k] == NEWLINE))
         n_lines += np.int64(n_here)  # type: ignore[assignment]
@@ -77,7 +76,7 @@ def parse_lines(
     rows: RawRows,
     words: Words,
 ) -> tuple[int, int, int, int, int, int, tuple[int, int, int, int, int]]:
-    """Fills `rows` from the top, and returns the fields of `parser._Report`."""
+    """Fill `rows` from its start, and return the fields of `parser._Report`."""
     is_standard = len(roles) == N_FIELDS
     for place, role in enumerate(roles):
         is_standard &= role == place
@@ -116,7 +115,7 @@ def parse_lines(
 
 @kernel
 def _plain_line(text: Text, at: Any, delimiter: int, rows: RawRows, row: Any, words: Words) -> tuple[Any, bool]:
-    """Where the line ends, if it is a label, integers of up to 7 characters and whole ids, in the standard order."""
+    """Parse a standard line: a label, integers of up to 7 characters and 8-digit ids. Return its end, and success."""
     rows.labels[row] = text[at] & 1
     is_plain = text[at] & ~1 == ZERO
     at += u64(1)
@@ -159,7 +158,7 @@ def _skip_separators(text: Text, at: Any, delimiter: int) -> Any:
 def _any_line(
     text: Text, at: Any, roles: Roles, rules: tuple[int, int, bool, bool], rows: RawRows, row: Any
 ) -> tuple[int, Problem]:
-    """The place of the field at fault and its problem, or else of the line's last field."""
+    """Parse any line. Return the index of the bad field and its problem, or the last index and `Problem.NONE`."""
     delimiter, min_fields, is_unterminated, empty_label_is_zero = rules
     rows.labels[row], rows.missing_ids[row] = NO_LABEL, 2**N_IDS - 1
     rows.ids[:, row] = 0

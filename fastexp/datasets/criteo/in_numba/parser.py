@@ -11,13 +11,7 @@ from fastexp.datasets.criteo.in_numba.lines import count_lines, make_words, pars
 from fastexp.datasets.criteo.inputs.chunks import Chunk, read_chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row
-from fastexp.datasets.criteo.rows import (
-    N_DENSE,
-    N_IDS,
-    Leniency,
-    RawRows,
-    Tally,
-)
+from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
 from fastexp.datasets.parallel import ordered_map
 
 
@@ -28,8 +22,7 @@ class _Report(NamedTuple):
     trimmed: int
     bad: int
     minimum: int
-    first_bad: tuple[int, int, int, int, int]
-    """Its line's number, start and end, its field's place, and the problem."""
+    first_bad: tuple[int, int, int, int, int]  # line number, start offset, end offset, field index, problem
 
 
 def parse_text(
@@ -58,7 +51,7 @@ def parse_text(
 
 
 def parse_chunk(chunk: Chunk, layout: TextLayout, leniency: Leniency) -> tuple[Chunk, RawRows, _Report]:
-    # A row takes at least a byte a field. A bad line writes to the place after the last row.
+    # A row takes at least one byte per field. The extra slot is for a bad line, which writes after the last row.
     room = min(count_lines(chunk.text), len(chunk.text) // layout.min_fields + 1)
     rows = RawRows(
         np.empty(room, np.int8),

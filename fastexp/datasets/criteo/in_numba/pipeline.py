@@ -1,4 +1,4 @@
-"""From spools to the store."""
+"""Building the store from spools: count the ids, encode the rows, and optionally shuffle them."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -60,7 +60,7 @@ def prepare(
 
 
 def compile_kernels(*, with_shuffle: bool) -> None:
-    """Run one row through them, so that the cost which a store remembers is that of its data."""
+    """Compile the kernels on one dummy row, so that the store's recorded build time excludes compilation."""
     line = np.frombuffer(b"0" + b"\t" * (N_FIELDS - 1) + b"\n", np.uint8).copy()
     raw = parse_chunk(Chunk(line), TextLayout(b"\t", tuple(range(N_FIELDS)), STANDARD_NAMES), Leniency())[1]
     tables.count(np.zeros((2, 2), np.uint32), raw.ids[0], raw.ids[1])

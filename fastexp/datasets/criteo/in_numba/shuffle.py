@@ -1,7 +1,7 @@
 """A uniform shuffle of more rows than fit in memory.
 
-Each row gets a random key, and the rows are sorted by it: dealt into files by ranges of keys, again and again until a
-file is small enough to sort in memory. So the order follows from the seed alone, and not from any size chosen here.
+Each row gets a random key, and the rows are sorted by it. They are partitioned into files (piles) by key range,
+recursively, until each file can be sorted in memory. So the order depends only on the seed, not on any size below.
 """
 
 from collections.abc import Iterable, Iterator
@@ -32,7 +32,7 @@ Records = NDArray[Any]
 def shuffle(
     blocks: Iterable[Rows], n_rows: int, seed: int, like_torchrec: bool, folder: Path, pool: Executor, ahead: int
 ) -> Iterator[Rows]:
-    """`folder` takes up to one more copy of the rows, and is left empty."""
+    """Yield the rows in shuffled order. `folder` holds up to one extra copy of them meanwhile, and is left empty."""
     keyed = _torchrec_keys(blocks, n_rows, seed) if like_torchrec else _random_keys(blocks, seed)
     sorter = _Sorter(pool, ahead)
     piles = sorter.deal(keyed, n_rows, range(n_rows if like_torchrec else 2**64), folder / "pile")
@@ -46,7 +46,7 @@ def _random_keys(blocks: Iterable[Rows], seed: int) -> Iterator[tuple[NDArray[np
 
 
 def _torchrec_keys(blocks: Iterable[Rows], n_rows: int, seed: int) -> Iterator[tuple[NDArray[np.uint64], Rows]]:
-    """Its permutation cannot be drawn in a stream, so this holds 4 bytes a row, and 8 at first."""
+    """Key the rows by torchrec's permutation. It cannot be streamed, so it takes 4 bytes per row, and 8 at first."""
     order = np.arange(n_rows, dtype=np.min_scalar_type(n_rows))
     np.random.RandomState(seed).shuffle(order)
     places = np.empty_like(order)
@@ -67,7 +67,7 @@ class _Sorter:
     def deal(
         self, keyed: Iterable[tuple[NDArray[np.uint64], Rows]], n_rows: int, keys: range, stem: Path
     ) -> Iterator[Path]:
-        """Files that fit in memory, in the order of their keys."""
+        """Partition the rows into files that fit in memory, and yield those in key order."""
         n_piles = min(max(-(-n_rows // ROWS_PER_FILE), 2), MAX_OPEN_FILES)
         width = -(-(keys.stop - keys.start) // n_piles)
         paths = [stem.with_name(f"{stem.name}-{pile}") for pile in range(n_piles)]
@@ -88,7 +88,7 @@ class _Sorter:
 def _group(
     keyed: tuple[NDArray[np.uint64], Rows], first_key: int, width: int, n_piles: int
 ) -> tuple[Records, list[int]]:
-    """The rows as records, pile after pile, and where each pile ends."""
+    """Return the rows as records grouped by pile, and the end offset of each pile."""
     keys, rows = keyed
     piles = ((keys - np.uint64(first_key)) // np.uint64(width)).astype(np.uint8)
     records = np.zeros(len(keys), RECORD)

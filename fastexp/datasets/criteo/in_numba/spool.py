@@ -1,4 +1,4 @@
-"""Parsed rows on disk, kept by the content of their file, so that no text is ever parsed twice.
+"""A disk cache of parsed rows, keyed by the raw file's content, so that no file is parsed twice.
 
 A spool is one file of blocks, each holding the four arrays of `RawRows` end to end.
 """
@@ -51,7 +51,7 @@ class Piece(NamedTuple):
         return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:]).select(self.rows)
 
     def read_ids(self, column: int) -> NDArray[np.uint32]:
-        """One row of `RawRows.ids`, or with the column after the last, `missing_ids`."""
+        """Read one column's ids. `column=N_IDS` reads `missing_ids` instead."""
         return self._read(4 * (N_DENSE + column) * self.block_rows, 4 * self.block_rows).view("<u4")[self.rows]
 
     def _read(self, start: int, n_bytes: int) -> NDArray[Any]:
@@ -69,8 +69,7 @@ class Spool:
     block_rows: list[int]
     tally: Tally
     transformed: bool
-    earlier_s: float = 0.0
-    """What making it cost, if an earlier job did."""
+    earlier_s: float = 0.0  # the seconds that parsing took, if an earlier job did it
 
     def pieces(self, rows: range) -> Iterator[Piece]:
         start = 0
@@ -83,7 +82,7 @@ class Spool:
 def spool_all(
     sources: Sequence[Source], leniency: Leniency, folder: Path, digests: Digests, threads: int
 ) -> list[Spool]:
-    """Several files are read at once, since gzip is serial, and all hand their chunks to one pool of parsers."""
+    """Return a spool for each source. Decompression is serial, so several files are read at once, into one pool."""
     folder.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     n_readers = min(threads, len(sources))
@@ -95,7 +94,7 @@ def spool_all(
         spooler = _Spooler(leniency, folder, digests, parsers, threads // n_readers + 1, n_readers, advance, Event())
         try:
             spools = list(readers.map(spooler.find_or_make, sources))
-        except KeyboardInterrupt:  # After a bad row, the other files under way are worth finishing.
+        except KeyboardInterrupt:  # Only Ctrl-C stops the other files. After a bad row, they finish and are cached.
             spooler.interrupted.set()
             raise
     if n_reused := sum(spool.earlier_s > 0 for spool in spools):

@@ -17,12 +17,11 @@ Words = NDArray[np.uint32]
 KEY, VALUE = 0, 1
 MAX_COUNT = 2**32 - 1
 GOLDEN = 0x9E3779B9
-CACHED_SLOTS, AHEAD = 1 << 12, 32
-"""In a larger table than that, a key's slot is asked of the memory this many turns early."""
+CACHED_SLOTS, AHEAD = 1 << 12, 32  # In tables with more slots, each key's slot is prefetched AHEAD keys early.
 
 
 def capacity_for(n_keys: int, load: float) -> int:
-    """Always with a slot to spare, at which a probe can stop."""
+    """Return a power-of-two capacity that leaves at least one empty slot, so that every probe terminates."""
     return 1 << min(int(n_keys / load + 1).bit_length(), 32)
 
 
@@ -33,7 +32,7 @@ def _home(table: Words, key: Any) -> Any:
 
 @kernel
 def _slot(table: Words, key: Any) -> Any:
-    """Where the key is, or would go. Finding it and finding a gap share one branch, which then seldom surprises."""
+    """Return the key's slot, or the empty one where it belongs. One well-predicted branch tests for both."""
     slot = _home(table, key)
     while min(table[slot, KEY] ^ key, table[slot, VALUE]) != 0:
         slot = (slot + u64(1)) & u64(len(table) - 1)
@@ -48,7 +47,7 @@ def _expect(table: Words, keys: Words, k: int) -> None:
 
 @kernel
 def count(table: Words, keys: Words, new_keys: Words) -> int:
-    """Add 1 to each key's value. Keys that were absent go to `new_keys` in order, and their number is returned."""
+    """Add 1 to each key's value. Write the keys that were absent to `new_keys` in order, and return their number."""
     n_new = 0
     for k, key in enumerate(keys):
         _expect(table, keys, k)
@@ -63,7 +62,7 @@ def count(table: Words, keys: Words, new_keys: Words) -> int:
 
 @kernel
 def insert(table: Words, entries: Words) -> None:
-    """`entries` is (n, 2), and may be another table."""
+    """Insert (n, 2) keys and values, skipping empty slots, so that `entries` may be another table."""
     for k in range(len(entries)):
         if entries[k, VALUE] != 0:
             slot = _slot(table, entries[k, KEY])
@@ -72,7 +71,7 @@ def insert(table: Words, entries: Words) -> None:
 
 @kernel
 def look_up(table: Words, keys: Words, least: int, values: Words) -> None:
-    """An absent key gives `least`, which no value may be below."""
+    """Write each key's value to `values`, or `least` if it is absent. No stored value may be below `least`."""
     for k in range(len(keys)):
         _expect(table, keys, k)
         values[k] = max(table[_slot(table, keys[k]), VALUE], least)

@@ -16,7 +16,7 @@ MAX_LOAD = 0.7
 
 
 def fit_column(pieces: Iterable[Piece], column: int, threshold: int, encoding: Encoding) -> ColumnVocabulary:
-    """The ids that occur at least `threshold` times, in the order of their first appearance."""
+    """Return the ids that occur at least `threshold` times, in order of first appearance."""
     table = np.zeros((1, 2), np.uint32)
     appearances: list[Words] = []
     n_distinct = 0

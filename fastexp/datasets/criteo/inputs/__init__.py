@@ -1,1 +1,1 @@
-"""Telling what a file is, and getting at its bytes or columns. Both sides of the pair use these."""
+"""Detecting input formats and reading their bytes or columns. Both implementations use these modules."""

@@ -1,4 +1,4 @@
-"""Parquet files and torchrec's npy triplets, which need no parsing."""
+"""Reading Parquet files and torchrec's npy triplets (labels, dense, sparse)."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ HEX_VALUES = np.full(256, np.inf)
 HEX_VALUES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 Table = NDArray[np.float64]
-"""(N_FIELDS, rows), which holds every valid value exactly. NaN is a missing one, and infinity an unreadable one."""
+"""(N_FIELDS, rows). float64 holds every valid value exactly. NaN marks a missing value, and infinity an invalid one."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class ArrayLayout:
 
 
 def read_arrays(paths: Sequence[Path], layout: ArrayLayout, leniency: Leniency, tally: Tally) -> Iterator[RawRows]:
-    """The checked rows of one Parquet file, or of the labels, dense and sparse files of a triplet."""
+    """Yield validated blocks of rows from one Parquet file or one npy triplet."""
     start = 0
     for table in _parquet_tables(paths[0], layout.roles) if len(paths) == 1 else _npy_tables(paths):
         if LABEL not in layout.roles or leniency.empty_label_is_zero:
@@ -59,9 +59,8 @@ def read_arrays(paths: Sequence[Path], layout: ArrayLayout, leniency: Leniency, 
                 f"row {start + row + 1}, column {place + 1} ({layout.names[place]}): {_fault(role, table[role, row])}"
             )
             if not leniency.skip_bad_rows:
-                raise bad_row(
-                    paths[0 if len(paths) == 1 else int(role >= FIRST_DENSE) + int(role >= FIRST_ID)], description
-                )
+                file = 0 if len(paths) == 1 else int(role >= FIRST_DENSE) + int(role >= FIRST_ID)
+                raise bad_row(paths[file], description)
             tally.bad += int(bad_rows.sum())
             tally.first_bad = tally.first_bad or description
         start += table.shape[1]
@@ -76,7 +75,9 @@ def _find_bad(table: Table, transformed: bool) -> NDArray[np.bool_]:
     dense, ids = table[FIRST_DENSE:FIRST_ID], table[FIRST_ID:]
     bad = np.empty(table.shape, bool)
     bad[LABEL] = (table[LABEL] != 0) & (table[LABEL] != 1)
-    bad[FIRST_DENSE:FIRST_ID] = (np.abs(dense) > MAX_DENSE) | (False if transformed else dense > np.floor(dense))
+    bad[FIRST_DENSE:FIRST_ID] = np.abs(dense) > MAX_DENSE
+    if not transformed:
+        bad[FIRST_DENSE:FIRST_ID] |= dense > np.floor(dense)
     bad[FIRST_ID:] = (ids < -(2**31)) | (ids >= 2**32) | (ids > np.floor(ids))
     return bad
 
@@ -97,13 +98,13 @@ def _to_rows(table: Table, layout: ArrayLayout) -> RawRows:
     return RawRows(
         labels.astype(np.int8),
         dense.astype(np.float32 if layout.transformed else np.int32, order="C"),
-        np.nan_to_num(ids).astype(np.int64).astype(np.uint32, order="C"),  # A negative id is the signed view of one.
+        np.nan_to_num(ids).astype(np.int64).astype(np.uint32, order="C"),  # Negative ids wrap around to uint32.
         missing,
     )
 
 
 def sniff_parquet(path: Path) -> ArrayLayout | None:
-    """Its dense values count as already transformed if the first ones hold a fraction, and could all be logs."""
+    """Detect the layout. Dense values count as transformed if the first block has a fraction and none above MAX_LOG."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -172,7 +173,7 @@ def sniff_npy(paths: Sequence[Path]) -> ArrayLayout:
     for path, array, (shapes, kinds) in zip(paths, arrays, expected, strict=True):
         if array.shape not in shapes or array.dtype.kind not in kinds:
             raise InputError(
-                f"{path} holds {array.dtype} {array.shape}, but its triplet needs "
+                f"{path} holds {array.dtype} {array.shape}, but it must hold "
                 f"{'floats' if kinds == 'f' else 'integers'} of shape {shapes[0]}."
             )
     first = int(bool((labels[:BLOCK_ROWS] == NO_LABEL).all()))
@@ -189,7 +190,7 @@ def _open_npy(path: Path) -> NDArray[Any]:
 
 def _npy_tables(paths: Sequence[Path]) -> Iterator[Table]:
     for start in range(0, len(_open_npy(paths[0])), BLOCK_ROWS):
-        # Each block is mapped anew, since pages that stay mapped would count as this process's memory.
+        # Map the files again for each block, since pages that stay mapped count towards the process's memory.
         blocks = [_open_npy(path)[start : start + BLOCK_ROWS] for path in paths]
         table = np.concatenate([block.reshape(len(block), -1).T for block in blocks], dtype=np.float64)
         yield np.nan_to_num(table, copy=False, nan=np.inf, posinf=np.inf, neginf=np.inf)

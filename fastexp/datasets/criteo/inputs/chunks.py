@@ -15,25 +15,21 @@ NEWLINE = ord("\n")
 
 
 class Chunk(NamedTuple):
-    text: NDArray[np.uint8]
-    """Whole lines, each ending in LF."""
-    unterminated: bool = False
-    """The file's last line is here, and was given its LF."""
-    failure: str | None = None
-    """Why the file cannot be read beyond this chunk."""
-    rest: bytes = b""
-    """With a failure, the start of the line at which it came."""
+    text: NDArray[np.uint8]  # whole lines, each ending in LF
+    unterminated: bool = False  # whether the chunk ends the file, and its final LF had to be added
+    failure: str | None = None  # why the file cannot be read beyond this chunk
+    rest: bytes = b""  # after a failure, the start of the line where it occurred
 
     @property
     def is_damaged(self) -> bool:
-        """Whether the failure is the file's, and not that of a line which is too long."""
+        """Whether reading or decompression failed, as opposed to a line being too long."""
         return self.failure is not None and len(self.rest) < MAX_LINE_BYTES
 
 
 def read_chunks(
     path: Path, skip: int = 0, observe: Callable[[Any], object] = len, size: int | None = None
 ) -> Iterator[Chunk]:
-    """The text after its first `skip` bytes. `observe` sees every byte of the file itself, in order."""
+    """Yield the text after its first `skip` bytes. `observe` receives the file's bytes as stored on disk, in order."""
     size = size or CHUNK_BYTES
     with open_bytes(path, observe) as file:
         rest = b""

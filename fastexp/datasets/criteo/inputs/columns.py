@@ -1,4 +1,4 @@
-"""Telling the fields' roles from their names."""
+"""Mapping column names to the label, dense and id fields."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ STANDARD_NAMES = ("label", *(f"I{k + 1}" for k in range(N_DENSE)), *(f"C{k + 1}"
 
 
 def roles_of(names: Sequence[str], path: Path) -> tuple[int, ...] | None:
-    """The role of each column, in any order and letter case, numbered from 0 or 1. None if this is no header."""
+    """Return each column's role, or None if `names` is not a header. Any order and case, numbered from 0 or 1."""
     lowered = [name.lower() for name in names]
     numbers = {
         first: {place: int(match[1]) for place, name in enumerate(lowered) if (match := pattern.fullmatch(name))}

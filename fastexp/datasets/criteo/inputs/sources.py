@@ -1,4 +1,4 @@
-"""Finding the click logs in a folder, and telling each one's form by its content."""
+"""Finding the click logs in a folder, and detecting each one's format from its content."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -38,7 +38,7 @@ class Source:
 
     @property
     def named_split(self) -> int:
-        """1 if its name says that it is for validation, 2 for the test, and otherwise 0."""
+        """The split that the file name suggests: 1 for validation, 2 for test, and otherwise 0."""
         named = {SPLIT_NAMES[word] for word in re.findall("[a-z]+", self.stem.lower()) if word in SPLIT_NAMES}
         return 0 if "train" in named else max(map(SPLITS.index, named), default=0)
 
@@ -63,7 +63,7 @@ def open_source(path: Path) -> Source:
 
 
 def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[Source], list[str]]:
-    """The days in numeric order, and notes on what is left out. Only a lone file can be allowed to be unlabelled."""
+    """Return the days in numeric order, and notes on ignored files. `allow_unlabelled` is for a single file only."""
     if not path.is_dir():
         source = open_source(path)
         if not source.labelled and not allow_unlabelled:
@@ -82,14 +82,14 @@ def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[So
         raise InputError(" ".join([f"{path} holds no labelled click log.", *notes]))
     for a, b in pairwise(days):
         if a.stem.lower() == b.stem.lower():
-            raise InputError(f"{a.path} and {b.path} seem to be the same day. Keep one, or name one as dataset.path.")
+            raise InputError(f"{a.path} and {b.path} seem to be the same day. Keep one, or set dataset.path to one.")
         if a.transformed != b.transformed:
             raise InputError(f"Of {a.path} and {b.path}, only one has its dense values already transformed.")
     return days, notes + _remarks(days) + _lookalikes(days)
 
 
 def split_by_names(days: Sequence[Source]) -> list[int] | None:
-    """The days of each split, where the names tell more than that the last one is for evaluation."""
+    """Return the number of days in each split, if several files are named for validation or test. Otherwise None."""
     counts = [sum(day.named_split == split for day in days) for split in range(3)]
     return counts if counts[0] and sum(counts[1:]) > 1 else None
 
@@ -108,7 +108,7 @@ def unlabelled(path: object) -> InputError:
 
 
 def _order(source: Source) -> tuple[int, list[str | int]]:
-    """day_10 follows day_9, and files named for evaluation follow those for training."""
+    """Sort key: day_10 follows day_9, and validation and test files follow training files."""
     parts = re.split(r"(\d+)", source.stem.lower())
     return source.named_split, [int(part) if k % 2 else part for k, part in enumerate(parts)]
 

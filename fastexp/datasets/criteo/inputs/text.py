@@ -1,12 +1,12 @@
-"""How a text file is laid out, and what to say of a line that does not fit.
+"""Detecting the layout of a text file, and describing its bad lines.
 
 Both parsers accept the same lines:
-- Spaces and CRs around a field, and then one pair of double quotes, are no part of it.
+- Spaces and CRs around a field are stripped, and then one pair of double quotes.
 - A number is an integer that may end in ".0". An id is 1 to 8 hex digits. Either may be empty.
 - A line of nothing but separators is blank.
-- A line may lack ids at its end only if it could have lost its trailing tabs.
-- A short id where such a line stops, or at the end of a file with no final newline, was cut, unless other ids of the
-  line are short too.
+- A line may lack its last ids only if trimming trailing tabs could explain that.
+- If such a line, or a last line without a newline, ends in an id of fewer than 8 digits, it is rejected as cut off,
+  unless other ids in the line are short too.
 """
 
 import codecs
@@ -42,34 +42,33 @@ class TextLayout:
     delimiter: bytes
     roles: tuple[int, ...]
     names: tuple[str, ...]
-    skip_bytes: int = 0
-    """A BOM, a title and the header."""
+    skip_bytes: int = 0  # the BOM, title and header before the first row
     skip_lines: int = 0
     title_lines: int = 0
 
     @cached_property
     def min_fields(self) -> int:
-        """The fewest that a line can have after its trailing tabs were trimmed."""
+        """The fewest fields that a line can have after its trailing tabs were trimmed."""
         needed = [place + 1 for place, role in enumerate(self.roles) if IGNORED < role < FIRST_ID]
         return max(needed) if self.delimiter == b"\t" else len(self.roles)
 
     def describe(self, number: int, line: bytes, place: int, problem: Problem) -> str:
-        """The line's number counts from 1, and the field's place from 0."""
+        """Describe a bad line. `number` counts lines from 1, and `place` counts fields from 0."""
         fields = line.split(self.delimiter)
         value = repr(bare(fields[place]).decode(errors="replace")[:40]) if place < len(fields) else ""
         count = f"the line has {len(fields)} fields instead of {len(self.roles)}"
-        what = {
+        faults = {
             Problem.EMPTY_LABEL: "the label is empty",
             Problem.LABEL: f"the label must be 0 or 1, not {value}",
             Problem.NUMBER: f"{value} is not plainly a 32-bit integer",
             Problem.HEX: f"{value} is not an id of 1 to 8 hex digits",
             Problem.CUT: f"the line seems to be cut off inside the id {value}",
-        }.get(problem, count)
-        aside = f", and {count}" if what != count and len(fields) != len(self.roles) else ""
-        return f"{self._locate(number, place)}: {what}{aside}"
+        }
+        aside = f", and {count}" if problem in faults and len(fields) != len(self.roles) else ""
+        return f"{self._locate(number, place)}: {faults.get(problem, count)}{aside}"
 
     def unreadable(self, path: Path, number: int, chunk: Chunk) -> InputError:
-        if chunk.is_damaged:  # A decompressor keeps back the text of the read that failed.
+        if chunk.is_damaged:  # The line is approximate, as a decompressor drops the output of a failed read.
             return InputError(f"{path}, at or after line {number}: {chunk.failure}.")
         return InputError(f"{path}, {self._locate(number, chunk.rest.count(self.delimiter))}: {chunk.failure}.")
 
@@ -88,10 +87,10 @@ def bare(field: bytes) -> bytes:
 
 
 def sniff_text(path: Path) -> TextLayout | None:
-    """From the first lines. None if they are not those of a click log."""
+    """Detect the layout from the first lines. Return None if the file is not a click log."""
     chunk = next(read_chunks(path, size=2 * MAX_LINE_BYTES))
     sample = chunk.text.tobytes() or chunk.rest
-    if is_archive(sample):  # The text inside a tar archive would show through.
+    if is_archive(sample):  # A tar archive contains plain text, and would pass for a click log.
         return None
     if sample.startswith(UTF16_BOMS) and _layout(sample.decode("utf-16", errors="ignore").encode(), path):
         raise utf16_error(path)
@@ -126,7 +125,7 @@ def _layout(sample: bytes, path: Path) -> TextLayout | None:
     data = [fields for fields in rows if _is_row(fields)]
     if not data:
         return None
-    # The count of fields cannot tell, as tabs may be trimmed. But without a label, the first id stands one place early.
+    # Is there a label? Tabs may be trimmed, so the field count cannot tell. Without one, the ids start a field earlier.
     unlabelled = sum(
         len(fields) < N_FIELDS and bool(re.fullmatch("[0-9a-fA-F]{8}", fields[N_DENSE])) for fields in data
     )
