@@ -1,1 +1,1 @@
-"""What the fast implementations share: choosing a backend, compiling kernels, and sparse gradients."""
+"""Helpers for optimized implementations: backend selection, kernel compilation, and sparse gradients."""

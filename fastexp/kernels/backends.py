@@ -17,13 +17,13 @@ ChosenBackend = Literal["numba", "torch", "triton"]
 
 
 def check_backend(impl: str, backend: str, known: Any = Backend) -> None:
-    """Refuse an unknown `impl`, or a backend that is not among `known`, a Literal."""
+    """Raise if `impl` is unknown, or if `backend` is not a member of the Literal type `known`."""
     check_choice("impl", impl, get_args(Side))
     check_choice("backend", backend, get_args(known))
 
 
 def choose_backend(impl: Side, backend: Backend, device: torch.device, known: Any = Backend) -> ChosenBackend:
-    """Return the backend that runs on `device`. One that was asked for by name runs, or is refused."""
+    """Return the backend to run on `device`. An explicit choice that cannot run raises, and never falls back."""
     check_backend(impl, backend, known)
     if impl == "reference":
         return "torch"
@@ -43,7 +43,7 @@ def choose_backend(impl: Side, backend: Backend, device: torch.device, known: An
 
 
 def choose_table_backend(backend: Backend, table: torch.Tensor) -> ChosenBackend:
-    """For an embedding table, which is used in place. numba has no half precision, so torch takes such a table."""
+    """Choose the backend for an embedding table. Half-precision tables use torch, since numba lacks those dtypes."""
     chosen = choose_backend("optimized", backend, table.device)
     return "torch" if chosen == "numba" and table.dtype not in (torch.float32, torch.float64) else chosen
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Contiguous. On the CPU the memory is NumPy's, which asks Linux for huge pages and so saves most page faults."""
+    """Allocate a contiguous tensor. On the CPU, use NumPy, which asks Linux for huge pages and so saves page faults."""
     if not like.is_cpu or 0 in shape:
         return like.new_empty(shape)
     memory = np.empty(math.prod(shape) * like.element_size(), np.uint8)

@@ -1,4 +1,4 @@
-"""CPU kernels that several parts use: merging the gradients of repeated rows, and dot products of a few vectors."""
+"""Shared CPU kernels: coalescing sparse embedding gradients, and pairwise dot products of a few vectors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ AHEAD = 8
 
 
 def sum_by_row(rows: Integers, values: Tensor, shape: torch.Size, places: Integers | None = None) -> Tensor:
-    """The coalesced gradient of a table whose row rows[k] gets values[places[k]], added in the order of the places."""
+    """Return a coalesced sparse gradient in which row rows[k] accumulates values[places[k]], in order of `places`."""
     # One plain sort of rows and places packed together is several times faster than an argsort.
     place_bits = len(values).bit_length()
     packed = rows << place_bits | (np.arange(len(rows)) if places is None else places)
@@ -40,7 +40,7 @@ def _sum_runs(rows: Integers, places: Integers, values: NDArray[Any], sums: NDAr
 
 @reordering_kernel
 def upper_dots(vectors: NDArray[Any], dots: NDArray[Any]) -> None:
-    """The upper triangle, three by three, so that each load serves three products. BLAS is slow for few vectors."""
+    """Fill the upper triangle of `vectors @ vectors.T` in 3x3 tiles, which reuse loads. BLAS is slow at this size."""
     n, zero = len(vectors), vectors.dtype.type(0)
     for i in range(0, n, 3):
         for j in range(i, n, 3):

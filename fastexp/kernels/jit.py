@@ -1,4 +1,4 @@
-"""How every numba kernel is compiled, and the two instructions that numba lacks."""
+"""Decorators that compile numba kernels, and two intrinsics that numba lacks: float minimum and prefetch."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
@@ -17,13 +17,13 @@ CACHE_LINE_BYTES, MAX_PREFETCH_BYTES = 64, 512
 OPTIONS = {
     "nogil": True,
     "error_model": "numpy",  # Dividing by zero then needs no branch, so such loops can be vectorised.
-    "_nrt": False,  # Counting references at each call of a helper would take longer than the helper.
+    "_nrt": False,  # Reference counting on each helper call would take longer than the helper.
     "forceinline": True,
 }
 
 
 def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:
-    """Compile on first use. A kernel cannot allocate, and is serial, as numba's threads kill forked loader workers."""
+    """Compile on first use. Kernels cannot allocate, and are serial: numba's threads crash forked loader workers."""
     try:
         return cast(Callable[P, R], numba.njit(function, cache=True, **OPTIONS, **options))
     except RuntimeError:  # No folder for the cache is writable.
@@ -31,7 +31,7 @@ def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:
 
 
 def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """A kernel whose sums may be regrouped and fused, which vectorising them takes. NaN and infinity still spread."""
+    """Like `kernel`, but sums may be reordered and fused so that they vectorise. NaN and infinity still propagate."""
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
@@ -45,7 +45,7 @@ def _define_lesser(typing_context: Any, a: Any, b: Any) -> Any:
 
 
 lesser: Callable[[float, float], float] = intrinsic(_define_lesser)
-"""For kernels: `min` of two floats that are not NaN. A loop with `min` itself is not vectorised."""
+"""`min` of two non-NaN floats, for use in kernels. The built-in `min` keeps a loop from being vectorised."""
 
 
 def _define_prefetch(typing_context: Any, address: Any) -> Any:
@@ -65,7 +65,7 @@ _prefetch = intrinsic(_define_prefetch)
 
 @kernel
 def prefetch(table: NDArray[Any], row: int, offset: int = 0) -> None:
-    """A hint to start loading a row's first bytes into the cache. It cannot fault, and changes nothing."""
+    """Prefetch the cache line `offset` bytes into a row. This is only a hint, and cannot fault."""
     _prefetch(np.intp(table.ctypes.data) + np.intp(row) * table.strides[0] + offset)
 
 

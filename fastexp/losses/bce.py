@@ -7,10 +7,16 @@ from fastexp.losses.precision import working_dtype
 
 
 class BCELoss(nn.Module):
-    """The mean over (B,) logits and labels. Unlike torch's `BCELoss` it takes logits, which cannot round to 0 or 1."""
+    """Binary cross entropy. Unlike `torch.nn.BCELoss` it takes logits, since probabilities can round to 0 or 1."""
 
     head = "logit"
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean loss as a scalar, computed in at least float32.
+
+        Args:
+            logits: (B,) float, the log-odds of the positive class.
+            labels: (B,) 0 or 1, of any real dtype.
+        """
         dtype = working_dtype(logits)
         return F.binary_cross_entropy_with_logits(logits.to(dtype), labels.to(dtype))

@@ -12,7 +12,16 @@ BLOCK = 1 << 20
 
 
 def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
-    """The chance that a positive scores above a negative, with a tie as half. NaN with one class, or a NaN score."""
+    """Compute the exact area under the ROC curve.
+
+    Args:
+        scores: (N,) array or tensor, higher for likelier positives. Logits and probabilities both work.
+        labels: (N,) 0 or 1.
+
+    Returns:
+        The probability that a positive scores above a negative, with a tie counted as one half. NaN if only one class
+        occurs, or if any score is NaN.
+    """
     values, positive = checked_trials(scores, labels)
     positives, negatives = values[positive], values[~positive]
     if not len(positives) or not len(negatives) or np.isnan(values).any():
@@ -28,7 +37,12 @@ def roc_auc(scores: ArrayLike, labels: ArrayLike) -> float:
 
 
 def log_loss(logits: ArrayLike, labels: ArrayLike) -> float:
-    """The mean binary cross entropy, in nats, summed in float64."""
+    """Return the mean binary cross entropy in nats, accumulated in float64.
+
+    Args:
+        logits: (N,) array or tensor, the log-odds of the positive class.
+        labels: (N,) 0 or 1.
+    """
     values, positive = checked_trials(logits, labels)
     total = 0.0
     for start in range(0, len(values), BLOCK):
@@ -47,5 +61,5 @@ def checked_trials(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], 
 
 
 def _array(values: Any) -> NDArray[Any]:
-    """A tensor may need a gradient, lie on a GPU, or be bfloat16."""
+    """Convert to NumPy, including tensors that require gradients, are on a GPU, or are bfloat16."""
     return np.asarray(values.double().numpy(force=True) if hasattr(values, "detach") else values)

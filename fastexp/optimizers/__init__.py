@@ -1,4 +1,4 @@
-"""Optimizers for models with tables. Each is a pair, whose optimized side updates sparse rows in one pass."""
+"""Optimizers for models with embedding tables. Their optimized implementations apply sparse gradients in one pass."""
 
 from fastexp.optimizers.adagrad import Adagrad, RowwiseAdagrad
 from fastexp.optimizers.sgd import SGD

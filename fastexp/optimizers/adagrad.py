@@ -16,7 +16,14 @@ from fastexp.support.errors import check_range
 
 
 class Adagrad(TableOptimizer):
-    """sum += g², then weight -= lr * g / (sqrt(sum) + eps). A repeated row's gradients add up before the square."""
+    """Adagrad for dense and sparse gradients: `sum += g²`, then `weight -= lr * g / (sqrt(sum) + eps)`.
+
+    The gradients of a repeated embedding row are summed before they are squared. There is no weight decay or learning
+    rate decay. Other arguments are those of `SGD`.
+
+    Args:
+        eps: A positive constant that keeps the denominator from being zero.
+    """
 
     def __init__(
         self,
@@ -38,9 +45,9 @@ class Adagrad(TableOptimizer):
         return sums
 
     def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        sums, step = self._sums(parameter), torch.zeros(())  # The step matters only to a decay.
+        sums, step = self._sums(parameter), torch.zeros(())  # Only lr_decay uses the step count.
         plain: dict[str, Any] = {"weight_decay": 0, "lr_decay": 0, "maximize": False, "foreach": False}
-        with torch.sparse.check_sparse_tensor_invariants(False):  # Saying so keeps torch from warning.
+        with torch.sparse.check_sparse_tensor_invariants(False):  # Opting out explicitly silences a warning.
             adagrad([parameter], [gradient], [sums], [step], lr=group["lr"], eps=group["eps"], **plain)
 
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
@@ -48,7 +55,7 @@ class Adagrad(TableOptimizer):
         if all(choose_table_backend(self.backend, p) == "numba" and p.is_contiguous() for p in parameters):
             from fastexp.optimizers import in_numba
 
-            for tensors in zip(parameters, sums, gradients, strict=True):  # Each as a table of one row, in one pass.
+            for tensors in zip(parameters, sums, gradients, strict=True):  # Treat each as a one-row table.
                 table, squares, values = (tensor.detach().reshape(1, -1).numpy() for tensor in tensors)
                 in_numba.adagrad(table, squares, np.zeros(1, np.int64), values, *_rates(group, table))
             torch.autograd.graph.increment_version(parameters)
@@ -78,7 +85,10 @@ class Adagrad(TableOptimizer):
 
 
 class RowwiseAdagrad(Adagrad):
-    """A table keeps one sum a row, of the mean of g² over the row. Dense parameters get plain Adagrad."""
+    """Adagrad with one accumulator per embedding row, which sums the mean of g² over the row.
+
+    Parameters with dense gradients get ordinary Adagrad. The arguments are those of `Adagrad` and `SGD`.
+    """
 
     def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         if not gradient.is_sparse:
@@ -109,5 +119,5 @@ class RowwiseAdagrad(Adagrad):
 
 
 def _rates(group: Group, like: NDArray[Any]) -> tuple[float, float]:
-    """In the arrays' dtype, or numba would compute in float64."""
+    """Return lr and eps in the dtype of `like`. With Python floats, numba would compute in float64."""
     return like.dtype.type(group["lr"]), like.dtype.type(group["eps"])

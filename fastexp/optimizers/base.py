@@ -1,4 +1,4 @@
-"""What the optimizers share: choosing, for each parameter, which form of the update runs."""
+"""The optimizers' base class, which chooses the backend that updates each parameter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Group = dict[str, Any]
 
 
 class TableOptimizer(Optimizer, ABC):
-    """There is no momentum or weight decay, with which a sparse update would no longer equal the dense one."""
+    """An optimizer without momentum or weight decay, which would make sparse updates differ from dense ones."""
 
     def __init__(self, params: ParamsT, defaults: Group, impl: Side, backend: Backend) -> None:
         check_range("lr", defaults["lr"], at_least=0)
@@ -34,6 +34,7 @@ class TableOptimizer(Optimizer, ABC):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. If given, `closure` is called first, and its loss is returned."""
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
@@ -58,27 +59,27 @@ class TableOptimizer(Optimizer, ABC):
         elif self.backend_used == "triton":
             self._update_in_triton(table, gradient, group)
         else:
-            rows, totals = totals_in_place_of_rows(gradient)  # A repeated row is written several times, alike.
+            rows, totals = totals_in_place_of_rows(gradient)  # Duplicate rows all write the same value.
             table.index_copy_(0, rows, table[rows].sub_(self._steps(table, rows, totals, group), alpha=group["lr"]))
         torch.autograd.graph.increment_version(table)
 
     @abstractmethod
     def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
-        """The reference."""
+        """Apply the reference implementation's update."""
 
     @abstractmethod
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None: ...
 
     @abstractmethod
     def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
-        """The rows are distinct."""
+        """Update the table's `rows`, which are distinct."""
 
     @abstractmethod
     def _update_in_triton(self, table: Tensor, gradient: Tensor, group: Group) -> None: ...
 
     @abstractmethod
     def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
-        """For the torch form: update the state of those rows, and return what the learning rate multiplies."""
+        """For the torch backend: update the state of `rows`, and return their step before scaling by lr."""
 
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""Updates of a table's distinct rows, in place and in one pass, compiled for the CPU."""
+"""Compiled CPU kernels that update distinct rows of an embedding table, in place and in one pass."""
 
 from typing import Any
 
@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from fastexp.kernels.jit import kernel, prefetch_row
 
 Floats = NDArray[Any]
-AHEAD = 8
-"""The rows are scattered over a large table, so they are asked of the memory this many turns early."""
+AHEAD = 8  # The rows are scattered over a large table, so each is prefetched this many iterations early.
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""A table's update as one Triton kernel, which merges the gradients of repeated rows on the way."""
+"""One Triton kernel that sums the gradients of repeated rows and updates an embedding table."""
 
 from typing import Literal
 
@@ -13,9 +13,9 @@ TILE_ELEMENTS = 512
 
 
 def update_table(rule: Rule, table: Tensor, sums: Tensor, gradient: Tensor, lr: float, eps: float) -> None:
-    """A stable sort fixes the order in which each row's gradients add up, so the result repeats bit for bit."""
+    """Update `table` in place. A stable sort fixes the order of each row's sum, so the result is deterministic."""
     rows, values = gradient._indices()[0], gradient._values()
-    fits_32_bits = len(table) < 2**31  # Such keys sort in half the passes.
+    fits_32_bits = len(table) < 2**31  # 32-bit keys sort in half the radix passes.
     rows, places = (rows.int() if fits_32_bits else rows).sort(stable=True)
     columns = triton.next_power_of_2(table.shape[1])
     with torch.cuda.device_of(table):
@@ -49,7 +49,7 @@ def update_rows(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program for each of the sorted `rows`. The first of a run adds it up and writes the row; the others leave."""
+    """Run one program per entry of the sorted `rows`. The first for each row sums and updates it; the others exit."""
     start = tl.program_id(0).to(tl.int64)
     row = tl.load(rows + start).to(tl.int64)
     if (tl.load(rows + start - 1, start > 0, -1) == row) | (row < 0) | (row >= n_rows):

@@ -15,6 +15,17 @@ from fastexp.protocols import Side
 
 
 class SGD(TableOptimizer):
+    """SGD for dense and sparse gradients: `weight -= lr * g`, without momentum or weight decay.
+
+    Args:
+        params: The parameters or parameter groups, as for any torch optimizer.
+        lr: The learning rate.
+        impl: "reference" updates one parameter at a time with plain torch. "optimized" updates the rows of a sparse
+            embedding gradient in one pass, and dense parameters together.
+        backend: What runs the optimized update of embedding tables: "numba" (CPU), "triton" (GPU) or "torch". "auto"
+            is numba on the CPU, and torch elsewhere. Half-precision tables use torch in place of numba.
+    """
+
     def __init__(
         self, params: ParamsT, lr: float = 0.1, *, impl: Side = "optimized", backend: Backend = "auto"
     ) -> None:

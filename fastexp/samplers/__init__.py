@@ -1,4 +1,4 @@
-"""Batch samplers. Each is a `batch_sampler` for a DataLoader, whose batches follow from its seed and `set_epoch`."""
+"""Batch samplers, usable as a DataLoader's `batch_sampler`. Their batches depend only on the seed and the epoch."""
 
 from fastexp.samplers.balanced import BalancedSampler
 from fastexp.samplers.batch_shuffle import BatchShuffleSampler

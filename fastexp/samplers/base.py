@@ -1,4 +1,4 @@
-"""The seed and the epoch, from which every sampler's order follows."""
+"""Base classes of the samplers, whose order depends only on the seed and the epoch."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ class EpochSampler:
         self.epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, counted from 0, whose batches the next iteration yields."""
         check_range("epoch", epoch, at_least=0)
         self.epoch = epoch
 
@@ -20,7 +21,7 @@ class EpochSampler:
 
 
 class FixedSizeSampler(EpochSampler):
-    """Every item once an epoch, in batches of one size but for one."""
+    """Yields every item once per epoch. All batches but at most one have `batch_size` items."""
 
     def __init__(self, n_items: int, batch_size: int, *, seed: int = 0) -> None:
         super().__init__(seed)

@@ -8,9 +8,9 @@ from fastexp.samplers.base import FixedSizeSampler
 
 
 class BatchShuffleSampler(FixedSizeSampler):
-    """Batches of consecutive items, in a new order each epoch and permuted inside. One of them may be short.
+    """Yields batches of consecutive items, in a new order each epoch and permuted within each batch.
 
-    It holds 4 bytes a batch, so it serves billions of items.
+    It takes 4 bytes per batch, so it scales to billions of items. The arguments are those of `ShuffleSampler`.
     """
 
     def __iter__(self) -> Iterator[list[int]]:

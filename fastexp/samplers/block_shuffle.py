@@ -9,9 +9,14 @@ from fastexp.support.errors import check_range
 
 
 class BlockShuffleSampler(FixedSizeSampler):
-    """Blocks of consecutive items in a random order, with the items of `window` blocks at a time mixed uniformly.
+    """Shuffles blocks of consecutive items, and then the items within each window of blocks, so that reads stay local.
 
-    It holds an index for each block and for one window's items, so it serves billions of items.
+    It holds one index per block and per item of the current window, so it scales to billions of items. Other
+    arguments are those of `ShuffleSampler`.
+
+    Args:
+        block_size: The number of consecutive items in a block.
+        window: The number of blocks whose items are mixed uniformly at a time.
     """
 
     def __init__(

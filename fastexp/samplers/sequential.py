@@ -6,7 +6,7 @@ from fastexp.samplers.base import FixedSizeSampler
 
 
 class SequentialSampler(FixedSizeSampler):
-    """The same batches in every epoch. The last one may be short."""
+    """Yields batch indices in stored order. The arguments are those of `ShuffleSampler`, but `seed` has no effect."""
 
     def __iter__(self) -> Iterator[list[int]]:
         for start in range(0, self.n_items, self.batch_size):

@@ -6,7 +6,13 @@ from fastexp.samplers.base import FixedSizeSampler
 
 
 class ShuffleSampler(FixedSizeSampler):
-    """A new uniform permutation in each epoch, at 8 bytes an item. The last batch may be short."""
+    """Yields batch indices from a new uniform permutation in each epoch, which takes 8 bytes of memory per item.
+
+    Args:
+        n_items: The number of items in the dataset.
+        batch_size: The number of items in a batch. One batch per epoch may be smaller.
+        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the order.
+    """
 
     def __iter__(self) -> Iterator[list[int]]:
         order = self._generator().permutation(self.n_items)

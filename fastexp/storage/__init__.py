@@ -1,1 +1,1 @@
-"""Zarr stores that appear whole or not at all, are checked on opening, and are read in bounded memory."""
+"""Zarr stores that are created atomically, verified on opening, and read in bounded memory."""

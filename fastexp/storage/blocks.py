@@ -1,4 +1,4 @@
-"""Reading scattered rows of several arrays, in whole blocks wherever a batch keeps to a few."""
+"""Reading scattered rows of several arrays, through a cache of whole blocks when a batch touches only a few."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ ABSENT = -1
 
 
 class BlockCache:
-    """Rows `start` to `stop` of equally long arrays. It keeps the `capacity` blocks that were last asked for."""
+    """An LRU cache of `capacity` blocks, over the rows `start:stop` of equally long arrays."""
 
     def __init__(self, arrays: Sequence[RowReader], start: int, stop: int, block_size: int, capacity: int) -> None:
         self._arguments = (arrays, start, stop, block_size, capacity)
@@ -26,12 +26,10 @@ class BlockCache:
         return type(self), self._arguments
 
     def take(self, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
-        """Those rows of each array, counted from `start`."""
+        """Return the rows at `indices`, counted from `start`, of each array."""
         indices = indices.astype(np.int64, copy=False)
-        if indices.view(np.uint64).max() >= self._stop - self._start:  # So a negative one is too large.
-            raise IndexError(
-                f"Rows {indices.min()} to {indices.max()} are not all among the {self._stop - self._start}."
-            )
+        if indices.view(np.uint64).max() >= self._stop - self._start:  # As uint64, a negative index is too large.
+            raise IndexError(f"Indices {indices.min()} to {indices.max()} must be in [0, {self._stop - self._start}).")
         blocks, places = np.divmod(indices, self._block_size)
         slots, self._n_takes = self._slots.take(blocks), self._n_takes + 1
         if slots.min() != ABSENT:
@@ -48,8 +46,9 @@ class BlockCache:
                 self._load(block)
         uncached = (slots := self._slots.take(blocks)) == ABSENT
         rows, starts = self._from_pools(slots.clip(0), places), self._start + indices[uncached]
-        for values, array in zip(rows, self._arrays, strict=True) if len(starts) else ():
-            values[uncached] = array.read_ranges(starts, starts + 1)
+        if len(starts):
+            for values, array in zip(rows, self._arrays, strict=True):
+                values[uncached] = array.take(starts)
         return rows
 
     def _from_pools(self, slots: NDArray[np.int32], places: NDArray[np.int64]) -> list[NDArray[Any]]:
@@ -58,7 +57,7 @@ class BlockCache:
         return [pool.take(places, axis=0) for pool in self._pools]
 
     def _load(self, block: int) -> None:
-        """In place of the one that was least recently used."""
+        """Load a block into the least recently used slot."""
         start, slot = self._start + block * self._block_size, int(self._last_used.argmin())
         values = [array.read(start, min(start + self._block_size, self._stop)) for array in self._arrays]
         self._slots[self._slots == slot] = ABSENT

@@ -1,4 +1,4 @@
-"""What lies in the cache folder. Users may keep other things there, so only what fastexp has named is touched."""
+"""Listing and removing cache entries. Users may keep other files there, so only fastexp's own names are touched."""
 
 import re
 import shutil
@@ -28,15 +28,14 @@ class Entry(NamedTuple):
     name: str
     path: Path
     members: tuple[Path, ...]
-    locks: tuple[Path, ...]
-    """Whoever is making it holds one of them."""
+    locks: tuple[Path, ...]  # A job that is writing the entry holds one of these.
     about: str
     n_bytes: int
     made: float
 
 
 def list_cache(cache_dir: Path) -> list[Entry]:
-    """The stores, the largest first, and then the by-products."""
+    """Return the stores, largest first, and then the intermediate files."""
     cache_dir, stores, others = cache_dir.resolve(), [], []
     found = {path: named for path in (cache_dir / STORES).glob("*") if (named := STORE_NAME.fullmatch(path.name))}
     described = {path: ("unfinished", {}) if named["partial"] else _describe(path) for path, named in found.items()}
@@ -65,7 +64,7 @@ def remove(entry: Entry) -> None:
                 path.unlink()
             elif path.name.startswith(".") or path.parent.name == UNFINISHED:
                 shutil.rmtree(path)
-            else:  # Under its own name it must be whole or absent, also if this is stopped.
+            else:  # Rename first, so that an interrupted removal never leaves a partial store under the real name.
                 shutil.rmtree(partial_of(path), ignore_errors=True)
                 shutil.rmtree(path.rename(partial_of(path)))
 
@@ -79,7 +78,7 @@ def _entry(name: str, path: Path, members: list[Path], locks: list[Path], about:
 
 
 def _describe(store: Path) -> tuple[str, dict[str, Any]]:
-    """And its settings, which tell it from others of the same files."""
+    """Return a store's description, and its settings, which distinguish it from other stores of the same files."""
     try:
         manifest = read_manifest(store)
     except InputError as error:

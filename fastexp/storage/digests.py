@@ -1,4 +1,4 @@
-"""Digests of raw files, without reading a large file more often than it takes."""
+"""Content hashes of raw files, cached so that a large file is read as rarely as possible."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,14 +14,13 @@ from fastexp.support.files import atomic_write, digest_file, digest_json
 REMEMBER_FROM_BYTES = 1 << 24
 REMEMBER_FROM_FILES = 32
 SKETCH_BYTES = 1 << 16
-CLOCK_GRAIN_NS = 2_000_000_000
-"""A file written this recently could change again without its times changing."""
+CLOCK_GRAIN_NS = 2_000_000_000  # A file written this recently could change again without its timestamps changing.
 
 
 class _Stamp(NamedTuple):
     size: int
     modified_ns: int
-    changed_ns: int  # Unlike the other time, no program can set this one back.
+    changed_ns: int  # ctime, which unlike mtime cannot be set back
     inode: int
     device: int
 
@@ -32,10 +31,10 @@ class _Stamp(NamedTuple):
 
 
 class Digests:
-    """A large file's digest is remembered for as long as the file is untouched, as git does.
+    """Hashes files. As in git, a large file's digest is cached on disk until its size, timestamps or inode change.
 
-    They are filed under a sketch of the content. So a file with an unknown sketch is known to be new without reading
-    it, and whoever parses it can take its digest on the way.
+    Cached digests are filed under the file's `sketch`. A file with an unknown sketch must be new, so its parser can
+    hash it while reading (see `reading`), which saves a separate pass.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -46,7 +45,7 @@ class Digests:
         return self.if_known(path) or self._read(path)
 
     def if_known(self, path: Path) -> str | None:
-        """None if the file is large and nothing like it has been read before."""
+        """Return the digest, or None if the file is large and no file with its sketch has been hashed before."""
         if path in self._seen:
             return self._seen[path][1]
         stamp = _Stamp.of(path)
@@ -60,7 +59,7 @@ class Digests:
         return self._read(path)
 
     def are_known(self, paths: Sequence[Path]) -> bool:
-        """Whether `if_known` gives them all. The digests of many files, however small, are remembered together."""
+        """Return whether `if_known` has every digest. Many files, however small, share one cache entry."""
         self._recall(paths)
         return all(map(self.if_known, paths))
 
@@ -74,7 +73,7 @@ class Digests:
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[xxhash.xxh3_128]:
-        """For a block that reads the whole file anyway, and feeds its bytes to this hash."""
+        """Yield a hasher for a caller that reads the whole file anyway, and record its digest afterwards."""
         stamp, started_ns, hasher = _Stamp.of(path), time.time_ns(), xxhash.xxh3_128()
         yield hasher
         self._keep(path, stamp, started_ns, hasher.hexdigest())
@@ -85,7 +84,7 @@ class Digests:
 
     @staticmethod
     def sketch(path: Path) -> str:
-        """A digest of the file's size and its two ends."""
+        """Return a cheap hash of the file's size and its first and last 64 KiB."""
         with path.open("rb") as file:
             head, size = file.read(SKETCH_BYTES), file.seek(0, 2)
             file.seek(max(size - SKETCH_BYTES, 0))

@@ -1,4 +1,4 @@
-"""Folders that are made once, however many jobs want them."""
+"""Creating a folder atomically and only once, even when several jobs want it at the same time."""
 
 import shutil
 from collections.abc import Callable
@@ -18,7 +18,7 @@ def partial_of(path: Path) -> Path:
 
 
 def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
-    """Unless `path` exists, have `fill` write it under another name, then rename it. Returns whether this call did."""
+    """Unless `path` exists, have `fill` write a temporary folder and rename it. Return whether this call made it."""
     if path.exists():
         return False
     path.parent.mkdir(parents=True, exist_ok=True)

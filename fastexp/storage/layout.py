@@ -1,4 +1,4 @@
-"""How a store lies on disk: a Zarr v3 group of uncompressed arrays, each chunked along its rows only.
+"""A store's layout on disk: a Zarr v3 group of uncompressed arrays, each chunked along its rows only.
 
 So a chunk file is plain C-order rows, which can be read and written without zarr. The manifest is the root group's
 attribute "fastexp", since zarr warns about files that it does not know.

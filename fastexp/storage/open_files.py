@@ -12,12 +12,11 @@ from typing import Any
 from fastexp.support.errors import InputError
 
 MAX_OPEN_FILES = 64
-MAX_BUFFERS = 1024
-"""What Linux and macOS fill in one call."""
+MAX_BUFFERS = 1024  # IOV_MAX: the most buffers that one `preadv` fills on Linux and macOS
 
 
 class OpenFiles:
-    """The files that were last used, by number. It may be forked, but not shared by threads."""
+    """A bounded cache of open files, by number. It may be forked, but not shared by threads."""
 
     def __init__(self, path_of: Callable[[int], Path]) -> None:
         self._path_of = path_of
@@ -28,7 +27,7 @@ class OpenFiles:
         self._close()
 
     def read(self, number: int, offset: int, buffers: Sequence[Any], n_bytes: int) -> None:
-        """Fill contiguous `buffers`, of `n_bytes` together, one after the other."""
+        """Read `n_bytes` from `offset` of file `number` into `buffers` in turn. Each buffer must be contiguous."""
         file = self._files.get(number) or self._open(number)
         if hasattr(os, "preadv") and len(buffers) <= MAX_BUFFERS:
             n_read = os.preadv(file.fileno(), buffers, offset)

@@ -16,6 +16,10 @@ class RowReader:
 
     It holds no data. It may be forked or pickled, but not shared by threads.
 
+    Args:
+        folder: The folder of the array's chunk files.
+        layout: The array's shape, dtype and chunking, from the store's manifest.
+
     Attributes:
         shape: (rows, ...) of the whole array.
         dtype: Its NumPy dtype.
@@ -36,7 +40,7 @@ class RowReader:
         return type(self), (self._folder, self._layout)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
-        """Return the rows `start:stop`, by default all."""
+        """Return the rows `start:stop` as a new array of shape (stop - start, ...). The default is all rows."""
         stop = len(self) if stop is None else stop
         return self.read_ranges(np.array([start]), np.array([stop]))
 
@@ -47,7 +51,7 @@ class RowReader:
     def read_ranges(self, starts: NDArray[np.integer], stops: NDArray[np.integer]) -> NDArray[Any]:
         """Return the rows `starts[k]:stops[k]` of every k, concatenated. Both arguments have shape (N,)."""
         if len(starts) and (starts.min() < 0 or stops.max() > len(self) or (stops < starts).any()):
-            raise IndexError(f"Rows out of range: {self._folder} has {len(self)}.")
+            raise IndexError(f"Rows out of range: {self._folder} has {len(self)} rows.")
         rows = np.empty((int((stops - starts).sum()), *self.shape[1:]), self.dtype)
         free = rows.reshape(-1).view(np.uint8).data
         chunk_rows = self._layout.chunk_rows

@@ -1,4 +1,4 @@
-"""Finished pieces of a preparation, which a later attempt may keep."""
+"""Receipts mark the finished pieces of a preparation, so that a later attempt can reuse them."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,12 +10,12 @@ from fastexp.support.files import digest_file, read_json, write_json
 
 
 def write_receipt(path: Path, digests: Mapping[Path, str], time_s: float, **facts: Any) -> None:
-    """It is written last, beside the piece's files, and marks them as whole."""
+    """Mark the files in `digests` as complete. Call this after writing them, with a `path` in the same folder."""
     write_json(path, {"digests": {file.name: digest for file, digest in digests.items()}, "time_s": time_s, **facts})
 
 
 def read_receipt(path: Path) -> dict[str, Any] | None:
-    """None unless the piece is whole. Its files are not flushed to the disk, so a power cut may have damaged them."""
+    """Return the receipt, or None unless its files match their digests. They are not synced, so a crash can tear them."""
     with suppress(FileNotFoundError, InputError, KeyError):
         receipt = read_json(path)
         if all(digest_file(path.with_name(name)) == digest for name, digest in receipt["digests"].items()):

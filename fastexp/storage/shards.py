@@ -1,7 +1,7 @@
-"""One array of (channels, frames, columns) in Zarr's shards, written a clip at a time and read a window at a time.
+"""A sharded Zarr array of shape (channels, frames, columns), written by clip and read by time window.
 
-A shard file is its chunks end to end, and then an index of each one's offset and size. A clip starts a new shard, so
-clips can be written side by side; the chunks after its end are absent, and take no room.
+A shard file holds its chunks end to end, and then an index of their offsets and sizes. Each clip starts a new shard, so
+clips can be written in parallel. The chunks after a clip's end are absent, and take no space.
 """
 
 from collections.abc import Iterable, Iterator
@@ -25,8 +25,7 @@ ABSENT = 2**64 - 1
 
 Compression = Literal["none", "lz4"]
 StoredFloat = Literal["float32", "float16"]
-Shard = tuple[int, str]
-"""A file's size and digest."""
+Shard = tuple[int, str]  # a shard file's size in bytes, and its digest
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class ShardFormat:
     def zarr_options(self, n_shards: int) -> dict[str, Any]:
         from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
-        lz4 = BloscCodec(cname="lz4", clevel=5, shuffle="shuffle", typesize=self.stored_dtype.itemsize)
-        codecs: list[Any] = [BytesCodec(endian="little"), *[lz4] * (self.compression == "lz4")]
+        codecs: list[Any] = [BytesCodec(endian="little")]
+        if self.compression == "lz4":
+            codecs.append(BloscCodec(cname="lz4", clevel=5, shuffle="shuffle", typesize=self.stored_dtype.itemsize))
         return {
             "shape": (self.n_channels, n_shards * SHARD_FRAMES, self.n_columns),
             "dtype": self.dtype,
@@ -63,7 +63,7 @@ def shard_path(array_folder: Path, index: int) -> Path:
 
 
 def write_shards(folder: Path, blocks: Iterable[NDArray[Any]], layout: ShardFormat) -> list[Shard]:
-    """Write one clip, given as stretches of frames, to shards numbered from 0."""
+    """Write one clip, given as consecutive blocks of frames, to shards numbered from 0."""
     chunks, shards = _encoded_chunks(blocks, layout), list[Shard]()
     for first in chunks:
         index, hasher = np.full((SHARD_CHUNKS, 2), ABSENT, "<u8"), xxhash.xxh3_128()
@@ -78,7 +78,7 @@ def write_shards(folder: Path, blocks: Iterable[NDArray[Any]], layout: ShardForm
 
 
 def _encoded_chunks(blocks: Iterable[NDArray[Any]], layout: ShardFormat) -> Iterator[bytes | memoryview]:
-    """Each is valid until the next is asked for."""
+    """Yield encoded chunks. They may share one buffer, so each is valid only until the next is requested."""
     chunk, filled = np.empty(layout.chunk_shape, layout.stored_dtype), 0
     encode = _blosc().encode if layout.compression == "lz4" else lambda values: values.data
     for block in blocks:
@@ -95,7 +95,7 @@ def _encoded_chunks(blocks: Iterable[NDArray[Any]], layout: ShardFormat) -> Iter
 def _blosc() -> Any:
     from numcodecs import blosc
 
-    blosc.use_threads = False  # Its threads would order the blocks by chance, and do not survive a fork.
+    blosc.use_threads = False  # Blosc's threads make the output nondeterministic, and do not survive a fork.
     return blosc.Blosc("lz4", 5, blosc.SHUFFLE)
 
 
@@ -113,7 +113,7 @@ class WindowReader:
         return type(self), (self._folder, self._layout)
 
     def read_into(self, start: int, out: NDArray[Any]) -> None:
-        """Fill (channels, frames, columns), of the stored dtype and contiguous in each channel, from frame `start`."""
+        """Fill `out`, (channels, frames, columns) of the stored dtype and contiguous per channel, from frame `start`."""
         done, (channel_bytes, frame_bytes, _) = 0, self._chunk.strides
         while done < out.shape[1]:
             chunk, first = divmod(start + done, CHUNK_FRAMES)

@@ -9,13 +9,12 @@ from fastexp.storage.shards import ShardFormat, WindowReader, shard_path
 from fastexp.support.errors import InputError
 from fastexp.support.files import check_format, digest_file, read_json
 
-VERIFY_CONTENT_UP_TO_BYTES = 1 << 28
-"""Beyond this, reading everything would delay each start noticeably, so only the chunks' sizes are checked."""
+VERIFY_CONTENT_UP_TO_BYTES = 1 << 28  # Hashing a larger store would delay each start, so only file sizes are checked.
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
     if not (path / METADATA_FILE).is_file():
-        problem = f"has no {METADATA_FILE}" if path.is_dir() else "is no folder"
+        problem = f"has no {METADATA_FILE}" if path.is_dir() else "is not a folder"
         raise InputError(f"{path} is not a whole store: it {problem}. `python -m fastexp.prepare` builds one.")
     manifest: dict[str, Any] = read_json(path / METADATA_FILE).get("attributes", {}).get(MANIFEST_ATTRIBUTE, {})
     check_format(path, manifest.get("format"), FORMAT)
@@ -23,12 +22,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 class Store:
-    """An open store. `store[name]` gives the `RowReader` of an array, and `name in store` says whether it exists.
+    """A prepared dataset on disk, as a read-only Zarr group of named arrays.
 
-    Opening checks that every chunk is there, since Zarr itself would read a lost chunk as zeros.
+    `store[name]` returns an array's `RowReader`, and `name in store` says whether it exists. Opening checks the size of
+    every chunk file, since Zarr itself would read a lost chunk as zeros. Up to 256 MiB, it checks their content too.
 
     Args:
         path: The store's folder.
+
+    Attributes:
+        manifest: The store's metadata. `manifest["info"]` holds what was put in `StoreWriter.info`.
     """
 
     def __init__(self, path: Path) -> None:
@@ -44,11 +47,11 @@ class Store:
         return RowReader(self.path / name, self._layouts[name])
 
     def shard_format(self, name: str) -> ShardFormat:
-        """Return the layout of a sharded array, such as SELD's features."""
+        """Return the channels, columns, dtype and compression of the sharded array `name`, such as SELD's features."""
         return ShardFormat(**self.manifest["sharded"][name]["format"])
 
     def windows(self, name: str) -> WindowReader:
-        """Return a reader of time windows from a sharded array."""
+        """Return a reader of time windows from the sharded array `name`, of shape (channels, frames, columns)."""
         return WindowReader(self.path / name, self.shard_format(name))
 
     def _verify(self) -> None:
@@ -77,5 +80,5 @@ class Store:
     def _refuse(self, file: Path, problem: str) -> NoReturn:
         raise InputError(
             f"The store {self.path} is damaged: {file.relative_to(self.path).as_posix()} {problem}. "
-            "Delete the store, and it is built again from the raw files."
+            "Delete the store, and the next run will rebuild it from the raw files."
         )

@@ -1,4 +1,4 @@
-"""Writing a store in a stream, without knowing its size."""
+"""Writing a store incrementally, without knowing its size in advance."""
 
 import math
 from dataclasses import asdict
@@ -54,12 +54,12 @@ class RowWriter:
                 self._end_chunk()
 
     def close(self) -> ArrayLayout:
-        """Write the last chunk. The store does this for you."""
+        """Write the last chunk, and return the array's layout. `StoreWriter.flush` calls this for you."""
         shape = (self._n_rows, *self._row_shape)
         if not self._digests and self._n_rows:  # A small array gets a chunk of its own size.
             self._chunk_rows = self._n_rows
             self._end_chunk()
-        # Zarr's chunks are always whole.
+        # Zarr requires full chunks, so pad the last one with zeros.
         self.append(np.zeros((-self._n_rows % self._chunk_rows, *self._row_shape), self._dtype))
         return ArrayLayout(shape, self._dtype.str, self._chunk_rows, tuple(self._digests))
 
@@ -72,14 +72,14 @@ class StoreWriter:
     """Writes a store. `StoredDataset.fill` receives one, and adds arrays to it with `put` or `array`.
 
     Args:
-        folder: An empty folder. Scratch files may lie in it for a while, so that a kill leaves none elsewhere.
+        folder: An empty folder. Keep temporary files in it too, so that a killed job leaves none elsewhere.
 
     Attributes:
         info: What models and tasks need to know about the data, as JSON. It is part of the data's fingerprint.
         notes: Warnings that every run on this store shows, such as how many rows were skipped.
         facts: Lines that every run on this store logs.
         origin: Where the rows came from, as JSON. It is not part of the fingerprint.
-        earlier_s: Seconds of work that was done before this store was begun, and that count towards its cost.
+        earlier_s: Seconds of earlier work that this store reuses. They are added to its recorded build time.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -98,16 +98,28 @@ class StoreWriter:
         self._layouts: dict[str, ArrayLayout] = {}
 
     def array(self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> RowWriter:
-        """Start an empty array of shape (0, *row_shape), to append rows to. `name` may contain slashes."""
+        """Create an empty array, and return the `RowWriter` that appends to it.
+
+        Args:
+            name: The array's name in the store. It may contain slashes.
+            dtype: Its NumPy dtype.
+            row_shape: The shape of one row. The default gives a vector.
+        """
         self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape)
         return self._arrays[name]
 
     def put(self, name: str, values: NDArray[Any]) -> None:
-        """Store a whole array of numbers, of shape (rows, ...)."""
+        """Store the numeric array `values`, of shape (rows, ...), under `name`."""
         self.array(name, values.dtype, values.shape[1:]).append(values)
 
     def adopt_shards(self, name: str, layout: ShardFormat, shards: list[Shard]) -> None:
-        """Describe an array whose shard files the caller has put into `folder / name`."""
+        """Register a sharded array whose files the caller has already written to `folder / name`.
+
+        Args:
+            name: The array's name in the store.
+            layout: Its channels, columns, dtype and compression.
+            shards: The size in bytes and the digest of each shard file, in order.
+        """
         self._root.create_array(
             name, **layout.zarr_options(len(shards)), compressors=None, chunk_key_encoding=FLAT_KEYS
         )

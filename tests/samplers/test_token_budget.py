@@ -55,7 +55,7 @@ def test_serves_a_data_loader():
 
 @pytest.mark.parametrize(
     ("lengths", "message"),
-    [([[2, 3], [4, 11]], "item 1 alone has 11 tokens"), ([], "not empty"), ([1.5], "integers"), ([-1], "from 0")],
+    [([[2, 3], [4, 11]], "item 1 alone has 11 tokens"), ([], "not empty"), ([1.5], "integers"), ([-1], "negative")],
 )
 def test_bad_lengths_are_refused(lengths, message):
     with pytest.raises(InputError, match=message):

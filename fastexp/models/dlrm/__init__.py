@@ -15,15 +15,20 @@ from fastexp.support.errors import ArgumentError, InputError, check_choice, chec
 
 
 class DLRM(nn.Module):
-    """A bottom MLP embeds the dense values, and each id selects a row of its column's table. A top MLP reads that
-    embedding and the dot products of all pairs of these vectors, in torchrec's order, and gives one logit.
+    """The deep learning recommendation model (Naumov et al., 2019), which predicts clicks from dense values and ids.
 
-    The tables get sparse gradients. Both implementations have the same `state_dict` and the same initial weights, and
-    agree to rounding.
+    A bottom MLP embeds the dense values, and each id selects a row of its column's embedding table. A top MLP maps the
+    dense embedding and the dot products of all pairs of these vectors, in torchrec's order, to one logit. The embedding
+    tables get sparse gradients.
 
     Args:
-        bottom: The hidden widths of the bottom MLP, whose output is `embedding_dim` wide.
+        table_sizes: The number of rows in the embedding table of each id column.
+        n_dense: The number of dense features.
+        embedding_dim: The width of every embedding, and of the bottom MLP's output.
+        bottom: The hidden widths of the bottom MLP.
         top: The hidden widths of the top MLP.
+        impl: "reference" has one table per column. "optimized" joins them into one, and on the CPU fuses the lookup
+            with the dot products. Both have the same `state_dict` and initial weights, and agree up to rounding.
     """
 
     heads = ("logit",)
@@ -43,7 +48,7 @@ class DLRM(nn.Module):
         check_range("embedding_dim", embedding_dim, at_least=1)
         for name, sizes in [("table_sizes", table_sizes), ("bottom", bottom), ("top", top)]:
             if any(not hasattr(size, "__index__") or size < 1 for size in sizes):
-                raise ArgumentError(f"{name} must be whole numbers from 1, not {list(sizes)}.")
+                raise ArgumentError(f"{name} must be positive integers, not {list(sizes)}.")
         _check_fits_in_memory(sum(table_sizes), embedding_dim)
 
         self.bottom = _mlp([n_dense, *bottom, embedding_dim])
@@ -55,10 +60,16 @@ class DLRM(nn.Module):
 
     @property
     def backend_used(self) -> str:
+        """The backend of the embedding lookup and the dot products: "numba" or "torch"."""
         return self.sparse.backend_used
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
-        """(B,) logits from (B, n_dense) floats and (B, tables) integers."""
+        """Return the click logits, of shape (B,).
+
+        Args:
+            dense: (B, n_dense) float features.
+            ids: (B, len(table_sizes)) integer indices, each into its column's embedding table.
+        """
         embedded = self.bottom(dense)
         with torch.autocast(dense.device.type, enabled=False):  # Small products gain nothing from half precision.
             features = self.sparse(embedded, ids)
@@ -66,7 +77,7 @@ class DLRM(nn.Module):
         return logits
 
     def as_reference(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Weights or gradients, by the names of the reference's parameters. `checked` compares them so."""
+        """Map weights or gradients, by name, to the reference's names and shapes, for `impl=checked` to compare."""
         return self.sparse.split(tensors, "sparse.") if isinstance(self.sparse, JoinedTables) else tensors
 
 
@@ -78,6 +89,6 @@ def _check_fits_in_memory(n_rows: int, embedding_dim: int) -> None:
     needed, total = 4 * n_rows * embedding_dim, psutil.virtual_memory().total
     if needed > total and torch.get_default_device().type == "cpu":
         raise InputError(
-            f"The tables' {n_rows:,} rows need {needed / 2**30:,.0f} GiB, but the machine has {total / 2**30:,.0f}. "
+            f"{n_rows:,} embedding rows need {needed / 2**30:,.0f} GiB, but the machine has {total / 2**30:,.0f}. "
             "Remap the ids with a higher dataset.frequency_threshold, or cap them with dataset.id_modulus."
         )

@@ -14,8 +14,7 @@ from fastexp.kernels.jit import kernel, prefetch_row, reordering_kernel
 
 Floats = NDArray[Any]
 Integers = NDArray[np.int64]
-TILE_ROWS = 256
-"""The square matrices of this many rows stay in the cache from being filled to being multiplied."""
+TILE_ROWS = 256  # The backward pass takes this many samples at a time, so that their matrices stay in the CPU cache.
 
 
 def look_up_and_interact(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
@@ -37,7 +36,7 @@ class _Interaction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        """The gradients overwrite the vectors while those are in the cache, so a second pass looks them up again."""
+        """Overwrite the saved vectors with their gradients. A second backward pass has to look them up again."""
         vectors, ctx.vectors = ctx.vectors, None
         if vectors is None:
             embedded, weight = ctx.saved_tensors
@@ -51,7 +50,7 @@ class _Interaction(torch.autograd.Function):
 
 
 def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
-    """Each id as a row of the joined table."""
+    """Convert per-column ids to row indices of the joined table."""
     rows = np.empty(ids.shape, np.int64)
     if (bad := _join_ids(ids.long().contiguous().numpy(), starts.numpy(), sizes.numpy(), rows)) >= 0:
         row, column = divmod(bad, ids.shape[1])
@@ -60,14 +59,14 @@ def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
 
 
 def look_up(embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
-    """(B, 1 + tables, D): `embedded`, and then the selected rows."""
+    """Return (B, 1 + tables, D): `embedded`, followed by the selected embedding rows."""
     vectors = empty((len(rows), 1 + rows.shape[1], weight.shape[1]), weight)
     _gather(_array(embedded), _array(weight), rows, vectors.numpy())
     return vectors
 
 
 def table_gradient(gradients: Tensor, rows: Integers, shape: torch.Size) -> Tensor:
-    """The table's coalesced gradient, from that of `look_up`'s result."""
+    """Return the table's coalesced gradient, given the gradient of `look_up`'s result."""
     n_rows, n_vectors, _ = gradients.shape
     places = np.arange(n_rows * n_vectors).reshape(n_rows, n_vectors)[:, 1:].ravel()
     return sum_by_row(rows.ravel(), gradients.flatten(0, 1), shape, places)
@@ -79,7 +78,7 @@ def _array(tensor: Tensor) -> Floats:
 
 @kernel
 def _join_ids(ids: Integers, starts: Integers, sizes: Integers, rows: Integers) -> int:
-    """Returns the flat place of the first id outside its table, or -1."""
+    """Fill `rows`. Return the flat index of the first id outside its table, or -1."""
     for b in range(len(ids)):
         for k in range(ids.shape[1]):
             if not 0 <= ids[b, k] < sizes[k]:

@@ -1,4 +1,4 @@
-"""DLRM's tables as one, with the look-up and the interaction fused on the CPU.
+"""DLRM's embedding tables joined into one, with the look-up and the interaction fused on the CPU.
 
 One table means one sparse gradient and one update instead of 26. The compiled backward pass merges the gradients of
 repeated rows, so that neither clipping nor the optimizer has to. On other devices the same table runs through torch.
@@ -16,7 +16,7 @@ from fastexp.kernels.backends import choose_table_backend
 
 
 class JoinedTables(nn.Module):
-    """The same as `SeparateTables`, down to the keys of its `state_dict`."""
+    """A drop-in replacement for `SeparateTables`, with the same `state_dict` keys."""
 
     starts: Tensor
     sizes: Tensor
@@ -43,7 +43,7 @@ class JoinedTables(nn.Module):
         return self.forward_in_torch(embedded, ids)
 
     def forward_in_torch(self, embedded: Tensor, ids: Tensor) -> Tensor:
-        # An id beyond its own table is sent beyond the joined one, where torch refuses it without a read on the host.
+        # Map an out-of-range id past the end of the joined table, so that torch rejects it without a host sync.
         rows = torch.where((ids >= 0) & (ids < self.sizes), ids + self.starts, len(self.weight))
         vectors = torch.cat([embedded[:, None], F.embedding(rows, self.weight, sparse=True)], dim=1)
         n = vectors.shape[1]
@@ -51,7 +51,7 @@ class JoinedTables(nn.Module):
         return torch.cat([embedded, (vectors @ vectors.mT).flatten(1).index_select(1, first * n + second)], dim=1)
 
     def split(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
-        """`tensors`, with the joined table's entry replaced by a view for each table."""
+        """Return `tensors` with the joined table's entry replaced by one view per table."""
         others = {name: tensor for name, tensor in tensors.items() if name != f"{prefix}weight"}
         if len(others) == len(tensors):
             return tensors

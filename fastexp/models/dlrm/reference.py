@@ -1,4 +1,4 @@
-"""DLRM's tables and interaction as the paper has them: a table for each column, and one batched product."""
+"""DLRM's embeddings and interaction as in the paper: one table per column, and one batched matrix product."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ class SeparateTables(nn.Module):
         )
 
     def forward(self, embedded: Tensor, ids: Tensor) -> Tensor:
-        """`embedded`, (B, D), followed by the dot products of all pairs among it and the selected rows."""
+        """Concatenate `embedded`, (B, D), with the pairwise dot products among it and the selected embedding rows."""
         rows = [table(column) for table, column in zip(self.tables, ids.T, strict=True)]
         vectors = torch.stack([embedded.to(rows[0].dtype), *rows], dim=1)
         dots = vectors @ vectors.transpose(1, 2)

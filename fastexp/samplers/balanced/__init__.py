@@ -19,18 +19,21 @@ USUAL_INSTANCES = 8
 
 
 class BalancedSampler(EpochSampler):
-    """Both implementations give identical batches, with each label's items side by side.
+    """Yields batches of P classes with K items each, for metric learning. Each class's items are adjacent in a batch.
 
-    An epoch is one round through the shuffled labels, so it shows each at most once. A class with at least K items
-    gives distinct ones, and a smaller class gives all of its own before any repeat.
+    By default an epoch is one pass over the shuffled classes, so it shows each class at most once. A class with at
+    least K items contributes K distinct ones. A smaller class contributes all of its items, and then repeats.
 
     Args:
-        labels: An integer, float or string for each item, in a list, an array or a tensor.
-        n_labels: P. None takes as many as `default_batch_size` and the data allow.
-        n_instances: K. None fills `default_batch_size`.
-        n_batches: The length of an epoch, which then takes as many rounds as it needs.
-        cover_items: Go through every item of a class before repeating one, and let no label sit a round out. Unless
-            `n_batches` is set, an epoch then lasts until the largest class has been seen whole.
+        labels: (N,) each item's class as an integer, float or string, in a list, an array or a tensor.
+        n_labels: P. None is `default_batch_size // K` (K = 8 if unset), between 2 and the number of classes.
+        n_instances: K. None is `default_batch_size // P`, and at least 2.
+        n_batches: The number of batches in an epoch, which then makes as many passes over the classes as it needs.
+        cover_items: If true, each pass includes every class, and a class uses all of its items before repeating one.
+            Unless `n_batches` is set, an epoch then lasts until every item of the largest class has been seen.
+        default_batch_size: The batch size to aim for when P or K is None.
+        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the batches.
+        impl: "reference" (plain Python) or "optimized" (NumPy). Both give identical batches.
     """
 
     def __init__(
@@ -68,7 +71,7 @@ class BalancedSampler(EpochSampler):
         self._n_batches = int(n_batches or (whole_cover if cover_items else len(sizes) // self.n_labels))
 
         self.lone_items = [self._dealer.first_item(label) for label in np.flatnonzero(sizes == 1).tolist()]
-        """The items that are alone in their class."""
+        """The indices of the items that are alone in their class."""
         if self.lone_items and self.n_instances > 1:
             log.warning(
                 f"{len(self.lone_items):,} class(es) have one item, which can only be its own positive. "
@@ -84,7 +87,7 @@ class BalancedSampler(EpochSampler):
         return islice(deal(self._rounds(for_labels), self.n_instances, for_items), self._n_batches)
 
     def _rounds(self, generator: np.random.Generator) -> Iterator[NDArray[np.int64]]:
-        """Arrays of (batches, P) classes, in none of which a class occurs twice."""
+        """Yield passes over the classes as (batches, P) arrays. No class occurs twice in one array."""
         n_left_over = self._n_classes % self.n_labels
         for _ in count():
             order = generator.permutation(self._n_classes)

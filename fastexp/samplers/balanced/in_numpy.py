@@ -1,6 +1,6 @@
-"""Balanced batches from one array of items grouped by label, a block of labels at a time.
+"""Balanced batches in NumPy, from one array of items grouped by class. They equal the reference's.
 
-Grouping is one sort, and an epoch is linear in its batches. It keeps 4 bytes an item, and equals the reference.
+Grouping takes one sort and keeps 4 bytes per item. An epoch takes time linear in its number of batches.
 """
 
 from collections.abc import Iterable, Iterator
@@ -54,7 +54,7 @@ def _blocks(rounds: Iterable[Indices], k: int) -> Iterator[Indices]:
 
 
 def _choose(sizes: Indices, uniforms: NDArray[np.float64]) -> Indices:
-    """(K, labels) places within the classes, by Floyd's method on all labels at once."""
+    """Return (K, classes) offsets within each class, by Floyd's sampling algorithm on all classes at once."""
     slots = np.arange(len(uniforms))[:, None]
     is_small = sizes < len(uniforms)
     lasts = sizes - len(uniforms) + slots
@@ -66,7 +66,7 @@ def _choose(sizes: Indices, uniforms: NDArray[np.float64]) -> Indices:
 
 
 def _group(labels: NDArray[Any]) -> tuple[NDArray[Any], Indices]:
-    """The items in the order of their labels, and where each class starts among them."""
+    """Return the items sorted by label, and the offset at which each class starts."""
     lowest, highest = labels.min().item(), labels.max().item()
     if labels.dtype.kind == "f" or highest - lowest >= 2**32 or highest >= 2**63 or len(labels) >= 2**32:
         items = np.argsort(labels, kind="stable")

@@ -29,7 +29,7 @@ class ReferenceDealer:
             yield [item for label in labels for item in _choose(self._classes[label], generator.random(k).tolist())]
 
     def deal_in_turn(self, rounds: Rounds, k: int, generator: np.random.Generator) -> Iterator[list[int]]:
-        """Each class is a ring. It is shuffled only between batches, where it has just been gone through."""
+        """Cycle through each class's items. Reshuffle a class when a batch starts exactly at the end of its cycle."""
         rings: dict[int, list[int]] = {}
         dealt: Counter[int] = Counter()
         for labels in chain.from_iterable(rounds):
@@ -44,7 +44,7 @@ class ReferenceDealer:
 
 
 def _choose(items: list[int], uniforms: list[float]) -> list[int]:
-    """An item for each uniform number: distinct ones by Floyd's method, or else all and then random repeats."""
+    """Pick one item per uniform number: distinct ones by Floyd's algorithm, or if too few, all and then repeats."""
     if len(items) < len(uniforms):
         return items + [items[int(uniform * len(items))] for uniform in uniforms[len(items) :]]
     chosen: list[int] = []

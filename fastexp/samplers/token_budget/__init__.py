@@ -1,4 +1,4 @@
-"""Batches of sentences of like length, under a budget of tokens."""
+"""Batches of sentences of similar length, under a token budget."""
 
 from collections.abc import Iterator
 from typing import get_args
@@ -15,16 +15,18 @@ from fastexp.support.errors import ArgumentError, check_choice, check_range
 
 
 class TokenBudgetSampler(EpochSampler):
-    """fairseq's batching, but built anew in each epoch. Both implementations give identical batches.
+    """Yields batches of similar length under a token budget, as fairseq does, but builds them anew in each epoch.
 
     Items are shuffled, sorted by length, and packed in that order; then the batches are shuffled. So items of equal
     lengths change batches from epoch to epoch, while the number of batches stays the same.
 
     Args:
-        lengths: (items,) or (items, sides) integers. The first side is the main sort key.
-        max_tokens: The most that a batch may cost: its items times the longest side of any of them.
-        max_sentences: The most items in a batch.
-        multiple: A full batch of at least this many items is cut back to a multiple of it.
+        lengths: (N,) or (N, K) integer lengths in tokens, such as source and target. Column 0 is the main sort key.
+        max_tokens: The most tokens in a padded batch: its number of items times its largest length in any column.
+        max_sentences: The most items in a batch. None sets no limit.
+        multiple: A full batch with at least this many items is rounded down to a multiple of it.
+        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the batches.
+        impl: "reference" (plain Python) or "optimized" (NumPy). Both give identical batches.
     """
 
     def __init__(
@@ -44,7 +46,7 @@ class TokenBudgetSampler(EpochSampler):
         check_choice("impl", impl, get_args(Side))
         table = np.asarray(lengths)
         if table.ndim not in (1, 2) or not table.size or table.dtype.kind not in "iu" or table.min() < 0:
-            raise ArgumentError("lengths must be integers from 0, in shape (items,) or (items, sides), and not empty.")
+            raise ArgumentError("lengths must be non-negative integers of shape (N,) or (N, K), and not empty.")
         table = table.reshape(len(table), -1)
         if (longest := int(table.max())) > max_tokens:
             raise ArgumentError(

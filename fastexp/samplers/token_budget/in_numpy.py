@@ -1,7 +1,7 @@
-"""Token-budget batching that packs once.
+"""Token-budget batching that computes the batch boundaries only once.
 
-Items of equal lengths are interchangeable, so every epoch cuts the sorted items at the same places. Those are found
-once, by runs of equal lengths rather than by items, and an epoch costs one radix sort.
+Items of equal lengths are interchangeable, so the boundaries among the sorted items are the same in every epoch. They
+are found from runs of equal lengths rather than item by item, and an epoch then costs one radix sort.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class OptimizedBatcher:
 
 
 def _cut(run_sizes: list[int], run_ends: list[int], limits: Limits) -> list[int]:
-    """Where each batch starts, and the last ends, among sorted items that come in runs of one size."""
+    """Return the batch boundaries, from 0 to the number of items, given the sorted runs of equally long items."""
     n_items = run_ends[-1]
     bounds, first_run = [0], 0
     while (start := bounds[-1]) < n_items:
