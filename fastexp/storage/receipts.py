@@ -15,7 +15,7 @@ def write_receipt(path: Path, digests: Mapping[Path, str], time_s: float, **fact
 
 
 def read_receipt(path: Path) -> dict[str, Any] | None:
-    """Return the receipt, or None unless its files match their digests. They are not synced, so a crash can tear them."""
+    """Return the receipt if its files match their digests, else None. A power cut may have damaged them."""
     with suppress(FileNotFoundError, InputError, KeyError):
         receipt = read_json(path)
         if all(digest_file(path.with_name(name)) == digest for name, digest in receipt["digests"].items()):

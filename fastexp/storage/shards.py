@@ -113,7 +113,7 @@ class WindowReader:
         return type(self), (self._folder, self._layout)
 
     def read_into(self, start: int, out: NDArray[Any]) -> None:
-        """Fill `out`, (channels, frames, columns) of the stored dtype and contiguous per channel, from frame `start`."""
+        """Read from frame `start` into `out`: (channels, frames, columns), stored dtype, contiguous per channel."""
         done, (channel_bytes, frame_bytes, _) = 0, self._chunk.strides
         while done < out.shape[1]:
             chunk, first = divmod(start + done, CHUNK_FRAMES)

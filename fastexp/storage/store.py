@@ -25,7 +25,7 @@ class Store:
     """A prepared dataset on disk, as a read-only Zarr group of named arrays.
 
     `store[name]` returns an array's `RowReader`, and `name in store` says whether it exists. Opening checks the size of
-    every chunk file, since Zarr itself would read a lost chunk as zeros. Up to 256 MiB, it checks their content too.
+    every chunk file, since Zarr itself would read a lost chunk as zeros. Stores up to 256 MiB are hashed too.
 
     Args:
         path: The store's folder.
