@@ -40,7 +40,7 @@ task:
   plot: false
 
 optimizer:
-  lr: 1.0e-3  # At AdamW's usual rate here, the CRNN does not learn elevations.
+  lr: 1.0e-3  # At the default rate of optimizer=adamw, the CRNN does not learn elevations.
 
 trainer:
   default_epochs: 10

@@ -1,5 +1,5 @@
 # @package _global_
-# Spoken digits, in well under a minute on two cores:
+# Trains on the Free Spoken Digit Dataset, in well under a minute on two cores:
 #   python -m fastexp.train experiment=fsdd dataset.path=FSDD/clips.csv
 defaults:
   - override /dataset: clips

@@ -1,5 +1,5 @@
 # @package _global_
-# Learns to detect and place the demo's four sounds, in about two minutes on two cores:
+# Learns to detect and localize the demo data's four sounds, in about two minutes on two cores:
 #   python -m fastexp.train experiment=synthetic_scenes
 defaults:
   - override /dataset: seld
