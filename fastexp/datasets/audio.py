@@ -26,7 +26,7 @@ BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
     b"FORM": "big",
 }
 UNKNOWN_SIZE = 0x7FFF0000
-"""A program that writes WAV to a pipe gives its data a size about this large."""
+"""A program that writes WAV to a pipe cannot know the data's size, and puts a placeholder about this large."""
 
 
 class BadAudio(InputError):
@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 
 class Decoded:
-    """Float32 samples, sliced like an array of (channels, samples). Long recordings lie in a temporary file."""
+    """Float32 samples, sliced like an array of (channels, samples). Long recordings spill to a temporary file."""
 
     def __init__(self, file: "SpooledTemporaryFile[bytes]", channels: int, header: Header) -> None:
         self.shape = (channels, file.tell() // (4 * channels))
@@ -71,7 +71,7 @@ def decoded(
     span_s: tuple[float, float | None] = (0, None),
     scratch: Path | None = None,
 ) -> Iterator[Decoded]:
-    """The recording, or a span of it, at `rate`. Every sample has been checked before it is handed out."""
+    """Decode a recording, or a span of it, at `rate` Hz. Raises BadAudio before yielding if any of it is damaged."""
     with SpooledTemporaryFile(IN_MEMORY_BYTES, dir=str(scratch) if scratch else None) as spool:
         with _opened(path) as file:
             header = Header(file.frames, file.samplerate, file.channels)
@@ -133,7 +133,7 @@ def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
 
 
 def _missing_bytes(path: Path) -> int:
-    """Of the chunk of samples in a WAV, RF64 or AIFF file."""
+    """How many bytes shorter the sample chunk of a WAV, RF64 or AIFF file is than its header says."""
     with path.open("rb") as file:
         if (order := BYTE_ORDERS.get(file.read(12)[:4])) is None:
             return 0

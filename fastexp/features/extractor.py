@@ -1,4 +1,4 @@
-"""What all features share: they come in blocks of frames, and can be made again from their settings."""
+"""The base classes of feature extractors, which work in blocks of frames and can be rebuilt from their settings."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -26,18 +26,27 @@ class Extractor(ABC):
 
     @abstractmethod
     def blocks(self, audio: Samples) -> Iterator[Floats]:
-        """(channels, frames, columns) for one stretch of frames after another. The audio is at `sample_rate`."""
+        """Yield consecutive float32 blocks of (channels, frames, columns), from audio that is at `sample_rate`."""
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Whatever decides the features: the class's name in `fastexp.features`, and its arguments."""
+        """Everything that determines the features: the class's name in `fastexp.features`, and its arguments."""
         return {"name": type(self).__name__, **{key: value for key, value in asdict(self).items() if key != "impl"}}
 
     def n_frames(self, n_samples: int) -> int:
+        """Return the number of feature frames for that many samples at `sample_rate`."""
         return self.stft.n_frames(n_samples)
 
     def __call__(self, audio: Any, sample_rate: int | None = None) -> Floats:
-        """The features of (channels, samples) floats. Audio at another rate is resampled first."""
+        """Extract the features of a whole recording.
+
+        Args:
+            audio: (channels, samples) floats, as an array or a tensor.
+            sample_rate: The audio's rate in Hz, from which it is resampled if necessary. None is the extractor's rate.
+
+        Returns:
+            A float32 array of (feature channels, frames, columns), not normalised.
+        """
         samples = np.asarray(audio.float().numpy(force=True) if hasattr(audio, "detach") else audio)
         if samples.ndim != 2 or len(samples) != self.audio_channels or not samples.size:
             raise ArgumentError(f"audio must have shape ({self.audio_channels}, samples), not {samples.shape}.")
@@ -49,7 +58,7 @@ class Extractor(ABC):
         if sample_rate not in (None, self.sample_rate):
             samples = soxr.resample(samples.T.astype(np.float32), sample_rate, self.sample_rate).T
         features, start = None, 0
-        for block in self.blocks(samples):  # Each is copied while it is in the cache, and the next one takes its place.
+        for block in self.blocks(samples):  # Copy each block while it is still in the CPU cache.
             if features is None:
                 features = np.empty((len(block), self.n_frames(samples.shape[1]), block.shape[2]), np.float32)
             features[:, start : (start := start + block.shape[1])] = block
@@ -59,7 +68,7 @@ class Extractor(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class SpatialExtractor(Extractor):
-    """Four channels of dB, and then the channels that tell directions."""
+    """An extractor for four-channel audio, whose features are four spectrograms in dB and then spatial channels."""
 
     audio_channels = 4
     n_channels: ClassVar[int] = 7
@@ -76,5 +85,5 @@ class SpatialExtractor(Extractor):
         return int(hertz * self.stft.n_fft / self.sample_rate)
 
     def radians_per_metre(self, bins: Any) -> Any:
-        """The phase that a path difference makes in those bins."""
+        """Return the phase difference, in those frequency bins, that one metre of path difference causes."""
         return 2 * np.pi * self.sample_rate / (SPEED_OF_SOUND * self.stft.n_fft) * bins

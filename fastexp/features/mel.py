@@ -34,7 +34,7 @@ class MelBank:
 
     @cached_property
     def _sparse(self) -> Any:
-        """A twentieth of the work, and none of BLAS's own threads."""
+        """The weights as a sparse matrix: a twentieth of the work, and it starts no BLAS threads."""
         return scipy.sparse.csr_array(self.weights)
 
     def __call__(self, values: NDArray[Any]) -> Floats:
@@ -45,7 +45,14 @@ class MelBank:
 
 @dataclass(frozen=True, kw_only=True)
 class LogMel(Extractor):
-    """(1, frames, n_mels) dB of one channel, from 0 Hz to half the sample rate."""
+    """Extracts the log-mel spectrogram of mono audio: (1, samples) floats to (1, frames, n_mels) float32 in dB.
+
+    Args:
+        sample_rate: The rate in Hz at which features are computed. The bands span 0 Hz to half of it.
+        n_mels: The number of mel bands.
+        window_ms: The length of the Hann window, in milliseconds.
+        hop_ms: The step between frames, in milliseconds.
+    """
 
     audio_channels = 1
     sample_rate: int = 16_000
@@ -79,7 +86,7 @@ class LogMel(Extractor):
 
 @dataclass(frozen=True, kw_only=True)
 class _SpatialMel(SpatialExtractor):
-    """`variant` follows SALSA's repository (80 frames a second, 128 bands) or the DCASE baseline (50 and 64)."""
+    """Log-mel spectrograms of four channels, followed by the spatial channels that a subclass computes."""
 
     variant: Variant = "salsa"
 
@@ -106,7 +113,7 @@ class _SpatialMel(SpatialExtractor):
 
     def blocks(self, audio: Samples) -> Iterator[Floats]:
         spans, floors = list(self.stft.spans(self.n_frames(audio.shape[1]))), None
-        if self.variant == "baseline":  # The floor follows from the whole clip, which takes a pass of its own.
+        if self.variant == "baseline":  # The dB floor depends on the whole clip's peak, which needs a first pass.
             peaks = [self.bank(power(self.stft(audio, *span))).max((1, 2), keepdims=True) for span in spans]
             floors = decibels(np.max(peaks, 0)) - BASELINE_RANGE_DB
         for span in spans:
@@ -121,7 +128,16 @@ class _SpatialMel(SpatialExtractor):
 
 @dataclass(frozen=True, kw_only=True)
 class MelIntensity(_SpatialMel):
-    """For FOA: log-mel, and the intensity vector's y, z and x in the same bands."""
+    """Extracts log-mel spectrograms and intensity vectors from first-order Ambisonics (FOA).
+
+    It maps (4, samples) floats to (7, frames, bands) float32: four spectrograms in dB, and the intensity's y, z and x.
+
+    Args:
+        sample_rate: The rate in Hz at which features are computed.
+        audio_format: Must be "foa", with the channels in the order W, Y, Z, X.
+        variant: "salsa" follows SALSA's repository (128 bands, and 80 frames per second at 24 kHz). "baseline" follows
+            the DCASE baseline (64 and 50).
+    """
 
     n_scaled_channels = 7
     audio_format: AudioFormat = "foa"
@@ -135,7 +151,14 @@ class MelIntensity(_SpatialMel):
 
 @dataclass(frozen=True, kw_only=True)
 class MelGcc(_SpatialMel):
-    """For MIC: log-mel, and the GCC-PHAT of the six pairs of microphones, with as many lags as there are bands."""
+    """Extracts log-mel spectrograms and GCC-PHAT cross-correlations from a four-microphone array.
+
+    It maps (4, samples) floats to (10, frames, bands) float32: four spectrograms in dB, and the GCC-PHAT of the six
+    microphone pairs, with as many lags as bands. `sample_rate` and `variant` are those of `MelIntensity`.
+
+    Args:
+        audio_format: Must be "mic".
+    """
 
     n_channels = 10
     n_scaled_channels = 10

@@ -15,7 +15,16 @@ HIGHEST_HZ = 9000
 
 @dataclass(frozen=True, kw_only=True)
 class SalsaLite(SpatialExtractor):
-    """For MIC: dB of the bins up to 9 kHz, and up to `fmax` the path differences to the first microphone, in metres."""
+    """Extracts SALSA-Lite features from a four-microphone array.
+
+    It maps (4, samples) floats to (7, frames, bins up to 9 kHz) float32: four spectrograms in dB, and the path
+    differences from the first microphone to the other three, in metres. At 24 kHz there are 191 bins.
+
+    Args:
+        sample_rate: The rate in Hz at which features are computed, at least 18,000.
+        audio_format: Must be "mic".
+        fmax: The frequency in Hz above which the path differences are set to 0.
+    """
 
     audio_format: AudioFormat = "mic"
     fmax: float = 2000.0

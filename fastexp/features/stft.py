@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
-import scipy  # Its subpackages load on first use, which training on a store never comes to.
+import scipy  # Its subpackages load lazily, so training on stored features never imports them.
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 BLOCK_SAMPLES = 1 << 16
-"""The frames of about this many samples are transformed at once, which keeps them in the cache."""
+"""The frames of about this many samples are transformed at once, so that they fit in the CPU cache."""
 POWER_FLOOR = 1e-10
 
 Floats = NDArray[np.float32]
@@ -35,7 +35,7 @@ class Stft:
     hop_length: int
     window_length: int
     mirror: bool = True
-    """Whether the signal goes on mirrored beyond its ends, or as zeros."""
+    """Whether to pad the signal by reflection, or with zeros."""
     offset: float = 0.0
     """Added to every sample."""
 
@@ -53,7 +53,7 @@ class Stft:
         return ((start, min(start + step, n_frames)) for start in range(0, n_frames, step))
 
     def __call__(self, audio: Samples, start: int, stop: int) -> Spectra:
-        """(channels, stop - start, n_fft / 2 + 1)."""
+        """Return the spectra of frames `start` to `stop`, as (channels, stop - start, n_fft / 2 + 1)."""
         first = start * self.hop_length - self.n_fft // 2
         samples = self._padded(audio, first, first + (stop - start - 1) * self.hop_length + self.n_fft)
         frames = sliding_window_view(samples, self.n_fft, axis=1)[:, :: self.hop_length]
@@ -84,7 +84,7 @@ def power(spectra: Spectra) -> Floats:
 
 
 def decibels(powers: Floats) -> Floats:
-    """In place. NumPy vectorises the natural logarithm on more processors than log10."""
+    """Convert to dB in place. It uses np.log, which NumPy vectorises on more processors than log10."""
     np.log(np.maximum(powers, np.float32(POWER_FLOOR), out=powers), out=powers)
     powers *= np.float32(10 / np.log(10))
     return powers

@@ -8,11 +8,12 @@ from fastexp.support.errors import ArgumentError
 
 
 class ACCDOALoss(nn.Module):
-    """The mean squared error of (B, T, 3C) vectors: all x, then y, then z. Silent classes count too."""
+    """The ACCDOA loss: the mean squared error of one direction vector per class, which is 0 for a silent class."""
 
     head = "accdoa"
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the scalar loss of two (B, T, 3C) tensors, which hold x for all C classes, then y, then z."""
         if output.shape != target.shape:
             raise ArgumentError(
                 f"target must have the output's shape, {tuple(output.shape)}, not {tuple(target.shape)}."

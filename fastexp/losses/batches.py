@@ -10,7 +10,7 @@ from fastexp.support.labels import label_array
 
 
 def check_embeddings(embeddings: Tensor, labels: Any) -> Tensor:
-    """The labels as a tensor beside the embeddings. Integer labels that are there already are not read."""
+    """Check both shapes, and return the labels as a tensor on the embeddings' device. Integer ones cause no sync."""
     if embeddings.ndim != 2 or not embeddings.is_floating_point() or not embeddings.shape[1]:
         shape = tuple(embeddings.shape)
         raise ArgumentError(f"embeddings must be floats of shape (B, D), not {embeddings.dtype} {shape}.")
@@ -24,6 +24,6 @@ def check_embeddings(embeddings: Tensor, labels: Any) -> Tensor:
 
 
 def pair_masks(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """(B, B): whether the column is a positive of the row, which no row is of itself; and whether it is a negative."""
+    """Two (B, B) masks: whether column j is a positive of row i (same label, j != i), and whether it is a negative."""
     negative = labels[:, None] != labels
     return ~negative & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device), negative

@@ -1,4 +1,4 @@
-"""SALSA's loss, which detects classes and regresses their directions apart."""
+"""SALSA's loss, with separate terms for sound event detection (SED) and direction of arrival (DOA)."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,9 +8,11 @@ from fastexp.support.errors import ArgumentError, check_range
 
 
 class SedDoaLoss(nn.Module):
-    """The mean binary cross entropy of activity, plus the mean over active classes of |Δx| + |Δy| + |Δz|, or 0.
+    """A weighted sum of a sound event detection loss and a direction-of-arrival loss, as in SALSA.
 
-    Output and target are (B, T, 4C): the activity of all classes, as logits in the output, and then all x, y and z.
+    Args:
+        sed_weight: The weight of the mean binary cross entropy of each class's activity.
+        doa_weight: The weight of the mean of |Δx| + |Δy| + |Δz| over the active classes, which is 0 if none is active.
     """
 
     head = "sed_doa"
@@ -23,12 +25,18 @@ class SedDoaLoss(nn.Module):
         self.doa_weight = doa_weight
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the scalar loss.
+
+        Args:
+            output: (B, T, 4C) floats: the activity logits of the C classes, then all their x, all y and all z.
+            target: The same layout, with activities of 0 or 1.
+        """
         sed, doa = self.weighted_sums(output, target)
         active: Tensor = target.unflatten(-1, (4, -1))[..., 0, :]
         return sed / active.numel() + doa / active.sum().clamp(min=1)
 
     def weighted_sums(self, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """The two terms before they are divided, for a batch that is trained in parts."""
+        """Return both weighted terms as sums, so that micro-batches can be divided by the whole batch's counts."""
         if output.shape != target.shape or output.shape[-1] % 4:
             raise ArgumentError(f"output and target must both be (B, T, 4C), not {output.shape} and {target.shape}.")
         output, target = (values.to(working_dtype(output)).unflatten(-1, (4, -1)) for values in (output, target))

@@ -12,9 +12,15 @@ from fastexp.support.errors import check_range
 
 
 def supcon_loss(embeddings: Tensor, labels: Any, *, temperature: float = 0.1) -> Tensor:
-    """The cross entropy of a row's positives among all other rows, by cosine similarity.
+    """Compute the supervised contrastive loss: the cross entropy of each row's positives among all other rows.
 
-    It is the mean over the rows that have a positive, and 0 if none has.
+    Args:
+        embeddings: (B, D) floats. They are normalised, and compared by cosine similarity.
+        labels: (B,) integers, floats or strings. Rows with the same label are positives of each other.
+        temperature: The divisor of the similarities.
+
+    Returns:
+        The scalar mean over the rows that have a positive, or 0 if none has. Half precision gives float32.
     """
     check_range("temperature", temperature, above=0)
     positive, negative = pair_masks(check_embeddings(embeddings, labels))
@@ -27,7 +33,7 @@ def supcon_loss(embeddings: Tensor, labels: Any, *, temperature: float = 0.1) ->
 
 
 class SupConLoss(nn.Module):
-    """`supcon_loss` as a module."""
+    """The supervised contrastive loss as a module. Its arguments are those of `supcon_loss`."""
 
     head = "embedding"
 
@@ -37,4 +43,5 @@ class SupConLoss(nn.Module):
         self.temperature = temperature
 
     def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
+        """Return the scalar loss of (B, D) embeddings with (B,) labels."""
         return supcon_loss(embeddings, labels, temperature=self.temperature)

@@ -25,10 +25,19 @@ def retrieval_scores(
     is_gallery: ArrayLike | None = None,
     ks: Sequence[int] | int = (1,),
 ) -> dict[str, float]:
-    """`map@r`, `r_precision`, and `cmc@k` for each k, with R the gallery's rows of a query's label.
+    """Score how well each query retrieves the gallery rows of its own label, by Euclidean distance.
 
-    By default each row queries all the others. Queries with R = 0 are left out and counted in `lone_queries`; with no
-    others the scores are NaN. At equal distances misses rank first, so that collapsed embeddings do not score well.
+    A query never retrieves itself. At equal distances other labels rank first, so collapsed embeddings score badly.
+
+    Args:
+        embeddings: (N, D) floats, as an array or a tensor.
+        labels: (N,) integers, floats or strings.
+        is_query, is_gallery: (N,) booleans that select the queries and the gallery. None selects all rows.
+        ks: The ranks k at which to report `cmc@k`, the fraction of queries with a match among their k nearest rows.
+
+    Returns:
+        `map@r`, `r_precision` and each `cmc@k`, from 0 to 1, where R is the number of a query's matches in the gallery.
+        `lone_queries` counts those skipped for R = 0. Scores are NaN if no query is left or a value is not finite.
     """
     points, classes = _checked(embeddings, labels)
     ks = [ks] if isinstance(ks, int) else ks
@@ -41,7 +50,7 @@ def retrieval_scores(
     places[gallery] = np.arange(len(gallery))
     n_relevant = np.bincount(classes[gallery], minlength=classes.max() + 1)[classes] - (places >= 0)
     n_lone, queries = int((n_relevant[queries] == 0).sum()), queries[n_relevant[queries] > 0]
-    queries = queries[np.argsort(n_relevant[queries], kind="stable")]  # So that a block needs about one depth.
+    queries = queries[np.argsort(n_relevant[queries], kind="stable")]  # A block's queries then have similar R.
 
     names = ["map@r", "r_precision", *(f"cmc@{k}" for k in ks)]
     if not len(queries) or not np.isfinite(points).all():
@@ -61,9 +70,15 @@ def retrieval_scores(
 
 
 def equal_error_rate(scores: ArrayLike, targets: ArrayLike) -> float:
-    """The mean of the false acceptance and rejection rates, at the lowest threshold where they are closest.
+    """Compute the equal error rate of verification trials.
 
-    A higher score means more alike, and a target of 1 the same class. It is NaN with one kind of trial or a NaN score.
+    Args:
+        scores: (N,) similarities, where higher means more alike.
+        targets: (N,) values that are 1 for a same-class trial, and otherwise 0.
+
+    Returns:
+        The mean of the false acceptance and false rejection rates, at the lowest threshold where they are closest. It
+        is NaN if all targets are equal or a score is NaN.
     """
     values, same = checked_trials(scores, targets)
     if np.isnan(values).any():
@@ -73,7 +88,17 @@ def equal_error_rate(scores: ArrayLike, targets: ArrayLike) -> float:
 
 
 def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
-    """With every pair of rows as a trial. Beyond four million pairs, distances are rounded to a million levels."""
+    """Compute the equal error rate with every pair of rows as a trial, scored by Euclidean distance.
+
+    Above four million pairs, the distances are rounded to a million levels.
+
+    Args:
+        embeddings: (N, D) floats, as an array or a tensor.
+        labels: (N,) integers, floats or strings.
+
+    Returns:
+        A rate from 0 to 1. It is NaN without both same-label and different-label pairs, or if a value is not finite.
+    """
     points, classes = _checked(embeddings, labels)
     if len(points) < 2 or not np.isfinite(points).all():
         return math.nan
@@ -96,7 +121,7 @@ def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
 
 
 def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:
-    """From how many trials of each kind score at most each threshold."""
+    """The equal error rate, from the counts of same-class and other trials that score at most each threshold."""
     if not alike[-1] or not others[-1]:
         return math.nan
     rejected, accepted = alike / alike[-1], (others[-1] - others) / others[-1]
@@ -107,7 +132,7 @@ def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:
 def _squared_distances(
     points: NDArray[np.float64], queries: NDArray[np.int64], gallery: NDArray[np.int64]
 ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
-    """Some queries, and their distances, in a buffer that the next block reuses."""
+    """Yield blocks of queries with their squared distances to the gallery, in a buffer that each block reuses."""
     lengths, ones = np.square(points).sum(1, keepdims=True), np.ones((len(points), 1))
     left, right = np.hstack([-2 * points, lengths, ones]), np.hstack([points, ones, lengths])[gallery]
     step = max(BLOCK_ELEMENTS // len(gallery), 1)
@@ -119,7 +144,7 @@ def _squared_distances(
 
 
 def _ranked_hits(squares: NDArray[np.float64], is_hit: NDArray[np.bool_], depth: int) -> NDArray[np.bool_]:
-    """Floats from 0 up sort as their bits do. With the hit as the last bit, no slow argsort is needed."""
+    """Whether each of the nearest rows is a hit. Distances sort by their bits, with the hit appended: no argsort."""
     keys = squares.view(np.uint64)
     keys <<= np.uint64(1)
     keys |= is_hit
@@ -130,7 +155,7 @@ def _ranked_hits(squares: NDArray[np.float64], is_hit: NDArray[np.bool_], depth:
 
 
 def _checked(embeddings: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """The points relative to the first, since a product loses digits far from the origin; and classes from 0."""
+    """The points centred on the first, since a matmul loses precision far from the origin; and class indices."""
     values = embeddings.double().numpy(force=True) if hasattr(embeddings, "detach") else embeddings
     points, classes = np.asarray(values, np.float64), np.unique(label_array(labels), return_inverse=True)[1]
     if points.ndim != 2 or len(points) != len(classes) or not points.size:

@@ -13,12 +13,16 @@ KERNEL = 5
 
 
 class ClipEncoder(nn.Module):
-    """Convolutions over time, all but the first with stride 2; their mean and maximum; and a linear layer.
+    """Embeds log-mel clips with convolutions over time, mean and max pooling, and a linear layer.
 
     In evaluation, neither padding nor the rest of the batch changes a clip's embedding.
 
     Args:
-        normalize: Whether the embeddings have length 1.
+        n_mels: The number of mel bands in the input.
+        widths: The output channels of each convolution. All but the first have stride 2.
+        embedding_dim: The size of an embedding.
+        normalize: Whether to scale the embeddings to unit norm.
+        batch_norm: Whether batch normalization follows each convolution.
     """
 
     heads = ("embedding",)
@@ -48,7 +52,7 @@ class ClipEncoder(nn.Module):
         self.normalize = normalize
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
-        """(B, embedding_dim) from (B, frames, n_mels), which are zero past each clip's length."""
+        """Map (B, frames, n_mels) features, zero-padded beyond their (B,) `lengths`, to (B, embedding_dim)."""
         states = features.mT
         for k, layer in enumerate(self.layers):
             states, lengths = layer(states), (lengths + 1) // 2 if k else lengths

@@ -11,13 +11,21 @@ N_ATTENTION_HEADS = 8
 
 
 class SeldCRNN(nn.Module):
-    """Three convolutions, a bidirectional GRU whose directions are multiplied, and self-attention.
-
-    It maps (B, n_channels, frames, n_columns) to one output for each `frames_per_label` frames.
+    """The DCASE 2023 baseline: three convolutions, a bidirectional GRU with multiplied directions, and attention.
 
     Args:
-        stride: Of the first convolution. None is 1 for the baseline's features, and 2 for finer ones such as SALSA's,
-            which then cost about as much.
+        n_channels: The number of feature channels.
+        n_columns: The number of frequency bins or mel bands.
+        frames_per_label: The number of feature frames in a 100 ms label frame.
+        n_classes: The number of sound classes, C.
+        head: The loss's output format: "multi_accdoa" (9C values per frame), "accdoa" (3C) or "sed_doa" (4C).
+        filters: The channels of each convolution.
+        width: The hidden size of the GRU and of self-attention, which needs a multiple of 8.
+        gru_layers, attention_layers: The number of layers of each kind.
+        dropout: The dropout probability in the convolutions, between GRU layers and in attention.
+        stride: The first convolution's stride. None is 1 for the baseline's features, and 2 for finer ones such as
+            SALSA's, which then cost about as much.
+        batch_norm: Whether batch normalization follows each convolution.
     """
 
     heads = HEADS
@@ -57,7 +65,7 @@ class SeldCRNN(nn.Module):
                 nn.Conv2d(filters if k else n_channels, filters, 3, 1 if k else stride, 1, bias=not batch_norm),
                 nn.BatchNorm2d(filters) if batch_norm else nn.Identity(),
                 nn.MaxPool2d((1 if k else frames_per_label // stride, pool)),
-                nn.ReLU(inplace=True),  # The same as before the pool, on a fraction of the values.
+                nn.ReLU(inplace=True),  # ReLU commutes with max pooling, and is cheaper after it.
                 nn.Dropout2d(dropout),
             )
         self.gru = BiGRU(filters * n_left, width, gru_layers, dropout)
@@ -68,6 +76,7 @@ class SeldCRNN(nn.Module):
         self.output = nn.Sequential(nn.Linear(width, width), nn.Linear(width, output_width(head, n_classes)))
 
     def forward(self, features: Tensor) -> Tensor:
+        """Map (B, n_channels, frames, n_columns) to (B, frames / frames_per_label, the head's values)."""
         maps = self.convolutions(features.contiguous(memory_format=torch.channels_last))
         forwards, backwards = self.gru(maps.transpose(1, 2).flatten(2)).tanh().chunk(2, -1)
         states = forwards * backwards

@@ -1,4 +1,4 @@
-"""What the models of sound events share: their heads, and their recurrent layers."""
+"""The output heads and recurrent layers that the SELD models share."""
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,13 @@ def output_width(head: str, n_classes: int) -> int:
 
 
 def squash_directions(output: Tensor, head: str, n_classes: int) -> Tensor:
-    """tanh on all but the logits of activity, which come first."""
+    """Apply tanh to the directions, but not to the activity logits that precede them in the "sed_doa" head."""
     n_logits = n_classes if head == "sed_doa" else 0
     return torch.cat([output[..., :n_logits], output[..., n_logits:].tanh()], -1)
 
 
 class BiGRU(nn.Module):
-    """Each layer is a GRU of its own. Within one, cuDNN would draw dropout from a state that no seed of a step sets."""
+    """Stacked one-layer GRUs. In a multi-layer nn.GRU, cuDNN's dropout would ignore the seed set for each step."""
 
     def __init__(self, n_inputs: int, width: int, n_layers: int, dropout: float) -> None:
         super().__init__()

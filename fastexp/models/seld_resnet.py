@@ -10,9 +10,14 @@ DOWNSAMPLING = 16
 
 
 class SeldResNet(nn.Module):
-    """A residual network of four stages, a bidirectional GRU, and a small MLP for activity and for each axis.
+    """SALSA's network: a four-stage ResNet, a bidirectional GRU, and a small MLP for activity and for each axis.
 
-    It maps (B, n_channels, frames, columns) to one output for each `frames_per_label` frames, by repeating its own.
+    It downsamples time by 16, and repeats its outputs to give one per label frame. `n_channels`, `frames_per_label`,
+    `n_classes` and `head` are those of `SeldCRNN`.
+
+    Args:
+        filters: The channels of the first stage. Each later stage doubles them.
+        width: The hidden size of the GRU and of the MLPs.
     """
 
     heads = HEADS
@@ -48,6 +53,7 @@ class SeldResNet(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
+        """Map (B, n_channels, frames, columns) to (B, frames / frames_per_label, the head's values)."""
         states = self.gru(self.encoder(features.contiguous(memory_format=torch.channels_last)).mean(3).mT)
         output = squash_directions(torch.cat([mlp(states) for mlp in self.outputs], -1), self.head, self.n_classes)
         label_starts = torch.arange(0, features.shape[2], self.frames_per_label, device=features.device)
@@ -55,7 +61,7 @@ class SeldResNet(nn.Module):
 
 
 class _Halving(nn.Module):
-    """An odd last frame is kept, since it may be all that a label has."""
+    """2 × 2 average pooling that keeps an odd last frame, since that may be a label's only frame."""
 
     def forward(self, maps: Tensor) -> Tensor:
         return nn.functional.avg_pool2d(maps[..., : maps.shape[3] // 2 * 2], 2, ceil_mode=True)

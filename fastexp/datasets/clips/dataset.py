@@ -22,13 +22,19 @@ if TYPE_CHECKING:
 
 
 class ClipsDataset(StoredDataset):
-    """Clips of any rate, length and channels, as the log-mel features of their mean channel.
+    """Labelled audio clips of any length and sample rate, mixed to mono and stored as log-mel features.
+
+    `sample_rate`, `n_mels`, `window_ms` and `hop_ms` are those of `LogMel`. `store`, `cache_dir` and `threads` are
+    those of `StoredDataset`.
 
     Args:
-        path: A folder with a folder for each class, or a table with `path`, `label` and perhaps `split`.
-        label_column: The table's column of labels. None finds it by its usual names.
-        audio_path: The folder that the table's paths start from. None tries the table's own, and the usual ones nearby.
-        crop_s: Training takes a random stretch this long. Evaluation averages over all such stretches of a clip.
+        path: A folder with a subfolder for each class, or a CSV or TSV table with the columns `path`, `label` and
+            optionally `split`. None uses synthetic words.
+        label_column: The table's label column. None looks for the usual names, such as `label` and `class`.
+        audio_path: The folder that the table's paths are relative to. None tries the table's folder and those nearby.
+        crop_s: The length of a random training crop, in seconds. Evaluation cuts clips into segments up to this long.
+        skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, instead of raising an error.
+        limit: The most clips in each split. They are taken two at a time from each class in turn.
     """
 
     kind = "clips"
@@ -62,6 +68,7 @@ class ClipsDataset(StoredDataset):
 
     @property
     def info(self) -> dict[str, Any]:
+        """The classes, feature settings and normalization statistics that the model and task are built with."""
         stored = self.store.manifest["info"]
         return {
             **stored,
@@ -72,6 +79,7 @@ class ClipsDataset(StoredDataset):
         }
 
     def open(self, split: str) -> ClipsSplit:
+        """Return the clips of "train", "val" or "test". Only training clips are cropped at random."""
         from fastexp.datasets.clips.split import ClipsSplit  # It needs torch, and preparing does not.
 
         return ClipsSplit(self.store, split, self.info["crop_frames"], self.limit)

@@ -1,4 +1,4 @@
-"""Made-up words: each class glides through its own vowels, said in any pitch and pace, over noise."""
+"""Synthetic words: each class is a glide through its own vowels, at a random pitch and pace, with noise."""
 
 from pathlib import Path
 
@@ -26,9 +26,8 @@ def _say(formants: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     orders = np.arange(1, int(0.45 * RATE / pitch.max()))[:, None]
     tracks = [np.interp(progress, [0, 0.5, 1], track * generator.normal(1, 0.06, 3)) for track in formants]
     gains = sum(1 / (1 + np.square((orders * pitch - track) / 120)) for track in tracks)
-    voice = (gains * np.sin(orders * (2 * np.pi * pitch.cumsum() / RATE))).sum(0) * np.sin(np.pi * progress).clip(
-        0
-    ) ** 0.5
+    envelope = np.sin(np.pi * progress).clip(0) ** 0.5
+    voice = (gains * np.sin(orders * (2 * np.pi * pitch.cumsum() / RATE))).sum(0) * envelope
     noisy = voice / voice.std() + generator.normal(0, generator.uniform(0.1, 0.7), len(voice))
     samples: np.ndarray = generator.uniform(0.1, 0.9) * noisy / np.abs(noisy).max()
     return samples

@@ -1,4 +1,4 @@
-"""Log-mel features of many clips, on several threads and in flat memory."""
+"""Extracting the log-mel features of many clips, on several threads and in constant memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ HEADERS_FIRST_FROM_BYTES = 1 << 28
 
 
 class Extraction:
-    """Iterating gives each good clip with its (frames, n_mels) features. Bad ones are refused together, or skipped."""
+    """Iterates over (clip, (frames, n_mels) features). Bad clips are reported in one error, or skipped."""
 
     def __init__(self, clips: Sequence[Clip], features: LogMel, threads: int, skip_key: str, *, skip: bool) -> None:
         self._clips, self._features, self._threads = clips, features, threads
@@ -27,7 +27,7 @@ class Extraction:
         self.rates: set[int] = set()
 
     def __iter__(self) -> Iterator[tuple[Clip, NDArray[np.float32]]]:
-        if not self._skip and self._is_large():  # Then most faults should not have to wait for the extraction.
+        if not self._skip and self._is_large():  # Report most faults before the slow extraction.
             self.faults = [fault for clip in self._clips if (fault := _fault_in_header(clip))]
             self._refuse_faults()
         results = map_with_progress("Extracting features", self._extract, self._clips, self._threads)
@@ -68,7 +68,7 @@ class Extraction:
         if self.faults:
             raise InputError(
                 f"{len(self.faults):,} of {len(self._clips):,} clips are bad. "
-                f"Mend them, or set {self._skip_key}=true to leave them out.{self._listed()}"
+                f"Fix them, or set {self._skip_key}=true to leave them out.{self._listed()}"
             )
 
     def _listed(self) -> str:

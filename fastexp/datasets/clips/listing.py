@@ -1,4 +1,4 @@
-"""Which clips there are: from a table, or from a folder for each class."""
+"""Listing the clips of a table, or of a folder with a subfolder for each class."""
 
 import math
 import re
@@ -27,7 +27,7 @@ class Clip(NamedTuple):
     name: str
     """The path as the user wrote it, or relative to their folder."""
     label: str | None
-    """Empty where the table has none, and None where none is needed."""
+    """Empty if the table's label is missing. None in prediction, which needs no labels."""
     split: str = "train"
     line: int | None = None
     span_s: tuple[float, float | None] = (0.0, None)
@@ -52,7 +52,7 @@ def list_clips(path: Path, label_column: str | None = None, audio_path: Path | N
 
 
 def list_unlabelled(path: Path, audio_path: Path | None) -> list[Clip]:
-    """One clip, all below a folder, or those of a table."""
+    """List the clips to predict on: one audio file, all those below a folder, or those in a table."""
     if path.is_dir():
         return [Clip(file, file.relative_to(path).as_posix(), None) for file in _audio_below(path)]
     if path.suffix.lower() in SUFFIXES:
@@ -69,7 +69,8 @@ def _audio_below(folder: Path) -> list[Path]:
 def _from_folders(root: Path) -> Listing:
     names = [file.relative_to(root) for file in _audio_below(root)]
     splits = {folder: split_named(folder) for folder in sorted({name.parts[0] for name in names})}
-    if (has_splits := "train" in splits.values() or all(splits.values())) and not all(splits.values()):
+    has_splits = "train" in splits.values() or all(splits.values())
+    if has_splits and not all(splits.values()):
         others = listing([folder for folder, split in splits.items() if split is None])
         raise InputError(f"{root} has folders for splits, but also {others}. Move those elsewhere, or use a table.")
     tables = [table.relative_to(root).as_posix() for table in find_files(root, (".csv", ".tsv"))]
@@ -86,7 +87,7 @@ def _from_folders(root: Path) -> Listing:
 
 
 class _Columns:
-    """A table whose header is the first row that names a column of paths."""
+    """A table of clips. Its header is the first row that names a path column."""
 
     def __init__(self, path: Path, audio_path: Path | None) -> None:
         self._path = path
@@ -97,7 +98,7 @@ class _Columns:
             raise InputError(f"{path} has no header with a column `path` (or `filename`, or `file`).")
         self._header, self._rows = rows[start].cells, rows[start + 1 :]
         self._names = list(map(column_name, self._header))
-        self._rows = [row for row in self._rows if row.cells != self._header]  # As in tables that were joined.
+        self._rows = [row for row in self._rows if row.cells != self._header]  # Joined tables repeat their header.
         if not self._rows:
             raise InputError(f"{path} has a header, but no rows.")
         for row in self._rows:
@@ -151,7 +152,7 @@ class _Columns:
         return [f"There is no column `split`, so {said}."], [roles.get(fold, "train") for fold in folds]
 
     def _find_audio(self, given: Path | None) -> str:
-        """The first usual place that has any of the first clips. ESC-50 and UrbanSound8K keep theirs in ../audio."""
+        """The first candidate folder that holds any of the first clips. ESC-50 and UrbanSound8K use ../audio."""
         if given is not None and not given.is_dir():
             raise InputError(f"The audio_path {given} is not a folder.")
         here = self._path.absolute().parent

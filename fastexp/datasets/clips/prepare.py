@@ -15,11 +15,11 @@ from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
 
 MANY_CLASSES, SMALL_CLASS = 20, 10
-"""Of many small classes, whole ones are held out, since two clips of each would be too large a share."""
+"""With many small classes, whole classes are held out, since two clips of each would be too much of the data."""
 
 
 def assign_splits(clips: list[Clip], limit: int | None) -> tuple[list[Clip], list[str]]:
-    """The clips that are used, with a validation split, and what the user should know of them."""
+    """Hold out a validation split if there is none, and apply `limit`. Returns the clips and warnings for the user."""
     notes = _look_alikes(clip.label for clip in clips if clip.label) + _leaks(clips)
     if not any(clip.split == "val" for clip in clips):
         chosen, how = _hold_out(clips)
@@ -41,11 +41,8 @@ def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel) -> 
 
     if len({clip.label for clip, _ in kept["train"]}) < 2 or not kept["val"]:
         sizes = ", ".join(f"{len(clips):,} {split}" for split, clips in kept.items())
-        raise InputError(
-            " ".join(
-                [f"Too few clips ({sizes}): it takes two classes to train, and some to validate.", *extraction.notes]
-            )
-        )
+        message = f"Too few clips ({sizes}): training needs two classes, and validation at least one clip."
+        raise InputError(" ".join([message, *extraction.notes]))
     classes = sorted({clip.label or "" for clips in kept.values() for clip, _ in clips})
     numbers = {label: number for number, label in enumerate(classes)}
     for split, clips in kept.items():
@@ -78,7 +75,7 @@ def _hold_out(clips: list[Clip]) -> tuple[set[int], str]:
 
 
 def _limited(clips: list[Clip], limit: int) -> list[Clip]:
-    """Two clips of each class in turn, as the first ones of a sorted list would all be of one class."""
+    """Keep `limit` clips per split, two from each class in turn, since a sorted list starts with a single class."""
     seen: Counter[tuple[str, str | None]] = Counter()
     turns = defaultdict(list)
     for k, clip in enumerate(clips):
@@ -95,18 +92,14 @@ def _look_alikes(labels: Iterable[str]) -> list[str]:
             key = float(label) if len(label) < 16 else key
         spellings[key].add(label)
     alike = sorted(" and ".join(sorted(group)) for group in spellings.values() if len(group) > 1)
-    return (
-        [f"These labels differ only in spelling, and are taken as different classes: {listing(alike)}."]
-        if alike
-        else []
-    )
+    if not alike:
+        return []
+    return [f"These labels differ only in spelling, and are taken as different classes: {listing(alike)}."]
 
 
 def _leaks(clips: list[Clip]) -> list[str]:
     counts = Counter((clip.path, clip.span_s) for clip in clips if clip.name)
     repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.span_s] > 1))
-    return (
-        [f"{len(repeated):,} clip(s) are listed more than once, which flatters the scores: {listing(repeated)}."]
-        if repeated
-        else []
-    )
+    if not repeated:
+        return []
+    return [f"{len(repeated):,} clip(s) are listed more than once, which flatters the scores: {listing(repeated)}."]

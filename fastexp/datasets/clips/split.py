@@ -12,15 +12,15 @@ from fastexp.storage.store import Store
 
 
 class Stretches(NamedTuple):
-    """Parts of clips, none longer than a crop."""
+    """Segments of clips, each at most one crop long."""
 
     features: Tensor  # (S, frames, n_mels) dB, padded
     lengths: Tensor  # (S,)
-    owners: Tensor  # (S,): which clip each is of
+    owners: Tensor  # (S,): the index of each segment's clip
 
     @classmethod
     def of(cls, frames: NDArray[np.float32], clip_lengths: Sequence[int], crop_frames: int) -> "Stretches":
-        """Each clip cut into equal parts. `frames` holds the clips end to end."""
+        """Cut each clip into equal segments. `frames` holds the clips' features, concatenated."""
         totals = np.asarray(clip_lengths)
         n_parts = -(-totals // crop_frames)
         owners = np.repeat(np.arange(len(totals)), n_parts)
@@ -33,13 +33,13 @@ class Stretches(NamedTuple):
 
 
 class ClipsBatch(NamedTuple):
-    stretches: Stretches  # in training, one of each clip
+    stretches: Stretches  # in training, one crop per clip
     labels: Tensor  # (B,) int64
     roles: NDArray[np.bool_]  # (B, 2): whether each clip is a query, and whether it is in the gallery
 
 
 class ClipsSplit:
-    """Holds 24 bytes a clip in memory, and reads the features from disk."""
+    """A split that keeps 24 bytes per clip in memory, and reads the features from disk."""
 
     def __init__(self, store: Store, split: str, crop_frames: int, limit: int | None = None) -> None:
         clips = store[f"{split}/clips"].read()[:limit]
@@ -55,11 +55,8 @@ class ClipsSplit:
         starts, lengths = self._starts[indices], self._lengths[indices]
         if self._crops:
             n_places = (lengths - self._crop_frames).clip(0) + 1
-            starts, lengths = (
-                starts + (seeds % n_places.astype(np.uint64)).astype(np.int64),
-                lengths.clip(max=self._crop_frames),
-            )
-        stretches = Stretches.of(
-            self._features.read_ranges(starts, starts + lengths), lengths.tolist(), self._crop_frames
-        )
+            starts = starts + (seeds % n_places.astype(np.uint64)).astype(np.int64)
+            lengths = lengths.clip(max=self._crop_frames)
+        frames = self._features.read_ranges(starts, starts + lengths)
+        stretches = Stretches.of(frames, lengths.tolist(), self._crop_frames)
         return ClipsBatch(stretches, torch.from_numpy(self.labels[indices].astype(np.int64)), self._roles[indices] > 0)

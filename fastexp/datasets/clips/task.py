@@ -36,7 +36,18 @@ class Embedded(NamedTuple):
 
 
 class ClipsTask(BaseTask):
-    """`audio_path` and `skip_bad_clips` are for prediction, and mean what they do for the dataset."""
+    """Trains an encoder of audio clips, scores it by retrieval and verification, and embeds new clips.
+
+    `model` and `loss` are those of `BaseTask`. The dataset's `info` supplies `features` through `crop_frames`.
+
+    Args:
+        features: The log-mel extractor's `settings`, from which `predict` rebuilds it.
+        mean: (n_mels,) float32 in dB, subtracted from the features.
+        std: One value in dB, by which the centred features are divided.
+        crop_frames: The longest segment that is encoded at once. A longer clip's segment embeddings are averaged.
+        audio_path: For `predict`, the folder that a table's paths are relative to. None tries those near the table.
+        skip_bad_clips: Whether `predict` skips missing and corrupt clips, instead of raising an error.
+    """
 
     heads = ("embedding",)
     headline_metrics = ("map@r", "cmc@1", "eer")
@@ -64,16 +75,20 @@ class ClipsTask(BaseTask):
         self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
 
     def counts(self, batch: ClipsBatch) -> dict[str, int]:
+        """Return the loss's denominator, the number of clips."""
         return {"clips": len(batch.labels)}
 
     def forward(self, batch: ClipsBatch, step: int) -> StepOutput:
+        """Return the loss times the number of clips, and the loss's `stats`."""
         loss = self.loss(self._encode(batch.stretches.features, batch.stretches.lengths), batch.labels)
         return StepOutput({"clips": loss.float() * len(batch.labels)}, getattr(self.loss, "stats", {}))
 
     def infer(self, batch: ClipsBatch) -> Embedded:
+        """Return the batch's (B, D) embeddings, with its labels and query and gallery flags."""
         return Embedded(self._embed(batch.stretches), batch.labels.numpy(force=True), batch.roles)
 
     def score(self, inferred: Sequence[Embedded]) -> Scores:
+        """Return the retrieval scores and the equal error rate over a whole split."""
         embeddings, labels, roles = (np.concatenate(parts) for parts in zip(*inferred, strict=True))
         scores = retrieval_scores(embeddings, labels, is_query=roles[:, 0], is_gallery=roles[:, 1], ks=(1, 5))
         if n_lone := scores["lone_queries"]:
@@ -83,7 +98,7 @@ class ClipsTask(BaseTask):
         return Scores({**scores, "eer": pairwise_equal_error_rate(embeddings, labels)}, SIGNATURES)
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
-        """Write `paths` and `embeddings` to an .npz file, or a row for each clip to a CSV."""
+        """Embed the clip, folder or table `source`. `output` is an .npz of `paths` and `embeddings`, or a CSV."""
         if output.is_dir() or output.suffix.lower() not in (".npz", ".csv", ""):
             raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
         clips = list_unlabelled(source, optional_path(self.audio_path))
@@ -119,7 +134,7 @@ class ClipsTask(BaseTask):
         return embeddings
 
     def _embed(self, stretches: Stretches) -> NDArray[np.float32]:
-        """A clip's embedding has the mean direction and the mean length of its stretches'."""
+        """Embed each clip as the mean of its segments' embeddings, rescaled to their mean norm."""
         step, device = max(FRAMES_AT_ONCE // stretches.features.shape[1], 1), self.device
         parts = zip(stretches.features.split(step), stretches.lengths.split(step), strict=True)
         encoded = torch.cat(
@@ -130,6 +145,6 @@ class ClipsTask(BaseTask):
 
 
 def _name(clip: Clip) -> str:
-    """A part of a file is named as in a media URL."""
+    """The clip's path, followed for part of a file by a media fragment such as #t=1.5,3."""
     start, end = clip.span_s
     return clip.name + (f"#t={start:g}" if start or end else "") + (f",{end:g}" if end else "")

@@ -9,19 +9,19 @@ from fastexp.features.mel import MICROPHONE_PAIRS
 from fastexp.features.stft import Floats
 
 Rotation = NDArray[np.float64]
-"""(3, 3): what the directions, as rows, must be multiplied by."""
+"""(3, 3): `directions @ rotation` gives the target directions after a channel swap."""
 MIC_SWAPS = (
     ((0, 2, 1, 3), [[0, 1, 0], [1, 0, 0], [0, 0, 1]]),
     ((3, 1, 2, 0), [[0, -1, 0], [-1, 0, 0], [0, 0, 1]]),
     ((1, 0, 3, 2), [[1, 0, 0], [0, -1, 0], [0, 0, -1]]),
 )
-"""Orders of the microphones, with the turn or mirroring of the room that each amounts to."""
+"""Permutations of the microphones, each with the equivalent rotation or reflection of the room."""
 FOA_CHANNELS_OF_AXES = (6, 4, 5)
 MAX_SHIFT = 9
 
 
 def swap_foa(features: Floats, bits: Sequence[int]) -> Rotation:
-    """The four bits exchange x and y, and negate x, y and z."""
+    """Transform FOA features. The four bits say whether to exchange x and y, and whether to negate x, y and z."""
     rotation = np.eye(3)
     if bits[0]:
         features[[1, 3, 4, 6]], rotation = features[[3, 1, 6, 4]], rotation[:, [1, 0, 2]]
@@ -33,7 +33,7 @@ def swap_foa(features: Floats, bits: Sequence[int]) -> Rotation:
 
 
 def swap_mic(features: Floats, bits: Sequence[int]) -> Rotation:
-    """Each of the three bits applies one of MIC_SWAPS, to path differences or, with ten channels, to GCC."""
+    """Permute the microphones of path differences, or of GCC (ten channels). Each bit applies one of MIC_SWAPS."""
     order, rotation = np.arange(4), np.eye(3)
     for bit, (swap, turn) in zip(bits, MIC_SWAPS, strict=True):
         if bit:
@@ -53,7 +53,7 @@ def swap_mic(features: Floats, bits: Sequence[int]) -> Rotation:
 
 
 def shift_frequencies(features: Floats, shift: int) -> None:
-    """Up for a positive shift. The gap gets the mirror image of what lies beside it. GCC is left as it is."""
+    """Shift the columns, upwards if `shift` is positive, with reflection padding. GCC channels are not shifted."""
     n_columns = features.shape[2]
     for channel in features[: 7 if len(features) == 7 else 4]:
         columns = channel if shift > 0 else channel[:, ::-1]
@@ -63,7 +63,7 @@ def shift_frequencies(features: Floats, shift: int) -> None:
 
 
 def cut_out(features: Floats, generator: np.random.Generator) -> None:
-    """One rectangle, two stripes or eight small holes. The spectra get a random level there, and the rest zeros."""
+    """Mask one rectangle, two stripes or eight small holes: the spectra with a random level, the rest with zeros."""
     whole = n_frames, n_columns = features.shape[1:]
     kind = generator.integers(3)
     if kind == 0:

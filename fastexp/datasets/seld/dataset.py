@@ -39,9 +39,29 @@ COMPARED_FRAMES = SHARD_FRAMES // 6
 
 
 class SeldDataset(StoredDataset):
-    """Windows of features with their targets. docs/seld.md explains the arguments.
+    """Windows of four-channel audio features, with targets for sound event localization and detection (SELD).
 
-    `impl` chooses the reader, and both read one store. `features` has an `impl` of its own, for the extraction.
+    Features are extracted once, into a store. `store`, `cache_dir` and `threads` are those of `StoredDataset`.
+
+    Args:
+        path: A DCASE data set, or a folder of recordings with a CSV of labels for each. None uses synthetic scenes.
+        labels_path: The folder of the label files. None uses `path`, or the `metadata_dev` beside it.
+        audio_format: "foa" (first-order Ambisonics) or "mic" (microphone array). None follows `features`, or is "foa".
+        features: A feature extractor from `fastexp.features`. None uses SALSA.
+        year: The DCASE year, 2020 to 2023, for the default folds, classes and score. None infers it from file names.
+        n_classes: The number of sound classes. None uses the year's, or 13.
+        train_folds, val_folds, test_folds: The folds of each split. None uses the year's, minus folds given to another.
+        coordinates: Whether six-column labels are "polar" or "cartesian". "auto" infers it from their values.
+        dtype: The dtype of the stored features, "float32" or "float16". Batches are always float32.
+        compression: The store's lossless compression, "none" or "lz4".
+        window_s, hop_s: The length and spacing of training windows, in seconds. Both are multiples of 0.1.
+        eval_window_s: The length of evaluation windows, in seconds. None uses `window_s`.
+        collisions: Which source is the single-direction target when sources of one class overlap: "longest", the one
+            with the most rows in the label file, or "last", the one listed last.
+        channel_swap, frequency_shift, cutout: The probability of each augmentation, per training window.
+        demo_scenes: The number of synthetic training scenes, of 8 s each, when `path` is None.
+        impl: "reference" loads each split into memory, and "optimized" reads windows from disk. Batches are identical.
+        limit: The most recordings in each split.
     """
 
     kind = "seld"
@@ -123,6 +143,7 @@ class SeldDataset(StoredDataset):
 
     @property
     def info(self) -> dict[str, Any]:
+        """The feature shape, normalization statistics and label settings that the model and task are built with."""
         layout = self.store.shard_format("features")
         return {
             **self.store.manifest["info"],
@@ -134,12 +155,13 @@ class SeldDataset(StoredDataset):
         }
 
     def open(self, split: str) -> SeldSplit:
+        """Return the windows of "train", "val" or "test". Only training windows are augmented."""
         from fastexp.datasets.seld.split import SeldSplit  # It needs torch, and preparing does not.
 
         return SeldSplit(self.store, self._clips(split), self._sampling, self._impl, trains=split == "train")
 
     def find_store_difference(self, reference: SeldDataset) -> str | None:
-        """Between the features of two extractions, recording by recording."""
+        """Describe the first recording whose features differ from `reference`'s beyond tolerance, or return None."""
         assert isinstance(self._features, Salsa), "No other extractor is a pair."
         spacing = float(np.finfo(self._layout.dtype).eps)
         clips = self.store["clips"].read()[:, :2].tolist()

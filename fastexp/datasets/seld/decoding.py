@@ -1,4 +1,4 @@
-"""From a model's output to events."""
+"""Decoding a model's output into events."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ SAME_SOURCE_WITHIN_DEGREES = 15
 
 
 def decode(output: NDArray[np.float32], head: str, n_classes: int, threshold: float | None = None) -> Events:
-    """`output` is (frames, values). A class is active from a probability of `threshold`, or above that length."""
+    """Decode (frames, values) outputs. `threshold` is a probability for "sed_doa", and otherwise a vector norm."""
     threshold = THRESHOLDS[head] if threshold is None else threshold
     values = output.astype(np.float64).reshape(len(output), -1, n_classes).transpose(0, 2, 1)
     if head == "sed_doa":
@@ -25,7 +25,7 @@ def decode(output: NDArray[np.float32], head: str, n_classes: int, threshold: fl
 
 
 def _merge_close_tracks(vectors: NDArray[np.float64], active: NDArray[np.bool_]) -> tuple[np.ndarray, np.ndarray]:
-    """A fourth track takes the mean of all tracks that are close to another, and those fall silent."""
+    """Deactivate the tracks that point in about the same direction, and put their mean direction in a fourth track."""
     units = vectors / np.linalg.norm(vectors, axis=3, keepdims=True).clip(1e-30)
     cosines = (units * np.roll(units, 1, 2)).sum(3)
     close_to_previous = active & np.roll(active, 1, 2) & (cosines > np.cos(np.radians(SAME_SOURCE_WITHIN_DEGREES)))

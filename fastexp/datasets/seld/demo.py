@@ -20,10 +20,9 @@ Signal = NDArray[np.float64]
 
 
 def write_demo(folder: Path, audio_format: AudioFormat, n_scenes: int) -> None:
-    """`n_scenes` to train on, and a sixth as many each to validate and to test."""
-    for number, (split, count) in enumerate(
-        {"train": n_scenes, **dict.fromkeys(("val", "test"), -(-n_scenes // 6))}.items()
-    ):
+    """Write `n_scenes` training scenes, and a sixth as many each for validation and test."""
+    n_held_out = -(-n_scenes // 6)
+    for number, (split, count) in enumerate([("train", n_scenes), ("val", n_held_out), ("test", n_held_out)]):
         (folder / split).mkdir(parents=True)
         for k in range(count):
             audio, events = make_scene(np.random.default_rng([number, k]), audio_format)
@@ -34,7 +33,7 @@ def write_demo(folder: Path, audio_format: AudioFormat, n_scenes: int) -> None:
 def make_scene(
     generator: np.random.Generator, audio_format: AudioFormat, n_frames: int = SCENE_FRAMES
 ) -> tuple[Signal, Events]:
-    """(4, samples) at 24 kHz. Up to two sources sound at once, which may be of one class, and half of them move."""
+    """(4, samples) audio at 24 kHz, and its events. Up to two sources overlap, perhaps of one class; half move."""
     audio = generator.normal(0, 0.002, (4, n_frames * FRAME_SAMPLES))
     parts = [Events.of([], [], [])]
     for track in range(N_TRACKS):
@@ -45,10 +44,8 @@ def make_scene(
             sound = _sound(int(kind), len(frames) * FRAME_SAMPLES, generator) * generator.uniform(0.02, 0.08)
             _add(audio[:, frames[0] * FRAME_SAMPLES :], sound, directions, audio_format)
             for _ in range(N_ECHOES):
-                wall, delay = (
-                    to_vectors([generator.uniform(-180, 180)], [generator.uniform(-60, 60)]),
-                    generator.integers(200, 1200),
-                )
+                wall = to_vectors([generator.uniform(-180, 180)], [generator.uniform(-60, 60)])
+                delay = generator.integers(200, 1200)
                 _add(audio[:, frames[0] * FRAME_SAMPLES + delay :], 0.15 * sound, wall, audio_format)
             parts.append(Events.of(frames, kind, directions, sources=track))
     events = Events.joined(parts)
@@ -64,7 +61,7 @@ def _spans(generator: np.random.Generator, n_frames: int) -> Iterator[NDArray[np
 
 
 def _sound(kind: int, n_samples: int, generator: np.random.Generator) -> Signal:
-    """Of deviation 1: a low buzz, a warbling whistle, a hiss, and a rattle."""
+    """A low buzz, a warbling whistle, a hiss or a rattle, by `kind`, with standard deviation 1."""
     seconds, vary = np.arange(n_samples) / RATE, generator.uniform(0.85, 1.15)
     if kind == 0:
         sound = sum(np.sin(2 * np.pi * 150 * vary * order * seconds) / order**0.5 for order in range(1, 9))
@@ -81,14 +78,13 @@ def _sound(kind: int, n_samples: int, generator: np.random.Generator) -> Signal:
 
 
 def _add(audio: Signal, sound: Signal, directions: Signal, audio_format: AudioFormat) -> None:
-    """`directions` are spread evenly over the sound. The microphones hang in free air."""
+    """Mix `sound` into `audio`, moving evenly through `directions`. The microphones are modelled in free field."""
     times = np.arange(len(sound))
     moments = (np.arange(len(directions)) + 0.5) * len(sound) / len(directions)
     moving = np.stack([np.interp(times, moments, axis) for axis in directions.T])
     if audio_format == "foa":
         channels = sound * np.concatenate([np.ones((1, len(sound))), moving[[1, 2, 0]]])
     else:
-        channels = np.stack(
-            [np.interp(times + lead, times, sound) for lead in CAPSULES_M @ moving * RATE / SPEED_OF_SOUND]
-        )
+        leads = CAPSULES_M @ moving * RATE / SPEED_OF_SOUND
+        channels = np.stack([np.interp(times + lead, times, sound) for lead in leads])
     audio[:, : len(sound)] += channels[:, : audio.shape[1]]

@@ -1,4 +1,4 @@
-"""Extracting many recordings side by side, such that a kill loses only those that were under way."""
+"""Extracting features from many recordings in parallel. A killed job loses only the recordings in progress."""
 
 import os
 import shutil
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     moments: NDArray[np.float64]
     """(2, channels, columns): the sums of the features, and of their squares."""
     earlier_s: float
-    """What it cost, if an earlier job made it. Otherwise 0."""
+    """The seconds that an earlier job spent extracting it, or 0 if this job did."""
 
     def link_into(self, array_folder: Path, first_shard: int) -> None:
         for k in range(len(self.shards)):
@@ -43,14 +43,14 @@ class Piece(NamedTuple):
 
 
 class Extraction:
-    """`folder` is for this extractor and this format alone, and the caller holds a lock on it."""
+    """Extracts into `folder`, which must be specific to this extractor and layout, and locked by the caller."""
 
     def __init__(self, folder: Path, extractor: SpatialExtractor, layout: ShardFormat, threads: int) -> None:
         self._folder, self._extractor, self._layout, self._threads = folder, extractor, layout, threads
         self._stopped = threading.Event()
 
     def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Piece]]:
-        """For recordings by their digests, in that order."""
+        """Extract each recording of a {digest: path} mapping, and yield (digest, piece) in the same order."""
         pieces = map_with_progress(
             "Extracting features", lambda item: self._piece(*item), [*paths.items()], self._threads, self._stopped
         )

@@ -1,4 +1,4 @@
-"""Where predictions go. They have the names and the form of labels, so they must never replace or join those."""
+"""Output paths for predictions, which look like label files and so must never overwrite or mix with them."""
 
 from collections import Counter
 from pathlib import Path
@@ -7,11 +7,11 @@ from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file
 
 RECEIPTS = ".predicted"
-"""A hidden file beside predictions, with a digest of each, by which a later call knows what it may replace."""
+"""A hidden file that lists the digests of the predictions in its folder. Only those files may be overwritten."""
 
 
 def plan_outputs(source: Path, recordings: list[Path], output: Path) -> list[Path]:
-    """A CSV for each recording, named after it. Only where names recur are the source's subfolders kept."""
+    """Return a CSV path for each recording, named after it. Subfolders are kept only if names would collide."""
     if output.suffix.lower() == ".csv" and not output.is_dir():
         if len(recordings) > 1:
             raise InputError(f"--output must be a folder, since {source} holds {len(recordings):,} recordings.")
@@ -21,14 +21,14 @@ def plan_outputs(source: Path, recordings: list[Path], output: Path) -> list[Pat
     else:
         files = [output / path.relative_to(source).with_suffix(".csv") for path in recordings]
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
-        raise InputError(f"Several recordings in {source} differ only in their endings, and would share {repeated[0]}.")
+        raise InputError(f"Several recordings in {source} differ only in extension, and would share {repeated[0]}.")
 
     is_inside = source.is_dir() and output.resolve().is_relative_to(source.resolve())
     if is_inside or {file.resolve() for file in files} & {path.with_suffix(".csv").resolve() for path in recordings}:
         raise InputError(f"--output {output} lies among the recordings or their labels. Choose a folder of its own.")
     if foreign := [file for file in files if file.is_file() and not _was_predicted(file)]:
         raise InputError(
-            f"{foreign[0]} exists and is no earlier prediction. It may hold labels, so choose another place."
+            f"{foreign[0]} exists and is not an earlier prediction. It may hold labels, so choose another --output."
         )
     return files
 

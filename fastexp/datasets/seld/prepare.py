@@ -20,7 +20,7 @@ from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, itemised, listing
 
 CONSTANT_BELOW = 1e-4
-"""A column with a smaller deviation is not scaled, since that would only magnify rounding."""
+"""A column with a smaller standard deviation is not scaled, since that would only magnify rounding errors."""
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Preparation:
     extractor: SpatialExtractor
 
     def write_events(self, n_classes: int, coordinates: Coordinates) -> list[tuple[int, int, int]]:
-        """Every file is checked here, before hours go into features. Returns each one's frames, and its rows' range."""
+        """Validate all files before the slow extraction. Returns each one's label frames, first row and end row."""
         marks, directions = self.store.array("events", np.int32, (6,)), self.store.array("directions", np.float64, (3,))
         spans, faults, rates, seen = [], [], dict[Path, int | None](), set[int]()
         n_late = n_crowded = 0
@@ -54,11 +54,10 @@ class Preparation:
         _refuse(list(dict.fromkeys(faults)))
 
         ours, absent = self.extractor.sample_rate, [str(c) for c in range(n_classes) if c not in seen]
+        for rate, n in Counter(rates.values()).items():
+            if rate not in (ours, None):
+                self.store.notes.append(f"{n:,} recording(s) were resampled from {rate} to {ours} Hz.")
         notes = {
-            **{
-                f"{n:,} recording(s) were resampled from {r} to {ours} Hz.": r not in (ours, None)
-                for r, n in Counter(rates.values()).items()
-            },
             f"{n_late:,} label row(s) lie just past the end of their recording, and are left out.": n_late,
             f"{n_crowded:,} label row(s) are a fourth source of one class, which is scored but not trained.": n_crowded,
             f"Of dataset.n_classes={n_classes}, no training label has {listing(absent, 14)}. "

@@ -12,11 +12,11 @@ from fastexp.storage.store import Store
 from fastexp.support.errors import InputError
 
 Clips = NDArray[np.int64]
-"""(clips, 2): each one's first frame in the store's array, and its number of frames."""
+"""(clips, 2): each clip's first frame in the store's array, and its number of frames."""
 
 
 class InMemoryReader:
-    """The reference. As SALSA does, it loads every clip and joins them, so for a moment it holds the split twice."""
+    """The reference. As SALSA does, it loads and concatenates all clips, so it briefly holds the split twice."""
 
     def __init__(self, store: Store, clips: Clips) -> None:
         import zarr
@@ -41,7 +41,7 @@ class InMemoryReader:
 
 
 class DirectReader:
-    """Holds no features: the system copies each window from its shard files into the batch."""
+    """The optimized reader. It caches nothing, and reads each window from its shard files straight into the batch."""
 
     def __init__(self, store: Store, clips: Clips) -> None:
         self._windows, self._starts = store.windows("features"), clips[:, 0].tolist()

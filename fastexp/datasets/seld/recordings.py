@@ -48,7 +48,7 @@ class Corpus(NamedTuple):
 
 
 def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
-    """The audio in that format, or else the files of extracted features."""
+    """List the audio files in `audio_format` below `root` or, if there is no audio, the HDF5 feature files."""
     if root.is_file():
         found = [root]
     elif not (found := find_files(root, SUFFIXES) or find_files(root, HDF5_SUFFIXES)):
@@ -57,8 +57,8 @@ def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
     if not (fitting := [path for path in found if _format_of(root, path) in (None, audio_format)]):
         other = "mic" if audio_format == "foa" else "foa"
         raise InputError(
-            f"By its folders' names {root} holds only {other} recordings, but the features are for {audio_format}. "
-            f"Those take dataset.audio_format={other}."
+            f"By its folder names, {root} holds only {other} recordings, but the features are for {audio_format}. "
+            f"To use them, set dataset.audio_format={other}."
         )
     return fitting
 
@@ -74,17 +74,15 @@ def find_corpus(
     if not root.is_dir():
         raise InputError(f"dataset.path must be a folder of recordings and their CSV files, but {root} is a file.")
     paths, notes = find_sound(root, audio_format), []
-    if development := [
-        path for path in paths if not any(part.lower().endswith("_eval") for part in _below(root, path))
-    ]:
+    development = [path for path in paths if not any(part.lower().endswith("_eval") for part in _below(root, path))]
+    if development:
         if len(development) < len(paths):
             notes.append(f"The {len(paths) - len(development):,} recordings of the evaluation set are not used.")
         paths = development
     labels = _find_labels(paths, labels_root or _usual_labels_root(root))
 
-    numbers = [
-        int(match[1]) if (match := re.match(r"fold(\d+)_", path.stem, re.IGNORECASE)) else None for path in paths
-    ]
+    matches = [re.match(r"fold(\d+)_", path.stem, re.IGNORECASE) for path in paths]
+    numbers = [int(match[1]) if match else None for match in matches]
     if all(number is None for number in numbers):
         if folds:
             raise InputError("Folds are set, but no recording's name starts with one, as fold3_room21_mix001 does.")
@@ -116,7 +114,7 @@ def find_corpus(
 
 
 def _split_of_folds(usual: Folds, given: Folds, present: set[int | None]) -> dict[int, str]:
-    """A split whose folds are not given keeps the year's, less those that are given to another."""
+    """Map each fold to its split. An unset split takes the year's folds, minus those given to another split."""
     for split, folds in given.items():
         if absent := [fold for fold in folds if fold not in present]:
             raise InputError(f"dataset.{split}_folds has fold {absent[0]}, but no recording is of that fold.")
@@ -129,14 +127,14 @@ def _below(root: Path, path: Path) -> tuple[str, ...]:
 
 
 def _format_of(root: Path, path: Path) -> str | None:
-    """By the nearest folder named for one, as far up as the root's parent, which may be DCASE's foa_dev."""
+    """The format in the name of the nearest folder such as foa_dev, searching up to the root's parent."""
     depth = max(len(path.relative_to(root).parts) + 1, 2)
     matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:depth])
     return next((match[1].lower() for match in matches if match), None)
 
 
 def _usual_labels_root(root: Path) -> Path:
-    """Beside foa_dev lies metadata_dev."""
+    """The metadata_dev beside DCASE's foa_dev or mic_dev, or else the root itself."""
     for folder in (root, root.parent):
         if FORMAT_FOLDER.fullmatch(folder.name) and (beside := folder.with_name(f"metadata{folder.name[3:]}")).is_dir():
             return beside
@@ -163,7 +161,7 @@ def _find_labels(paths: list[Path], root: Path) -> list[Path]:
 
 
 def _nearest(path: Path, candidates: list[Path]) -> Path:
-    """Of label files with one name, that whose folders are named most like the recording's."""
+    """Among label files of the same name, pick the one whose folder names best match the recording's."""
     likeness = [(file.parent == path.parent, len({*file.parent.parts} & {*path.parent.parts})) for file in candidates]
     if likeness.count(max(likeness)) > 1:
         raise InputError(
@@ -173,7 +171,7 @@ def _nearest(path: Path, candidates: list[Path]) -> Path:
 
 
 def _tell_year(paths: list[Path], folds: list[int | None]) -> int:
-    """2022 and 2023 are laid out alike."""
+    """Infer the DCASE year from the file names. 2022 has the same layout as 2023, and is reported as that."""
     if all(re.search(r"_ov\d$", path.stem) for path in paths):
         return 2020
     trains_on_4 = any(fold == 4 and path.parent.name == "dev-train" for path, fold in zip(paths, folds, strict=True))

@@ -1,4 +1,4 @@
-"""How windows are cut from a store and varied. None of this shapes the store."""
+"""The settings for cutting and augmenting windows. Changing them does not rebuild the store."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MAX_WINDOW_S = 600
 
 @dataclass(frozen=True)
 class Sampling:
-    """Lengths are in label frames, and each augmentation has its probability."""
+    """Window lengths and hop in 100 ms label frames, and the probability of each augmentation."""
 
     window: int
     hop: int

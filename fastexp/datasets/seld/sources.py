@@ -33,7 +33,7 @@ def frames_per_label(extractor: SpatialExtractor) -> int:
 
 
 def measure(path: Path, extractor: SpatialExtractor) -> Extent:
-    """From the file's header alone. It refuses whatever can be told there."""
+    """Read a recording's length and sample rate from its header, and raise if the header shows it to be unusable."""
     if path.suffix.lower() in HDF5_SUFFIXES:
         with _hdf5_features(path, extractor) as features:
             return Extent(max(math.ceil((features.shape[1] - 1) / frames_per_label(extractor)), 1), None)
@@ -44,7 +44,7 @@ def measure(path: Path, extractor: SpatialExtractor) -> Extent:
 
 
 def read_features(path: Path, extractor: SpatialExtractor, scratch: Path | None = None) -> Iterator[Floats]:
-    """In stretches of frames, up to the end of the last label."""
+    """Yield blocks of (channels, frames, columns), up to the end of the last label frame."""
     n_left = measure(path, extractor).n_labels * frames_per_label(extractor)
     for block in _blocks(path, extractor, scratch):
         if not np.isfinite(block).all():
@@ -69,7 +69,7 @@ def _hdf5_features(path: Path, extractor: SpatialExtractor) -> Iterator[Any]:
     try:
         import h5py
     except ImportError as error:
-        raise InputError(f"Reading {path} takes h5py, the extra `hdf5` of fastexp: pip install h5py") from error
+        raise InputError(f"Reading {path} needs h5py, the extra `hdf5` of fastexp: pip install h5py") from error
 
     # The files hold no settings, but SALSA names their folder after them.
     ours = extractor.sample_rate, extractor.stft.n_fft, extractor.stft.hop_length

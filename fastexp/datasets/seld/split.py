@@ -25,14 +25,14 @@ SILENT = -1
 
 
 class Tile(NamedTuple):
-    """An evaluation window's share of its recording."""
+    """Where an evaluation window lies in its recording, and the labels that it is scored against."""
 
     clip: int
     start: int
     new_frames: tuple[int, int]
-    """Counted from `start`."""
+    """The range of frames that no earlier window has covered, counted from `start`."""
     references: Events
-    """In those frames."""
+    """The labelled events in `new_frames`."""
 
 
 class SeldBatch(NamedTuple):
@@ -44,7 +44,7 @@ class SeldBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class Scaler:
-    """(channels, columns), for the first channels."""
+    """Standardises the leading channels of features in place. `mean` and `std` are (channels, columns)."""
 
     mean: Floats
     std: Floats
@@ -56,7 +56,7 @@ class Scaler:
 
 
 class SeldSplit:
-    """Its items are windows, which never cross recordings. It holds 16 bytes for each, and 4 for each event."""
+    """A split whose items are windows within one recording. It keeps 16 bytes per window and 4 per event in memory."""
 
     block_size = 64
 
@@ -79,14 +79,13 @@ class SeldSplit:
 
     @cached_property
     def labels(self) -> NDArray[np.int64]:
-        """Of the classes in each window, that with the fewest events in the split; or SILENT."""
+        """For balanced sampling: each window's rarest class, by event count over the split, or SILENT."""
         classes = [self._events.read(*span)[:, CLASS].copy() for span in self._clips[:, FIRST_EVENT:].tolist()]
         counts = sum(np.bincount(of_clip, minlength=self._n_classes) for of_clip in classes)
         labels = np.full(len(self), SILENT)
         for k, (clip, start) in enumerate(zip(self._owners.tolist(), self._starts.tolist(), strict=True)):
-            present = np.unique(
-                classes[clip][slice(*self._event_frames[clip].searchsorted([start, start + self._length]))]
-            )
+            first, end = self._event_frames[clip].searchsorted([start, start + self._length])
+            present = np.unique(classes[clip][first:end])
             if len(present):
                 labels[k] = present[np.take(counts, present).argmin()]
         return labels
@@ -95,15 +94,13 @@ class SeldSplit:
         features = np.empty((len(indices), *self._shape), np.float32)
         tracks = np.zeros((len(indices), self._length, 6, 4, self._n_classes), np.float32)
         single, tiles = np.zeros_like(tracks[:, :, 0]), []
-        for k, (clip, start) in enumerate(
-            zip(self._owners[indices].tolist(), self._starts[indices].tolist(), strict=True)
-        ):
+        windows = zip(self._owners[indices].tolist(), self._starts[indices].tolist(), strict=True)
+        for k, (clip, start) in enumerate(windows):
             real = features[k, :, : self._clips[clip, N_FRAMES] - start * self._ratio]
             features[k, :, real.shape[1] :] = 0
             self._reader.read_into(clip, start * self._ratio, real)
-            first, end = self._clips[clip, FIRST_EVENT] + self._event_frames[clip].searchsorted(
-                [start, start + self._length]
-            )
+            rows = self._event_frames[clip].searchsorted([start, start + self._length])
+            first, end = self._clips[clip, FIRST_EVENT] + rows
             table, directions = self._events.read(first, end), self._directions.read(first, end)
             if self._trains:
                 directions = directions @ self._augment(real, np.random.default_rng(seeds[k]))
@@ -115,7 +112,7 @@ class SeldSplit:
         return SeldBatch(torch.from_numpy(features), torch.from_numpy(tracks), torch.from_numpy(single), tiles)
 
     def _augment(self, features: Floats, generator: np.random.Generator) -> augment.Rotation:
-        """Also standardises: after the swap, which is exact only on the raw features."""
+        """Augment and standardise in place. The channel swap comes first, as it is exact only on raw features."""
         sampling, rotation = self._sampling, np.eye(3)
         swaps, shifts, cuts = generator.random(3) < (sampling.channel_swap, sampling.frequency_shift, sampling.cutout)
         if swaps:
@@ -123,9 +120,8 @@ class SeldSplit:
             rotation = augment.swap_foa(features, bits) if self._is_foa else augment.swap_mic(features, bits[:3])
         self._scaler.apply(features)
         if shifts:
-            augment.shift_frequencies(
-                features, int(generator.choice([-1, 1]) * generator.integers(1, augment.MAX_SHIFT + 1))
-            )
+            shift = generator.choice([-1, 1]) * generator.integers(1, augment.MAX_SHIFT + 1)
+            augment.shift_frequencies(features, int(shift))
         if cuts:
             augment.cut_out(features, generator)
         return rotation

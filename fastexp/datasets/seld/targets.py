@@ -1,4 +1,4 @@
-"""From events to what the losses compare with."""
+"""Converting events into the target arrays of the losses."""
 
 from typing import Literal
 
@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 from fastexp.metrics.seld.events import Events
 
 Collisions = Literal["longest", "last"]
-"""Which of a class's sources a single track follows: that with the most rows in its file, or that of the last row."""
+"""Which overlapping source of a class is the single target: the one with the most rows in its file, or the last."""
 FRAME, CLASS, SOURCE, SLOT, IS_LONGEST, IS_LAST = range(6)
 FIRST_SLOTS = np.array([-1, 0, 1, 3])
-"""By the number of sources."""
+"""The first ADPIT slot of a class in a frame, indexed by its number of active sources."""
 
 
 def event_table(events: Events) -> NDArray[np.int32]:
-    """A row for each of one file's events, with the columns above. A fourth source of a class has the slot -1."""
+    """One row per event of a file, with the columns FRAME to IS_LAST. A fourth source of a class gets slot -1."""
     cells = events.frames * (events.classes.max(initial=0) + 1) + events.classes
     _, of_source, source_rows = np.unique(events.sources, return_inverse=True, return_counts=True)
     places, sizes = _places_in_cells(cells)
@@ -32,7 +32,7 @@ def write_targets(
     tracks: NDArray[np.float32],
     single: NDArray[np.float32],
 ) -> None:
-    """Into zeros of (frames, 6, 4, C), for ADPIT, and of (frames, 4, C). The four are active, x, y and z."""
+    """Fill the zeroed `tracks` (frames, 6, 4, C), for ADPIT, and `single` (frames, 4, C) with (active, x, y, z)."""
     values = np.concatenate([np.ones((len(table), 1)), directions], 1)
     slotted, followed = table[:, SLOT] >= 0, table[:, IS_LONGEST if collisions == "longest" else IS_LAST] > 0
     tracks[table[slotted, FRAME], table[slotted, SLOT], :, table[slotted, CLASS]] = values[slotted]
@@ -40,7 +40,7 @@ def write_targets(
 
 
 def _places_in_cells(cells: NDArray[np.int64], *keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each row's place among those of its cell, by the last key first and else as they come; and how many those are."""
+    """Each row's rank within its cell, sorted by the last key first and then by row order; and its cell's size."""
     order = np.lexsort((*keys, cells))
     starts, ends = (np.searchsorted(cells[order], cells, side) for side in ("left", "right"))
     return np.argsort(order) - starts, ends - starts

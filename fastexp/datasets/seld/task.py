@@ -37,13 +37,22 @@ class Detected(NamedTuple):
 
 
 class SeldTask(BaseTask):
-    """The loss's `head` decides the target and the decoding.
+    """Trains, scores and runs a model for sound event localization and detection.
+
+    `model` and `loss` are those of `BaseTask`. The dataset's `info` supplies `features` through `score_version`.
 
     Args:
-        threshold: The probability, or the vector's length, from which a class is active. None is the head's usual one.
-        version: Of the scores. None is that of the data's year.
-        official: Whether the scores keep the official scorers' faults.
-        plot: Whether `predict` also draws each recording's events.
+        head: The loss's output format, which selects targets and decoding: "multi_accdoa", "accdoa" or "sed_doa".
+        features: The feature extractor's `settings`, from which `predict` rebuilds it.
+        mean, std: (channels, columns) float32 statistics that standardise the leading feature channels.
+        n_classes: The number of sound classes.
+        frames_per_label: The number of feature frames in a 100 ms label frame.
+        eval_window: The length of an evaluation window, in label frames.
+        score_version: The version of the DCASE score that belongs to the data's year.
+        threshold: The detection threshold. None is a probability of 0.3 for "sed_doa", and otherwise a norm of 0.5.
+        version: 2021 or 2023, to override `score_version`.
+        official: Whether to reproduce the faults of the official scorers, as `fastexp.metrics.seld_scores` describes.
+        plot: Whether `predict` also writes a PNG of each recording's events.
     """
 
     heads = ("multi_accdoa", "accdoa", "sed_doa")
@@ -78,18 +87,21 @@ class SeldTask(BaseTask):
         self.version, self.official = int(version or score_version), official
 
     def counts(self, batch: SeldBatch) -> dict[str, int]:
+        """Return the loss's denominators: all (frame, class) cells and, for `SedDoaLoss`, the active ones."""
         active = batch.single[:, :, 0]
         return {"cells": active.numel(), **({"active": int(active.sum())} if isinstance(self.loss, SedDoaLoss) else {})}
 
     def forward(self, batch: SeldBatch, step: int) -> StepOutput:
+        """Return the batch's summed loss terms, under the same keys as `counts`."""
         output = self.model(batch.features)
-        single = batch.single[:, :, int(self.head == "accdoa") :].flatten(2)
+        single = (batch.single[:, :, 1:] if self.head == "accdoa" else batch.single).flatten(2)
         if isinstance(self.loss, SedDoaLoss):  # Its terms have different denominators.
             return StepOutput(dict(zip(("cells", "active"), self.loss.weighted_sums(output, single), strict=True)), {})
         loss = self.loss(output, batch.tracks if self.head == "multi_accdoa" else single)
         return StepOutput({"cells": loss.float() * batch.single[:, :, 0].numel()}, {})
 
     def infer(self, batch: SeldBatch) -> list[Detected]:
+        """Return the reference and predicted events of each window in the batch."""
         outputs = self.model(batch.features)
         return [
             Detected(tile.clip, tile.references, self._decode(output, tile.start, *tile.new_frames))
@@ -97,6 +109,7 @@ class SeldTask(BaseTask):
         ]
 
     def score(self, inferred: Sequence[list[Detected]]) -> Scores:
+        """Join the windows of each recording, and return the DCASE scores."""
         clips = [list(tiles) for _, tiles in groupby((tile for batch in inferred for tile in batch), lambda t: t.clip)]
         references = [Events.joined([tile.references for tile in tiles]) for tiles in clips]
         predictions = [Events.joined([tile.predictions for tile in tiles]) for tiles in clips]
@@ -110,7 +123,7 @@ class SeldTask(BaseTask):
         return Scores(dict(scores), {"seld_score": scores.signature})
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
-        """Write a DCASE CSV for one recording, or for each below a folder."""
+        """Write a DCASE CSV to `output` for the recording `source`, or for each recording below that folder."""
         recordings = find_sound(source, self.extractor.audio_format)
         files = plan_outputs(source, recordings, output)
         extents = [measure(path, self.extractor) for path in recordings]
@@ -136,7 +149,7 @@ class SeldTask(BaseTask):
                 yield self._decode(output, start, *new_frames(start, self.eval_window, n_labels))
 
     def _windows(self, path: Path, n_labels: int) -> Iterator[tuple[int, Floats]]:
-        """Those of evaluation, cut from the features as they are extracted."""
+        """Yield the start and standardised features of each evaluation window, extracting them block by block."""
         blocks, length = read_features(path, self.extractor), self.eval_window * self.frames_per_label
         held, first_held = next(blocks), 0
         for start in window_starts(n_labels, self.eval_window, self.eval_window).tolist():

@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 
 
 def window_starts(n_frames: int, length: int, hop: int) -> NDArray[np.int64]:
-    """Every `hop` frames, and one more that ends with the recording. A short recording has one, which is padded."""
+    """A start every `hop` frames, plus a last window aligned with the end. A short recording has one window."""
     last = max(n_frames - length, 0)
     return np.append(np.arange(0, last, hop), last)
 
 
 def new_frames(start: int, length: int, n_frames: int) -> tuple[int, int]:
-    """For windows laid end to end: the range of this one's own frames that none before it has covered."""
+    """The range of an evaluation window's frames, counted from `start`, that no earlier window has covered."""
     return -start % length, min(length, n_frames)

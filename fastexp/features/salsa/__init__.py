@@ -1,9 +1,8 @@
 """SALSA (Nguyen et al., 2022, arXiv:2110.00275): log spectra, and the direction of each cell that one source dominates.
 
-Channels 0 to 3 are dB, with the top quarter of the bins averaged in eights. Channels 4 to 6 are zero but in cells that
-stand out from a running noise floor, and whose covariance over seven frames has a first eigenvalue five times the
-second. There they hold the first eigenvector: for FOA as a unit (y, z, x), and for MIC as path differences in metres.
-The floor runs through time and frames wrap around, so a window cut from the audio would get other features.
+A cell is one frequency bin in one frame. It gets a direction if it stands out from a running noise floor, and if its
+covariance over seven frames has a first eigenvalue over five times the second. The direction comes from the first
+eigenvector. In the spectra, the top quarter of the bins is averaged in groups of eight.
 """
 
 from collections.abc import Iterator
@@ -23,22 +22,40 @@ from fastexp.support.errors import ArgumentError, check_choice, check_range
 LOWEST_HZ = 50
 HIGHEST_HZ = {"foa": 9000, "mic": 4000}
 LEVEL_DB, DIRECTION, FLIPPED_SHARE, FLIPPED_CELLS = 0.02, 1e-3, 1e-3, 2
-"""How far two extractions may be apart."""
+"""Tolerances between implementations: dB, direction, and the fraction or count of cells active in only one."""
 
 
 def salsa(
     audio: Any, *, sample_rate: int = 24_000, audio_format: AudioFormat = "foa", impl: Side = "optimized"
 ) -> Floats:
-    """(7, 1 + samples // 300, 200) float32 from (4, samples) floats, not normalised. Other rates become 24 kHz first.
+    """Compute the SALSA features of a four-channel recording.
 
-    FOA channels are in the order W, Y, Z, X.
+    The noise floor runs through time and frames wrap around, so extract whole recordings and cut windows afterwards.
+
+    Args:
+        audio: (4, samples) floats, as an array or a tensor.
+        sample_rate: The audio's rate in Hz. Other rates are resampled to 24 kHz.
+        audio_format: "foa" for first-order Ambisonics in the order W, Y, Z, X, or "mic" for a microphone array.
+        impl: "reference" uses a batched eigendecomposition. "optimized" is compiled, and agrees up to rounding.
+
+    Returns:
+        (7, 1 + samples at 24 kHz // 300, 200) float32, not normalised. Channels 0 to 3 are spectrograms in dB. Channels
+        4 to 6 are 0 unless one source dominates, and then a unit (y, z, x) for FOA or path differences in m for MIC.
     """
     return Salsa(audio_format=audio_format, impl=impl)(audio, sample_rate)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Salsa(SpatialExtractor):
-    """`salsa` with all its settings, and for recordings that do not fit in memory."""
+    """Extracts SALSA features with any STFT size. `audio_format`, `impl` and the output are those of `salsa`.
+
+    With the optimized implementation, `blocks` also handles recordings that do not fit in memory.
+
+    Args:
+        sample_rate: The rate in Hz at which features are computed.
+        n_fft: The FFT and window length in samples: 256, 512 or 1024, for 100, 200 or 400 columns.
+        hop_length: The step between frames, in samples.
+    """
 
     audio_format: AudioFormat = "foa"
     n_fft: int = 512
@@ -75,7 +92,12 @@ class Salsa(SpatialExtractor):
         return in_numba.salsa(audio, self.stft, self.plan)
 
     def find_difference(self, blocks: Iterator[tuple[Floats, Floats]], spacing: float = 0) -> str | None:
-        """Of two extractions of a clip, as pairs of blocks. `spacing` is the relative rounding of their storage."""
+        """Describe where two extractions of one recording differ beyond tolerance, or return None.
+
+        Args:
+            blocks: Consecutive (reference, candidate) blocks of (7, frames, columns).
+            spacing: Extra relative tolerance, for the rounding of the dtype that the features were stored in.
+        """
         n_active = n_flipped = start = 0
         periods = 2 * np.pi / self.radians_per_metre(self.plan.bins.start + np.arange(self.n_columns))
         for expected, found in blocks:

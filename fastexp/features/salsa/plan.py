@@ -3,16 +3,16 @@
 from typing import NamedTuple
 
 NO_DIRECTION_BELOW = 1e-9
-"""Of a unit eigenvector's products. Less is rounding, as when only one channel has a signal."""
+"""Smaller products of a unit eigenvector's components are rounding noise, as when only one channel has a signal."""
 
 
 class Plan(NamedTuple):
     n_whole: int
-    """The bins, from 1, that get a column each."""
+    """How many bins, starting at bin 1, get a column each."""
     n_averaged: int
-    """The columns after those, each for eight bins."""
+    """How many columns follow those, each the mean of eight bins."""
     bins: range
-    """Those that get directions, which go to the columns from 0."""
+    """The bins that get directions, which are written starting at column 0."""
     is_foa: bool
     radians_per_metre: float
-    """In bin 1."""
+    """The phase difference per metre of path difference, in bin 1."""

@@ -1,4 +1,4 @@
-"""SALSA as its paper reads, on a whole clip, with a batched eigendecomposition of the cells above the noise floor."""
+"""SALSA as its paper describes it: a batched eigendecomposition of a whole clip's cells above the noise floor."""
 
 from typing import Any
 

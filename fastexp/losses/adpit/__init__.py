@@ -1,8 +1,4 @@
-"""Auxiliary duplicating permutation invariant training (Shimada et al., 2022, arXiv:2110.07124).
-
-In each frame, each class has three output tracks and up to three sources. Every source must be taken by a track, and
-spare tracks repeat one. The loss is the mean squared error under the best such map. No source counts as one at zero.
-"""
+"""Auxiliary duplicating permutation invariant training (Shimada et al., 2022, arXiv:2110.07124)."""
 
 from torch import Tensor, nn
 
@@ -11,19 +7,25 @@ from fastexp.losses.adpit import in_torch, reference
 from fastexp.losses.precision import working_dtype
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError
-from fastexp.support.errors import check_choice as check_choice
 
 
 def adpit_loss(
     output: Tensor, target: Tensor, *, impl: Side = "optimized", backend: BackendWithoutTriton = "auto"
 ) -> Tensor:
-    """The mean over batch, frames and classes. Half precision is scored, and returned, in float32.
+    """Compute the ADPIT loss for sound event localization, where sources of one class may overlap.
+
+    In each frame, each class has three output tracks and up to three sources. Every source is assigned to a track, and
+    spare tracks duplicate one. The loss is the mean squared error under the best assignment. Silence has the target 0.
 
     Args:
-        output: (B, T, 9C), which is (track, axis, class) flattened.
-        target: (B, T, 6, 4, C). Slot 0 holds a lone source, slots 1 and 2 a pair, and 3 to 5 three, each as
-            (active, x, y, z). It gets no gradient.
-        backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
+        output: (B, T, 9C) floats for T frames and C classes. The last dimension is (track, axis, class) flattened.
+        target: (B, T, 6, 4, C): six slots of (active, x, y, z). A single source is in slot 0, two are in slots 1 and 2,
+            and three in slots 3 to 5. It gets no gradient.
+        impl: "reference" differentiates through all 13 assignments, and "optimized" through only the best.
+        backend: The optimized implementation's: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
+
+    Returns:
+        The scalar mean over batch, frames and classes. Half precision is computed, and returned, in float32.
     """
     chosen = choose_backend(impl, backend, output.device, BackendWithoutTriton)
     if target.ndim != 5 or target.shape[2:4] != (6, 4):
@@ -42,7 +44,7 @@ def adpit_loss(
 
 
 class ADPITLoss(nn.Module):
-    """`adpit_loss` as a module."""
+    """The ADPIT loss as a module. Its arguments are those of `adpit_loss`."""
 
     head = "multi_accdoa"
 
@@ -54,5 +56,6 @@ class ADPITLoss(nn.Module):
         self.backend_used: str | None = None
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
+        """Return the scalar loss of a (B, T, 9C) output and a (B, T, 6, 4, C) target."""
         self.backend_used = choose_backend(self.impl, self.backend, output.device, BackendWithoutTriton)
         return adpit_loss(output, target, impl=self.impl, backend=self.backend)

@@ -1,4 +1,4 @@
-"""ADPIT on the CPU. Nearly all cells have at most one source, and so nothing to choose."""
+"""ADPIT on the CPU. Nearly all (frame, class) cells have at most one source, and so need no search."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""ADPIT on any device: the best map is found outside autograd, from nine distances, and leaves one squared error."""
+"""ADPIT on any device. The best assignment is found from nine distances outside autograd, which sees one MSE."""
 
 from functools import cache
 
@@ -30,5 +30,5 @@ def adpit(tracks: Tensor, slots: Tensor) -> Tensor:
 
 @cache
 def _maps(device: torch.device) -> Tensor:
-    """Kept, since copying to a GPU makes the host wait."""
+    """MAPS on `device`. Cached, since a copy to a GPU blocks the host."""
     return torch.tensor(MAPS, device=device)

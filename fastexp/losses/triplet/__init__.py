@@ -1,12 +1,4 @@
-"""The triplet loss with its miners.
-
-A positive of an anchor is another row with its label, and a negative has another label. With z = d(a, p) - d(a, n), a
-triplet costs max(0, z + margin), or log(1 + exp(z)) in the soft form. The mining decides which triplets count:
-
-    hard      for each anchor its farthest positive and nearest negative; ties go to the first row
-    all       every triplet
-    semihard  those with 0 < d(a, n) - d(a, p) <= margin, or with no upper bound in the soft form
-"""
+"""The triplet loss and its miners."""
 
 from typing import Any
 
@@ -21,7 +13,6 @@ from fastexp.losses.triplet.rule import Distance, Mining, Reduction, Result, Rul
 from fastexp.losses.triplet.watch import Watch
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError
-from fastexp.support.errors import check_choice as check_choice
 
 
 def triplet_loss(
@@ -35,15 +26,25 @@ def triplet_loss(
     impl: Side = "optimized",
     backend: BackendWithoutTriton = "auto",
 ) -> Tensor:
-    """A scalar, which is 0 if the batch has no triplet and NaN if an embedding is not finite.
+    """Compute the triplet loss over the triplets mined from a batch.
+
+    A triplet is an anchor a, another row p with the same label, and a row n with a different label. With
+    z = d(a, p) - d(a, n), it costs max(0, z + margin).
 
     Args:
-        embeddings: (B, D), taken as they are. Half precision is scored, and returned, in float32.
+        embeddings: (B, D) floats. They are not normalised for the Euclidean distance.
         labels: (B,) integers, floats or strings.
-        margin: None is the soft form.
-        distance: "cosine" is 1 - cos.
-        reduction: "mean" over the mined triplets, "mean_active" over those with a loss, or "sum".
-        backend: Of the optimized form. "auto" is numba on the CPU and torch elsewhere.
+        margin: The margin. None selects the soft-margin loss, log(1 + exp(z)).
+        mining: "hard" takes each anchor's farthest positive and nearest negative, with ties going to the first row.
+            "semihard" takes the triplets with 0 < -z <= margin, or all with 0 < -z if it is None. "all" takes all.
+        distance: "euclidean", or "cosine" for 1 - cos.
+        reduction: "mean" over the mined triplets, "mean_active" over those with a nonzero loss, or "sum".
+        impl: "reference" builds a list of the triplets, and "optimized" does not. They agree up to rounding.
+        backend: The optimized implementation's: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
+
+    Returns:
+        A scalar: 0 if the batch has no triplet, and NaN if an embedding is not finite. Half precision is computed, and
+        returned, in float32.
     """
     chosen = choose_backend(impl, backend, embeddings.device, BackendWithoutTriton)
     return _triplet(embeddings, labels, Rule(mining, margin, distance, reduction), impl, chosen).loss
@@ -60,11 +61,15 @@ def mine_triplets(
     impl: Side = "optimized",
     backend: BackendWithoutTriton = "auto",
 ) -> Triplets:
-    """The rows of the anchors, positives and negatives that `triplet_loss` would use, sorted in that order."""
+    """List the triplets that `triplet_loss` would use with the same arguments.
+
+    Returns:
+        `anchors`, `positives` and `negatives`: equally long int64 vectors of row indices, sorted in that order.
+    """
     rule, labels = Rule(mining, margin, distance), check_embeddings(embeddings, labels)
     chosen = choose_backend(impl, backend, embeddings.device, BackendWithoutTriton)
     if not (finite := embeddings.isfinite().all(1)).all():
-        raise ArgumentError(f"embeddings[{int(finite.byte().argmin())}] is not finite, so it is at no distance.")
+        raise ArgumentError(f"embeddings[{int(finite.byte().argmin())}] is not finite, so it has no distances.")
     points = embeddings.to(working_dtype(embeddings))
     if impl == "reference" or not len(labels):
         return reference.mine(reference.pairwise_distances(points, distance), labels, rule)
@@ -76,7 +81,10 @@ def mine_triplets(
 
 
 class TripletLoss(nn.Module):
-    """`triplet_loss` as a module. It warns, once, of a collapse and of a batch with no triplet."""
+    """The triplet loss as a module. Its arguments are those of `triplet_loss`.
+
+    It logs a warning the first time that the embeddings collapse, and the first time that a batch has no triplet.
+    """
 
     head = "embedding"
 
@@ -101,12 +109,13 @@ class TripletLoss(nn.Module):
 
     @property
     def stats(self) -> dict[str, Tensor]:
-        """Of the last call's mined triplets."""
+        """The last call's number of triplets, fraction with a nonzero loss, and mean d(a, p) and d(a, n)."""
         means = self._tally[1:] / self._tally[0].clamp(min=1)
         names = ("active_share", "positive_distance", "negative_distance")
         return {"triplets": self._tally[0], **dict(zip(names, means, strict=True))}
 
     def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
+        """Return the scalar loss of (B, D) embeddings with (B,) labels."""
         self.backend_used = choose_backend(self.impl, self.backend, embeddings.device, BackendWithoutTriton)
         loss, self._tally = _triplet(embeddings, labels, self.rule, self.impl, self.backend_used)
         self._watch.see(self._tally, self.rule)
@@ -119,7 +128,6 @@ def _triplet(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: s
         from fastexp.losses.triplet import in_numba  # A GPU run need not load numba.
 
         return in_numba.triplet(points, labels, rule)
-    loss, tally = (reference.triplet if impl == "reference" or not len(labels) else in_torch.triplet)(
-        points, labels, rule
-    )
-    return Result(loss + (points * 0).sum(), tally)  # A row that is not finite may be in no triplet.
+    compute = reference.triplet if impl == "reference" or not len(labels) else in_torch.triplet
+    loss, tally = compute(points, labels, rule)
+    return Result(loss + (points * 0).sum(), tally)  # NaN for a non-finite row, even if it is in no triplet.

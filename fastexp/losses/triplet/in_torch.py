@@ -1,8 +1,8 @@
-"""The triplet loss on any device, with no list of triplets and no value read on the host.
+"""The triplet loss on any device, with no list of triplets and no host synchronisation.
 
-The loss depends on each distance through one slope: that of the triplets which use it as anchor to positive, less that
-of those which use it as anchor to negative. With a margin the slopes are counts, which come from sorted rows in
-O(B² log B). The soft form has to visit all B³ combinations, a few anchors at a time.
+A distance's slope, the loss's derivative with respect to it, sums over the triplets that use it as d(a, p), minus those
+that use it as d(a, n). With a margin the slopes are triplet counts, which come from sorted rows in O(B² log B). The
+soft-margin loss has to visit all B³ combinations, a few anchors at a time.
 """
 
 import torch
@@ -14,7 +14,7 @@ from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 BLOCK_ELEMENTS = 1 << 22
 ROUNDING = 2.0**-48
-"""A squared distance below this share of the two rows' squared lengths is the rounding of equal rows."""
+"""A squared distance below this fraction of the two rows' squared norms is rounding error, and is set to 0."""
 
 
 def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
@@ -41,12 +41,12 @@ def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
-    """From one product in float64, which has digits to lose and which neither autocast nor TF32 touches."""
+    """(B, B) distances from one float64 matmul, which has precision to spare and is immune to autocast and TF32."""
     points = embeddings.double()
     if distance == "cosine":
         units = F.normalize(points)
         return 1 - units @ units.T
-    points = points - points[:1].detach()  # Unlike the mean, a row keeps whole numbers whole, and so ties exact.
+    points = points - points[:1].detach()  # Centring on a row, not the mean, keeps ties between integers exact.
     products = points @ points.T
     lengths = products.diagonal()[:, None] + products.diagonal()
     squares = lengths - 2 * products

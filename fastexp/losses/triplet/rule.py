@@ -1,4 +1,4 @@
-"""What the forms of the triplet loss are told, and what they report."""
+"""The options and results that all implementations of the triplet loss share."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -27,12 +27,12 @@ class Rule:
 
     @property
     def divisor(self) -> int | None:
-        """The count in the tally that the summed loss is divided by."""
+        """The index in `Result.tally` of the count that divides the summed loss, or None for no division."""
         return {"mean": 0, "mean_active": 1, "sum": None}[self.reduction]
 
 
 class Triplets(NamedTuple):
-    """Equally long vectors of rows."""
+    """Equally long vectors of row indices."""
 
     anchors: Tensor
     positives: Tensor
@@ -42,7 +42,7 @@ class Triplets(NamedTuple):
 class Result(NamedTuple):
     loss: Tensor
     tally: Tensor
-    """(4,): how many triplets were mined, how many are active, and their positive and negative distances, summed."""
+    """(4,): the numbers of mined and of active triplets, and the sums of d(a, p) and of d(a, n) over the mined."""
 
     @classmethod
     def of(cls, total: Tensor, tally: Tensor, rule: Rule) -> "Result":

@@ -1,4 +1,4 @@
-"""Warnings of the two ways in which triplet training fails without an error."""
+"""Warnings for the two silent failures of triplet training: collapsed embeddings, and batches with no triplet."""
 
 import torch
 from torch import Tensor
@@ -7,11 +7,11 @@ from fastexp.losses.triplet.rule import Rule
 from fastexp.support.terminal import log
 
 COLLAPSED_BELOW = 1e-3
-"""Of the mean distances. The cosine distance is half the square of the Euclidean one between unit rows."""
+"""The mean Euclidean distance that counts as collapse. The matching cosine distance is half its square."""
 
 
 class Watch:
-    """Warns once of each. A tally on a GPU is copied aside and looked at in a later call, so nothing waits for it."""
+    """Logs each warning once. On a GPU the statistics are copied asynchronously, and checked in a later call."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
@@ -35,7 +35,7 @@ class Watch:
             self._warn("A batch has no semi-hard triplet: its classes are far apart, collapsed, or lack pairs.")
         elif n_mined == 0:
             self._warn(
-                "A batch has no triplet, so it teaches nothing. That takes two items of one label and one of another, "
+                "A batch has no triplet, so its loss is 0. A triplet needs two items of one label and one of another, "
                 "which a balanced sampler provides."
             )
         elif max(near, far) / n_mined < limit:

@@ -21,7 +21,7 @@ FRAMES_IN_2021 = 600
 
 
 class SeldScores(dict[str, float]):
-    """Scores by name. Under "present/" are those over only the classes that the references hold."""
+    """A dict of scores, with the `version` and `signature` of the variant that was computed."""
 
     def __init__(self, scores: dict[str, float], version: str, signature: str) -> None:
         super().__init__(scores)
@@ -41,16 +41,24 @@ def seld_scores(
     official: bool = True,
     coordinates: Coordinates = "auto",
 ) -> SeldScores:
-    """`seld_score`, `error_rate`, `f_score`, `localization_error` in degrees and `localization_recall`.
-
-    "2023" is also the score of 2022. "2024" needs distances, and adds `relative_distance_error`.
+    """Score predicted sound events and their directions against the references, as the DCASE challenge does.
 
     Args:
-        references: A CSV file for each recording, and `predictions` one for each of those, in the same order.
-        average: None is the year's: "micro" in 2021, and later "macro", in which an absent class scores the worst.
-        official: Keep the official scorers' faults. False makes the order of rows irrelevant, counts events that never
-            overlap in a segment as a miss and a false alarm, and scores all frames, not those up to the last reference.
-        coordinates: What the last three of six columns are. "auto" tells by their values.
+        references: A CSV file of labels for each recording, with rows such as frame,class,source,azimuth,elevation.
+        predictions: A CSV file of predictions for each recording, in the same order.
+        n_classes: The number of sound classes.
+        version: The challenge year: "2021", "2023" (the same as 2022) or "2024", which needs a column of distances.
+        average: "micro" sums the counts over classes. "macro" averages the classes' scores, and an absent class gets
+            the worst score. None is "micro" for 2021, and otherwise "macro".
+        official: Whether to reproduce the official scorers' faults. With False, the order of rows does not matter,
+            events that never overlap in a segment count as a miss and a false alarm, and frames after the last
+            reference event are scored too.
+        coordinates: Whether six-column files are "polar" or "cartesian". "auto" infers it from their values.
+
+    Returns:
+        A dict of `seld_score` (lower is better), `error_rate`, `f_score`, `localization_error` in degrees,
+        `localization_recall` and, for 2024, `relative_distance_error`. Each is repeated with the prefix `present/`,
+        over only the classes in the references. The dict's `signature` attribute names the variant.
     """
     year = "2023" if str(version) == "2022" else str(version)
     check_choice("version", year, get_args(Version))
@@ -99,18 +107,11 @@ def _count_scored_frames(reference: Events, prediction: Events, year: str, rules
 
 
 def _scores(counts: Counts, classes: Any, year: str, average: Average) -> dict[str, float]:
-    columns = (
-        counts.hits,
-        counts.misplaced,
-        counts.false_alarms,
-        counts.misses,
-        counts.angles,
-        counts.relative_distances,
-    )
-    table = np.stack(columns)[:, classes]
-    hits, misplaced, false_alarms, misses, angles, distances = (
-        table if average == "macro" else table.sum(1, keepdims=True)
-    )
+    outcomes = counts.hits, counts.misplaced, counts.false_alarms, counts.misses
+    table = np.stack([*outcomes, counts.angles, counts.relative_distances])[:, classes]
+    if average == "micro":
+        table = table.sum(1, keepdims=True)
+    hits, misplaced, false_alarms, misses, angles, distances = table
     matched = hits + misplaced
     unmatched_angle = math.nan if year == "2024" else 180
     f_scores = _ratio(hits, hits + misplaced * (0.5 if year == "2021" else 1) + (false_alarms + misses) / 2, 0)
@@ -134,6 +135,6 @@ def _ratio(parts: Any, wholes: Any, otherwise: float) -> Any:
 
 
 def _mean(values: Any) -> float:
-    """Of those that are defined."""
+    """The mean of the values that are not NaN."""
     defined = values[~np.isnan(values)]
     return float(defined.mean()) if len(defined) else math.nan

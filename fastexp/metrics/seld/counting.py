@@ -14,7 +14,7 @@ Integers = NDArray[np.int64]
 
 @dataclass
 class Counts:
-    """Each is for one class after another."""
+    """The sums that the scores are computed from. Each array has one entry per class."""
 
     references: NDArray[np.float64]
     hits: NDArray[np.float64]
@@ -40,7 +40,7 @@ class Rules:
 
 
 def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
-    """A cell is one class in one frame, and a block is one class in one segment."""
+    """Count hits and errors in one recording. A cell is one class in one frame; a block, one class in one segment."""
     n_classes = rules.n_classes
     (reference, prediction), cells = _by_cell([reference, prediction], rules)
     distinct = np.union1d(*cells)
@@ -61,11 +61,9 @@ def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
         return np.bincount(of_match.ravel(), values, tracks.shape[1]) / np.bincount(of_match.ravel())
 
     angles = track_means(_degrees((ours.directions * theirs.directions).sum(1)))
-    gaps = (
-        track_means(np.abs(ours.distances - theirs.distances) / theirs.distances)
-        if rules.judges_distance
-        else 0 * angles
-    )
+    gaps = 0 * angles
+    if rules.judges_distance:
+        gaps = track_means(np.abs(ours.distances - theirs.distances) / theirs.distances)
     is_hit = (angles <= MAX_ANGLE) & (gaps <= MAX_RELATIVE_DISTANCE)
     hits, misplaced, *sums = (np.bincount(tracks[0], x, len(blocks)) for x in (is_hit, ~is_hit, angles, gaps))
 
@@ -83,7 +81,7 @@ def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
 
 
 def _by_cell(sides: list[Events], rules: Rules) -> tuple[list[Events], list[Integers]]:
-    """The official scorers take a row's place in its cell for its track, so that the file's order matters."""
+    """Sort events by cell. The official scorers use a row's rank in its cell as its track, so file order matters."""
     ordered = []
     for events in sides:
         ties = () if rules.official else (*events.directions.T, events.sources)
@@ -92,8 +90,8 @@ def _by_cell(sides: list[Events], rules: Rules) -> tuple[list[Events], list[Inte
 
 
 def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Integers) -> Integers:
-    """Three rows: each match's cell, its reference's place in that cell, and its prediction's row."""
-    from scipy.optimize import linear_sum_assignment  # It takes a third of a second, which other tasks can save.
+    """Match events by angle. Returns (3, matches): the cell, the reference's rank in it, and the prediction's row."""
+    from scipy.optimize import linear_sum_assignment  # Imported late, as it takes a third of a second.
 
     n_pairs = sizes.prod(0)
     simple = np.flatnonzero(n_pairs == 1)

@@ -65,7 +65,7 @@ class Events(NamedTuple):
 
 
 def to_vectors(azimuths: Any, elevations: Any) -> NDArray[np.float64]:
-    """From degrees."""
+    """Convert angles in degrees to (..., 3) unit vectors."""
     azimuths, elevations = np.radians(azimuths), np.radians(elevations)
     return np.stack(
         [np.cos(azimuths) * np.cos(elevations), np.sin(azimuths) * np.cos(elevations), np.sin(elevations)], -1
@@ -73,7 +73,7 @@ def to_vectors(azimuths: Any, elevations: Any) -> NDArray[np.float64]:
 
 
 def write_events(path: Path, events: Events) -> None:
-    """As DCASE's labels: frame, class, source, and whole degrees of azimuth, from -180 to 179, and elevation."""
+    """Write DCASE's CSV: frame, class, source, azimuth (-180 to 179) and elevation, in whole degrees."""
     azimuths, elevations = events.angles().round().astype(np.int64).T
     rows = np.stack([events.frames, events.classes, events.sources, (azimuths + 180) % 360 - 180, elevations], 1)
     with atomic_write(path) as file:
@@ -81,7 +81,7 @@ def write_events(path: Path, events: Events) -> None:
 
 
 def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", key_prefix: str = "") -> Events:
-    """The rows in the order of their frames, and within a frame in the file's. `key_prefix` is for messages."""
+    """Read a label file, stably sorted by frame. `key_prefix` goes before the config keys that errors name."""
     check_choice("coordinates", coordinates, get_args(Coordinates))
     table = read_table(path)
     names, rows = _header(path, table)
@@ -100,13 +100,10 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
     if not names and values.shape[1] == 5 and columns["source"].min() < 0:
         raise InputError(f"{path}: its third column cannot be a source. For another order of columns, give a header.")
     for name in filter(columns.__contains__, ("frame", "class", "source")):
-        refuse(
-            name,
-            (columns[name] % 1 != 0) | (columns[name] < 0) | (columns[name] >= 2**31),
-            "it must be a whole number from 0",
-        )
+        column = columns[name]
+        refuse(name, (column % 1 != 0) | (column < 0) | (column >= 2**31), "it must be a whole number from 0")
     refuse("frame", columns["frame"] > MAX_FRAME, f"the limit is {MAX_FRAME:,} frames of 100 ms")
-    rule = f"there are {n_classes} classes, numbered from 0. Mend it, or set {key_prefix}n_classes"
+    rule = f"there are {n_classes} classes, numbered from 0. Fix it, or set {key_prefix}n_classes"
     refuse("class", columns["class"] >= n_classes, rule)
     if "x" in columns:
         directions, unit_m = np.stack([columns[axis] for axis in CARTESIAN], 1), 1.0
@@ -115,11 +112,8 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
         refuse("azimuth", np.abs(columns["azimuth"]) > 360, "it must be degrees from -180 to 180, or from 0 to 360")
         refuse("elevation", np.abs(columns["elevation"]) > 90, "it must be degrees from -90 to 90")
         angles = np.abs([columns[name] for name in POLAR])
-        if (
-            (angles.max(1) <= (2 * np.pi + 0.01, np.pi / 2 + 0.01)).all()
-            and (angles % 1).any()
-            and coordinates != "polar"
-        ):
+        in_radian_range = (angles.max(1) <= (2 * np.pi + 0.01, np.pi / 2 + 0.01)).all()
+        if in_radian_range and (angles % 1).any() and coordinates != "polar":
             raise InputError(
                 f"{path}: its angles look like radians. If they are degrees, set {key_prefix}coordinates=polar."
             )
@@ -132,38 +126,28 @@ def read_events(path: Path, n_classes: int, coordinates: Coordinates = "auto", k
 
 
 def _header(path: Path, table: Table) -> tuple[tuple[str, ...], list[Row]]:
-    """The columns' names, if the file gives them, and the rows of data. Titles above those are passed over."""
+    """Return the column names, if the file has a header, and the data rows. Title rows are skipped."""
 
     def is_text(row: Row) -> bool:
         return not any(cell.lstrip("+-.−")[:1].isdigit() and not cell[-1].isalpha() for cell in row.cells[:4])
 
-    if (
-        table.rows
-        and table.rows[0].cells == list(map(str, range(len(table.rows[0].cells))))
-        and table.rows[0].line == 1
-    ):
+    first = table.rows[0] if table.rows else None
+    if first is not None and first.line == 1 and first.cells == list(map(str, range(len(first.cells)))):
         raise InputError(f"{path}, line 1 numbers the columns, as pandas does. Save it with header=False, index=False.")
     start = next((k for k, row in enumerate(table.rows) if not is_text(row)), len(table.rows))
     if not (headers := [row for row in table.rows[:start] if len(row.cells) >= 4]):
         if table.rows and start == len(table.rows):
             raise InputError(f"{path} holds text, but no row of numbers such as frame,class,source,azimuth,elevation.")
         return (), table.rows[start:]
-    plain = (
-        column_name(cell)
-        .removesuffix("degrees")
-        .removesuffix("deg")
-        .removesuffix("index")
-        .removesuffix("idx")
-        .removesuffix("id")
-        for cell in headers[-1].cells
-    )
+    plain = [column_name(cell) for cell in headers[-1].cells]
+    for suffix in ("degrees", "deg", "index", "idx", "id"):
+        plain = [name.removesuffix(suffix) for name in plain]
     names = tuple(ALIASES.get(name, name) for name in plain)
-    if sorted(set(names) - {"source", "distance"}) not in [
-        sorted(("frame", "class", *axes)) for axes in (POLAR, CARTESIAN)
-    ] or len(set(names)) < len(names):
+    required = [{"frame", "class", *axes} for axes in (POLAR, CARTESIAN)]
+    if set(names) - {"source", "distance"} not in required or len(set(names)) < len(names):
         raise InputError(
             f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)} are not known, or of another "
-            "format, such as DCASE 2019's or 2025's. It takes a row for each frame of 100 ms: frame, class, source, "
+            "format, such as DCASE 2019's or 2025's. Labels need a row per 100 ms frame: frame, class, source, "
             "azimuth, elevation."
         )
     return names, [row for row in table.rows[start:] if row.cells != headers[-1].cells]
@@ -187,11 +171,11 @@ def _numbers(path: Path, table: Table, rows: list[Row], width: int) -> NDArray[n
 
 
 def _is_cartesian(path: Path, values: NDArray[np.float64], coordinates: Coordinates, key_prefix: str) -> bool:
-    """Of six columns, the last three are x, y and z, or else degrees and centimetres."""
+    """Decide whether the last three of six columns are x, y and z, or azimuth, elevation and distance."""
     if coordinates != "auto":
         return coordinates == "cartesian"
     largest = np.abs(values).max()
-    if (values[:, 2] < 0).any():  # No distance is.
+    if (values[:, 2] < 0).any():  # A distance cannot be negative.
         return True
     if largest > 10 or not values.any(1).all():
         return False

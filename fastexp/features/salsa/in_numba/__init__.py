@@ -1,10 +1,10 @@
-"""SALSA in blocks of frames, with no eigensolver, in vector instructions across the bins.
+"""SALSA in blocks of frames, with no eigensolver, vectorised across frequency bins.
 
 For a covariance R, the traces of its powers give its characteristic polynomial, and Newton's method the
 largest root. Dividing that root out leaves a cubic q. The second eigenvalue is below a fifth of the first exactly when
 q and its two derivatives are positive there, and q(R) is a multiple of the projection on the first eigenvector.
 
-It agrees with the reference to rounding, which can flip a cell on a threshold.
+It agrees with the reference up to rounding, which can flip a cell that lies at a threshold.
 """
 
 import math
@@ -22,7 +22,7 @@ Work = NDArray[np.float64]
 REACH = 3
 SPAN = 2 * REACH + 1
 
-# The work of LANES bins is one flat array with fixed offsets, so that the compiler can see that nothing overlaps.
+# Scratch space for LANES bins is one flat array with fixed offsets, so that the compiler can see that nothing overlaps.
 LANES = 32
 MATRIX = 16 * LANES  # A Hermitian matrix: four real numbers of the diagonal, and six complex ones above it.
 CELLS = 0  # the four channels of one frame, real and imaginary
@@ -38,7 +38,7 @@ WORK_SIZE = RING + SPAN * MATRIX
 def salsa(audio: Samples, stft: Stft, plan: Plan) -> Iterator[Floats]:
     n_frames = stft.n_frames(audio.shape[1])
     floors, countdowns, work = None, np.full(len(plan.bins), 3.0), np.zeros(WORK_SIZE + CACHE_LINE_BYTES // 8)
-    work = work[-work.ctypes.data % CACHE_LINE_BYTES // 8 :]  # No vector then straddles two lines.
+    work = work[-work.ctypes.data % CACHE_LINE_BYTES // 8 :]  # Aligned, so no vector straddles two cache lines.
     for start, stop in stft.spans(n_frames):
         spectra = _wrapped(audio, stft, start - REACH, stop + REACH, n_frames)
         if floors is None:
@@ -88,12 +88,8 @@ def _square(value: complex) -> float:
 @kernel
 def _track_floors(cells: Spectra, first_bin: int, floors: Work, countdowns: Work, passes: NDArray[np.bool_]) -> None:
     for t in range(len(passes)):
-        older, old, now = (
-            cells[t + REACH - 2, first_bin:],
-            cells[t + REACH - 1, first_bin:],
-            cells[t + REACH, first_bin:],
-        )
-        row = passes[t]
+        older, old = cells[t + REACH - 2, first_bin:], cells[t + REACH - 1, first_bin:]
+        now, row = cells[t + REACH, first_bin:], passes[t]
         for k in range(len(floors)):
             level = math.sqrt((_square(older[k]) + _square(old[k]) + _square(now[k])) / 3)
             is_rising = level > floors[k]
@@ -115,7 +111,7 @@ def _put(work: Work, place: int, value: complex) -> None:
 
 @reordering_kernel
 def _outer_products(work: Work) -> None:
-    """Of CELLS, into COVARIANCE."""
+    """Write the outer products of CELLS into COVARIANCE."""
     for k in range(LANES):
         a, b = _get(work, CELLS + k), _get(work, CELLS + 2 * LANES + k)
         c, d = _get(work, CELLS + 4 * LANES + k), _get(work, CELLS + 6 * LANES + k)
@@ -131,7 +127,7 @@ def _outer_products(work: Work) -> None:
 
 @kernel
 def _times(factor: float, value: complex) -> complex:
-    """numba would make the factor complex, and multiply by its zero."""
+    """Multiply real by complex. With `*`, numba would make the factor complex and multiply by its zero part too."""
     return complex(factor * value.real, factor * value.imag)
 
 
@@ -147,7 +143,7 @@ def _diagonal(work: Work, at: int) -> tuple[float, float, float, float]:
 
 @kernel
 def _above(work: Work, at: int, row: int) -> tuple[complex, complex, complex]:
-    """Above the diagonal: for `row` 0 the first row, and for 1 the other two."""
+    """Three entries above the diagonal: (01, 02, 03) if `row` is 0, and (12, 13, 23) if it is 1."""
     at += (4 + 6 * row) * LANES
     return _get(work, at), _get(work, at + 2 * LANES), _get(work, at + 4 * LANES)
 
@@ -158,12 +154,12 @@ def _trace(work: Work, lane: int) -> float:
     return r0 + r1 + r2 + r3
 
 
-# Short loops with no branch follow. In one long one, each bin's divisions would wait for each other.
+# The steps below are separate branch-free loops. In one long loop, each bin's divisions would wait for each other.
 
 
 @reordering_kernel
 def _traces_of_powers(work: Work) -> None:
-    """From COVARIANCE, r, to its SQUARE, s, and the traces of its second to fourth powers in POLYNOMIAL."""
+    """Square COVARIANCE (r) into SQUARE (s), and write the traces of r², r³ and r⁴ into POLYNOMIAL."""
     for k in range(LANES):
         r0, r1, r2, r3 = _diagonal(work, COVARIANCE + k)
         (r01, r02, r03), (r12, r13, r23) = _above(work, COVARIANCE + k, 0), _above(work, COVARIANCE + k, 1)
@@ -191,7 +187,7 @@ def _traces_of_powers(work: Work) -> None:
 
 @reordering_kernel
 def _largest_root(work: Work) -> None:
-    """POLYNOMIAL becomes the characteristic one's last three coefficients, and that root."""
+    """Replace POLYNOMIAL with the characteristic polynomial's last three coefficients and its largest root."""
     for k in range(LANES):
         e1, (p2, p3, p4, _) = _trace(work, k), _diagonal(work, POLYNOMIAL + k)
         e2 = (e1 * e1 - p2) / 2
@@ -251,7 +247,7 @@ def _path_differences(work: Work, first_bin: int, radians_per_metre: float) -> N
 
 @kernel
 def _take_frame(spectra: Spectra, t: int, first_bin: int, n_lanes: int, work: Work) -> None:
-    """Its outer products replace the oldest in the ring."""
+    """Replace the oldest outer products in the ring buffer with those of frame `t`."""
     for channel in range(4):
         cells, parts = spectra[channel, t, first_bin:], work[CELLS + 2 * channel * LANES :]
         for k in range(n_lanes):
@@ -264,7 +260,7 @@ def _take_frame(spectra: Spectra, t: int, first_bin: int, n_lanes: int, work: Wo
 
 @kernel
 def _sum_ring(work: Work) -> None:
-    """Afresh each time: a running sum would carry a loud frame's rounding into the quiet ones after it."""
+    """Sum the ring buffer from scratch. A running sum would carry a loud frame's rounding error into quiet ones."""
     for k in range(MATRIX):
         total = 0.0
         for slot in range(SPAN):

@@ -1,4 +1,4 @@
-"""A logarithm and an arc tangent for kernels, as exact as float32. A loop that calls libm's is not vectorised."""
+"""log and atan2 to float32 accuracy, for numba kernels. A loop that calls libm's versions is not vectorised."""
 
 import math
 
@@ -11,7 +11,7 @@ SQRT_HALF_BITS, MANTISSA_BITS = 0x3F3504F3, 23
 
 @reordering_kernel
 def log(value: np.float32) -> np.float32:
-    """Of a positive normal number, as 2^exponent times a mantissa near 1, whose logarithm is 2 artanh(s)."""
+    """The log of a positive normal float, split into 2^exponent and a mantissa near 1 whose log is 2 artanh(s)."""
     bits = np.float32(value).view(np.int32)
     exponent = np.int32(np.int32(bits - SQRT_HALF_BITS) >> MANTISSA_BITS)
     mantissa = np.int32(bits - (exponent << MANTISSA_BITS)).view(np.float32)
@@ -22,7 +22,7 @@ def log(value: np.float32) -> np.float32:
 
 @reordering_kernel
 def atan2(y: float, x: float) -> float:
-    """By symmetry, from Taylor's series within π/8 of 0. It is NaN at the origin."""
+    """Reduce the angle by symmetry to within π/8 of 0, and use the Taylor series. Returns NaN at the origin."""
     is_steep = abs(y) > abs(x)
     small, large = (abs(x), abs(y)) if is_steep else (abs(y), abs(x))
     is_turned = small > (math.sqrt(2) - 1) * large

@@ -1,7 +1,7 @@
 """The triplet loss on the CPU: a matrix product of the centred rows, compiled sweeps, and no list of triplets.
 
-A product loses digits on rows that are near each other. So it only narrows the search for the hardest triplets, and
-near pairs are always measured again from their differences. The result agrees with the reference to rounding.
+The product loses precision on rows that are close together. So it only narrows the search for the hardest triplets, and
+close pairs are always recomputed from their differences. The result agrees with the reference up to rounding.
 """
 
 import math
@@ -40,12 +40,12 @@ def mine_hardest(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
 
 
 def _points(embeddings: Tensor, rule: Rule) -> Tensor:
-    """In float32, unit rows far from the origin would round to a few distinct ones."""
+    """Normalise in float64 for the cosine distance. In float32, nearly parallel rows would round to equal ones."""
     return F.normalize(embeddings.double()) if rule.distance == "cosine" else embeddings
 
 
 class _Batch:
-    """Its arrays are NumPy's, whose small operations cost a fraction of torch's."""
+    """One batch's working arrays. They are NumPy arrays, since small operations cost far less there than in torch."""
 
     def __init__(self, points: Tensor, labels: Tensor, rule: Rule, dtype: torch.dtype) -> None:
         rows, self._labels = np.ascontiguousarray(points.detach().numpy()), np.ascontiguousarray(labels.numpy())
@@ -56,7 +56,7 @@ class _Batch:
         self.is_finite = pairs.centre(self._geometry, np.zeros(rows.shape[1], rows.dtype), self._centred)
 
     def hardest(self) -> NDArray[np.int64]:
-        """(2, B): each anchor's positive and negative, or -1."""
+        """(2, B): the row of each anchor's hardest positive and negative, or -1 if it has none."""
         n_rows = len(self._labels)
         chosen, scratch = np.empty((2, n_rows), np.int64), np.empty((3, n_rows), self._dtype)
         flags = np.empty(n_rows // 8 + 1, np.uint64)
@@ -73,11 +73,11 @@ class _Batch:
         centred = torch.from_numpy(self._centred)
         for top in range(0, len(products), STRIP_ROWS):
             out = torch.from_numpy(products[top : top + STRIP_ROWS, top:-ROW_PADDING])
-            torch.mm(centred[top : top + STRIP_ROWS], centred[top:].T, out=out)  # With `out`, autocast keeps off.
+            torch.mm(centred[top : top + STRIP_ROWS], centred[top:].T, out=out)  # Autocast skips calls with `out`.
         return products
 
     def gradient(self, sums: NDArray[np.float64]) -> NDArray[Any]:
-        """Of the summed loss, which goes to `sums` with the tally."""
+        """Return the gradient of the summed loss, and write that loss and the tally into `sums`."""
         gradient = np.zeros_like(self._centred)
         if not self.is_finite:
             gradient[:] = sums[0] = math.nan

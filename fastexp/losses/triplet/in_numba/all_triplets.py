@@ -11,7 +11,7 @@ from fastexp.losses.triplet.in_numba import pairs
 from fastexp.losses.triplet.in_numba.pairs import Floats, Geometry
 
 NEAR = 1 / 16
-"""Below this share of the two squared lengths, a squared distance from the product has lost over four bits."""
+"""Below this fraction of the two squared norms, a squared distance from the product has lost over four bits."""
 TILE = 16
 
 

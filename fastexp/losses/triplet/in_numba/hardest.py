@@ -22,10 +22,10 @@ def find(
     flags: NDArray[np.uint8],
     chosen: NDArray[np.int64],
 ) -> None:
-    """From the upper triangle of `products`. `words` and `flags` are the same scratch, to pass over zeros in eights.
+    """Write each anchor's hardest positive and negative into `chosen`, from the upper triangle of `products`.
 
-    A pair is measured only if the product's error leaves room for it to be the hardest. Ties go to the first row.
-    `tags` are narrower labels for the vector passes, which stay right if unequal labels have equal tags.
+    A pair is measured exactly only if the product's error bound lets it be the hardest. Ties go to the first row.
+    `words` is `flags` as uint64, to skip eight zeros at once. `tags` are narrowed labels, whose collisions are safe.
     """
     points, norms, _ = geometry
     ceilings, nears, fars = scratch[0], scratch[1], scratch[2]
@@ -57,7 +57,7 @@ def _at_most(product: float, norms: Floats, a: int, j: int, error: float) -> flo
 
 @kernel
 def _offer(hardness: float, a: int, j: int, best: Floats, chosen: NDArray[np.int64]) -> None:
-    """Each of the two rows to the other."""
+    """Record row j as a's hardest partner, and a as j's, wherever the pair is harder than the best so far."""
     rounded = best.dtype.type(hardness)
     if chosen[a] < 0 or rounded > best[a]:
         best[a], chosen[a] = rounded, j
@@ -69,7 +69,7 @@ def _offer(hardness: float, a: int, j: int, best: Floats, chosen: NDArray[np.int
 def _lower_ceilings(
     products: Floats, lengths: Floats, shortfalls: Floats, labels: NDArray[Any], error: float, ceilings: Floats
 ) -> None:
-    """For the first row against those after it: bounds from above on each one's squared distance to its negative."""
+    """Tighten each row's upper bound on the squared distance to its nearest negative, using its pair with row 0."""
     kind = products.dtype.type
     label, own = labels[0], (kind(1) + error) * lengths[0] + shortfalls[0]
     lowest, never = ceilings[0], np.finfo(products.dtype).max
@@ -84,7 +84,7 @@ def _lower_ceilings(
 def _flag(
     products: Floats, lengths: Floats, labels: NDArray[Any], error: float, ceilings: Floats, flags: NDArray[np.uint8]
 ) -> None:
-    """The first row's positives, and the negatives that could be the nearest to it, or it to them."""
+    """Flag row 0's positives, and each negative that could be row 0's nearest or have row 0 as its own nearest."""
     kind = products.dtype.type
     label, own, ceiling = labels[0], (kind(1) - error) * lengths[0], ceilings[0]
     for j in range(len(labels)):

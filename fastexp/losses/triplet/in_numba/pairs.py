@@ -1,6 +1,6 @@
-"""What the compiled sweeps do with single pairs of rows. A margin of NaN means the soft form.
+"""Kernels for single pairs of rows. A margin of NaN means the soft-margin loss.
 
-`sums` gathers the loss, the mined and the active triplets, and their positive and negative distances.
+`sums` accumulates the loss, the numbers of mined and of active triplets, and the sums of d(a, p) and d(a, n).
 """
 
 import math
@@ -12,10 +12,10 @@ from fastexp.kernels.jit import kernel, reordering_kernel
 
 Floats = NDArray[Any]
 Geometry = tuple[Floats, Floats, bool]
-"""The rows, their two norms, and whether the distance is the cosine's.
+"""The (B, D) rows, their (2, B) norms, and whether the distance is the cosine distance.
 
-The norms are each centred row's squared length, and its shortfall: half a squared distance is 1 - cos only between unit
-rows, so a row of zeros has to add 1.
+norms[0] is each centred row's squared length. norms[1], the shortfall, is 1 for an all-zero row under the cosine
+distance and otherwise 0. It is added to squared distances, as half of one equals 1 - cos only between unit rows.
 """
 
 
@@ -78,7 +78,7 @@ def pull(geometry: Geometry, i: int, j: int, apart: float, slope: float, gradien
 
 @kernel
 def softplus(gap: float) -> tuple[float, float]:
-    """With its slope."""
+    """Return softplus(gap) and its derivative."""
     small = math.exp(-abs(gap))
     return max(gap, 0) + math.log1p(small), (1 if gap > 0 else small) / (1 + small)
 
