@@ -27,7 +27,7 @@ TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its round
 class _Observation(NamedTuple):
     trace: Trace
     state: Snapshot
-    """The side's, after the call."""
+    """The side's state after the call."""
     written: list[str]
     """The parameters and buffers that the call changed."""
 
@@ -37,7 +37,7 @@ class Comparison:
 
     Args:
         precision: A dtype whose rounding the candidate is allowed.
-        shared_buffers: Those that hold the same on both sides. By default, those that do so now.
+        shared_buffers: The names of the buffers to keep equal on both sides. By default, those that are equal now.
     """
 
     def __init__(
@@ -60,10 +60,10 @@ class Comparison:
         self.reference.state = self.reference.state.with_weights(ours)
 
     def compare(self, call: Call, trial: Trial, *, in_full: bool = True, poisoned: bool = False) -> Outcome:
-        """Run both sides, and if they agree, move their states on. An exception in the reference is raised.
+        """Run both sides, and keep their new states if they agree. An exception in the reference propagates.
 
         Args:
-            in_full: Otherwise the measured rule is applied only to what fails a cheap screen.
+            in_full: If false, the measured rule is applied only to tensors that fail a cheap screen.
             poisoned: Whether the candidate's uninitialised memory is filled with NaN.
         """
         try:
@@ -94,12 +94,12 @@ class Comparison:
         outcome.reuses_output = found.trace.reuses_output and not expected.trace.reuses_output
         outcome.is_vacuous = all(map(_says_nothing, (x for p, x in values[0].items() if p.role != "gradient")))
         if not outcome.difference:
-            # The reference goes on from the candidate's numbers, or rounding would pile up from call to call.
+            # The reference continues from the candidate's state, so that rounding error does not accumulate.
             self.reference.state, self.candidate.state = expected.state.with_weights(ours), found.state
         return outcome
 
     def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, draws: int | None) -> Evidence:
-        """Those results of a call, with the means to run it again. `draws` is that of the reference's trace."""
+        """Bundle a call's results with functions that rerun each side. `draws` is the reference's `Trace.draws`."""
         watched = [place.path for place in expected if place.role == "state"]
 
         def rerun(side: Side, arithmetic: Arithmetic | None) -> Values:
@@ -128,7 +128,7 @@ class Comparison:
         )
 
     def _values(self, side: Side, run: Trace, state: Named) -> Values:
-        """All that is compared, by the reference's names."""
+        """Collect the outputs, state and gradients to compare, under the reference's names."""
         values = run.values | {Place("state", name): tensor for name, tensor in state.items()}
         if run.gradients is None:
             return values

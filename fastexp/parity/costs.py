@@ -26,7 +26,7 @@ WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 5, 1000
 
 @dataclass(frozen=True)
 class Costs:
-    """Each pair of numbers is the reference's, and then the candidate's."""
+    """Measured time and memory. `seconds` and `peak_mb` are (reference, candidate)."""
 
     seconds: tuple[float, float]
     """The median time of a call."""
@@ -50,10 +50,10 @@ class Costs:
 
 
 def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budget_s: float, *, vary: bool) -> Costs:
-    """The sides take turns, and take turns at going first, so that a noisy machine disturbs them alike.
+    """Time the sides alternately, swapping which goes first, so that machine noise affects both equally.
 
     Args:
-        vary: Whether each round gets slightly other values, so that remembering a result gains nothing.
+        vary: Whether to perturb the inputs in each round, so that caching a result gains nothing.
     """
     variable = [variable_inputs(call) if vary else [] for call in calls]
     rounds: list[list[float]] = []
@@ -77,11 +77,11 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
 
 
 class _Work:
-    """One call. Its inputs are copied beforehand, so that this costs it nothing."""
+    """One call to measure. Its inputs are copied beforehand, outside the measurement."""
 
     def __init__(self, side: Side, call: Call, trial: Trial) -> None:
         side.state.restore_for_a_call()
-        getattr(side.function, "cache_clear", lambda: None)()  # That of functools.cache.
+        getattr(side.function, "cache_clear", lambda: None)()  # Clears a functools.cache.
         self._function, self._trial = side.function, trial
         given = detached(call, gradients=trial.gradients)
         self._call = fresh_copy(given)
@@ -113,7 +113,7 @@ def _seconds(work: Callable[[], None]) -> float:
 
 
 def _peak_mb(work: _Work) -> float:
-    """No dispatch mode is used, under which compiled code would not run as compiled."""
+    """Measure a call's peak memory. A dispatch mode would make compiled code run eagerly, so none is used."""
     if gpus := [device for device in work.devices if device.type == "cuda"]:
         before = sum(map(torch.cuda.memory_allocated, gpus))
         for gpu in gpus:

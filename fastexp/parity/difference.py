@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 Role = Literal["output", "gradient", "input", "state", "update", "data"]
 Kind = Literal[
-    "value",  # Other numbers, beyond the allowance.
-    "formula",  # Within rounding as given, but other numbers in float64.
+    "value",  # Other numbers, beyond the tolerance.
+    "formula",  # Within rounding in the original dtype, but different in float64.
     "shape",
     "dtype",
     "missing",  # Only one side has it.
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 class Difference(str):
-    """A sentence for people, with fields for programs.
+    """A message that describes a mismatch, with its details as attributes.
 
     Attributes:
         kind: How the sides differ. See `Kind`.
@@ -41,7 +41,7 @@ class Difference(str):
         path: Such as "output[0]", "input['mask']" or "layers.0.weight".
         index: The worst element, where the difference has one.
         expected: The reference's element, shape or dtype.
-        found: The candidate's.
+        found: The candidate's element, shape or dtype.
         worst_elements: A line for each of the few worst elements.
     """
 

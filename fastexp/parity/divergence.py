@@ -20,7 +20,7 @@ from fastexp.parity.running.weights import match_weights
 from fastexp.parity.values import comparable, flatten
 
 MAX_CALLS = 4
-"""Of one submodule that are compared. A recurrent cell may get thousands."""
+"""The most calls of one submodule to compare. A recurrent cell may get thousands."""
 
 Twins = tuple[nn.Module, nn.Module]
 
@@ -31,7 +31,7 @@ class _Entry(NamedTuple):
 
 
 def first_divergence(comparison: Comparison, call: Call, trial: Trial, difference: Difference) -> str | None:
-    """The name of that submodule in the reference, as deep as the difference can be followed."""
+    """Return the reference's name for the innermost submodule to which the difference can be traced."""
     reference, candidate = comparison.reference.root, comparison.candidate.root
     if reference is None or candidate is None:
         return None
@@ -88,7 +88,7 @@ class _Search:
         return entries
 
     def _differs(self, twins: Twins, expected: _Entry, found: _Entry) -> bool:
-        """The sides may describe one thing in two ways, such as a causal mask. So both descriptions must show it."""
+        """Whether the twins differ on both sides' arguments, which may encode the same mask in different ways."""
         self.whole.reference.state.restore()
         reference = Side(twins[0])
         self.whole.candidate.state.restore()
@@ -113,7 +113,7 @@ class _Search:
                 return list(map(flatten("output", "output", comparable(output)).get, common))
 
             return bool(comparison.compare(call, replace(trial, select=select), in_full=self.in_full).difference)
-        except Exception:  # A side does not understand this description, so the other one decides.
+        except Exception:  # One side rejects these arguments, so the other set of arguments decides.
             return True
 
 

@@ -28,14 +28,14 @@ from fastexp.parity.variants import Mode, Timelines, Variant, extra_variants, mo
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
-"""These are timed, and get every trial in full. Later ones get each mode, behind the screen."""
+"""The first cases are timed and run in every variant. Later ones run once per mode, with the cheap screen first."""
 WEIGHTS_RAN = {
     "shared": "with both sides on the candidate's weights",
     "edited": "with each side on its own weights, since the candidate's are an edited copy",
     "own": "with each side on its own weights",
 }
 STRIDES = ("strided", "expanded")
-"""Every backward pass has to take such gradients. It need not allow all that the other extra calls do."""
+"""Upstream gradients that every backward pass must accept. An exception in another extra variant is only a note."""
 EXTRA_COMPILATIONS = 64
 
 
@@ -51,30 +51,32 @@ def check_pair(
     select: Callable[[Any], Any] | None = None,
     precision: torch.dtype | None = None,
 ) -> PairResult:
-    """Tell whether two functions or modules compute the same, and measure the time and memory of each.
+    """Test whether two functions or modules compute the same result, and measure the time and memory of each.
 
     Outputs, gradients and side effects are compared in training and evaluation mode, with and without gradients. Under
     `torch.no_grad()`, only inference is checked and timed. Modules and inputs are left as they were.
 
     Args:
-        inputs: One case, or a list or other iterable of cases. A case is a tuple of arguments, or a `Call`.
-        rtol: With `atol`, a fixed bound on the norm of each difference. By default the allowance is measured instead,
-            from the reference's own rounding.
-        time_s: About how long to time both sides. With 0, neither time nor memory is measured.
+        reference: The function or module that you trust. It may be compiled.
+        candidate: The rewrite, which is called with the same arguments.
+        inputs: One test case, or an iterable of cases. A case is a tuple of positional arguments, a `Call`, or a dict
+            of keyword arguments.
+        rtol, atol: A fixed tolerance: tensors agree if norm(candidate - reference) <= rtol * norm(reference) + atol.
+            If neither is given, the tolerance is measured from the reference's own rounding error.
+        time_s: Roughly how many seconds to spend on timing. 0 skips measuring time and memory.
         weights: "shared" runs both modules on the candidate's parameters, and "own" each on its own. "auto" shares
             them, unless the candidate's are a pruned, quantised or otherwise edited copy of the reference's.
-        select: Maps each side's output to what matters, such as the positions that are not padding.
-        precision: A dtype whose rounding the candidate is allowed, for a deliberate move to bfloat16.
+        select: Picks the values to compare from each output, such as the positions that are not padding.
+        precision: A lower precision that the candidate may use, such as `torch.bfloat16` for a move to autocast.
+
+    Returns:
+        A `PairResult`, which is falsy if the two differ. Print it for an explanation.
     """
     for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s}.items():
         check_range(name, value, at_least=0)
     check_choice("weights", weights, get_args(Choice))
-    for name, function in [
-        ("reference", reference),
-        ("candidate", candidate),
-        ("select", len if select is None else select),
-    ]:
-        if not callable(function):
+    for name, function in {"reference": reference, "candidate": candidate, "select": select}.items():
+        if not callable(function) and not (name == "select" and function is None):
             raise ArgumentError(f"{name} must be a function or a module, not a {type(function).__name__}.")
     if precision is not None and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
         raise ArgumentError(f"precision must be a floating dtype, such as torch.bfloat16, not {precision!r}.")
@@ -109,7 +111,7 @@ class _Check:
         self._modes = modes(self._sides, trial.gradients)
         self._own = Variant(self._modes[0])
         if any(side.is_traced for side in self._sides) and self._modes[-1].training is not None:
-            self._result.not_compared.append("the other of training and evaluation mode, since a side is traced")
+            self._result.not_compared.append("switching between training and evaluation mode, since a module is traced")
             self._modes = [mode for mode in self._modes if mode.training is None]
 
     def run(self, calls: Iterable[Call], time_s: float) -> PairResult:
@@ -165,7 +167,7 @@ class _Check:
         return total
 
     def _check_variant(self, call: Call, variant: Variant, *, in_full: bool) -> Outcome:
-        """The user's own call may raise. Of the others, one that the reference cannot make is passed over."""
+        """Compare one variant. If the reference raises, skip the variant, unless it is the call as the user gave it."""
         has_history = False
         try:
             has_history = self._timelines.start(variant)
@@ -176,7 +178,7 @@ class _Check:
             where = f"where the reference raises a {type(error).__name__}"
             if variant.is_extra:
                 return Outcome()
-            if has_history:  # As a cache does that holds the graph of the last call.
+            if has_history:  # For example, a cache may hold the previous call's graph.
                 self._result.not_compared.append(f"state that lasts from one case to the next, {where}")
                 self._timelines.forget(variant.mode)
                 return self._check_variant(call, variant, in_full=in_full)
@@ -184,19 +186,19 @@ class _Check:
                 raise
             self._result.not_compared.append(f"what happens {variant.describe(self._trial)}, {where}")
             return Outcome()
-        if variant.is_extra:  # Its resolution tells nothing: under a constant upstream, a gradient may be all noise.
+        if variant.is_extra:  # Drop the resolution: with a constant upstream gradient, a result may be pure noise.
             return Outcome(outcome.difference, reuses_output=outcome.reuses_output)
         if not outcome.difference:
             self._timelines.keep(variant.mode)
         return outcome
 
     def _interpret(self, outcome: Outcome, call: Call, variant: Variant) -> Outcome:
-        """Some differences are no fault where the user did not ask for the call. The others get their context."""
+        """Excuse differences that are expected in a variant the user did not ask for. Add context to the others."""
         if not (difference := outcome.difference):
             return outcome
         when = variant.describe(self._trial)
         if difference.kind == "exception" and variant.is_extra and variant.backward not in STRIDES:
-            note = f"The candidate alone raises a {difference.found} {when}."
+            note = f"Only the candidate raises a {difference.found} {when}."
             return Outcome(notes=[] if variant.poisoned else [note])
         if variant.mode.training and difference.kind == "random":
             self._result.not_compared.append("training mode, where the random draws differ")
@@ -222,7 +224,9 @@ class _Check:
         if outcome.is_vacuous:
             result.not_compared.append("any result, since the reference's output is empty, None or all NaN")
         if outcome.swamped:
-            result.not_compared.append(f"{listing([*map(str, outcome.swamped)], 4)}, which rounding swamps")
+            result.not_compared.append(
+                f"{listing([*map(str, outcome.swamped)], 4)}, where rounding error exceeds the values"
+            )
         trained = {name for side in self._sides for name, weight in side.parameters().items() if weight.requires_grad}
         if not self._trial.gradients:
             result.conditions.append("for inference only")
@@ -254,9 +258,9 @@ class _Check:
 
 @contextmanager
 def _room_to_compile() -> Iterator[None]:
-    """Each mode compiles a side anew, and dynamo runs code eagerly for good once it has compiled it too often.
+    """Raise dynamo's recompile limit, since each mode recompiles and code past the limit stays eager for good.
 
-    So its limit is lifted for the check, and afterwards stays higher by what the check used.
+    Afterwards the limit stays higher by the number of compilations that the check caused.
     """
     if (dynamo := sys.modules.get("torch._dynamo")) is None:
         yield

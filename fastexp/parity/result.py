@@ -1,4 +1,4 @@
-"""The result of `check_pair`, and how it reads."""
+"""The result of `check_pair`, and its printed form."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -8,26 +8,34 @@ from fastexp.parity.difference import Difference
 
 @dataclass
 class PairResult:
-    """The verdict on two implementations. It is false if they differ, and printing it explains."""
+    """The result of `check_pair`. It is falsy if the implementations differ, and printing it gives an explanation.
+
+    Attributes:
+        difference: None if they agree. Otherwise a message string, with the attributes `kind` (such as "value" or
+            "shape"), `role` (such as "output" or "gradient"), `path`, `index`, `expected` and `found`.
+        n_cases: The number of test cases compared. If there is a difference, the last one showed it.
+        n_ties: The number of cases in which only the gradients differed, because rounding flipped a discrete choice.
+        gradients_of: The inputs and parameters whose gradients were compared.
+        notes: Remarks that do not fail the check.
+        costs: None if not measured. Otherwise `seconds` per call and `peak_mb` in MiB, each as (reference, candidate),
+            and the median `speedup` with its `speedup_quartiles` over `n_rounds`. After a difference it is no gain.
+        first_divergence: The name of the first submodule that differs on equal inputs, or None.
+        resolution: For "output" and "gradient", roughly the smallest relative error that would have been detected.
+        conditions: What the result assumes, such as shared weights or a lower precision.
+        not_compared: What the check skipped, such as the gradients of parameters that only one module has.
+    """
 
     difference: Difference | None = None
     n_cases: int = 0
-    """The sets of inputs that were compared. With a difference, the last is the one that showed it."""
     n_ties: int = 0
-    """Those on which rounding flipped a discrete choice, so that only the gradients differed."""
     gradients_of: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     costs: Costs | None = None
-    """Time and memory. Beside a difference they are no gain, since the sides compute different things."""
     _: KW_ONLY
     first_divergence: str | None = None
-    """The name of the first submodule that differs on equal inputs."""
     resolution: dict[str, float] = field(default_factory=dict)
-    """For "output" and "gradient": about the smallest error, relative to the tensor, that would have been seen."""
     conditions: list[str] = field(default_factory=list)
-    """What the verdict rests on, such as shared weights or a lower precision."""
     not_compared: list[str] = field(default_factory=list)
-    """What a pass does not cover, such as the gradients of parameters that have no counterpart."""
 
     def __bool__(self) -> bool:
         return self.difference is None

@@ -1,4 +1,4 @@
-"""Finding a candidate that remembers its result: it gives the same output after its inputs have changed."""
+"""Detecting a stale cache: a candidate that returns the same output after its inputs have changed."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
     else:
         return Outcome()
 
-    # An input may also be redundant, as a weight is beside its packed copy. These three show that it is remembered.
+    # The input may just be redundant, like a weight beside its packed copy. Any of three tests shows a stale cache.
     untouched.restore_for_a_call()
     afresh = outputs()
     depends_on_history = any(not _equal(leaf, afresh.get(place)) for place, leaf in frozen.items())

@@ -13,7 +13,7 @@ from fastexp.parity.running.traces import Trial, quietly, trace
 
 
 def survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
-    """Find the parameters that the side really uses. When `stack` closes, all that it holds is put back as it was."""
+    """Find the parameters that the side really uses, and have `stack` restore the side's state when it closes."""
     stack.callback(side.state.restore)
     if isinstance(side.function, nn.Module) and not trial.gradients:
         return
@@ -30,8 +30,8 @@ def survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
 class InputGradients:
     """Chooses the inputs whose gradients are compared, for cases in which none requires one.
 
-    They are the floats that both sides differentiate, and the first that the reference does, unless the candidate works
-    outside autograd altogether.
+    It picks the float inputs that both sides differentiate. The first that the reference differentiates is always
+    included, unless the candidate does not use autograd at all.
     """
 
     def __init__(self, sides: tuple[Side, Side], trial: Trial) -> None:
@@ -78,7 +78,7 @@ class InputGradients:
                 trace(side, asking, replace(self._trial, backward="none"))
             except Exception:  # It leaves autograd. If it fails without gradients too, the comparison shows that.
                 return []
-        return paths  # Its backward pass fails, which the comparison must meet too.
+        return paths  # Its backward pass raises, and the comparison must report that.
 
 
 def _requiring(call: Call, paths: list[str]) -> Call:

@@ -34,7 +34,7 @@ def consumed(tree: Any) -> Any:
     """The tree with a list in place of each iterator, sampler, dataset or other lazy iterable."""
     if isinstance(tree, Mapping):
         return {key: consumed(value) for key, value in tree.items()}
-    if hasattr(tree, "toarray"):  # SciPy's sparse matrices are made of rows without end.
+    if hasattr(tree, "toarray"):  # A SciPy sparse row iterates to itself, so recursion would never end.
         return tree.toarray()
     if isinstance(tree, Tensor) and tree.is_nested:
         return list(tree.unbind())
@@ -45,7 +45,7 @@ def consumed(tree: Any) -> Any:
     elif isinstance(tree, Iterable):
         items = list(islice(tree, MAX_ITEMS + 1))
         if len(items) > MAX_ITEMS:
-            raise InputError(f"An output goes on beyond {MAX_ITEMS:,} items. Cut it short with itertools.islice.")
+            raise InputError(f"An output yields more than {MAX_ITEMS:,} items. Truncate it with itertools.islice.")
     elif hasattr(tree, "__len__") and hasattr(tree, "__getitem__"):
         items = [tree[k] for k in range(len(tree))]
     else:
@@ -74,7 +74,7 @@ def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
 
 
 def _public_attributes(value: Any) -> dict[str, Any]:
-    """Of an object that has no `==` of its own, such as a distribution or a cache of keys and values."""
+    """Return them only for an object without its own `==`, such as a distribution or a key-value cache."""
     is_record = isinstance(value, SimpleNamespace) or not any(
         "__eq__" in vars(base) for base in type(value).__mro__[:-1]
     )
@@ -128,7 +128,6 @@ def norm(tensor: Tensor) -> float:
 
 
 def float_dtypes(tree: Any) -> set[torch.dtype]:
-    """Of its tensors and arrays."""
     dtypes = (_dtype(leaf) for _, leaf in leaves(tree))
     return {dtype.to_real() for dtype in dtypes if dtype and (dtype.is_floating_point or dtype.is_complex)}
 
@@ -152,7 +151,7 @@ def find_difference(
 def match_values(
     expected: Values, found: Values, versus: str = IN_THE_REFERENCE
 ) -> tuple[dict[Place, tuple[Tensor, Tensor]], Difference | None]:
-    """Pair up the floats, which need an allowance, and compare everything else exactly."""
+    """Pair up the floats, which need a tolerance, and compare everything else exactly."""
     if expected.keys() != found.keys():  # One side may hold in an array what the other has in a list of rows.
         expected, found = split_like(expected, found), split_like(found, expected)
     sides = ["in the reference", "in the candidate"] if versus == IN_THE_REFERENCE else ["earlier", "later"]
@@ -183,7 +182,7 @@ def match_values(
 
 
 def compare_dtypes(expected: Values, found: Values) -> tuple[Difference | None, list[str]]:
-    """A wider float or another kind of number is a difference. The notes name the changes that are none."""
+    """A wider float or another kind of number is a difference. Other changes of type are returned as notes."""
     notes = []
     for place in (place for place in expected if place in found):
         a, b = _dtype(expected[place]), _dtype(found[place])
@@ -216,7 +215,7 @@ def beyond_tolerance(
         is_fill = (reference == candidate) & (reference.abs() >= FILL_FROM)
         reference, candidate = reference.masked_fill(is_fill, 0), candidate.masked_fill(is_fill, 0)
     if inexact and rtol and norm(candidate - reference) <= rtol * norm(reference) + atol < math.inf:
-        return None  # Nearly always. What follows takes many passes, and is right for NaN and infinity too.
+        return None  # The common case. The slower code below also handles NaN and infinity.
     # A float that stands for an integer is widened too, or ids that passed through float32 would compare equal.
     wide = torch.float64 if reference.is_floating_point() or candidate.is_floating_point() else torch.int64
     a, b = reference.to(wide), candidate.to(wide)

@@ -27,11 +27,11 @@ class Variant(NamedTuple):
     backward: Backward = "plain"
     poisoned: bool = False
     follows: Mode | None = None
-    """It repeats the case after the call in that mode."""
+    """If set, the case is repeated from the state that a call in that mode left."""
 
     @property
     def is_extra(self) -> bool:
-        """Otherwise it is the one plain call that each case gets in its mode."""
+        """Whether this is more than the one plain call that each case gets in each mode."""
         return self != Variant(self.mode)
 
     def trial(self, given: Trial) -> Trial:
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
 
 
 def modes(sides: tuple[Side, Side], gradients: bool) -> list[Mode]:
-    """The caller's own first. Without gradients, nothing is put into training mode."""
+    """List the modes to check, the caller's first. Without gradients, nothing is put into training mode."""
     trainings: list[bool | None] = [None]
     if all(side.modules for side in sides):  # A plain function has no mode to switch.
         training = all(side.is_in_evaluation_mode for side in sides)
@@ -72,7 +72,7 @@ def extra_variants(all_modes: list[Mode], *, differentiates: bool, has_state: bo
 
 
 class Timelines:
-    """Each mode takes the sides through the cases once, as a loop would. So extra calls never fill up a cache."""
+    """The sides' state in each mode. It advances once per case, as in a loop, so extra calls never fill a cache."""
 
     def __init__(self, sides: tuple[Side, Side]) -> None:
         self._sides = sides
@@ -85,13 +85,14 @@ class Timelines:
         known = self._after.get(variant.follows) if variant.follows else self._before.get(variant.mode)
         for side, state in zip(self._sides, known or self._first, strict=True):
             side.state = state
-        if variant.mode.training is not ((variant.follows or variant.mode).training if known else None):
+        was_training = (variant.follows or variant.mode).training if known else None
+        if variant.mode.training is not was_training:
             for side in self._sides:
                 side.set_mode(variant.mode.training)
         return known is not None
 
     def keep(self, mode: Mode) -> None:
-        """The sides have made the case's plain call in that mode."""
+        """Record the sides' state after the case's plain call in that mode."""
         self._after[mode] = self._states()
 
     def forget(self, mode: Mode) -> None:

@@ -1,4 +1,4 @@
-"""The errors that are a user's to fix, and the checks that raise them."""
+"""Errors that the user can fix, and the checks that raise them."""
 
 import difflib
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class InputError(ValueError):
-    """A mistake in data, config or arguments. The message names the cause; commands show no traceback for it."""
+    """Raised for invalid data, config or arguments. Commands print its message without a traceback."""
 
 
 class ArgumentError(InputError):
@@ -67,13 +67,13 @@ def listing(names: Sequence[str], at_most: int = 8) -> str:
 
 
 def itemised(lines: Sequence[str], at_most: int = 30) -> str:
-    """Each on an indented line of its own, to follow a colon."""
+    """Format the lines as an indented list, to follow a colon in a message."""
     more = [f"and {len(lines) - at_most:,} more"] if len(lines) > at_most else []
     return "".join(f"\n  {line}" for line in (*lines[:at_most], *more))
 
 
 def describe_fault(error: Exception) -> str:
-    """The exception, at the last line of the user's own code that it passed through."""
+    """Format the exception, with the innermost line of the user's own code in its traceback."""
     libraries = (str(Path(__file__).parents[1]), "<", *(sysconfig.get_path(k) for k in ("stdlib", "purelib")))
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f"\n  at {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else ""

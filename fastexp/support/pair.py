@@ -1,4 +1,4 @@
-"""A pair of two classes that know nothing of each other."""
+"""An implementation pair made of two unrelated classes."""
 
 from typing import TypeVar
 
@@ -8,6 +8,12 @@ T = TypeVar("T")
 
 
 def pair(reference: T, optimized: T, impl: str = "optimized") -> T:
-    """The `_target_` of such a pair in YAML. A run builds only the side that it needs, with the facts that it names."""
+    """Return `reference` or `optimized`. As a YAML `_target_`, it makes an implementation pair of two existing classes.
+
+    Args:
+        reference, optimized: The two implementations. In YAML, each is a node with its own `_target_`, and a run
+            builds only the one that it needs.
+        impl: "reference" or "optimized". In YAML, write `impl: ${impl}`, which also allows "checked".
+    """
     check_choice("impl", impl, ("reference", "optimized"))
     return reference if impl == "reference" else optimized

@@ -33,7 +33,7 @@ def linear(run):
 def test_the_shared_rewrites_get_their_answers(shared):
     module = runpy.run_path(str(shared / "cases/rewrites.py"))
     notes = {
-        "05": "alone raises a RuntimeError in a second backward pass",
+        "05": "Only the candidate raises a RuntimeError in a second backward pass",
         "14b": "Not compared: the gradient of input[1]",
     }
     beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)

@@ -26,8 +26,7 @@ from fastexp.parity.values import (
 )
 
 NOISE_FLOOR = 0.01
-"""Under a fixed tolerance, each gradient may be off by this share of what the largest may, since one that is zero in
-theory holds rounding from the others."""
+"""With a fixed tolerance, near-zero gradients get an absolute tolerance of this fraction of the largest gradient's."""
 TIE_SHARE, TIES_BY_CHANCE = 0.05, 4
 """More ties than the larger of these count as a difference, or a fault could hide among them."""
 
@@ -36,7 +35,7 @@ class Judge:
     """Judges a series of calls to one pair: by the measured rule, or by a fixed tolerance if one is given.
 
     Args:
-        learns: Whether the screen adapts to the errors that were approved. That suits the like calls of a training run.
+        learns: Whether the screen adapts to errors that have passed, which suits a training run's similar calls.
     """
 
     def __init__(self, tolerance: Tolerance, *, learns: bool = False) -> None:
@@ -61,7 +60,7 @@ class Judge:
     def _measure(self, evidence: Evidence, floats: Floats, in_full: bool) -> Outcome:
         outcome, groups = Outcome(precision=evidence.precision), defaultdict[float, list[Place]](list)
         narrower = {p: c.dtype for p, (r, c) in floats.items() if p.role == "output" and c.itemsize < r.itemsize}
-        # Python's floats have no width of their own to fall short of.
+        # A Python float has no dtype, so a tensor in its place does not count as narrower.
         typed = [dtype for place, dtype in narrower.items() if float_dtypes(evidence.expected.get(place))]
         outcome.precision = outcome.precision or (coarsest(typed) if typed else None)
         digests = []
@@ -81,15 +80,16 @@ class Judge:
                 digests.append(digest)
         if not groups:
             return outcome
-        # A reference that does not repeat itself would have noise enough to excuse anything.
+        # A nondeterministic reference would show enough noise to excuse any error.
         if difference := _unrepeatable(evidence, "reference"):
             return Outcome(difference)
         for at_least, places in groups.items():
             outcome.absorb(Measurement(evidence, floats, places, at_least).judge())
             if outcome.difference:
                 return outcome
-            for place in [] if outcome.tie else places:
-                self._screen.approve(place, *floats[place], evidence.floors.get(place))
+            if not outcome.tie:
+                for place in places:
+                    self._screen.approve(place, *floats[place], evidence.floors.get(place))
         self._approved |= dict.fromkeys(digests, outcome.tie)
         return outcome
 
@@ -192,7 +192,7 @@ def _beyond_tolerance(
 
 
 def _unrepeatable(evidence: Evidence, *sides: str) -> Difference | None:
-    """Atomic additions on a GPU do not repeat bit for bit, so the default tolerance applies."""
+    """Check that a rerun gives the same result, within the default tolerance since GPU atomics are not exact."""
     for side in sides:
         first: Values = evidence.expected if side == "reference" else evidence.found
         floats, difference = match_values(first, getattr(evidence, side)(None), "the first time")

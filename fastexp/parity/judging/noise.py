@@ -1,4 +1,4 @@
-"""The measured allowance: how far rounding can move each element of one tensor, and whether a candidate stays within.
+"""The measured tolerance: how far rounding can move each element of one tensor, and whether a candidate stays within.
 
 docs/rounding.md gives the rule and the measurements behind its constants.
 """
@@ -86,7 +86,7 @@ class _NoiseOfBlock:
         self._scatter.copy_(gaps.hypot_(self._scatter))
 
     def sigma(self, exact: Tensor | None = None) -> Tensor:
-        """It covers the reference's distance from `exact`, if that is given."""
+        """Return each element's noise, which is at least the reference's distance from `exact`, if that is given."""
         sigma = _widened(self._reference).abs().nan_to_num_(0, 0, 0).mul_(self._size / 2).add_(self._floor)
         sigma.hypot_(self._scatter / math.sqrt(max(len(self._scale_errors), 1)))
         if exact is not None:
@@ -129,7 +129,7 @@ def relative_errors(
     """The rms and the largest error, each element's relative to its own size or that of its neighbours.
 
     Args:
-        by_lines: Otherwise an element's neighbours are the whole tensor, which is quicker.
+        by_lines: If false, an element's neighbours are the whole tensor, which is quicker.
     """
     rms = worst = 0.0
     for k, (expected, found) in enumerate(zip(_blocks(reference), _blocks(candidate), strict=True)):
@@ -146,7 +146,7 @@ def relative_errors(
 
 
 def smoothed(sizes: Tensor, reference: Tensor) -> Tensor:
-    """Raise each size, in place, to the rms of its quietest neighbourhood: the tensor, or a line along any axis.
+    """Clamp each size from below, in place, at the smallest rms among the whole tensor and its lines along each axis.
 
     An element that happens to lie near zero still carries its neighbours' rounding, while a column that is small
     throughout is held to its own scale. Zeros and a mask's fill count as no neighbours.

@@ -24,7 +24,7 @@ class Evidence:
     reference: Rerun
     candidate: Rerun
     dtype: torch.dtype
-    """The coarsest among the inputs, the outputs and autocast."""
+    """The least precise dtype among the inputs, the outputs and autocast."""
     precision: torch.dtype | None = None
     """A dtype whose rounding the candidate is allowed, though the reference is more precise."""
     floors: Mapping[Place, Tensor] = field(default_factory=dict)
@@ -46,13 +46,13 @@ class Outcome:
     precision: torch.dtype | None = None
     """The coarser dtype that was allowed for, if any."""
     changes_inputs: bool = False
-    """Both sides do."""
+    """Both sides modify their inputs."""
     reuses_output: bool = False
-    """The candidate alone does."""
+    """Only the candidate overwrites its output in the next call."""
     is_vacuous: bool = False
-    """The reference gave nothing to agree with."""
+    """The reference's output is empty, None or all NaN."""
     swamped: list[Place] = field(default_factory=list)
-    """What rounding leaves no digit of, and float64 could not vouch for."""
+    """Values that are smaller than their rounding error, and could not be compared in float64."""
     notes: list[str] = field(default_factory=list)
 
     def absorb(self, other: "Outcome") -> None:

@@ -1,4 +1,4 @@
-"""The measured rule, step by step: the reference's own noise, appeals against a failure, and the formulas in float64.
+"""The measured rule, step by step: measure the reference's noise, retry failures, and compare formulas in float64.
 
 docs/rounding.md explains each step.
 """
@@ -22,7 +22,7 @@ SHAKEN_RUNS = (4, 4, 8)
 """More runs are added only while some tensor fails."""
 TIE_RUNS = 8
 NEAR = 2.0
-"""Another run still computes the same thing while its outputs lie within this many times the allowance."""
+"""A rerun counts as the same computation if its outputs are within this many times the tolerance."""
 MAX_APPEAL_EXCESS = 1000.0
 LESS_ACCURATE_EXCESS, LESS_ACCURATE_ERROR = 100.0, 1e-4
 COARSE = 1e-4
@@ -37,7 +37,7 @@ Tensors = dict[Place, Tensor]
 
 
 class Unavailable(Exception):
-    """Float64 cannot speak for a side. The message says why."""
+    """A side cannot be compared in float64. The message says why."""
 
 
 class Measurement:
@@ -86,7 +86,7 @@ class Measurement:
         return outcome
 
     def _start(self) -> None:
-        """A first shaken run shows how the reference's rounding can be reached, and how coarse it is."""
+        """Use a first shaken run to decide whether to shake operations or inputs, and find the coarsest rounding."""
         shaken = Shaken(0, self._at_least)
         self._first = self._try(self._evidence.reference, shaken)
         if self._first is None or not shaken.coarsest_size:
@@ -114,7 +114,7 @@ class Measurement:
                 del tensor
 
     def _try(self, rerun: Rerun, shaken: Shaken) -> Tensors | None:
-        """A shaken run may leave the code's domain, or give other shapes. It then shows nothing."""
+        """Do a shaken run. Returns None if shaking makes the code raise, or changes a shape."""
         try:
             return self._tensors(rerun(shaken))
         except Exception:
@@ -152,7 +152,7 @@ class Measurement:
         return failing
 
     def _excuse(self, failing: list[Place]) -> Outcome:
-        """Two kinds of failure are no fault, provided that float64 shows the formulas to be the same."""
+        """Accept a tie or a small loss of accuracy if the sides agree in float64. Report any other failure."""
         place, worst = failing[0], self._deviations[failing[0]]
         reference, candidate = self._floats[place]
         badness = gaps_between(candidate, reference).div_(self._noises[place].sigma()).abs_()
@@ -190,7 +190,7 @@ class Measurement:
         for run in islice(self._runs, TIE_RUNS):
             shaken = Shaken(run, self._at_least, operations=self._shakes_operations, inputs=True, labels=paths)
             tensors = self._try(self._evidence.reference, shaken)
-            # If the outputs jump too, the shaking has changed the question, as it does for code that tests `y == 1`.
+            # If the outputs jump too, shaking has changed the computation, as for code that tests `y == 1`.
             if tensors and all(self._distance(p, tensors, "reference").excess <= NEAR for p in self._outputs):
                 for place in (place for place in tensors if place.role == "gradient"):
                     self._noises[place].add(tensors[place])
@@ -218,7 +218,7 @@ class Measurement:
         elif reference_run.constants != candidate_run.constants or not self._evidence.has_equal_weights:
             raise Unavailable("the sides hold other constants or weights, whose rounding would remain")
         elif self._could_be_rounding(place, exact, wide):
-            for other in (*self._outputs, place):  # Code that rounds inside does not follow so small a move.
+            for other in (*self._outputs, place):  # Code that rounds internally ignores so small a nudge.
                 expected, found = moved_exact[other] - exact[other], moved_wide[other] - wide[other]
                 in_float64 = 1e-14 / self._coarsest * norm(self._noises[other].sigma())
                 if norm((found - expected).nan_to_num()) > 0.1 * norm(expected.nan_to_num()) + in_float64:
@@ -227,7 +227,7 @@ class Measurement:
         return Outcome(difference.reworded(sentence, "formula"))
 
     def _formula_test(self, place: Place, exact: Tensors, wide: Tensors) -> Deviation:
-        """They must agree as closely as two results in float32 do."""
+        """Test whether the float64 results agree as closely as two float32 results would."""
         size = rounding_size(torch.float32)
         sigma = Noise(exact[place], size, FORMULA_NOISE * self._noises[place].sigma()).sigma()
         return deviation(exact[place], wide[place], sigma, 0.75 * size)
@@ -244,12 +244,12 @@ class Measurement:
             for place in self._outputs or self._floats:
                 moved = self._distance(place, tensors, side)
                 if moved.excess > NEAR and (moved.error > 1e-3 or self._evidence.is_random):
-                    raise Unavailable(f"the {side} computes something else there")
+                    raise Unavailable(f"the {side} gives a different result in float64")
             self._wide[side] = tensors, arithmetic
         return self._wide[side]
 
     def _distance(self, place: Place, tensors: Tensors, side: str) -> Deviation:
-        """From what the side gave as it ran."""
+        """Measure how far `tensors` are from the side's original result."""
         return deviation(
             self._floats[place][side == "candidate"], tensors[place], self._noises[place].sigma(), math.inf
         )
@@ -261,7 +261,7 @@ class Measurement:
         try:
             tensors = self._tensors(getattr(self._evidence, side)(arithmetic))
         except Exception as error:
-            raise Unavailable(f"the {side} raises a {type(error).__name__} there") from error
+            raise Unavailable(f"the {side} raises a {type(error).__name__} in float64") from error
         return {place: with_fills_of(self._floats[place][0], tensor.double()) for place, tensor in tensors.items()}
 
 

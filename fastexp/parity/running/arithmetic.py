@@ -1,4 +1,4 @@
-"""Running code with other arithmetic: with its rounding shaken, in float64, or with NaN in uninitialised memory.
+"""Running code with other arithmetic: shaken (randomly perturbed), in float64, or with NaN in uninitialised memory.
 
 Each is a dispatch mode, so it reaches every torch operation of the forward and the backward pass. Code outside torch,
 such as NumPy or a hand-written kernel, is reached through its inputs alone.
@@ -163,7 +163,7 @@ class Widened(Arithmetic):
         self.requested: set[torch.dtype] = set()
         """The narrower dtypes that the code asked for."""
         self.constants: set[tuple[int, float]] = set()
-        """The size and sum of each narrower tensor that it read. Their rounding is beyond repair."""
+        """The size and sum of each narrower tensor that it read. Widening cannot undo its rounding."""
         self._nudge, self._labels = nudge, labels
 
     def input(self, value: Any, path: str) -> Any:
@@ -216,7 +216,7 @@ class Widened(Arithmetic):
 
 
 class Poisoned(Arithmetic):
-    """`torch.empty` and its kin are full of NaN, rather than of zeros or of an earlier, right result."""
+    """Fills the results of `torch.empty` and the like with NaN, so that unwritten memory cannot look correct."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
@@ -226,7 +226,7 @@ class Poisoned(Arithmetic):
 
 
 def eager() -> ExitStack:
-    """Compiled code runs as its source. Dynamo would otherwise meet a dispatch mode, and never compile it again."""
+    """Run compiled code eagerly. Dynamo would otherwise see a dispatch mode, and never compile that code again."""
     stack = ExitStack()
     if "torch._dynamo" in sys.modules:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -249,7 +249,7 @@ def random_weights(like: Tensor, offset: int) -> Tensor:
 
 
 def _tiled(result: Tensor, pattern: Tensor, offset: int) -> Tensor:
-    """Drawing a number for each element would take longer than most operations do."""
+    """Fill `result` by repeating `pattern`, which is much faster than drawing a random number for each element."""
     n_periods, rest = divmod(result.numel(), NOISE_PERIOD)
     if n_periods:
         result.as_strided((n_periods, NOISE_PERIOD), (NOISE_PERIOD, 1)).copy_(pattern[offset : offset + NOISE_PERIOD])

@@ -20,7 +20,11 @@ ALIGNMENT = 4096
 
 
 class Call:
-    """The arguments of one case for `check_pair`, where some are keywords: `Call(input_ids, attention_mask=mask)`."""
+    """One test case for `check_pair` that has keyword arguments, such as `Call(input_ids, attention_mask=mask)`.
+
+    Args:
+        *args, **kwargs: The arguments that both implementations are called with.
+    """
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
@@ -64,7 +68,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def _lists_arguments(case: Any, inputs: Any, function: Callable[..., Any]) -> bool:
-    """A loader's batch, or any list of tensors, holds the arguments. But a collate function takes the list itself."""
+    """Whether to unpack a loader's batch or a list of tensors. A collate function takes the list as one argument."""
     if not isinstance(case, list) or not (isinstance(inputs, DataLoader) or {*map(type, case)} == {Tensor}):
         return False
     takes_one = [p.kind is p.VAR_POSITIONAL for p in _parameters(function).values()] == [False]
@@ -85,7 +89,7 @@ def named_inputs(call: Call) -> dict[str, Any]:
 
 
 def map_inputs(change: Callable[[Any, str], Any], call: Call) -> Call:
-    """A call with `change(leaf, path)` for each leaf. A tensor that was passed twice still is."""
+    """Apply `change(leaf, path)` to each leaf. A tensor that was passed twice stays one object."""
     paths, changed = iter(named_inputs(call)), dict[int, Any]()
 
     def change_once(leaf: Any) -> Any:
@@ -105,12 +109,12 @@ def needs_gradient(value: Any) -> bool:
 
 
 def detached(call: Call, *, gradients: bool = True) -> Call:
-    """The same memory, outside any graph that the caller has built."""
+    """Detach the inputs from the caller's autograd graph, without copying them."""
     return map_inputs(lambda x, _: x.detach().requires_grad_(gradients) if needs_gradient(x) else x, call)
 
 
 def fresh_copy(call: Call) -> Call:
-    """Copies that a side may overwrite. A tensor's copy has its strides, and passes its gradient back to it."""
+    """Copy the inputs so that a side may overwrite them. Copies keep strides, and gradients reach the originals."""
     return map_inputs(lambda leaf, _: _copy_leaf(leaf), call)
 
 

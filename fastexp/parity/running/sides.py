@@ -19,7 +19,7 @@ SEARCH_DEPTH, SEARCH_WIDTH = 6, 256
 
 
 class Side:
-    """The user's own objects run, and not copies. Each run starts by restoring `state`.
+    """The reference or the candidate. It runs the user's own objects, and restores `state` before each run.
 
     Args:
         arguments: Values that the callable will be given. Modules among them count as its own.
@@ -30,7 +30,7 @@ class Side:
         given = [value for value in arguments if isinstance(value, nn.Module)]
         self.modules = _outermost([*_modules_behind(function, SEARCH_DEPTH, set()), *given])
         if any(nn.parameter.is_lazy(weight) for module in self.modules for weight in module.parameters()):
-            raise ArgumentError("reference and candidate must have their parameters. Call a lazy module once first.")
+            raise ArgumentError("reference and candidate must be initialised. Call a lazy module once first.")
         self.captured: list[Tensor] = []
         """Tensors that require a gradient and belong to none of the modules."""
         self.is_reentrant = False
@@ -88,7 +88,7 @@ class Side:
                     part.training = given
 
     def settle(self, used: set[int] | None, leaves: Iterable[Tensor]) -> None:
-        """Take in what a call showed: the ids of the tensors that it `used`, and the `leaves` of its graph."""
+        """Update the modules and parameters from the ids of the tensors that a call `used` and its graph's `leaves`."""
         with self.editing():
             if used is not None:  # A closure may see modules that it never calls, such as the other side's.
                 owned = {module: {*map(id, module.parameters())} for module in self.modules}
@@ -118,7 +118,7 @@ def submodules(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _owners(function: Any) -> list[Any]:
-    """The objects whose attributes are the callable's state. What a closure or a global holds is left to itself."""
+    """The objects whose attributes are the callable's state. Closures and globals are not included."""
     if isinstance(function, partial):
         return _owners(function.func)
     if isinstance(function, MethodType):

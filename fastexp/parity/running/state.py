@@ -98,7 +98,7 @@ class Snapshot:
                     _set_memory(tensor, changed)
 
     def weights(self) -> dict[str, Tensor]:
-        """What the named tensors held. One that is as in the `earlier` snapshot has the very same copy."""
+        """Return the saved named tensors. One that is unchanged since the `earlier` snapshot is the same object."""
         return {name: self._tensors[id(x)][2] if id(x) in self._tensors else x for name, x in self._named.items()}
 
     def with_weights(self, weights: dict[str, Tensor]) -> "Snapshot":
@@ -159,7 +159,7 @@ def _contents(item: Any) -> Any:
 
 
 def _put_back(item: Any, contents: Any) -> None:
-    """Whatever is unchanged is not written to, since that would make compiled code check its guards anew."""
+    """Restore `item` in place. Unchanged containers are not written to, which would disturb dynamo's guards."""
     if isinstance(item, nn.Module):
         _put_back(vars(item), contents[1])
         if item.training != contents[0]:  # A scripted module keeps it outside its attributes.

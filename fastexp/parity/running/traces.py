@@ -31,7 +31,7 @@ Gradients = Sequence[Tensor | None]
 
 @dataclass(frozen=True)
 class Trial:
-    """One of the ways in which code gets run."""
+    """How to run a call: with or without gradients, and with which kind of backward pass."""
 
     gradients: bool = True
     backward: Backward = "plain"
@@ -59,7 +59,7 @@ class Trace:
     reuses_output: bool = False
     """A second call wrote over the first one's output."""
     draws: int | None = None
-    """Where the random generators stood at the end, if the call drew any numbers."""
+    """A hash of the random generators' final state, or None if the call drew no random numbers."""
 
 
 def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> Trace:
@@ -128,7 +128,7 @@ class _Run:
         if outputs and sources:
             self._side.is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes)
             gradients = dict(zip(map(id, sources), self._backpropagate(outputs, sources), strict=True))
-        for key, added in self._side.state.take_added_gradients().items():  # As a whole training step leaves them.
+        for key, added in self._side.state.take_added_gradients().items():  # If the side calls `backward` itself.
             gradients[key] = added if (known := gradients.get(key)) is None else added + known
         for path, source in reversed(inputs.values()):
             self.trace.values[Place("gradient", path)] = dense_or_zero(gradients.get(id(source)), source)
@@ -141,7 +141,8 @@ class _Run:
             return [_upstream(output, seed + path, pattern) for path, output in outputs.items()]
 
         differentiate = partial(backward_pass, [*outputs.values()], sources, is_reentrant=self._side.is_reentrant)
-        given, first = upstreams(self._trial.backward), self._trial.backward == "twice" and upstreams("plain", "first")
+        given = upstreams(self._trial.backward)
+        first = upstreams("plain", "first") if self._trial.backward == "twice" else None
         with _without_autocast(), self._applied():
             if first:
                 differentiate(first, retain_graph=True)
@@ -168,7 +169,7 @@ def dense_or_zero(gradient: Tensor | None, source: Tensor) -> Tensor:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """For extra runs, whose warnings would repeat those of the first, or be of values that the user never gave."""
+    """Silence warnings in extra runs, where they would be repeats or concern values that the user never gave."""
     disabled = logging.root.manager.disable
     logging.disable(max(disabled, logging.WARNING))
     try:
@@ -214,7 +215,7 @@ class _Upstream(torch.autograd.Function):
 
 
 def _new_nodes(outputs: Iterable[Tensor], first_node: int) -> Iterator[Node]:
-    """The call's own part of the graph. What lies behind a tensor that was computed earlier is the caller's."""
+    """Yield the autograd nodes that this call created, and none from the caller's earlier graph."""
     pending, seen = [output.grad_fn for output in outputs], set[Node]()
     while pending:
         if (node := pending.pop()) is not None and node not in seen and node._sequence_nr() >= first_node:
@@ -245,7 +246,7 @@ def kept(leaf: Any, *, copy: bool = True) -> Any:
 
 
 def _contents(call: Call) -> dict[Any, Any]:
-    """What of the arguments can be told to have changed: numbers, text, and the public attributes of plain objects."""
+    """Extract what is checked for mutation: numbers, text, and the public attributes of plain objects."""
 
     def content(leaf: Any, depth: int = 4) -> Any:
         if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set):
@@ -265,7 +266,7 @@ def autocast_devices() -> list[str]:
 
 
 def _uncached_autocast() -> ExitStack:
-    """An enclosing autocast keeps its casts of weights, so one run would get those of another, or the caller ours."""
+    """Disable autocast's weight cache, which would leak cast weights between runs and into the caller's code."""
     stack = ExitStack()
     for device in autocast_devices():
         stack.enter_context(torch.autocast(device, torch.get_autocast_dtype(device), cache_enabled=False))

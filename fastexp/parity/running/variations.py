@@ -77,7 +77,7 @@ def _within_range(moved: Tensor, before: Tensor, whole: Tensor) -> Tensor:
 
 
 def _memory(leaf: Any) -> Tensor | None:
-    """A tensor through which the leaf can be written, if each of its elements has a place of its own."""
+    """Return a writable tensor view of the leaf, or None if there is none or its elements share memory."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "if" and leaf.dtype.isnative and leaf.itemsize <= 8:
         leaf = torch.from_numpy(leaf) if leaf.flags.writeable and min(leaf.strides, default=1) > 0 else None
     if not isinstance(leaf, Tensor) or leaf.layout != torch.strided or leaf.is_nested or leaf.numel() < 2:

@@ -19,7 +19,7 @@ Named = dict[str, Tensor]
 Relation = Literal["equal", "shared", "edited", "own"]
 Mapper = Callable[[Named], Named]
 Part = EllipsisType | Literal["T"] | slice
-"""Of a tensor: all of it, its transpose, or some rows."""
+"""A whole tensor, its transpose, or some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Weights:
     as_reference: Mapper
     """Maps the candidate's parameters, or their gradients, to the names and shapes of the reference's."""
     relation: Relation
-    """They were equal already; the reference gets the candidate's; the candidate's are an edited copy; or none."""
+    """With "shared" the reference gets the candidate's weights. With "edited" and "own", each side keeps its own."""
     trained: list[str]
     """The reference's parameters whose gradients are compared."""
     frozen: list[str]
@@ -107,7 +107,7 @@ def _by_value(theirs: Named, ours: Named) -> tuple[Mapper, list[str]]:
     for name, weight in theirs.items():
         found = [(own, part) for own in ours for part in _parts_holding(ours[own], weight)]
         found = [source for source in found if source[0] == name] or found
-        if len(found) == 1:  # Constants, such as a norm's ones, could be anyone's.
+        if len(found) == 1:  # Constants, such as a norm's ones, match several parameters.
             sources[name] = found[0]
     uses = list(sources.values())
     sources = {name: source for name, source in sources.items() if uses.count(source) == 1}
