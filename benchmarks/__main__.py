@@ -15,7 +15,7 @@ ON_THE_CPU = (
 )
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 START, END = "<!-- `make bench` writes from here -->\n", "<!-- to here. -->\n"
-HEADER = "| Benchmark | Work | fastexp | Against | Ratio (quartiles) | Target |\n|---|---|--:|---|---|---|\n"
+HEADER = "| Benchmark | Work | fastexp | Against | Ratio (quartiles) |\n|---|---|--:|---|---|\n"
 
 
 def run(name: str) -> Scorecard:
@@ -34,7 +34,7 @@ def write(name: str, card: Scorecard) -> None:
     rows: dict[str, list[str]] = {other: [] for other in (*ON_THE_CPU, "gpu")}
     for line in (line for line in old.splitlines(keepends=True) if line.startswith("| `")):
         rows[line.split("`")[1]].append(line)
-    rows[name] = [f"| `{name}` | {' | '.join(row)} |\n" for row in card.rows]
+    rows[name] = [f"| `{name}` | {' | '.join([row.work, row.ours, row.against, row.ratio])} |\n" for row in card.rows]
     lines = [*(f"\n{key}: {value}\n" for key, value in machines.items()), f"\n{HEADER}", *map("".join, rows.values())]
     PAGE.write_text("".join([before, START, *lines, "\n", END, after]), encoding="utf-8")
 

@@ -1,4 +1,4 @@
-"""A benchmark's figures beside their targets, as rows of the table in docs/performance.md."""
+"""A benchmark's figures, which are printed beside their targets. docs/performance.md gets the figures alone."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fastexp.support.machine import describe_machine
 
 Times = Sequence[float]
-MISSED = "**missed**"
+MISSED = "MISSED"
 
 
 class Row(NamedTuple):
@@ -62,8 +62,8 @@ def main(run: Callable[[Scorecard], None]) -> None:
 
 def _target(value: float, at_least: float | None, at_most: float | None, unit: str) -> str:
     if at_least is not None:
-        return f"≥ {at_least:,g}{unit}{f', {MISSED}' * (value < at_least)}"
-    return "" if at_most is None else f"≤ {at_most:,g}{unit}{f', {MISSED}' * (value > at_most)}"
+        return f"target ≥ {at_least:,g}{unit}: {MISSED if value < at_least else 'met'}"
+    return "" if at_most is None else f"target ≤ {at_most:,g}{unit}: {MISSED if value > at_most else 'met'}"
 
 
 def _number(value: float) -> str:

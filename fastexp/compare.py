@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fastexp.report.files import write_report
+from fastexp.report.files import publish
 from fastexp.report.report import COMPARISON_FILE, compare_folders
 from fastexp.report.terminal import show
 from fastexp.support.terminal import command, log
@@ -22,12 +22,15 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     with command():
         report = compare_folders(arguments.folders)
-        show(report)
+        first, *others = arguments.folders
+        if arguments.output:
+            publish(report, arguments.output)
+        elif not others and (first / COMPARISON_FILE).exists():
+            publish(report, first)
+        else:
+            show(report)
         if not report.pairs:
             log.info("\nThere is no verdict, since no two of the runs differ in impl alone.")
-        first, *others = arguments.folders
-        if output := arguments.output or (not others and (first / COMPARISON_FILE).exists() and first):
-            write_report(report, output)
         sys.exit(0 if report.passed else 1)
 
 

@@ -104,7 +104,7 @@ class Component:
                 side.check(pairs)
             return
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
-        if self.target.__init__.__qualname__ == "Module.__init__":  # type: ignore[misc]
+        if self.target.__init__.__qualname__ == "Module.__init__":
             takes_any = False  # A torch module without a constructor of its own, whose **kwargs refuse every key.
         for name, value in self._arguments.items():
             parameter = self.parameters.get(name)

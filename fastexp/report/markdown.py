@@ -9,14 +9,15 @@ from fastexp.report.report import Report
 def to_markdown(report: Report) -> str:
     commands = "\n".join(story.commands(report))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", commands))])
-    details = [_table(tables.costs(report)), _table(story.config_differences(report)), _list(story.machines(report))]
+    settings = [*dict.fromkeys(map(story.setting, report.runs)), *story.machines(report)]
+    details = [_table(tables.costs(report)), _table(story.config_differences(report)), _list([*filter(None, settings)])]
     blocks = [
         f"### {_text(story.headline(report))}",
         _table(tables.verdicts(report)),
-        _list(tables.reasons(report)),
+        _list(story.reasons(report)),
         _table(tables.parts(report)),
         *map(_table, tables.metrics(report)),
-        _list(tables.remarks(report)),
+        _list([*story.remarks(report), *story.warnings(*report.runs)]),
         "<details><summary>Costs, settings and hardware</summary>",
         *details,
         "</details>",

@@ -67,7 +67,7 @@ def compare_folders(folders: Sequence[Path], *, needs_checks: bool = False) -> R
     runs = [run for run in known if not run.is_settling_job] or known
     both_named = len(runs) == 2 and all((folder / RESULT_FILE).exists() for folder in folders)
     verdicts = {pair: judge(*pair, known, needs_checks=needs_checks) for pair in pair_up(runs, both_named=both_named)}
-    timed = [pair for pair, verdict in verdicts.items() if verdict.name not in ("different", "incomparable")]
+    timed = [pair for pair, verdict in verdicts.items() if verdict.is_comparable]
 
     pairs = []
     for pair, verdict in verdicts.items():

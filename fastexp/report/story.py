@@ -1,12 +1,19 @@
-"""What the page and the Markdown say in words: the outcome, the setting, and how to repeat it."""
+"""What a report says in words: the outcome, its caveats, the setting, and how to repeat it."""
 
 import shlex
+import statistics
 from collections import Counter
+from collections.abc import Sequence
 
+from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
-from fastexp.report.tables import Table
+from fastexp.report.runs import Run
+from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
+from fastexp.report.tables import Table, memory
+from fastexp.report.verdicts import describe_checks
 from fastexp.run_folder import Result
 from fastexp.support.config_keys import flatten
+from fastexp.support.errors import listing
 
 MEANINGS = {
     "identical": "The same, bit for bit",
@@ -26,9 +33,9 @@ def headline(report: Report) -> str:
         return f"{in_words(report.pairs[0])}{unfinished}"
     counts = Counter(pair.verdict.name for pair in report.pairs)
     if all(pair.verdict.passed for pair in report.pairs):
-        return f"All {len(report.pairs):,} pairs of runs computed the same.{unfinished}"
+        return f"All {len(report.pairs):,} comparisons found the same results.{unfinished}"
     tally = ", ".join(f"{n:,} {name}" for name, n in counts.most_common())
-    return f"Of {len(report.pairs):,} pairs of runs: {tally}.{unfinished}"
+    return f"Of {len(report.pairs):,} comparisons: {tally}.{unfinished}"
 
 
 def in_words(pair: Pair) -> str:
@@ -39,6 +46,83 @@ def in_words(pair: Pair) -> str:
     if s.low <= 1 <= s.high:
         return f"{meaning}, with no clear difference in speed."
     return f"{meaning}, and {f'{s.median:.2f} times as fast' if s.low > 1 else f'{1 / s.median:.2f} times as slow'}."
+
+
+def in_full(pair: Pair) -> str:
+    """The verdict, the speed-up with its interval, and the memory."""
+    words = in_words(pair).removesuffix(".")
+    sentence = f"{pair.verdict.name}: {words[0].lower()}{words[1:]}"
+    if s := pair.speedup:
+        sentence += f" (speed-up {s.low:.2f}x to {s.high:.2f}x, a 95% interval over {s.n:,} {s.over})"
+    elif pair.verdict.passed:
+        sentence += ", with too few steps to time"
+    if pair.verdict.is_comparable and memory(pair):
+        return f"{sentence}. Peak memory changes by {memory(pair)}."
+    return f"{sentence}."
+
+
+def reasons(report: Report) -> list[str]:
+    """Why each verdict is what it is, and what to bear in mind."""
+    said = ((pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags])
+    lines = [f"{report.names[pair.candidate]}: {text}" if report.pairs[1:] else text for pair, text in said]
+    return [*lines, *caveats(report.pairs)]
+
+
+def caveats(pairs: Sequence[Pair]) -> list[str]:
+    varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
+    others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
+    lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
+    if any(
+        p.verdict.name == "equivalent" and p.baseline.result["metrics"] != p.candidate.result["metrics"] for p in pairs
+    ):
+        lines.append(
+            "Equivalent runs can end with different metrics: training amplifies rounding errors, "
+            "as it would any tiny change to the weights."
+        )
+    if any(pair.speedup and pair.speedup.over == "steps" for pair in pairs):
+        lines.append(
+            f"With one seed, a speed-up's interval allows a guessed {BETWEEN_PROCESSES - 1:.0%} for timing noise "
+            "between processes. To measure that noise, put seed=0,1,2,3,4 before impl."
+        )
+    return lines if pairs else []
+
+
+def remarks(report: Report) -> list[str]:
+    lines = [f"{metric}: {text}" for run in report.runs for metric, text in run.result.get("signatures", {}).items()]
+    if any(run.data.get("synthetic") for run in report.runs):
+        lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
+    for run, name in report.names.items():
+        if not run.finished:
+            lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
+        elif run.checks:
+            lines.append(f"{name}: {describe_checks(run.checks)}.")
+        if run.resumed_from:
+            lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
+    if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):
+        lines.append(OVERLAP_FLAG)
+    return list(dict.fromkeys(lines))
+
+
+def setting(run: Run) -> str:
+    """The data, the model and the batch, on which any speed-up depends."""
+    sentences = []
+    if run.data:
+        sizes = ", ".join(f"{size:,} {split}" for split, size in run.data["splits"].items())
+        source = "synthetic demo data" if run.data["synthetic"] else run.config["dataset"].get("path")
+        sentences.append(f"Data: {sizes} items{f' of {source}' if source else ''}.")
+    if model := run.config["model"].get("optimized", run.config["model"]).get("_target_"):
+        n_parameters = run.result.get("n_parameters")
+        sentences.append(f"Model: {model}{f', with {n_parameters:,} parameters' if n_parameters else ''}.")
+    if run.steps and run.result.get("device"):
+        batch = statistics.mean(step.get("samples", 0) for step in run.steps)
+        where = f"in {run.config['trainer']['precision']} on {run.result['device']}"
+        sentences.append(f"Training: {len(run.steps):,} steps with a mean batch of {batch:,.0f} items, {where}.")
+    return " ".join(sentences)
+
+
+def warnings(*runs: Run) -> list[str]:
+    said = (text for run in runs for text in run.result.get("warnings") or run.data.get("notes", []))
+    return [f"Warning: {text}" for text in dict.fromkeys(said)]
 
 
 def config_differences(report: Report) -> Table:

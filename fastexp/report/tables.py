@@ -1,4 +1,4 @@
-"""A report's tables and remarks as plain text, which the terminal, the page and the Markdown all show."""
+"""A report's tables as plain text, which the terminal, the page and the Markdown all show."""
 
 import math
 import statistics
@@ -9,12 +9,9 @@ from typing import NamedTuple
 from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
-from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
-from fastexp.report.verdicts import describe_checks
 from fastexp.run_folder import STEP_PHASES
-from fastexp.support.errors import listing
 
-METRICS_SIDE_BY_SIDE = 3
+METRICS_SIDE_BY_SIDE = 6
 NEGLIGIBLE_SHARE = 0.05
 UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
 
@@ -42,33 +39,14 @@ def speedup(pair: Pair) -> str:
 
 
 def memory(pair: Pair) -> str:
-    if pair.verdict.name in ("different", "incomparable"):
+    if not pair.verdict.is_comparable:
         return "-"
     before, after = pair.baseline.peaks_mb, pair.candidate.peaks_mb
     return ", ".join(f"{after[where] - before[where]:+,.0f} {UNITS[where]}" for where in before if where in after)
 
 
-def reasons(report: Report) -> list[str]:
-    """Why each verdict is what it is, and what to bear in mind."""
-    said = ((pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags])
-    lines = [f"{report.names[pair.candidate]}: {text}" if report.pairs[1:] else text for pair, text in said]
-    return [*lines, *caveats(report.pairs)]
-
-
-def caveats(pairs: Sequence[Pair]) -> list[str]:
-    varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
-    others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
-    lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
-    if any(pair.speedup and pair.speedup.over == "steps" for pair in pairs):
-        lines.append(
-            "One pair of runs cannot show the noise between processes, so an interval over steps allows a guessed "
-            f"{BETWEEN_PROCESSES - 1:.0%} for it. To measure it, put seed=0,1,2,3,4 before the impl."
-        )
-    return lines if pairs else []
-
-
 def parts(report: Report) -> Table:
-    """For pairs that differ in one part: what it bought, beside the most that any rewrite of it could."""
+    """For comparisons in which one component differs: what it bought, beside the most that any rewrite of it could."""
     rows = []
     for pair in report.pairs:
         part, *others = differing_parts(pair.baseline, pair.candidate) or [""]
@@ -76,37 +54,16 @@ def parts(report: Report) -> Table:
             continue
         saved_ms = 1e3 * (pair.baseline.step_s - pair.candidate.step_s)
         ceiling = f"{1 / (1 - share):.2f}x" if share < 0.99 else "-"
-        remark = "too small a share to matter" if share < NEGLIGIBLE_SHARE else ""
-        remark = "breaks parity" if pair.verdict.name == "different" else remark
-        bought = (
-            (f"{saved_ms:.1f}", "{median:.2f}x ({low:.2f} to {high:.2f})".format(**vars(pair.speedup)))
-            if pair.speedup
-            else ("-", "-")
-        )
-        rows.append(
-            (
-                part,
-                report.names[pair.candidate],
-                pair.verdict.name,
-                remark,
-                *bought,
-                memory(pair),
-                f"{share:.0%}",
-                ceiling,
-            )
-        )
-    headers = [
-        "part",
-        "run",
-        "verdict",
-        "",
-        "ms saved a step",
-        "speed-up",
-        "peak memory",
-        "share of the step",
-        "at most",
-    ]
-    return Table(headers, rows, 4)
+        remark = "breaks parity" if pair.verdict.name == "different" else ""
+        if share < NEGLIGIBLE_SHARE and not remark:
+            remark = "too small a share to matter"
+        bought = "-", "-"
+        if s := pair.speedup:
+            bought = f"{saved_ms:.1f}", f"{s.median:.2f}x ({s.low:.2f} to {s.high:.2f})"
+        named = report.names[pair.candidate], part, pair.verdict.name, remark
+        rows.append((*named, *bought, memory(pair), f"{share:.0%}", ceiling))
+    figures = "ms saved a step", "speed-up", "peak memory", "share of the step", "at most"
+    return Table(["run", "component", "verdict", "", *figures], rows, 4)
 
 
 def costs(report: Report) -> Table:
@@ -125,7 +82,7 @@ def costs(report: Report) -> Table:
 
 
 def metrics(report: Report) -> Iterator[Table]:
-    """A table for each kind of task, and for each split where both would not fit side by side.
+    """A table for each kind of task. With many metrics and few runs, the runs are its columns.
 
     Runs that differ only in their seeds share a row, of the mean and the standard deviation.
     """
@@ -139,12 +96,12 @@ def metrics(report: Report) -> Iterator[Table]:
             for runs in groups.values()
             for row in ([runs] if len({run.config["seed"] for run in runs}) == len(runs) else [[run] for run in runs])
         ]
-        for splits in [("val", "test")] if len(headlines) <= METRICS_SIDE_BY_SIDE else [("val",), ("test",)]:
-            wanted = (f"{split}/{name}" for split in splits for name in headlines)
-            if keys := [key for key in wanted if any(key in runs[0].result["metrics"] for runs in rows)]:
-                yield Table(
-                    ["run", *keys], [[_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows]
-                )
+        keys = [f"{split}/{name}" for split in ("val", "test") for name in headlines]
+        keys = [key for key in keys if any(key in runs[0].result["metrics"] for runs in rows)]
+        cells = [["run", *keys], *([_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows)]
+        if len(keys) > max(METRICS_SIDE_BY_SIDE, len(rows)):
+            cells = [list(column) for column in zip(*cells, strict=True)]
+        yield Table(cells[0], cells[1:])
 
 
 def _name(report: Report, runs: list[Run]) -> str:
@@ -159,19 +116,3 @@ def _score(runs: list[Run], key: str) -> str:
     if None in values or any(map(math.isnan, values)):
         return "undefined" if None in values else ""
     return f"{statistics.mean(values):#.4g}{f' ± {statistics.stdev(values):.2g}' if values[1:] else ''}"
-
-
-def remarks(report: Report) -> list[str]:
-    lines = [f"{metric}: {text}" for run in report.runs for metric, text in run.result.get("signatures", {}).items()]
-    if any(run.data.get("synthetic") for run in report.runs):
-        lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
-    for run, name in report.names.items():
-        if not run.finished:
-            lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
-        elif run.checks:
-            lines.append(f"{name}: {describe_checks(run.checks)}.")
-        if run.resumed_from:
-            lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
-    if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):
-        lines.append(OVERLAP_FLAG)
-    return list(dict.fromkeys(lines))

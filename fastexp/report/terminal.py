@@ -1,44 +1,76 @@
-"""A report in the terminal. Users' text is never read as markup."""
+"""A report in the terminal, in at most 100 columns. Users' text is never read as markup."""
+
+import textwrap
+from collections.abc import Iterator
 
 import rich.table
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from fastexp.report import tables
-from fastexp.report.report import Report
+from fastexp.report import story, tables
+from fastexp.report.report import Pair, Report
 
 COLOURS = {"identical": "green", "equivalent": "green", "different": "red", "unsettled": "yellow"}
-PIPE_WIDTH = 200
+WIDTH, HEADER_WIDTH, COLUMN_GAP = 100, 10, 2
 
 
-def show(report: Report) -> None:
+def show(report: Report, closing: str = "") -> None:
+    """The tables, the remarks and `closing`, and last the verdicts."""
     console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = PIPE_WIDTH
-    for table in (tables.costs(report), *tables.metrics(report)):
-        _print_table(console, table)
-    _print_lines(console, tables.remarks(report))
-    for table in (tables.parts(report), tables.verdicts(report)):
-        _print_table(console, table)
-    _print_lines(console, tables.reasons(report))
-
-
-def _print_table(console: Console, table: tables.Table) -> None:
-    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for k, header in enumerate(table.headers):
-        drawn.add_column(Text(header), justify="left" if k < table.n_text_columns else "right", overflow="fold")
-    for row in table.rows:
-        styles = (
-            f"bold {COLOURS.get(cell, 'magenta')}" * (header == "verdict")
-            for header, cell in zip(table.headers, row, strict=True)
-        )
-        drawn.add_row(*map(Text, row, styles))
-    if table.rows:
+    console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
+    for table in (tables.costs(report), *tables.metrics(report), tables.parts(report)):
+        for columns in _fitting(table, console.width) if table.rows else ():
+            _print_table(console, table, columns)
+    if remarks := [*story.remarks(report), *story.caveats(report.pairs)]:
         console.print()
-        console.print(drawn)
+    for remark in remarks:
+        _print_prose(console, remark, hanging="  ")
+    if closing:
+        console.print(f"\n{closing}", soft_wrap=True)
+    for pair in report.pairs:
+        _print_verdict(console, report, pair)
 
 
-def _print_lines(console: Console, lines: list[str]) -> None:
-    if text := "\n".join(lines):
-        console.print(f"\n{text}", soft_wrap=True)
+def _print_verdict(console: Console, report: Report, pair: Pair) -> None:
+    console.print()
+    _print_prose(console, f"Run {report.names[pair.candidate]} against run {report.names[pair.baseline]}", hanging="  ")
+    verdict = pair.verdict
+    _print_prose(console, " ".join([verdict.reason.removesuffix(verdict.command), *pair.flags]), "  ", "  ", "dim")
+    if verdict.command:  # In one piece, so that it can be pasted.
+        console.print(f"    {verdict.command}", soft_wrap=True)
+    _print_prose(console, story.in_full(pair), "  ", "  ", f"bold {COLOURS.get(verdict.name, 'magenta')}")
+
+
+def _print_prose(console: Console, text: str, indent: str = "", hanging: str = "", style: str | None = None) -> None:
+    """A path is never broken."""
+    wrapper = textwrap.TextWrapper(console.width, indent, hanging, break_long_words=False, break_on_hyphens=False)
+    console.print("\n".join(map(wrapper.fill, text.splitlines())), style=style, soft_wrap=True)
+
+
+def _fitting(table: tables.Table, width: int) -> Iterator[dict[int, int]]:
+    """The columns and their widths, in groups that fit side by side. Each group starts with the first column."""
+    first, *others = (
+        min(max(map(cell_len, [*textwrap.wrap(header, HEADER_WIDTH, break_long_words=False), *cells])), width // 2)
+        for header, *cells in zip(table.headers, *table.rows, strict=True)
+    )
+    group = {0: first}
+    for k, own in enumerate(others, 1):
+        if len(group) > 1 and sum(group.values()) + own + COLUMN_GAP * len(group) > width:
+            yield group
+            group = {0: first}
+        if own:
+            group[k] = own
+    yield group
+
+
+def _print_table(console: Console, table: tables.Table, columns: dict[int, int]) -> None:
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for k, width in columns.items():
+        header, is_text = Text(table.headers[k]), k < table.n_text_columns
+        drawn.add_column(header, justify="left" if is_text else "right", overflow="fold", max_width=width)
+    for row in table.rows:
+        drawn.add_row(*(Text(row[k]) for k in columns))
+    console.print()
+    console.print(drawn)

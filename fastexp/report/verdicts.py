@@ -29,6 +29,13 @@ class Verdict:
     component: str | None = None
     step: int | None = None
     settlement: Settlement | None = None
+    command: str = ""
+    """The command with which the reason ends, if it advises one."""
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether times and memory may be compared."""
+        return self.name not in ("different", "incomparable")
 
     @property
     def passed(self) -> bool:
@@ -143,7 +150,7 @@ def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening:
     if attempts or (needs_checks and candidate.config["compare"]["settle"]):
         return _unsettled(opening, attempts, settlement)
     advice = f"To compare the parts on equal inputs, run this and compare again: {settlement.command}"
-    return Verdict("equivalent", f"{curves_only} {advice}")
+    return Verdict("equivalent", f"{curves_only} {advice}", command=settlement.command)
 
 
 def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
@@ -212,7 +219,7 @@ def _unsettled(opening: str, attempts: list[Run], settlement: Settlement) -> Ver
         problem = "the checked run does not repeat and check it up to that step"
     joint = "and" if settlement.drift_step else "but"
     reason = f"{opening}, {joint} {problem}. To settle it, run this and compare again: {settlement.command}"
-    return Verdict("unsettled", reason, step=settlement.drift_step, settlement=settlement)
+    return Verdict("unsettled", reason, step=settlement.drift_step, settlement=settlement, command=settlement.command)
 
 
 def describe_checks(checks: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ RECORDING_KEYS = tuple(
 
 
 def is_data_path(key: str, value: object = None) -> bool:
-    """`dataset.path`, `dataset.store` and any `dataset.*_path`, unless it holds a switch or a rate, as `drop_path` may."""
+    """`dataset.path`, `dataset.store` and any `dataset.*_path` that holds no switch or rate, as `drop_path` may."""
     is_named_so = key in ("dataset.path", "dataset.store") or (key.startswith("dataset.") and key.endswith("_path"))
     return is_named_so and not isinstance(value, bool | float)
 

@@ -1,6 +1,8 @@
 """The examples in the docs run, and the docs name every key."""
 
+import inspect
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -25,12 +27,12 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(("example", "name", "dataset"), [(0, "mine", "nat"), (1, "against_pml", "clips")])
 def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
-    code, configs, commands = (blocks("docs/own-parts.md", language) for language in ("python", "yaml", "sh"))
+    code, configs, commands = (blocks("docs/own-components.md", language) for language in ("python", "yaml", "sh"))
     Path("my_loss.py").write_text(code[0])
     Path("my_conf/loss").mkdir(parents=True)
     Path(f"my_conf/loss/{name}.yaml").write_text(configs[example])
     monkeypatch.syspath_prepend(cli.folder)
-    sweep = getattr(cli, dataset)(*shlex.split(commands[example].partition("fastexp.train")[2])).succeeded()
+    sweep = getattr(cli, dataset)(*shlex.split(commands[2 * example].partition("fastexp.train")[2])).succeeded()
     assert sweep.pair["verdict"] in ("identical", "equivalent")
 
 
@@ -112,3 +114,44 @@ def test_the_audio_examples():
 @pytest.mark.parametrize("key", [key for key in flatten(asdict(Config())) if key not in COMPONENTS])
 def test_every_key_is_documented(key):
     assert f"`{key}`" in (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+
+
+@pytest.fixture(scope="module")
+def api():
+    return SimpleNamespace(**runpy.run_path(str(ROOT / "docs/make_api.py")))
+
+
+def test_the_api_reference_is_that_of_the_public_names(api):
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert re.findall(r"^### (\w+)", text, re.MULTILINE) == [
+        n for module in api.public_modules() for n in module.__all__
+    ]
+    assert text == api.page(), "Run python docs/make_api.py"
+
+
+def test_every_public_name_describes_its_arguments(api):
+    """Itself, or by naming another public name that does."""
+    public = {name: getattr(module, name) for module in api.public_modules() for name in module.__all__}
+    undescribed = []
+    for name, value in public.items():
+        if inspect.isfunction(value) or inspect.isclass(value):
+            assert value.__doc__, name
+            assert not value.__doc__.startswith(f"{name}("), name  # What a dataclass makes up.
+            texts = [
+                value.__doc__,
+                *(public[k].__doc__ or "" for k in re.findall(r"`(\w+)`", value.__doc__) if k in public),
+            ]
+            described = re.findall(r"\w+", " ".join(re.findall(r"^ +((?:\**\w+, )*\**\w+):", "\n".join(texts), re.M)))
+            if (call := api.signature(name, value)) not in (name, f"{name}()"):
+                undescribed += [f"{call}: {key}" for key in inspect.signature(value).parameters if key not in described]
+    assert undescribed == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_a_pages_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -189,3 +190,23 @@ def test_compare_refuses_what_is_no_whole_run(cli):
     cli.run("compare", run.folder).refused("format 99", "Upgrade")
     (run.folder / "run.yaml").unlink()
     cli.run("compare", run.folder).refused("run.yaml")
+
+
+def test_a_sweep_is_brief_fits_the_terminal_and_ends_with_its_verdict(cli):
+    sweep = cli.seld("-m", "impl=reference,optimized").succeeded()
+    assert "Step 4:" not in sweep.err
+    assert "Step 4:" in (sweep.folder / "0/train.log").read_text(encoding="utf-8")
+    assert max(len(line) for line in sweep.out.splitlines() if str(sweep.folder) not in line) <= 100
+    assert "MB" not in sweep.out
+    ending = " ".join(sweep.out.rpartition("\n\n")[2].split())
+    assert ending.startswith("Run 1 impl=optimized against run 0 impl=reference")
+    assert re.search(r"(identical|equivalent): the same, .* Peak memory changes by [-+][\d,]+ MiB\.$", ending)
+
+
+def test_the_page_names_the_data_the_model_the_batch_and_the_warnings(cli):
+    sweep = cli.criteo("-m", "impl=reference,optimized", "trainer.average_best=3").succeeded()
+    page, n_parameters = (sweep.folder / "report.html").read_text(encoding="utf-8"), sweep.result("1")["n_parameters"]
+    assert "Data: 12,000 train, 2,000 val, 2,000 test items of synthetic demo data" in page
+    assert f"Model: fastexp.models.DLRM, with {n_parameters:,} parameters" in page
+    assert "4 steps with a mean batch of 128 items" in page
+    assert "Warning: trainer.average_best is 3" in page

@@ -1,4 +1,4 @@
-"""The public names, their arguments, the commands and the config keys, a line each.
+"""The public names, their methods and arguments, the commands and the config keys, a line each.
 
 `python tests/released/interface.py > tests/released/interface.txt` lists them anew. Lines may be added, never removed.
 """
@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import re
 from dataclasses import asdict
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +29,18 @@ def arguments(value):
             yield f"{'' if parameter.kind is parameter.KEYWORD_ONLY else f'{place}: '}{parameter.name}{default}"
 
 
+def members(owner):
+    """The public methods and properties that fastexp gives a class. `self` does not count as an argument's place."""
+    for base in inspect.getmro(owner) if inspect.isclass(owner) else ():
+        for name, member in vars(base).items() if base.__module__.startswith("fastexp") else ():
+            if not name.startswith("_") or name in ("__call__", "__len__", "__iter__", "__getitem__"):
+                if inspect.isfunction(member) and member is inspect.getattr_static(owner, name):
+                    yield name
+                    yield from (f"{name}({argument})" for argument in arguments(partial(member, None)))
+                elif isinstance(member, property | cached_property | staticmethod | classmethod):
+                    yield name
+
+
 def lines():
     for name in ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]:
         module = import_module(name)
@@ -38,6 +51,7 @@ def lines():
         for public in getattr(module, "__all__", []):
             yield f"{name}.{public}"
             yield from (f"{name}.{public}({argument})" for argument in arguments(getattr(module, public)))
+            yield from (f"{name}.{public}.{member}" for member in dict.fromkeys(members(getattr(module, public))))
     yield from (f"key {key}" for key in flatten(asdict(Config())) if key not in COMPONENTS)
     for group in sorted(folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()):
         for option, node in built_in_options(group).items():

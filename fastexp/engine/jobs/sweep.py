@@ -5,10 +5,9 @@ from omegaconf import DictConfig, OmegaConf
 from fastexp.config.app import Job, Sweep
 from fastexp.config.checks import escape
 from fastexp.engine.jobs.launch import launch
-from fastexp.report.files import write_report
+from fastexp.report.files import publish
 from fastexp.report.report import compare_folders
 from fastexp.report.settling import Settlement
-from fastexp.report.terminal import show
 from fastexp.support.terminal import log
 
 
@@ -23,16 +22,14 @@ def conclude(sweep: Sweep) -> bool:
     for settlement in needed:
         if settlement.drift_step:
             log.info(
-                f"\nThe curves diverge at step {settlement.drift_step}. "
-                "Running impl=checked to tell rounding from a bug."
+                f"The curves diverge at step {settlement.drift_step}. Running impl=checked to tell rounding from a bug."
             )
         else:
-            log.info("\nThe runs are not bit-identical. Running impl=checked to compare their parts on equal inputs.")
+            log.info("The runs are not bit-identical. Running impl=checked to compare them on equal inputs.")
         launch("train", _job(settlement))
     if needed:
         report = compare_folders([sweep.folder], needs_checks=True)
-    show(report)
-    write_report(report, sweep.folder)
+    publish(report, sweep.folder)
     if sweep.n_refused:
         log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
     return report.passed and not sweep.n_refused

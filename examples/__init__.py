@@ -1,0 +1,1 @@
+"""Components as a user would write them. The tests run each."""
