@@ -8,6 +8,7 @@ demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
 
 test: .venv/.triton
+	$(BIN)/python -m compileall -q fastexp  # Under PYTHONDONTWRITEBYTECODE, each job would compile it anew.
 	$(BIN)/python -m pytest -n 2
 
 # On Linux, without what only Linux has.

@@ -15,7 +15,7 @@ from typing import Any
 from benchmarks.scorecard import Scorecard
 from fastexp.datasets import CriteoTask
 from fastexp.protocols import StepOutput
-from fastexp.report.runs import find_runs
+from fastexp.report.finding import find_runs
 from fastexp.report.speedup import estimate_speedup
 
 SLOWDOWN = 0.3
@@ -51,7 +51,7 @@ def sweep(n_seeds: int) -> Counter[str]:
         subprocess.run(
             [sys.executable, "-m", "fastexp.train", "-m", *OVERRIDES, *grid], capture_output=True, check=True
         )
-        runs, outcomes = find_runs([Path(folder)]), Counter[str]()
+        runs, outcomes = find_runs([Path(folder)])[0], Counter[str]()
         for name, n_pairs in [("several seeds", n_seeds), ("one pair", 1)]:
             same, slower = (estimate_speedup([*zip(runs[::3], runs[k::3], strict=True)][:n_pairs]) for k in (1, 2))
             assert same

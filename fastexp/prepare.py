@@ -4,14 +4,14 @@ import sys
 
 from fastexp.config.app import Job, run_jobs
 from fastexp.engine.jobs.launch import launch
-from fastexp.support.terminal import command
+from fastexp.support.terminal import PlainConsole, command
 
 
 def prepare(job: Job) -> None:
     result = launch("prepare", job)
     if result["status"] != "finished" or not result["data"]:
         sys.exit(1)
-    print(result["data"]["store"])
+    PlainConsole(soft_wrap=True).print(result["data"]["store"])
 
 
 def main() -> None:

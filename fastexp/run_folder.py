@@ -1,19 +1,26 @@
 """The files of a run. The engine writes them, and reports read them."""
 
 import json
+import math
 import os
+import re
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, cast
+from typing import Any, Literal, NamedTuple, Unpack, cast
 
+import numpy as np
+import yaml
 from filelock import BaseFileLock, FileLock, Timeout
+from numpy.typing import NDArray
 from omegaconf import OmegaConf
-from yaml import YAMLError
 
 from fastexp.protocols import Prepared
+from fastexp.result import RESULT_KEYS, Result, Sources, Status, has_right_type
+from fastexp.support.config_keys import resolved, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format, read_json, write_json
 
@@ -21,86 +28,41 @@ FORMAT = 1
 RESULT_FILE = "result.json"
 CONFIG_HEADER = "# To run this again: python -m fastexp.train --config-dir FOLDER --config-name run\n"
 
-CONFIG_SECTIONS = ("dataset", "trainer", "check", "compare")
-RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
-OUTCOME_KEYS = ("metrics", "headline_metrics", "monitor", "best_step", "weights_sha256", "data", "prepare")
+SUPERSEDED = "superseded"
+CONFIG_SECTIONS: dict[str, set[str]] = {
+    "dataset": set(),
+    "model": set(),
+    "trainer": {"precision", "tf32", "ranks", "deterministic", "isolate"},
+    "check": {"every", "rtol", "atol", "settles"},
+    "compare": {"settle", "budget_s"},
+}
+"""What reports need of a config."""
 DATA_KEYS = ("fingerprint", "inputs", "store", "splits", "synthetic", "notes", "facts")
-STEP_KEYS = {"loss", "grad_norm", "batch", "time_s"}
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "check")
 
 LAST_WORKER_S = 30
 
-Status = Literal["running", "finished", "failed", "killed", "interrupted"]
 
+class Curves(NamedTuple):
+    """The columns of steps.jsonl that reports need, in a small fraction of the memory of its records."""
 
-class Result(TypedDict, total=False):
-    """The content of result.json, by the `RunFolder` method that sets it. docs/runs.md explains each key."""
+    loss: NDArray[np.float64]
+    grad_norm: NDArray[np.float64]
+    samples: NDArray[np.float64]
+    batch: NDArray[np.uint64]
+    time_s: NDArray[np.float64]
+    """(steps, STEP_PHASES)"""
 
-    # mark_created. It also sets the later keys that every result has to None, or to nothing yet.
-    format: int
-    command: str
-    overrides: list[str]
-    command_line: list[str]
-    launch: str | None
-    in_sweep: bool
-    versions: dict[str, str]
-    git_commit: str | None
-    hardware: dict[str, Any]
-    # mark_prepared
-    prepare: dict[str, Any] | None
-    data: dict[str, Any] | None
-    # mark_resumed
-    resumed_from: list[int] | None
-    # mark_training
-    started: float
-    device: str
-    numerics: dict[str, Any] | None
-    n_parameters: int
-    # mark_trained, or mark_mismatch
-    weights_sha256: str | None
-    checks: dict[str, Any] | None
-    # mark_measured
-    steps: int
-    metrics: dict[str, Any]
-    headline_metrics: list[str]
-    monitor: str
-    signatures: dict[str, str]
-    evaluation_digests: dict[str, str]
-    best_step: int | None
-    tuned: dict[str, Any]
-    skipped: dict[str, int]
-    backends: dict[str, str]
-    time_s: dict[str, float]
-    samples_per_s: float | None
-    loss_share: float | None
-    peak_rss_mb: float | None
-    peak_device_mb: float | None
-    rss_mb_by_second: list[Any]
-    ended: float
-    # add_warnings
-    warnings: list[str]
-    # end
-    status: Status
-    error: str | None
-
-
-def carried_over(before: Result) -> Result:
-    """What the result of a job that resumes starts with. The outcome so far stands until training begins again."""
-    outcome = cast(Result, {key: value for key, value in before.items() if key in OUTCOME_KEYS})
-    return outcome | {"command": "train", "resumed_from": before.get("resumed_from") or []}
-
-
-def is_resuming(result: Result) -> bool:
-    return result.get("resumed_from") is not None
-
-
-def n_resumes(result: Result) -> int:
-    return len(result.get("resumed_from") or [])
-
-
-def has_trained(result: Result) -> bool:
-    """Whether the latest job in this folder has come as far as training."""
-    return "started" in result
+    @classmethod
+    def of(cls, steps: Iterable[dict[str, Any]]) -> "Curves":
+        numbers, batches = array("d"), array("Q")
+        for step in steps:
+            values, times = (step["loss"], step["grad_norm"], step.get("samples", 0)), step["time_s"]
+            numbers.extend([math.nan if value is None else value for value in values])
+            numbers.extend([times.get(phase, 0.0) for phase in STEP_PHASES])
+            batches.append(int(step["batch"], 16))
+        table = np.array(numbers).reshape(-1, 3 + len(STEP_PHASES))
+        return cls(table[:, 0], table[:, 1], table[:, 2], np.array(batches), table[:, 3:])
 
 
 @dataclass(frozen=True)
@@ -184,19 +146,31 @@ class RunFolder:
 
     def read_config(self) -> dict[str, Any]:
         """With every `${impl}` resolved."""
+        return resolved(self._read_yaml())
+
+    def read_saved_config(self) -> dict[str, Any]:
+        """As `write_config` takes it. No link but `${impl}` survives."""
+        written = self._read_yaml()
+        saved: dict[str, Any] = with_links(resolved(written), written)
+        return saved
+
+    def _read_yaml(self) -> dict[str, Any]:
+        """Without whatever tells Hydra to load or run something else: the folder may be someone else's."""
         try:
-            config = OmegaConf.to_container(OmegaConf.load(self.config_file), resolve=True)
-        except (YAMLError, ValueError) as error:
-            raise InputError(f"{self.config_file} is damaged: {error}") from error
-        if not isinstance(config, dict) or not all(isinstance(config.get(key), dict) for key in CONFIG_SECTIONS):
+            config = yaml.load(self.config_file.read_bytes(), _Loader)
+        except (yaml.YAMLError, ValueError, RecursionError) as error:
+            raise InputError(f"{self.config_file} is damaged: {' '.join(str(error).split())}") from error
+        if not isinstance(config, dict) or not _is_whole(config):
             raise InputError(f"{self.config_file} is damaged: it is not a whole config.")
-        return {str(key): value for key, value in config.items() if key != "defaults"}
+        return {str(key): value for key, value in config.items() if key not in ("defaults", "hydra")}
 
     def read_result(self) -> Result:
         result = read_json(self.result_file)
         check_format(self.result_file, result.get("format"), FORMAT)
         if missing := RESULT_KEYS - result.keys():
             raise InputError(f"{self.result_file} is damaged: it has no {min(missing)!r}.")
+        if wrong := [key for key, value in result.items() if not has_right_type(key, value)]:
+            raise InputError(f"{self.result_file} is damaged: its {wrong[0]!r} is {result[wrong[0]]!r:.40}.")
         return cast(Result, result)
 
     def mark_created(self, **entries: Unpack[Result]) -> None:
@@ -206,9 +180,16 @@ class RunFolder:
         empty: dict[str, Any] = {key: {} for key in ("metrics", "tuned", "skipped", "time_s", "backends")}
         write_json(self.result_file, {"format": FORMAT, "status": "running", "steps": 0, **unknown, **empty, **entries})
 
-    def mark_prepared(self, prepared: Prepared) -> None:
+    def mark_prepared(self, prepared: Prepared, files: dict[str, str]) -> None:
         cost = {"time_s": prepared.time_s, "peak_rss_mb": prepared.peak_rss_mb, "cached": prepared.cached}
-        self._update(prepare=cost, data={key: getattr(prepared, key) for key in DATA_KEYS})
+        self._update(prepare=cost, data={key: getattr(prepared, key) for key in DATA_KEYS} | {"files": files})
+
+    def mark_loaded(self, sources: Sources) -> None:
+        """A module's first digest stays, since that is of the text that was imported."""
+        self._update(sources=sources | self.read_result().get("sources", {}))
+
+    def mark_warm_started(self, digest: str) -> None:
+        self._update(init_from_digest=digest)
 
     def mark_resumed(self, step: int) -> None:
         self._rewind(step)
@@ -264,15 +245,56 @@ class RunFolder:
         return self.steps_file, self.validation_file
 
     def read_steps(self) -> list[dict[str, Any]]:
+        return list(self._steps())
+
+    def _steps(self) -> Iterator[dict[str, Any]]:
         """A last line that a kill cut short is left out."""
         if not self.steps_file.exists():
-            return []
-        steps = []
-        for number, line in enumerate(self.steps_file.read_bytes().split(b"\n")[:-1], 1):
-            try:
-                steps.append(json.loads(line))
-            except ValueError as error:
-                raise InputError(f"{self.steps_file}, line {number} is damaged: {error}.") from error
-            if not isinstance(steps[-1], dict) or STEP_KEYS - steps[-1].keys():
-                raise InputError(f"{self.steps_file}, line {number} is damaged: it is not a whole step.")
-        return steps
+            return
+        with self.steps_file.open("rb") as lines:
+            for number, line in enumerate((line for line in lines if line.endswith(b"\n")), 1):
+                try:
+                    yield json.loads(line)
+                except ValueError as error:
+                    raise InputError(f"{self.steps_file}, line {number} is damaged: {error}.") from error
+
+    def read_curves(self, n_steps: int | None = None) -> Curves:
+        """Refuses a file that has not `n_steps` of them."""
+        try:
+            curves = Curves.of(self._steps())
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+            raise InputError(f"{self.steps_file} is damaged: a line is not a whole step.") from error
+        if n_steps not in (None, len(curves.loss)):
+            raise InputError(f"{self.steps_file} has {len(curves.loss)} of the run's {n_steps} steps.")
+        return curves
+
+    def set_aside(self) -> Path:
+        """Move a sweep's job out of the way of a new one. Returns where to."""
+        names = (self.path.parent / SUPERSEDED / f"{self.path.name}-{k}" for k in count(1))
+        (kept := next(path for path in names if not path.exists())).mkdir(parents=True)
+        for entry in sorted(self.path.iterdir(), key=lambda entry: entry in (self.config_file, self.result_file)):
+            if entry.name != ".locks":  # The config and the result go last, so that a kill leaves the job stale.
+                entry.rename(kept / entry.name)
+        return kept
+
+
+def start_file(init_from: Path) -> Path:
+    """A checkpoint file, or the best one of a run."""
+    return init_from if init_from.is_file() else RunFolder(init_from).checkpoint_file("best")
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Thirty times as fast as OmegaConf's, and like it takes 1e-4 for a number."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _is_whole(config: dict[str, Any]) -> bool:
+    sections = {name: config.get(name) for name in CONFIG_SECTIONS}
+    has_sections = all(
+        isinstance(node, dict) and CONFIG_SECTIONS[name] <= node.keys() for name, node in sections.items()
+    )
+    return has_sections and {"seed", "impl"} <= config.keys()

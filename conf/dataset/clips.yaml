@@ -13,6 +13,14 @@ dataset:
   store: null
   limit: null
   label_column: null
+  split_column: null
+  val_folds: null
+  test_folds: null
+  start_column: null
+  end_column: null
+  duration_column: null
+  span_unit: null
+  ignore_columns: null
   audio_path: null
   skip_bad_clips: false
   sample_rate: 16000
@@ -25,6 +33,8 @@ task:
   _target_: fastexp.datasets.ClipsTask
   audio_path: null
   skip_bad_clips: false
+  span_unit: null
+  ignore_columns: null
 
 trainer:
   default_epochs: 20

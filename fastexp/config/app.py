@@ -24,12 +24,12 @@ from yaml import YAMLError
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
 from fastexp.config.hydra_compat import Callback, root_of, run_hydra, swept_values
 from fastexp.config.launchers import following, stop_file
-from fastexp.config.options import refuse_shadowed
+from fastexp.config.options import built_in_groups, refuse_shadowed
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import find_pairs
+from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
 from fastexp.support.signals import interruption
@@ -174,7 +174,18 @@ def _tidy_arguments(arguments: list[str]) -> list[str]:
             overrides.append(re.sub(r"^\+experiment=", "experiment=", argument))
         else:
             flags.append(argument)
+    if any(re.match(rf"({'|'.join(built_in_groups())})=.*[,(]", word) for word in overrides):
+        overrides = list(map(_as_sweep, overrides))
     return overrides + flags
+
+
+def _as_sweep(override: str) -> str:
+    """Hydra first tries a plain override, but no sweep, on a swept group's default option, which may lack the key."""
+    key, _, value = override.partition("=")
+    if key.partition(".")[0] not in COMPONENTS or "." not in key or not value:
+        return override
+    is_sweep = OverridesParser.create().parse_override(override).is_sweep_override()
+    return override if is_sweep else f"{key}=choice({value})"
 
 
 def _as_typed(overrides: Any) -> list[str]:

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.schema import IMPLS, Config
-from fastexp.support.config_keys import COMPONENTS, find_pairs
+from fastexp.support.config_keys import COMPONENTS, escaped, find_pairs
 from fastexp.support.errors import InputError, check_choice, check_range, suggest
 
 
@@ -17,7 +17,7 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
     _check_keys(tree, Config(), "")
     sections = {key: value for key, value in tree.items() if key not in COMPONENTS}
     try:
-        typed = OmegaConf.merge(OmegaConf.structured(Config), _escaped(sections), dict.fromkeys(COMPONENTS))
+        typed = OmegaConf.merge(OmegaConf.structured(Config), escaped(sections), dict.fromkeys(COMPONENTS))
         config = cast(Config, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise InputError(describe_omegaconf_error(error)) from error
@@ -63,17 +63,6 @@ def not_a_pair(part: str, pairs: Iterable[str]) -> InputError:
 def describe_omegaconf_error(error: OmegaConfBaseException) -> str:
     problem = str(error).splitlines()[0].rstrip(".")
     return f"{error.full_key}: {problem}." if error.full_key else f"{problem}."
-
-
-def escape(text: str) -> str:
-    """Keep OmegaConf from resolving, a second time, a value that holds "${"."""
-    return text.replace("${", r"\${")
-
-
-def _escaped(node: Any) -> Any:
-    if isinstance(node, Mapping):
-        return {key: _escaped(value) for key, value in node.items()}
-    return escape(node) if isinstance(node, str) else node
 
 
 def _check_keys(node: Mapping[str, Any], defaults: Any, prefix: str) -> None:

@@ -1,24 +1,37 @@
 """Going on with a run: the command line for it, what may change, and finding a sweep's earlier jobs."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from hydra.core.config_store import ConfigStore
 
 from fastexp.config.options import built_in_groups
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import COMPONENTS, MACHINE_KEYS, RECORDING_KEYS, flatten, is_data_path
+from fastexp.support.config_keys import (
+    COMPONENTS,
+    MACHINE_KEYS,
+    RECORDING_KEYS,
+    comparable_text,
+    differing,
+    flatten,
+    is_data_path,
+    resolved,
+)
 from fastexp.support.errors import InputError
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS)
 FREE_SECTION = "compare."
+DEFAULTS = flatten({key: value for key, value in asdict(Config()).items() if key not in COMPONENTS})
+RESUMED = "resumed"
 
 
 def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
@@ -35,21 +48,24 @@ def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
     groups = (*COMPONENTS, *built_in_groups(), "hydra.run.dir")
     if extra := [word for word in others if word.startswith("-") or word.lstrip("+").partition("=")[0] in groups]:
         raise InputError(f"resume takes the whole config from the run, so leave out {extra[0]}.")
+    saved = RunFolder(path).read_saved_config()
     if not any(word.startswith("trainer.threads=") for word in others):
-        ranks = f"trainer.ranks={RunFolder(path).read_config()['trainer']['ranks']}"
+        ranks = f"trainer.ranks={saved['trainer']['ranks']}"
         if any(word.startswith("trainer.ranks=") and word != ranks for word in others):
             others.append("trainer.threads=null")  # The cores are shared out anew.
+    # Hydra gets the job's own keys, and not the folder, whose files could name callbacks or a launcher.
+    ConfigStore.instance().store(name=RESUMED, node={"defaults": ["base", "_self_"], **saved})
     quoted = str(path).replace("'", r"\'")
-    return [*others, f"hydra.run.dir='{quoted}'", "--config-dir", str(path), "--config-name", "run"], path
+    return [*others, f"hydra.run.dir='{quoted}'", "--config-name", RESUMED], path
 
 
 def changes(folder: RunFolder, config: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The run's value and the new one, for each key in which they differ."""
-    resolved: Any = OmegaConf.to_container(OmegaConf.create(dict(config)), resolve=True)
-    defaults = {key: value for key, value in asdict(Config()).items() if key not in COMPONENTS}
-    old, new = flatten(defaults) | flatten(folder.read_config()), flatten(resolved)
-    pairs = {key: (old.get(key, "unset"), new.get(key, "unset")) for key in old | new}
-    return {key: (a, b) for key, (a, b) in pairs.items() if a != b and repr(a) != repr(b)}
+    return differing(_settings(folder), flatten(resolved(config)))
+
+
+def _settings(folder: RunFolder) -> dict[str, Any]:
+    return DEFAULTS | flatten(folder.read_config())
 
 
 def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
@@ -57,7 +73,7 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
         if key in LIMITS:
             if old is not None and (new or math.inf) < old:
                 return f"{key} can only be raised, but it was {old}"
-        elif key not in FREE_KEYS and not key.startswith(FREE_SECTION) and not is_data_path(key, new):
+        elif not _may_change(key, new):
             return f"{key} was {old}, and cannot become {new}"
     return None
 
@@ -67,16 +83,36 @@ def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], l
 
     A grid that has grown numbers its jobs anew. A key that `resume` lets change sets jobs apart only if it is swept.
     """
-    matches = {}
-    for folder in map(RunFolder, dict.fromkeys([own, *sorted(own.parent.iterdir())])):
-        with suppress(InputError, OSError):  # It holds no run, or a damaged one, which is the report's to name.
-            if not folder.result_file.exists() or folder.read_result().get("launch") != launch:
-                changed = changes(folder, config)
-                if not changed:
-                    return folder.path, True
-                if not forbidden_change(changed) and not any(key in swept_keys or is_data_path(key) for key in changed):
-                    matches[folder.path] = len(changed)
+    settings, matches = flatten(resolved(config)), {}
+    alike = _earlier_jobs(own.parent, launch).get(_fixed_part(settings), {})
+    for folder in sorted(alike, key=lambda folder: folder.path != own):
+        changed = differing(alike[folder], settings)
+        if forbidden_change(changed) or any(key in swept_keys or is_data_path(key) for key in changed):
+            continue
+        with suppress(InputError, FileNotFoundError):  # With a damaged record, the job runs again in its folder.
+            if folder.read_result().get("launch") == launch:
+                continue
+        matches[folder.path] = len(changed)
     if matches:
         return min(matches, key=matches.__getitem__), True
     free = (own.with_name(f"{own.name}-{k}") if k > 1 else own for k in count(1))
-    return next(path for path in free if not RunFolder(path).config_file.exists()), False
+    return next(path for path in free if not path.is_symlink() and not RunFolder(path).config_file.exists()), False
+
+
+@lru_cache(maxsize=1)
+def _earlier_jobs(sweep: Path, launch: str) -> dict[str, dict[RunFolder, dict[str, Any]]]:
+    """Each job's settings, grouped by those that cannot change. They are read once in a launch."""
+    jobs: dict[str, dict[RunFolder, dict[str, Any]]] = defaultdict(dict)
+    for folder in (RunFolder(path) for path in sorted(sweep.iterdir()) if not path.is_symlink()):
+        with suppress(InputError, OSError):  # It holds no run, or a damaged one, which is the report's to name.
+            settings = _settings(folder)
+            jobs[_fixed_part(settings)][folder] = settings
+    return jobs
+
+
+def _fixed_part(settings: Mapping[str, Any]) -> str:
+    return comparable_text({key: value for key, value in settings.items() if not _may_change(key, value)})
+
+
+def _may_change(key: str, value: Any) -> bool:
+    return key in (*LIMITS, *FREE_KEYS) or key.startswith(FREE_SECTION) or is_data_path(key, value)

@@ -8,12 +8,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, escape, parse_config
-from fastexp.support.config_keys import is_data_path
+from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, parse_config
+from fastexp.support.config_keys import is_data_path, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
 
-FOLLOWS_IMPL = "${impl}"
 PATH_KEYS = ("cache_dir", "export", "init_from", "check.settles")
 
 
@@ -34,7 +33,7 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
             f"torchrun has started {n_ranks} rank(s), so set trainer.ranks={n_ranks}, not {trainer['ranks']}."
         )
     trainer["ranks"] = n_ranks
-    frozen: dict[str, Any] = _keep_links(_with_absolute_paths(tree), OmegaConf.to_container(composed))
+    frozen: dict[str, Any] = with_links(_with_absolute_paths(tree), OmegaConf.to_container(composed))
     return frozen
 
 
@@ -66,14 +65,3 @@ def _with_absolute_paths(node: Any, key: str = "") -> Any:
     path = Path(str(node)).expanduser()
     # A link to a file keeps its own name, which says what its exports and its siblings are called.
     return str(path.parent.resolve() / path.name if path.is_file() else path.resolve())
-
-
-def _keep_links(resolved: Any, written: Any) -> Any:
-    if isinstance(resolved, Mapping):
-        written = written if isinstance(written, Mapping) else {}
-        return {key: _keep_links(value, written.get(key)) for key, value in resolved.items()}
-    if isinstance(resolved, list):
-        return [_keep_links(value, None) for value in resolved]
-    if written == FOLLOWS_IMPL:
-        return FOLLOWS_IMPL
-    return escape(resolved) if isinstance(resolved, str) else resolved

@@ -25,6 +25,7 @@ BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {
     b"RIFX": "big",
     b"FORM": "big",
 }
+PAST_THE_END = "before its start time"
 UNKNOWN_SIZE = 0x7FFF0000
 """A program that writes WAV to a pipe cannot know the data's size, and puts a placeholder about this large."""
 
@@ -91,7 +92,7 @@ def _blocks(
     position = round(start_s * file.samplerate)
     end = file.frames if end_s is None else min(max(round(end_s * file.samplerate), position + 1), file.frames)
     if position >= file.frames:
-        raise BadAudio(path, f"ends at {file.frames / file.samplerate:g} s, before its start time")
+        raise BadAudio(path, f"ends at {file.frames / file.samplerate:g} s, {PAST_THE_END}")
     if position:
         file.seek(position)
     while position < end:

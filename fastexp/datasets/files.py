@@ -1,7 +1,25 @@
-"""Finding a user's files."""
+"""Finding a user's files, and accounting for those that are not used."""
 
-import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from fastexp.formats.text import COMPRESSED, archive_error
+from fastexp.support.errors import listing
+from fastexp.support.terminal import log
+
+BACKUP = r"bak\d*|backup|old|orig|save|swp|tmp|temp|~\d+~"
+UNFINISHED = r"part|partial|filepart|crdownload|opdownload|download|incomplete|aria2|!ut|!qb"
+LEFTOVER = re.compile(rf"#.*#|.*~|.+\.({BACKUP}|{UNFINISHED})(\.\d+)?{COMPRESSED}", re.IGNORECASE)
+COPY_MARK = re.compile(
+    r"^copy of |( - |[ _])\(?copy( ?\(?\d+\)?)?\)?(?=\.|$)|[._-](bak|backup|old|orig)(?=\.|$)", re.IGNORECASE
+)
+ARCHIVE = re.compile(rf".*\.(zip|z\d\d|7z|rar|tgz|tar{COMPRESSED})", re.IGNORECASE)
+DOCUMENT = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation)\b.*|.*\.(md|rst|pdf)|thumbs\.db|desktop\.ini", re.IGNORECASE
+)
+OTHER_AUDIO = (".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".caf", ".sph")
 
 
 def optional_path(path: str | Path | None) -> Path | None:
@@ -13,19 +31,67 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX", "~$"))
 
 
+def is_leftover(name: str, siblings: set[str]) -> bool:
+    """A backup or an unfinished download. A name such as "a - Copy.wav" is one only beside its original."""
+    original = COPY_MARK.sub("", name)
+    is_downloading = f"{name}.aria2" in siblings  # aria2 writes under the final name.
+    return bool(LEFTOVER.fullmatch(name)) or is_downloading or (original != name and original in siblings)
+
+
 def entries(folder: Path) -> list[Path]:
-    """The files and folders right in it, in order."""
-    return sorted(path for path in folder.iterdir() if not is_hidden(path.name))
+    """The files and folders right in it that may be data, in order."""
+    names = {path.name for path in folder.iterdir()}
+    return [folder / name for name in sorted(names) if not is_hidden(name) and not is_leftover(name, names)]
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """In and below the folder, in order. Links are followed."""
-    found: list[Path] = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        here = Path(parent)
-        if here.is_symlink() and any(here.samefile(above) for above in here.parents):
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [here / name for name in names if name.lower().endswith(suffixes) and not is_hidden(name)]
-    return sorted(found, key=lambda path: path.parts)
+    """In and below the folder, in order. Links are followed, but not in a circle."""
+    found = []
+    for path in entries(folder):
+        if not path.is_dir():
+            found += [path] if path.name.lower().endswith(suffixes) else []
+        elif not path.is_symlink() or not any(path.samefile(above) for above in path.parents):
+            found += find_files(path, suffixes)
+    return found
+
+
+def refuse_archive(path: Path) -> None:
+    if path.is_file() and ARCHIVE.fullmatch(path.name):
+        raise archive_error(path)
+
+
+def describe_unused(folder: Path, accounted_for: Iterable[Path]) -> list[str]:
+    """Warnings that name, or count, everything else in the folder. Documents and hidden files go only to the log."""
+    by_reason = defaultdict(list)
+    for path, reason in _unused(folder, set(accounted_for)) if folder.is_dir() else ():
+        name = path.relative_to(folder).as_posix()
+        by_reason[reason].append(f"{name}/" if path.is_dir() else name)
+        log.debug("Not used: %s", path)
+    by_reason.pop("", None)
+    return [f"Left out, {reason}: {listing(names)}." for reason, names in sorted(by_reason.items())]
+
+
+def _unused(folder: Path, used: set[Path], parents: set[Path] | None = None) -> Iterator[tuple[Path, str]]:
+    """A folder that holds nothing used is not entered, since it may be huge."""
+    if parents is None:
+        parents = {above for parent in {path.parent for path in used} for above in (parent, *parent.parents)}
+    names = {path.name for path in folder.iterdir()}
+    for path in (folder / name for name in sorted(names)):
+        if path in parents:
+            yield from _unused(path, used, parents)
+        elif path not in used:
+            yield path, _reason(path, names)
+
+
+def _reason(path: Path, siblings: set[str]) -> str:
+    if is_hidden(path.name) or DOCUMENT.fullmatch(path.name):
+        return ""
+    if is_leftover(path.name, siblings):
+        return "as backups or unfinished downloads"
+    if path.is_dir():
+        return "as folders from which nothing is read"
+    if ARCHIVE.fullmatch(path.name):
+        return "as archives (unpack them first)"
+    if path.suffix.lower() in OTHER_AUDIO:
+        return "as audio that cannot be decoded (convert it to FLAC or WAV)"
+    return "as files that are not of this dataset's kind or naming"

@@ -1,7 +1,9 @@
 """The base class of datasets that convert raw files once, into a store in the cache."""
 
 import inspect
+import os
 import re
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +20,7 @@ from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError, check_range
-from fastexp.support.files import check_format, digest_json
+from fastexp.support.files import check_format, digest_file, digest_json, naming
 from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
 from fastexp.support.terminal import log
@@ -58,7 +60,8 @@ class StoredDataset(ABC):
 
     Attributes:
         kind: The start of the store's name, in letters, digits and underscores.
-        format: Raise it when the same files and settings come to give another store, or when the demo data change.
+        format: Raise it when code outside the subclass's own file comes to give another store from the same files.
+            Any edit to that file gives a new store by itself.
         split_facts: The attributes of the training split that a sampler may ask for. See `Dataset`.
     """
 
@@ -130,7 +133,10 @@ class StoredDataset(ABC):
         """Return whether the store exists already."""
         if self.given_store is not None:
             return True
-        return self.digests.are_known(list(self.raw_files.by_role.values())) and self._cached_store.exists()
+        is_read_only = self.cache_dir.exists() and not os.access(self.cache_dir, os.W_OK)  # It can learn no digest.
+        if not is_read_only and not self.digests.are_known([*self.raw_files.by_role.values()]):
+            return False
+        return self._cached_store.exists()
 
     def prepare(self) -> Prepared:
         """Build the store unless it exists, and describe it."""
@@ -156,19 +162,23 @@ class StoredDataset(ABC):
     @cached_property
     def store(self) -> Store:
         """The store, which is built on first use."""
-        if self.given_store is not None:
-            return self._open_given(self.given_store)
         if not self.is_prepared():
             log.info(f"Preparing {self.path or 'synthetic demo data'}")
-            earlier_s = self.read_ahead(self.raw_files)
+            with naming(self.cache_dir):
+                earlier_s = self.read_ahead(self.raw_files)
             self._built = create_once(self._cached_store, partial(self._build, earlier_s))
-        return Store(self._cached_store)
+        store = Store(self.given_store or self._cached_store, self.cache_dir, verify=False if self._built else None)
+        cache.hold(store.path, store)
+        if self.given_store:
+            self._check_given(store)
+        return store
 
     @cached_property
     def raw_path(self) -> Path:
         """`path`, or the folder of the demo files where none is set."""
         if self.path is None:
-            demo = self.cache_dir / cache.DEMO / f"{self.kind}-{digest_json([self.format, self.demo_settings])[:16]}"
+            digest = digest_json([self.format, self.demo_settings, *self._sources])
+            demo = self.cache_dir / cache.DEMO / f"{self.kind}-{digest[:16]}"
             create_once(demo, self.write_demo)
             return demo
         if not self.path.exists():
@@ -189,7 +199,16 @@ class StoredDataset(ABC):
 
     @property
     def _cached_store(self) -> Path:
-        return self.cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self.builder, self._inputs]))}.zarr"
+        digest = digest_json([self._inputs, *self._sources]) if self._sources else self._inputs
+        return self.cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self.builder, digest]))}.zarr"
+
+    @cached_property
+    def _sources(self) -> list[str]:
+        """Digests of the files that define a user's subclass, so that editing `fill` gives a new store."""
+        bases = [base for base in type(self).__mro__ if issubclass(base, StoredDataset)]
+        modules = [sys.modules.get(base.__module__) for base in bases if not base.__module__.startswith("fastexp.")]
+        files = [Path(getattr(module, "__file__", None) or "") for module in modules]
+        return [digest_file(file) for file in files if file.is_file()]
 
     def _build(self, earlier_s: float, folder: Path) -> None:
         writer = StoreWriter(folder)
@@ -211,9 +230,9 @@ class StoredDataset(ABC):
             peak_rss_mb=own_peak_rss_mb(),
         )
 
-    def _open_given(self, path: Path) -> Store:
+    def _check_given(self, store: Store) -> None:
         """The store's own settings stand in for those left at their defaults. Any other must agree with it."""
-        store = Store(path)
+        path = store.path
         if (kind := store.manifest.get("kind")) != self.kind:
             raise InputError(f"dataset.store: {path} holds {kind} data, not {self.kind} data.")
         check_format(path, store.manifest["kind_format"], self.format)
@@ -224,4 +243,3 @@ class StoredDataset(ABC):
                     f"dataset.{name} is {value}, but the store {path} was built with {stored}. "
                     "Leave the key out, or prepare the raw files again."
                 )
-        return store

@@ -17,7 +17,7 @@ from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.parity.running.state import CallableModule
 from fastexp.protocols import SPLIT_FACTS, Dataset, Prepared, Sampler, Side, Split, Task
-from fastexp.run_folder import RunFolder
+from fastexp.run_folder import start_file
 from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
@@ -91,6 +91,7 @@ def build_parts(
     }
     sampler = build_seeded(components["sampler"], config.seed)
     loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
+    _check_is_mean(loss, components["loss"], config)
     total_steps = _planned_steps(config.trainer, len(sampler))
     facts |= {"model": model, "loss": loss, "total_steps": total_steps}
     task = Component("task", config.task).given(facts).build().to(device.where)
@@ -127,6 +128,17 @@ def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component])
                 log.warning(f"impl={config.impl} does not reach the {part}, which has {part}.impl={impl}.")
 
 
+def _check_is_mean(loss: nn.Module, component: Component, config: Config) -> None:
+    """Tasks weight each micro-batch's loss as a mean, which would divide a sum by the number of micro-batches."""
+    is_sum = "sum" in (getattr(loss, "reduction", None), component.node.get("reduction"))
+    is_cut = config.trainer.accumulate > 1 or config.trainer.ranks > 1
+    if is_sum and is_cut and not getattr(Component("task", config.task).target, "couples_rows", False):
+        raise InputError(
+            "The loss has reduction=sum, so the update would depend on trainer.accumulate and trainer.ranks. "
+            "Use reduction=mean, or leave both of those at 1."
+        )
+
+
 def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
     if not fits(chosen):
         options = [name for name, node in built_in_options(chosen.key).items() if fits(Component(chosen.key, node))]
@@ -144,7 +156,7 @@ def _takes_sparse_gradients(optimizer: Component) -> bool:
 
 def read_start(path: Path) -> dict[str, Any]:
     """A run's best checkpoint, or a checkpoint file."""
-    file = path if path.is_file() else RunFolder(path).checkpoint_file("best")
+    file = start_file(path)
     if not file.is_file():
         raise InputError(
             f"init_from: there is no {file}. Name one run's folder, such as a sweep's job, or a checkpoint."

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -18,11 +20,17 @@ from fastexp.support.terminal import log
 
 FORMAT = 1
 ARRAY_KEY = "numpy.ndarray"
+DOS_FOLDER = 0x10
+
+
+class Damaged(InputError):
+    """A checkpoint's bytes are not those that were saved."""
 
 
 def save(path: Path, content: Mapping[str, Any]) -> None:
     try:
         with atomic_write(path) as file:
+            torch.serialization.set_crc32_options(True)  # `load` checks them.
             torch.save({"format": FORMAT, **_pack(content)}, file)
     except (OSError, RuntimeError) as error:  # As it cleans up, torch replaces the system's error with one of its own.
         if not isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
@@ -31,12 +39,32 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
-        raise InputError(f"{path} is damaged, or was not written by fastexp.") from error
+    with path.open("rb") as file:
+        try:
+            _check_whole(file)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # A flipped bit can make zipfile or pickle raise almost anything.
+            raise Damaged(f"{path} is damaged, or was not written by fastexp.") from error
     check_format(path, content.get("format") if isinstance(content, dict) else None, FORMAT)
     return {key: _unpack(value) for key, value in content.items()}
+
+
+def steps_of_whole(files: Iterable[Path]) -> dict[Path, int]:
+    steps = {}
+    for file in sorted(files):
+        with suppress(InputError):
+            steps[file] = load(file)["step"]
+    return steps
+
+
+def _check_whole(file: BinaryIO) -> None:
+    """torch reads no CRC, and leaves a tensor unfilled if its record passes for a folder."""
+    with zipfile.ZipFile(file) as archive:
+        if archive.testzip() or any(record.external_attr & DOS_FOLDER for record in archive.infolist()):
+            raise zipfile.BadZipFile
+    file.seek(0)
 
 
 def load_mean(files: Sequence[Path]) -> dict[str, Any]:

@@ -37,11 +37,12 @@ def load_task(checkpoint: Path, device: Device, overrides: Sequence[str] = ()) -
     except (YAMLError, ValueError) as error:
         raise InputError(f"Cannot read the values of {' '.join(overrides)}.") from error
     config = saved["config"]
-    for key in changes.get("task", {}).keys() - config["task"].keys():
-        raise unknown_key(f"task.{key}", config["task"])
     facts = {**saved["info"], "head": saved["head"], "seed": config["seed"]}
-
     component = Component("task", config["task"] | changes.get("task", {}))
+    # The constructor may have gained keys since the checkpoint was saved.
+    settable = {*config["task"], *component.parameters.keys() - {*facts, "model", "loss", "total_steps"}}
+    for key in changes.get("task", {}).keys() - settable:
+        raise unknown_key(f"task.{key}", sorted(settable))
     component.check([])
     model = Component("model", config["model"]).given(facts).build()
     task: TaskModule = component.given({**facts, "model": model, "loss": None}).build()

@@ -233,13 +233,13 @@ class Trainer:
                     self.folder.remove_kept_checkpoints(but=[step for _, step in self.best])
         self._saved_at = time.monotonic()
 
-    def resume(self, fingerprint: str | None) -> None:
-        """Go back to the last checkpoint, or without one to the start. `fingerprint` is of the run's data so far."""
+    def resume(self) -> None:
+        """Go back to the last checkpoint, or without one to the start."""
         last, total_steps = self.folder.checkpoint_file("last"), self.parts.total_steps
-        saved = checkpoints.load(last) if self.ranks.from_first(last.exists()) else {}
+        saved = self._load_last() if self.ranks.from_first(last.exists()) else {}
         if saved and "recorder" not in saved:
             raise InputError(f"{last} holds too little to resume from. It still serves `predict`.")
-        if saved.get("fingerprint", fingerprint) not in (None, self.parts.prepared.fingerprint):
+        if saved.get("fingerprint") not in (None, self.parts.prepared.fingerprint):
             raise InputError(
                 "The data has changed since this run began, so it cannot go on. Restore it, or start anew."
             )
@@ -261,6 +261,22 @@ class Trainer:
                 f"The learning rate now follows the schedule for {total_steps:,} steps instead of {planned:,}, "
                 "so where it had decayed it jumps back up."
             )
+
+    def _load_last(self) -> dict[str, Any]:
+        last = self.folder.checkpoint_file("last")
+        try:
+            return checkpoints.load(last)
+        except checkpoints.Damaged as error:
+            whole = checkpoints.steps_of_whole(last.parent.glob("*.pt"))
+            if not whole:
+                raise InputError(
+                    f"{error} No other checkpoint is whole. Delete it, and the run starts again."
+                ) from error
+            latest = max(whole, key=whole.__getitem__)
+            raise InputError(
+                f"{error} The latest whole checkpoint is {latest.name}, of step {whole[latest]:,}. "
+                f"It has the weights but no optimizer state, so start a new run from it with init_from={latest}"
+            ) from error
 
     def _save_weights(self, path: Path) -> None:
         with self.watch.phase("checkpoint"):

@@ -15,6 +15,7 @@ SEPARATORS = ",;\t|"
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 1 << 30, 10_000_000
 SAMPLE_LINES, MAX_TITLE_LINES = 100, 20
 WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 LONE_CR = re.compile(r"(?<=\r)(?=[^\r\n])")
 # A quoted cell may hold tabs or line breaks. One with both has swallowed rows, from a stray quote to the next.
 _CELL = r'(?:"(?:[^"\t]|"")*+"|"(?:[^"\n]|"")*+"|[^"\t\n]*+)'
@@ -73,6 +74,11 @@ def refuse_workbook(path: Path) -> None:
 def column_name(cell: str) -> str:
     """Normalise a header cell, so that "File Name", "file_name" and "FILENAME" are one name."""
     return re.sub(r"[\W_]+", "", cell).lower()
+
+
+def as_text(cell: object) -> object:
+    """For writing a CSV: put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
 
 
 def find_separator(lines: list[str]) -> str:

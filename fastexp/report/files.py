@@ -15,7 +15,7 @@ def publish(report: Report, folder: Path) -> None:
     try:
         report.write(folder)
         for name, render in {"report.html": to_html, "report.md": to_markdown, "runs.csv": to_csv}.items():
-            with atomic_write(folder / name) as file:
+            with atomic_write(folder / name, follow_link=False) as file:
                 file.write(render(report).encode(errors="backslashreplace"))
     except OSError:
         show(report)

@@ -25,7 +25,7 @@ def to_html(report: Report) -> str:
     return environment.get_template("report.html").render(
         report=report,
         pairs=pairs,
-        lone_runs=[run for run in report.runs if run not in paired and run.steps],
+        lone_runs=[run for run in report.runs if run not in paired and run.n_steps],
         open_sections=OPEN_SECTIONS,
         story=story,
         tables=tables,
@@ -38,10 +38,10 @@ def to_html(report: Report) -> str:
 
 
 def _curves(runs: dict[str, Run]) -> list[charts.Chart]:
-    losses = {name: (np.arange(1, len(run.steps) + 1), run.curve("loss")) for name, run in runs.items()}
+    losses = {name: (np.arange(1, run.n_steps + 1), run.curves.loss) for name, run in runs.items()}
     found = [charts.line_chart("Loss", "step", losses)]
     if len(runs) == 2:
-        n_steps = min(len(run.steps) for run in runs.values())
+        n_steps = min(run.n_steps for run in runs.values())
         expected, candidate = (curve[:n_steps] for _, curve in losses.values())
         gaps = np.abs(candidate - expected) / np.abs([expected, candidate]).max(0).clip(np.finfo(np.float32).tiny)
         series = {"difference": (np.arange(1, n_steps + 1), gaps)}

@@ -1,5 +1,7 @@
 """Which runs are compared with which."""
 
+from collections import defaultdict
+
 from fastexp.report.runs import Run, differences
 
 
@@ -10,12 +12,13 @@ def pair_up(runs: list[Run], *, both_named: bool = False) -> list[tuple[Run, Run
     with another lone run of another `impl`, or when `both_named` says that the user named just these two.
     """
     groups: list[list[Run]] = []
+    by_settings: dict[str, list[list[Run]]] = defaultdict(list)
     for run in runs:
-        group = next((group for group in groups if not differences(group[0], run)), None)
-        if group is None:
-            groups.append([run])
-        else:
+        if group := next((group for group in by_settings[run.group] if not differences(group[0], run)), None):
             group.append(run)
+        else:
+            groups.append([run])
+            by_settings[run.group].append(groups[-1])
     pairs = [pair for group in groups for pair in _across_commits(group)]
 
     lone = sorted((group[0] for group in groups if len(group) == 1), key=_references, reverse=True)

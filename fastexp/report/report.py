@@ -1,13 +1,15 @@
 """The comparison of some runs."""
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+from fastexp.report.finding import find_runs
 from fastexp.report.pairing import pair_up
-from fastexp.report.runs import Run, find_runs
+from fastexp.report.runs import Run
 from fastexp.report.speedup import Speedup, estimate_speedup, order_flags, timing_flags
 from fastexp.report.verdicts import Verdict, judge
 from fastexp.run_folder import RESULT_FILE
@@ -31,16 +33,19 @@ class Report:
     runs: list[Run]
     """Without the settling jobs, which are evidence and no entries."""
     pairs: list[Pair]
+    problems: Sequence[str] = ()
+    """Of folders that cannot be read, and that no run stands in for."""
 
     @property
     def passed(self) -> bool:
-        return all(run.finished for run in self.runs) and all(pair.verdict.passed for pair in self.pairs)
+        is_whole = not self.problems and all(run.finished for run in self.runs)
+        return is_whole and all(pair.verdict.passed for pair in self.pairs)
 
     @cached_property
     def names(self) -> dict[Run, str]:
         """Each run's folder, and those of its overrides that not all runs have."""
         parent = os.path.commonpath([run.folder.path.parent for run in self.runs])
-        shared = set.intersection(*(set(run.result["overrides"]) for run in self.runs))
+        shared = set.intersection(*(set(run.result["overrides"]) for run in self.runs if run.is_readable))
         own = {run: [word for word in run.result["overrides"] if word not in shared] for run in self.runs}
         return {run: " ".join([run.folder.path.relative_to(parent).as_posix(), *own[run]]) for run in self.runs}
 
@@ -63,27 +68,28 @@ class Report:
 
 def compare_folders(folders: Sequence[Path], *, needs_checks: bool = False) -> Report:
     """Compare the runs in any run folders and sweep folders. For `needs_checks`, see `judge`."""
-    known = find_runs(folders)
+    known, problems = find_runs(folders)
     runs = [run for run in known if not run.is_settling_job] or known
+    problems += [run.result["error"] or "" for run in known if run.is_settling_job and not run.is_readable]
     both_named = len(runs) == 2 and all((folder / RESULT_FILE).exists() for folder in folders)
     verdicts = {pair: judge(*pair, known, needs_checks=needs_checks) for pair in pair_up(runs, both_named=both_named)}
-    timed = [pair for pair, verdict in verdicts.items() if verdict.is_comparable]
-
-    pairs = []
+    by_seed: dict[str, dict[int, tuple[Run, Run]]] = defaultdict(dict)
     for pair, verdict in verdicts.items():
-        if pair in timed:
-            by_seed = {other[1].config["seed"]: other for other in [*timed, pair] if _same_but_for_seed(pair, other)}
-            seeded = [*by_seed.values()]
-            pairs.append(
-                Pair(*pair, verdict, estimate_speedup(seeded), timing_flags(*pair, known) + order_flags(seeded))
-            )
+        if verdict.is_comparable:
+            by_seed[_identity_but_for_seed(pair)][pair[1].config["seed"]] = pair
+
+    pairs, estimate = [], cache(estimate_speedup)
+    for pair, verdict in verdicts.items():
+        if verdict.is_comparable:
+            seeded = tuple((by_seed[_identity_but_for_seed(pair)] | {pair[1].config["seed"]: pair}).values())
+            pairs.append(Pair(*pair, verdict, estimate(seeded), timing_flags(*pair, known) + order_flags(seeded)))
         else:
             pairs.append(Pair(*pair, verdict, None, []))
-    return Report(runs, pairs)
+    return Report(runs, pairs, problems)
 
 
-def _same_but_for_seed(pair: tuple[Run, Run], other: tuple[Run, Run]) -> bool:
-    return all(a.identity_but_for_seed == b.identity_but_for_seed for a, b in zip(pair, other, strict=True))
+def _identity_but_for_seed(pair: tuple[Run, Run]) -> str:
+    return "".join(run.identity_but_for_seed for run in pair)
 
 
 def _relative(run: Run, folder: Path) -> str:

@@ -1,17 +1,23 @@
 """Finished and unfinished runs, as a report sees them."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.run_folder import RESULT_FILE, STEP_PHASES, Result, RunFolder
-from fastexp.support.config_keys import MACHINE_KEYS, RECORDING_KEYS, find_pairs, flatten, is_data_path
-from fastexp.support.errors import InputError
+from fastexp.result import Result, is_same_data
+from fastexp.run_folder import STEP_PHASES, Curves, RunFolder
+from fastexp.support.config_keys import (
+    MACHINE_KEYS,
+    RECORDING_KEYS,
+    comparable_text,
+    differing,
+    find_pairs,
+    flatten,
+    is_data_path,
+)
 
 INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare")
 """They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
@@ -23,6 +29,15 @@ class Run:
     folder: RunFolder
     config: dict[str, Any]
     result: Result
+    curves: Curves
+
+    @property
+    def n_steps(self) -> int:
+        return len(self.curves.loss)
+
+    @property
+    def is_readable(self) -> bool:
+        return self.result["status"] not in ("damaged", "missing")
 
     @property
     def finished(self) -> bool:
@@ -77,26 +92,22 @@ class Run:
         }
 
     @cached_property
+    def group(self) -> str:
+        """Runs in which `differences` finds nothing have the same, so that no others need to be tried."""
+        return comparable_text({key: value for key, value in self.settings.items() if not key.startswith("dataset.")})
+
+    @cached_property
     def machine(self) -> dict[str, Any]:
         flat = flatten(self.config)
         chosen = {key: flat.get(key) for key in MACHINE_KEYS if key != "trainer.device"}
         return {**chosen, "device": self.result.get("device"), "hardware": self.result["hardware"]}
 
     @cached_property
-    def steps(self) -> list[dict[str, Any]]:
-        steps = self.folder.read_steps()
-        if self.finished and len(steps) != self.result["steps"]:
-            raise InputError(f"{self.folder.steps_file} has {len(steps)} of the run's {self.result['steps']} steps.")
-        return steps
-
-    @cached_property
     def phase_times(self) -> NDArray[np.float64]:
         """(steps, STEP_PHASES) seconds, without the first steps, which compile kernels and warm caches."""
-        warmup = min(max(len(self.steps) // 5, 1), MAX_WARMUP_STEPS)
-        cold = {start + k for start in (0, *self.resumed_from) for k in range(warmup)}
-        warm = (step for k, step in enumerate(self.steps) if k not in cold)
-        rows = [[step["time_s"].get(phase, 0.0) for phase in STEP_PHASES] for step in warm]
-        return np.array(rows, np.float64).reshape(-1, len(STEP_PHASES))
+        warmup = min(max(self.n_steps // 5, 1), MAX_WARMUP_STEPS)
+        cold = [start + k for start in (0, *self.resumed_from) for k in range(warmup) if start + k < self.n_steps]
+        return np.delete(self.curves.time_s, cold, axis=0)
 
     @property
     def step_s(self) -> float:
@@ -120,35 +131,16 @@ class Run:
         by_part = {"sampler": shares["data"], "dataset": shares["data"], "optimizer": shares["optimizer"]}
         return {**by_part, "loss": loss, "model": model}.get(part)
 
-    def curve(self, name: str) -> NDArray[np.float64]:
-        return np.array([step[name] for step in self.steps], np.float64)
-
-
-def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """The training runs in or under the folders, each once, with a sweep's jobs in the order of their numbers."""
-    runs: dict[Path, Run] = {}
-    for root in folders:
-        if not root.is_dir():
-            raise InputError(f"{root} is not a folder.")
-        found = [RunFolder(file.parent.resolve()) for file in root.rglob(RESULT_FILE)]
-        found = [f for f in found if any(file.exists() for file in (f.config_file, f.steps_file, f.log_file))]
-        found.sort(key=lambda folder: [(len(name), name) for name in folder.path.parts])
-        loaded = [Run(folder, folder.read_config(), folder.read_result()) for folder in found]
-        if not (trained := [run for run in loaded if run.result["command"] == "train"]):
-            raise InputError(f"{root} holds no training run: no folder in it has one's run.yaml and {RESULT_FILE}.")
-        runs |= {run.folder.path: run for run in trained}
-    return list(runs.values())
-
 
 def differences(a: Run, b: Run) -> list[str]:
     """What, other than `impl`, sets two runs apart."""
-    swapped = [key for key in a.settings if key.endswith("._target_") and a.settings[key] != b.settings.get(key)]
+    apart = differing(a.settings, b.settings)
+    swapped = [key for key in apart if key.endswith("._target_") and key in a.settings]
     groups = tuple(key.removesuffix("_target_") for key in swapped)
-    keys = [key for key in {**a.settings, **b.settings} if key in swapped or not key.startswith(groups)]
+    keys = [key for key in apart if key in swapped or not key.startswith(groups)]
     if a.fingerprint and a.fingerprint == b.fingerprint and any(run.config["dataset"].get("store") for run in (a, b)):
         keys = [key for key in keys if not key.startswith("dataset.")]  # A store stands in for those settings.
-    values = {key: (a.settings.get(key, "unset"), b.settings.get(key, "unset")) for key in keys}
-    found = [f"{key} ({x} and {y})" for key, (x, y) in values.items() if x != y and repr(x) != repr(y)]  # NaN
+    found = [f"{key} ({x} and {y})" for key, (x, y) in apart.items() if key in keys]
     if not found and a.machine["device"] == b.machine["device"]:  # The environment can overrule the config.
         first, second = (run.result.get("numerics") or {} for run in (a, b))
         found = [f"{key} ({x} and {second[key]})" for key, x in first.items() if second.get(key, x) != x]
@@ -158,5 +150,15 @@ def differences(a: Run, b: Run) -> list[str]:
 def same_data(a: Run, b: Run) -> bool:
     if a.fingerprint and b.fingerprint:
         inputs = a.data["inputs"]
-        return a.fingerprint == b.fingerprint or (inputs is not None and inputs == b.data["inputs"])
+        return is_same_data(a.data, b.data) or (inputs is not None and inputs == b.data["inputs"])
     return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))
+
+
+def edited_between(a: Run, b: Run) -> list[str]:
+    """The modules that both runs imported, but with other contents."""
+    first, second = (run.result.get("sources", {}) for run in (a, b))
+    return [name for name, source in first.items() if second.get(name, source)["digest"] != source["digest"]]
+
+
+def is_other_code(a: Run, b: Run) -> bool:
+    return a.commit != b.commit or bool(edited_between(a, b))

@@ -32,11 +32,11 @@ class Settlement:
         if candidate.config["check"]["every"] > 1:
             changes["check.every"] = 1
         if drift_step is None:
-            until, is_shortened = STEPS_WITHOUT_DRIFT, len(candidate.steps) > 2 * STEPS_WITHOUT_DRIFT
+            until, is_shortened = STEPS_WITHOUT_DRIFT, candidate.n_steps > 2 * STEPS_WITHOUT_DRIFT
         else:
             until = drift_step + max(drift_step // 2, STEPS_PAST_DRIFT)
             estimate_s = baseline.phase_times.sum() + 2 * candidate.phase_times.sum()
-            is_shortened = estimate_s > candidate.config["compare"]["budget_s"] and until < len(candidate.steps)
+            is_shortened = estimate_s > candidate.config["compare"]["budget_s"] and until < candidate.n_steps
         if is_shortened:
             changes["check.until"] = until
         folders = (candidate.folder.path / ("settle" if k == 1 else f"settle-{k}") for k in count(1))

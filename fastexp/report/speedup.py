@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from fastexp.report.runs import Run
+from fastexp.report.runs import Run, edited_between
+from fastexp.support.errors import listing
 
 CONFIDENCE = 0.95
 MAX_BLOCKS = 8
@@ -28,7 +29,7 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
     """From (baseline, candidate) pairs that differ in their seeds, or from one. None if there are too few steps.
 
     Ratios of times are taken as log-normal: the median is their geometric mean, and the interval is Student's. The
-    steps of one pair are summed in a few blocks first, because neighbours share the machine's mood, and because a
+    steps of one pair are summed in a few blocks first, because the noise of neighbours is correlated, and because a
     cost that comes once an epoch must count.
     """
     from scipy.special import stdtrit
@@ -55,6 +56,8 @@ def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str
     flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
     if any(overlap(run, other) for run in (baseline, candidate) for other in runs):
         flags.append(OVERLAP_FLAG)
+    if names := edited_between(baseline, candidate):
+        flags.append(f"The code was edited between the runs: {listing(names)}.")
     if baseline.resumed_from or candidate.resumed_from:
         flags.append("A run was resumed, so its times are of several processes, and its memory is the last one's.")
     if any(run.config["trainer"].get("profile_steps") for run in (baseline, candidate)):

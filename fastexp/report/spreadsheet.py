@@ -3,6 +3,7 @@
 import csv
 import io
 
+from fastexp.formats.tables import as_text
 from fastexp.report.report import Report
 from fastexp.run_folder import STEP_PHASES
 from fastexp.support.config_keys import flatten
@@ -18,7 +19,6 @@ RESULT_KEYS = (
     "git_commit",
     "device",
 )
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def to_csv(report: Report) -> str:
@@ -39,9 +39,5 @@ def to_csv(report: Report) -> str:
         )
 
     columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
-    csv.writer(text).writerows([map(_cell, row) for row in (columns, *(map(row.get, columns) for row in rows))])
+    csv.writer(text).writerows([map(as_text, row) for row in (columns, *(map(row.get, columns) for row in rows))])
     return text.getvalue()
-
-
-def _cell(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value

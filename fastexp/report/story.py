@@ -1,7 +1,6 @@
 """What a report says in words: the outcome, its caveats, the setting, and how to repeat it."""
 
 import shlex
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from fastexp.report.runs import Run
 from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
 from fastexp.report.tables import Table, memory
 from fastexp.report.verdicts import describe_checks
-from fastexp.run_folder import Result
+from fastexp.result import Result
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import listing
 
@@ -92,12 +91,16 @@ def remarks(report: Report) -> list[str]:
     if any(run.data.get("synthetic") for run in report.runs):
         lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
     for run, name in report.names.items():
-        if not run.finished:
+        if not run.finished and not (report.pairs and run.result["status"] == "missing"):
             lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
         elif run.checks:
             lines.append(f"{name}: {describe_checks(run.checks)}.")
+        for code in run.result.get("earlier_code", []):
+            if code["edited"]:
+                lines.append(f"{name}: {listing(code['edited'])} changed after step {code['steps']:,}.")
         if run.resumed_from:
             lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
+    lines += report.problems
     if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):
         lines.append(OVERLAP_FLAG)
     return list(dict.fromkeys(lines))
@@ -113,10 +116,10 @@ def setting(run: Run) -> str:
     if model := run.config["model"].get("optimized", run.config["model"]).get("_target_"):
         n_parameters = run.result.get("n_parameters")
         sentences.append(f"Model: {model}{f', with {n_parameters:,} parameters' if n_parameters else ''}.")
-    if run.steps and run.result.get("device"):
-        batch = statistics.mean(step.get("samples", 0) for step in run.steps)
+    if run.n_steps and run.result.get("device"):
+        batch = run.curves.samples.mean()
         where = f"in {run.config['trainer']['precision']} on {run.result['device']}"
-        sentences.append(f"Training: {len(run.steps):,} steps with a mean batch of {batch:,.0f} items, {where}.")
+        sentences.append(f"Training: {run.n_steps:,} steps with a mean batch of {batch:,.0f} items, {where}.")
     return " ".join(sentences)
 
 

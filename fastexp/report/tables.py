@@ -67,7 +67,7 @@ def parts(report: Report) -> Table:
 
 
 def costs(report: Report) -> Table:
-    runs = [run for run in report.runs if run.result["steps"] and run.result["peak_rss_mb"]]  # Not the killed.
+    runs = [run for run in report.runs if run.result["steps"] and run.peaks_mb]  # Not the killed.
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in runs)]
     titles = {"host": "peak MiB", "GPU": "GPU MiB"}
     memories = {title: where for where, title in titles.items() if any(where in run.peaks_mb for run in runs)}

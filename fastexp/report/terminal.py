@@ -11,6 +11,7 @@ from rich.text import Text
 
 from fastexp.report import story, tables
 from fastexp.report.report import Pair, Report
+from fastexp.support.terminal import PlainConsole
 
 COLOURS = {"identical": "green", "equivalent": "green", "different": "red", "unsettled": "yellow"}
 WIDTH, HEADER_WIDTH, COLUMN_GAP = 100, 10, 2
@@ -18,7 +19,7 @@ WIDTH, HEADER_WIDTH, COLUMN_GAP = 100, 10, 2
 
 def show(report: Report, closing: str = "") -> None:
     """The tables, the remarks and `closing`, and last the verdicts."""
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = PlainConsole()
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for table in (tables.costs(report), *tables.metrics(report), tables.parts(report)):
         for columns in _fitting(table, console.width) if table.rows else ():

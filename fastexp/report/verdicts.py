@@ -6,14 +6,14 @@ at all. So runs that are not bit-identical are judged by a checked run, which gi
 
 import math
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, Literal
 
 import numpy as np
 
 from fastexp.report.pairing import differing_parts
-from fastexp.report.runs import Run, differences
+from fastexp.report.runs import Run, differences, edited_between, is_other_code
 from fastexp.report.settling import Settlement, checkable_parts
+from fastexp.support.errors import listing
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
 METRIC_RTOL, DOUBTFUL_METRIC_RTOL = 0.01, 0.1
@@ -54,7 +54,8 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
 
     parts = differing_parts(baseline, candidate)
     groups = {part.split(".")[0] for part in parts}
-    checked = [run for run in runs if run.checks and not differences(run, candidate)]
+    alike = [run for run in runs if run.group == candidate.group and run.checks and not differences(run, candidate)]
+    checked = [run for run in alike if run is baseline or not edited_between(run, candidate)]
     for run in checked:
         mismatch = run.checks["mismatch"]
         if mismatch and (mismatch["component"] in groups or run in (baseline, candidate)):
@@ -76,17 +77,34 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
         if "dataset" in parts:  # A pair inside the dataset, such as its features, may agree only within a tolerance.
             return Verdict("different", "From the same files, the dataset's sides built other arrays.", "dataset", 1)
 
-    batches = zip_longest(*([step["batch"] for step in run.steps] for run in (baseline, candidate)))
-    if step := next((step for step, (a, b) in enumerate(batches, 1) if a != b), None):
+    if step := _first_other_batch(baseline, candidate):
         unrepeatable = (
-            "" if "sampler" in groups or baseline.commit != candidate.commit else ", though both runs have the same one"
+            "" if "sampler" in groups or is_other_code(baseline, candidate) else ", though both runs have the same one"
         )
         return Verdict("different", f"The sampler gave other batches at step {step}{unrepeatable}.", "sampler", step)
 
+    verdict = _judge_curves(baseline, candidate, checked, needs_checks)
+    if verdict.command and (outdated := [run for run in alike if run not in checked]):
+        names = listing(edited_between(outdated[-1], candidate))
+        reason = f"The code was edited between the candidate and its checked run ({names}). Repeat the sweep."
+        return Verdict("unsettled", reason, step=verdict.step)
+    return verdict
+
+
+def _first_other_batch(a: Run, b: Run) -> int | None:
+    n_steps = min(a.n_steps, b.n_steps)
+    if len(others := np.flatnonzero(a.curves.batch[:n_steps] != b.curves.batch[:n_steps])):
+        return int(others[0]) + 1
+    return None if a.n_steps == b.n_steps else n_steps + 1
+
+
+def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_checks: bool) -> Verdict:
+    """For two finished runs that had the same batches."""
     if baseline.fingerprint != candidate.fingerprint:
         return _judge_drift(baseline, candidate, 1, checked, "The two stores differ")
 
-    n_steps = len(candidate.steps)
+    parts = differing_parts(baseline, candidate)
+    n_steps = candidate.n_steps
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
     if same_weights and parts and (difference := _other_scores(baseline, candidate)):
         # A checked job can name the part, and the element.
@@ -96,11 +114,11 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
         return Verdict("different", f"The same weights score {difference}.", part, n_steps, settlement)
     if (
         same_weights
-        and np.array_equal(baseline.curve("loss"), candidate.curve("loss"))
+        and np.array_equal(baseline.curves.loss, candidate.curves.loss)
         and _evaluate_alike(baseline, candidate)
     ):
         aside = (
-            "" if parts or baseline.commit != candidate.commit else " Both runs trained with the same implementations."
+            "" if parts or is_other_code(baseline, candidate) else " Both runs trained with the same implementations."
         )
         return Verdict("identical", f"The same batches, losses, final weights and scores over {n_steps} steps.{aside}")
 
@@ -138,7 +156,7 @@ def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening:
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
         checks = run.checks
-        if run.finished and _repeats(run, candidate, min(checks["steps"][0][1], len(candidate.steps))):
+        if run.finished and _repeats(run, candidate, min(checks["steps"][0][1], candidate.n_steps)):
             reason = f"{opening}, and on equal inputs, {describe_checks(checks)}."
             if parts != differing_parts(baseline, candidate):
                 reason += f" For the task, only curves were compared.{doubt}"
@@ -155,13 +173,15 @@ def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening:
 
 def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
     parts = differing_parts(baseline, candidate)
-    if baseline.commit != candidate.commit and baseline.machine == candidate.machine and not parts:
+    if is_other_code(baseline, candidate) and baseline.machine == candidate.machine and not parts:
         if drift == 1:
-            return Verdict("different", "The two commits give another loss or gradient at the first step.", step=1)
+            return Verdict(
+                "different", "The old and the new code give another loss or gradient at the first step.", step=1
+            )
         advice = (
             "Only a check on equal inputs can tell: make the old and the new code a pair, or use fastexp.check_pair."
         )
-        return Verdict("unsettled", f"{opening}, between two commits. {advice}", step=drift)
+        return Verdict("unsettled", f"{opening}, between two versions of the code. {advice}", step=drift)
     if not parts:
         if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
             return Verdict("incomparable", f"{opening}, and the runs differ not in impl but in {', '.join(machine)}.")
@@ -202,7 +222,7 @@ def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: s
 
 def _first_gradient_gap(baseline: Run, candidate: Run, checked: Run) -> float | None:
     """How far apart the first gradient norms are, if that is beyond rounding. Nothing has piled up by then."""
-    expected, found = (float(run.curve("grad_norm")[0]) for run in (baseline, candidate))
+    expected, found = (float(run.curves.grad_norm[0]) for run in (baseline, candidate))
     trainer, pairs = candidate.config["trainer"], checked.checks["pairs"]
     rounding = HALF_PRECISION_RTOL if trainer["precision"] != "float32" or trainer["tf32"] else CURVE_RTOL
     measured = [pair.get("resolution") or 0 for part, pair in pairs.items() if part != "optimizer"]
@@ -247,7 +267,7 @@ def _curve_rtol(run: Run) -> float:
 
 
 def _first_drift(a: Run, b: Run, rtol: float) -> int | None:
-    n_steps = min(len(a.steps), len(b.steps))
-    expected, found = (np.stack([run.curve("loss"), run.curve("grad_norm")])[:, :n_steps] for run in (a, b))
+    n_steps = min(a.n_steps, b.n_steps)
+    expected, found = (np.stack([run.curves.loss, run.curves.grad_norm])[:, :n_steps] for run in (a, b))
     close = np.isclose(found, expected, rtol=rtol, atol=CURVE_ATOL * rtol / CURVE_RTOL, equal_nan=True).all(0)
     return None if close.all() else int(close.argmin()) + 1

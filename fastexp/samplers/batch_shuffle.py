@@ -13,8 +13,7 @@ class BatchShuffleSampler(FixedSizeSampler):
     It takes 4 bytes per batch, so it scales to billions of items. The arguments are those of `ShuffleSampler`.
     """
 
-    def __iter__(self) -> Iterator[list[int]]:
-        generator = self._generator()
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
         order = np.arange(len(self), dtype=np.min_scalar_type(len(self)))
         generator.shuffle(order)
         for batch in order:

@@ -28,8 +28,7 @@ class BlockShuffleSampler(FixedSizeSampler):
         self.block_size = block_size
         self.window = window
 
-    def __iter__(self) -> Iterator[list[int]]:
-        generator = self._generator()
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
         starts = generator.permutation(-(-self.n_items // self.block_size)) * self.block_size
         pending = np.empty(0, np.int64)
         for first in range(0, len(starts), self.window):

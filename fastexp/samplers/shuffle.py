@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from fastexp.samplers.base import FixedSizeSampler
 
 
@@ -11,9 +13,9 @@ class ShuffleSampler(FixedSizeSampler):
     Args:
         n_items: The number of items in the dataset.
         batch_size: The number of items in a batch. One batch per epoch may be smaller.
-        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the order.
+        seed: The random seed. Together with the epoch, it determines the order.
     """
 
-    def __iter__(self) -> Iterator[list[int]]:
-        order = self._generator().permutation(self.n_items)
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
+        order = generator.permutation(self.n_items)
         return (order[start : start + self.batch_size].tolist() for start in range(0, self.n_items, self.batch_size))

@@ -2,7 +2,9 @@
 
 import re
 import shutil
+import weakref
 from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +24,15 @@ BY_PRODUCTS = {
     UNFINISHED: (r"[0-9a-f]{32}", "features of an extraction that was stopped"),
     DEMO: (r"\w+-[0-9a-f]{16}", "synthetic demo data"),
 }
+_held: dict[Path, weakref.finalize] = {}  # type: ignore[type-arg]
+"""The locks that this process has taken with `hold`."""
 
 
 class Entry(NamedTuple):
     name: str
     path: Path
     members: tuple[Path, ...]
-    locks: tuple[Path, ...]  # A job that is writing the entry holds one of these.
+    locks: tuple[Path, ...]  # A job that is writing or reading the entry holds one of these.
     about: str
     n_bytes: int
     made: float
@@ -43,8 +47,8 @@ def list_cache(cache_dir: Path) -> list[Entry]:
         about, settings = described[path]
         alike = [other for text, other in described.values() if text == about]
         own = [f"{key}={value}" for key, value in settings.items() if any(other.get(key) != value for other in alike)]
-        lock = lock_of(path.with_name(named["whole"]))
-        stores.append(_entry(named["short"], path, [path], [lock], "; ".join([about, *own])))
+        locks = [lock_of(path.with_name(named["whole"])), *path.parent.glob(f".{path.name}.user-*")]
+        stores.append(_entry(named["short"], path, [path], locks, "; ".join([about, *own])))
     for name, (pattern, about) in BY_PRODUCTS.items():
         folder = cache_dir / name
         if members := [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]:
@@ -52,13 +56,28 @@ def list_cache(cache_dir: Path) -> list[Entry]:
     return sorted(stores, key=lambda entry: -entry.n_bytes) + [entry for entry in others if entry.n_bytes]
 
 
-def remove(entry: Entry) -> None:
+def hold(store: Path, user: object) -> None:
+    """Keep other processes from removing a store of a cache while `user` lives. Each user takes a free lock."""
+    store = store.resolve()
+    if store.parent.name == STORES and STORE_NAME.fullmatch(store.name):
+        with suppress(OSError):  # Nothing can be removed from a read-only cache either.
+            for number in count():
+                with suppress(Timeout):
+                    lock = FileLock(store.with_name(f".{store.name}.user-{number}"), thread_local=False)
+                    lock.acquire(blocking=False)
+                    _held[Path(lock.lock_file)] = weakref.finalize(user, lock.release)
+                    return
+
+
+def remove(entry: Entry) -> bool:
+    """Return False, and remove nothing, if a running job is making or using it."""
     with ExitStack() as held:
         try:
             for lock in entry.locks:
-                held.enter_context(FileLock(lock, blocking=False))
+                if lock not in _held or not _held[lock].alive:
+                    held.enter_context(FileLock(lock, blocking=False))
         except Timeout:
-            raise InputError(f"{entry.name} is being made by a running job. Stop that first.") from None
+            return False
         for path in entry.members:
             if path.is_symlink() or path.is_file():
                 path.unlink()
@@ -67,6 +86,7 @@ def remove(entry: Entry) -> None:
             else:  # Rename first, so that an interrupted removal never leaves a partial store under the real name.
                 shutil.rmtree(partial_of(path), ignore_errors=True)
                 shutil.rmtree(path.rename(partial_of(path)))
+    return True
 
 
 def _entry(name: str, path: Path, members: list[Path], locks: list[Path], about: str) -> Entry:

@@ -17,7 +17,7 @@ SKETCH_BYTES = 1 << 16
 CLOCK_GRAIN_NS = 2_000_000_000  # A file written this recently could change again without its timestamps changing.
 
 
-class _Stamp(NamedTuple):
+class Stamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int  # ctime, which unlike mtime cannot be set back
@@ -25,7 +25,7 @@ class _Stamp(NamedTuple):
     device: int
 
     @classmethod
-    def of(cls, path: Path) -> "_Stamp":
+    def of(cls, path: Path) -> "Stamp":
         status = path.stat()
         return cls(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev)
 
@@ -39,7 +39,7 @@ class Digests:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._started_ns = folder, time.time_ns()
-        self._seen: dict[Path, tuple[_Stamp, str]] = {}
+        self._seen: dict[Path, tuple[Stamp, str]] = {}
 
     def of(self, path: Path) -> str:
         return self.if_known(path) or self._read(path)
@@ -48,7 +48,7 @@ class Digests:
         """Return the digest, or None if the file is large and no file with its sketch has been hashed before."""
         if path in self._seen:
             return self._seen[path][1]
-        stamp = _Stamp.of(path)
+        stamp = Stamp.of(path)
         if stamp.size >= REMEMBER_FROM_BYTES:
             note = self._note(path, stamp)
             if not note.parent.exists():
@@ -74,7 +74,7 @@ class Digests:
     @contextmanager
     def reading(self, path: Path) -> Iterator[xxhash.xxh3_128]:
         """Yield a hasher for a caller that reads the whole file anyway, and record its digest afterwards."""
-        stamp, started_ns, hasher = _Stamp.of(path), time.time_ns(), xxhash.xxh3_128()
+        stamp, started_ns, hasher = Stamp.of(path), time.time_ns(), xxhash.xxh3_128()
         yield hasher
         self._keep(path, stamp, started_ns, hasher.hexdigest())
 
@@ -90,39 +90,39 @@ class Digests:
             file.seek(max(size - SKETCH_BYTES, 0))
             return xxhash.xxh3_64_hexdigest(head + file.read(), seed=size)
 
-    def _note(self, path: Path, stamp: _Stamp) -> Path:
+    def _note(self, path: Path, stamp: Stamp) -> Path:
         return self._folder / self.sketch(path) / digest_json(stamp)
 
     def _recall(self, paths: Sequence[Path]) -> None:
         if len(paths) >= REMEMBER_FROM_FILES and not all(path in self._seen for path in paths):
-            stamps = list(map(_Stamp.of, paths))
+            stamps = list(map(Stamp.of, paths))
             with suppress(FileNotFoundError):
                 digests = self._joint_note(stamps).read_text().split()
                 self._seen.update(zip(paths, zip(stamps, digests, strict=True), strict=True))
 
-    def _joint_note(self, stamps: list[_Stamp]) -> Path:
+    def _joint_note(self, stamps: list[Stamp]) -> Path:
         return self._folder / "joint" / digest_json(stamps)
 
     def _read(self, path: Path) -> str:
-        stamp, started_ns = _Stamp.of(path), time.time_ns()
+        stamp, started_ns = Stamp.of(path), time.time_ns()
         self._keep(path, stamp, started_ns, digest := digest_file(path))
         return digest
 
-    def _keep(self, path: Path, stamp: _Stamp, started_ns: int, digest: str) -> None:
+    def _keep(self, path: Path, stamp: Stamp, started_ns: int, digest: str) -> None:
         _check_unchanged(path, stamp)
         self._seen[path] = stamp, digest
         if stamp.size >= REMEMBER_FROM_BYTES:
             _remember(self._note(path, stamp), digest, [stamp], started_ns)
 
 
-def _remember(note: Path, text: str, stamps: list[_Stamp], started_ns: int) -> None:
-    with suppress(PermissionError):  # A read-only cache still serves its stores.
+def _remember(note: Path, text: str, stamps: list[Stamp], started_ns: int) -> None:
+    with suppress(OSError):  # A read-only cache still serves its stores.
         note.parent.mkdir(parents=True, exist_ok=True)
         if all(started_ns - max(stamp.modified_ns, stamp.changed_ns) > CLOCK_GRAIN_NS for stamp in stamps):
             with atomic_write(note) as file:
                 file.write(text.encode())
 
 
-def _check_unchanged(path: Path, stamp: _Stamp) -> None:
-    if _Stamp.of(path) != stamp:
+def _check_unchanged(path: Path, stamp: Stamp) -> None:
+    if Stamp.of(path) != stamp:
         raise InputError(f"{path} changed while it was being read. Run again once it is complete.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from fastexp.support.files import naming
 from fastexp.support.terminal import log
 
 
@@ -34,7 +35,8 @@ def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
             return False
         shutil.rmtree(partial, ignore_errors=True)  # A killed job may have left one.
         partial.mkdir()
-        fill(partial)
+        with naming(path):
+            fill(partial)
         partial.rename(path)
         return True
     finally:

@@ -1,5 +1,6 @@
 """Writing a store incrementally, without knowing its size in advance."""
 
+import json
 import math
 from dataclasses import asdict
 from pathlib import Path
@@ -140,7 +141,8 @@ class StoreWriter:
 
     def describe(self, **entries: Any) -> None:
         """Write the metadata and the manifest, with `entries` added. `StoredDataset` does this last."""
-        content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": self.info}
+        info = json.loads(json.dumps(self.info, default=lambda value: value.tolist()))  # As it will be read and hashed.
+        content = {"arrays": {name: asdict(layout) for name, layout in self._layouts.items()}, "info": info}
         if self._sharded:
             content["sharded"] = self._sharded
         about = {"notes": self.notes, "facts": self.facts, "origin": self.origin, **entries}

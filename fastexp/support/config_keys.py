@@ -1,8 +1,12 @@
 """Plain config trees, by dotted keys."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from fastexp.support.trees import map_leaves
+
+FOLLOWS_IMPL = "${impl}"
 COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
 MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
 """They change a run's speed, and at most its rounding, dropout and batch statistics."""
@@ -28,3 +32,41 @@ def find_pairs(config: Mapping[str, Any]) -> dict[str, Any]:
     """The `impl` of each part that has one, by the part's key: "loss", say, or "dataset.features"."""
     flat = flatten({group: config[group] for group in COMPONENTS if group in config})
     return {key.removesuffix(".impl"): value for key, value in flat.items() if key.endswith(".impl")}
+
+
+def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Both values of each key in which two flat configs differ. A key that an older release lacked counts as null."""
+    keys = (
+        key for key in {**first, **second} if (a := first.get(key)) != (b := second.get(key)) and repr(a) != repr(b)
+    )
+    return {key: (first.get(key, "unset"), second.get(key, "unset")) for key in keys}
+
+
+def comparable_text(flat: Mapping[str, Any]) -> str:
+    """Equal for two flat configs in which `differing` finds nothing, so that they can be looked up by it."""
+    plain = map_leaves(int, lambda n: float(n) if abs(n) < 2**53 else n, dict(flat))
+    return repr(sorted((key, value) for key, value in plain.items() if value is not None))
+
+
+def escaped(tree: Any) -> Any:
+    """Keep OmegaConf from resolving, a second time, a value that holds "${"."""
+    return map_leaves(str, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), tree)
+
+
+def resolved(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config's values. Only `${impl}` is resolved, since `${oc.env:KEY}` could leak a secret."""
+
+    def resolve(text: str) -> Any:
+        if text == FOLLOWS_IMPL:
+            return saved.get("impl")
+        return re.sub(r"(\\*)\$\{", lambda found: found[1][: len(found[1]) // 2] + "${", text)
+
+    return {key: map_leaves(str, resolve, value) for key, value in saved.items()}
+
+
+def with_links(values: Any, written: Any) -> Any:
+    """The opposite of `resolved`: the values, escaped, with `${impl}` wherever `written` has it."""
+    if isinstance(values, Mapping):
+        written = written if isinstance(written, Mapping) else {}
+        return {key: with_links(value, written.get(key)) for key, value in values.items()}
+    return FOLLOWS_IMPL if written == FOLLOWS_IMPL else escaped(values)

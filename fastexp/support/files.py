@@ -1,5 +1,6 @@
 """Files that appear whole or not at all, strict JSON, and digests."""
 
+import errno
 import json
 import math
 import os
@@ -14,17 +15,33 @@ from fastexp.support.errors import InputError
 
 
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that replaces `path` only once the block has ended without an error."""
-    if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must not be replaced.
-        with path.open("wb") as stream:
-            yield stream
-        return
-    path = path.resolve()
+def naming(path: Path) -> Iterator[None]:
+    """A write that finds the disk full does not say where it went."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def atomic_write(path: Path, *, follow_link: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` only once the block has ended without an error.
+
+    Without `follow_link`, a symbolic link is itself replaced, and what it leads to stays as it is.
+    """
+    if follow_link:
+        if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, must not be replaced.
+            with naming(path), path.open("wb") as stream:
+                yield stream
+            return
+        path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # It could be a link too.
+        with naming(path), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -50,7 +67,7 @@ def to_json(value: Any, *, indent: int | None = None) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with atomic_write(path) as file:
+    with atomic_write(path, follow_link=False) as file:
         file.write(to_json(value, indent=2).encode() + b"\n")
 
 

@@ -2,19 +2,32 @@
 
 import io
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from fastexp.support.errors import InputError
 
+
+class PlainConsole(Console):
+    """It never reads users' text as markup, and falls silent if its reader leaves, as `| head` does."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **options)
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 log = logging.getLogger("fastexp")
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = PlainConsole(stderr=True, soft_wrap=True)
 
 PLAIN_PROGRESS_EVERY_S = 30.0
 EXIT_INTERRUPTED = 130
@@ -78,14 +91,16 @@ def command() -> Iterator[None]:
     with logging_to():
         try:
             yield
-        except (InputError, OSError) as error:
+        except (InputError, OSError, MemoryError) as error:
             log.error(describe_mistake(error))
             sys.exit(1)
         except KeyboardInterrupt:
             sys.exit(EXIT_INTERRUPTED)
 
 
-def describe_mistake(error: InputError | OSError) -> str:
+def describe_mistake(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"There is not enough memory. Free some, raise its limit, or use less data. {error}".strip()
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}."
     return str(error)

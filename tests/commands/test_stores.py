@@ -1,9 +1,14 @@
+import gc
 import json
+import shutil
 from pathlib import Path
 
 from filelock import FileLock
 
+from fastexp.datasets import CriteoDataset
+from fastexp.storage import store as store_module
 from fastexp.storage.folders import lock_of, partial_of
+from fastexp.support.files import digest_file
 
 
 def test_stores_are_listed_with_their_sizes_and_removed_by_name(cli):
@@ -42,7 +47,7 @@ def test_all_spares_other_files_and_what_is_being_made(cli):
     store.rename(partial_of(store))
     assert "unfinished" in cli.run("stores", "--cache-dir", "cache").succeeded().out
     with FileLock(lock_of(store)):
-        cli.run("stores", "--cache-dir", "cache", "--remove", "all").refused("is being made by a running job")
+        cli.run("stores", "--cache-dir", "cache", "--remove", "all").refused("being made by a running job")
     cli.run("stores", "--cache-dir", "cache", "--remove", "all").succeeded()
     assert cli.run("stores", "--cache-dir", "cache").out.startswith("0 bytes in")
     assert not partial_of(store).exists()
@@ -56,3 +61,52 @@ def test_a_store_that_cannot_be_opened_is_still_listed(cli):
     content["attributes"]["fastexp"]["format"] = 99
     metadata.write_text(json.dumps(content))
     assert "It has format 99" in cli.run("stores", "--cache-dir", "cache").succeeded().out
+
+
+def zero_a_chunk(store):
+    chunk = next(file for file in sorted(store.rglob("*")) if file.name == "0" and file.is_file())
+    chunk.write_bytes(bytes(chunk.stat().st_size))
+    return chunk
+
+
+def test_verify_names_each_damaged_store(cli):
+    whole, damaged = (
+        Path(run("cache_dir=cache", command="prepare").succeeded().out.strip()) for run in (cli.nat, cli.criteo)
+    )
+    assert "2 store(s) verified" in cli.run("stores", "--cache-dir", "cache", "--verify").succeeded().out
+    chunk = zero_a_chunk(damaged)
+    verified = cli.run("stores", "--cache-dir", "cache", "--verify").refused(str(chunk.relative_to(damaged)), "1 of 2")
+    assert f"Whole: {whole}" in verified.out
+    cli.run("stores", "--verify", whole).succeeded()
+
+
+def test_a_large_store_is_verified_when_it_is_new_to_the_cache_or_was_written_to(cli, monkeypatch):
+    monkeypatch.setattr(store_module, "VERIFY_CONTENT_UP_TO_BYTES", 0)
+    hashed = []
+    monkeypatch.setattr(store_module, "digest_file", lambda file: hashed.append(file) or digest_file(file))
+    built = Path(cli.criteo("cache_dir=cache", command="prepare").succeeded().out.strip())
+    cli.criteo("cache_dir=cache", "trainer.max_steps=1").succeeded()
+    assert not hashed
+
+    copy = Path(shutil.copytree(built, "copy.zarr"))
+    given = ("cache_dir=cache", "dataset.store=copy.zarr", "trainer.max_steps=1")
+    cli.criteo(*given).succeeded()
+    assert hashed
+    hashed.clear()
+    cli.criteo(*given).succeeded()
+    assert not hashed
+    zero_a_chunk(copy)
+    cli.criteo(*given).refused("has changed since it was written")
+
+
+def test_a_store_in_use_is_spared(cli):
+    other = Path(cli.nat("cache_dir=cache", command="prepare").succeeded().out.strip())
+    dataset = CriteoDataset(cache_dir="cache")
+    store = Path(dataset.prepare().store)
+    remove = ("stores", "--cache-dir", "cache", "--remove", "all")
+    cli.run(*remove, fresh=True).refused("Spared, as in use", "criteo-optimized")
+    assert (store.exists(), other.exists()) == (True, False)
+    del dataset
+    gc.collect()
+    cli.run(*remove, fresh=True).succeeded()
+    assert not store.exists()

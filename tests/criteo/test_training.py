@@ -8,6 +8,7 @@ from devices import FASTEST, HAS_GPU, PEAKS_ARE_OWN
 
 from fastexp.datasets.criteo.in_numba import encoder
 from fastexp.metrics import log_loss
+from fastexp.models import DLRM
 
 ROWS = random_rows(300)
 
@@ -122,3 +123,17 @@ def test_real_clicks_are_learned_and_real_unlabelled_files_scored(cli, shared, s
         scores = probabilities(cli, run, folder / name)
         assert len(scores) == n_rows
         assert 0.15 < scores.mean() < 0.35
+
+
+def test_constant_predictions_are_warned_of(cli, monkeypatch):
+    forward = DLRM.forward
+    monkeypatch.setattr(DLRM, "forward", lambda *arguments: 0 * forward(*arguments))
+    run = cli.criteo("trainer.max_steps=1").succeeded()
+    assert run.result()["metrics"]["val/auc"] == 0.5
+    assert any("the same probability" in warning for warning in run.result()["warnings"])
+
+
+def test_a_summed_loss_cannot_be_accumulated(cli):
+    summed = ("+loss.reduction=sum", "trainer.max_steps=1")
+    cli.criteo(*summed).succeeded()
+    cli.criteo(*summed, "trainer.accumulate=2").refused("reduction=sum", "trainer.accumulate")

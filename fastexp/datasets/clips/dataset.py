@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
+from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
-from fastexp.datasets.clips.listing import list_clips
+from fastexp.datasets.clips.listing import Clip, list_clips
 from fastexp.datasets.clips.prepare import assign_splits, fill_store
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import LogMel
 from fastexp.storage.writer import StoreWriter
-from fastexp.support.errors import check_range
+from fastexp.support.errors import ArgumentError, check_choice, check_range
 
 if TYPE_CHECKING:
     from fastexp.datasets.clips.split import ClipsSplit
@@ -31,6 +33,11 @@ class ClipsDataset(StoredDataset):
         path: A folder with a subfolder for each class, or a CSV or TSV table with the columns `path`, `label` and
             optionally `split`. None uses synthetic words.
         label_column: The table's label column. None looks for the usual names, such as `label` and `class`.
+        split_column: The column that says train, val or test, or that holds folds. None looks for it.
+        val_folds, test_folds: The values of that column that validate and test. All other rows then train.
+        start_column, end_column, duration_column: The columns that cut a clip from its file. None looks for them.
+        span_unit: Their unit: "seconds", "milliseconds" or "samples". None goes by their names and values.
+        ignore_columns: Columns that are to be neither read nor warned of.
         audio_path: The folder that the table's paths are relative to. None tries the table's folder and those nearby.
         crop_s: The length of a random training crop, in seconds. Evaluation cuts clips into segments up to this long.
         skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, instead of raising an error.
@@ -45,6 +52,14 @@ class ClipsDataset(StoredDataset):
         path: str | Path | None = None,
         *,
         label_column: str | None = None,
+        split_column: str | None = None,
+        val_folds: Sequence[int | str] | None = None,
+        test_folds: Sequence[int | str] | None = None,
+        start_column: str | None = None,
+        end_column: str | None = None,
+        duration_column: str | None = None,
+        span_unit: SpanUnit | None = None,
+        ignore_columns: Sequence[str] | None = None,
         audio_path: str | Path | None = None,
         sample_rate: int = 16_000,
         n_mels: int = 40,
@@ -61,7 +76,14 @@ class ClipsDataset(StoredDataset):
         mel: dict[str, Any] = {"sample_rate": sample_rate, "n_mels": n_mels}
         mel |= {"window_ms": float(window_ms), "hop_ms": float(hop_ms)}
         self._features, self._crop_s = LogMel(**mel), crop_s
-        self._label_column, self._skip_bad_clips = label_column, skip_bad_clips
+        check_choice("span_unit", span_unit or "seconds", get_args(SpanUnit))
+        chosen: dict[str, Any] = {"split_column": split_column, "val_folds": val_folds, "test_folds": test_folds}
+        chosen |= {"start_column": start_column, "end_column": end_column, "duration_column": duration_column}
+        chosen |= {"span_unit": span_unit}
+        self._columns = ColumnKeys(label_column=label_column, ignore_columns=ignore_columns, **chosen)
+        self._skip_bad_clips = skip_bad_clips
+        if store is not None and any(value is not None for value in chosen.values()):
+            raise ArgumentError("store has its splits and spans already, so the keys for those cannot be set.")
         self._audio_path = optional_path(audio_path)
         settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips}
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, threads=threads)
@@ -92,13 +114,18 @@ class ClipsDataset(StoredDataset):
         write_demo(folder)
 
     def find_files(self, path: Path) -> RawFiles:
-        listing = list_clips(path, self._label_column, self._audio_path)
+        listing = list_clips(path, self._columns, self._audio_path)
         clips, notes = assign_splits(listing.clips, self.limit)
         files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
-        described = [(clip.label, clip.split, clip.span_s, clip.is_query, clip.is_gallery) for clip in clips]
+        described = [(clip.label, clip.split, _span(clip), clip.is_query, clip.is_gallery) for clip in clips]
         return RawFiles(files, listing.notes + notes, described, found=clips)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         skip = self._skip_bad_clips
         extraction = Extraction(files.found, self._features, self.threads, "dataset.skip_bad_clips", skip=skip)
         return fill_store(store, extraction, self._features)
+
+
+def _span(clip: Clip) -> tuple[Any, ...]:
+    """Seconds go without their unit, which keeps the names of the stores that exist."""
+    return clip.span if clip.span.in_samples else clip.span[:2]

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.datasets.audio import BadAudio, decoded, read_header
+from fastexp.datasets.audio import PAST_THE_END, BadAudio, decoded, read_header
 from fastexp.datasets.clips.listing import Clip
 from fastexp.datasets.parallel import map_with_progress
 from fastexp.features import LogMel
@@ -47,7 +47,10 @@ class Extraction:
         if clip.label == "":
             return _fault(clip, "has an empty or NaN label")
         try:
-            with decoded(clip.path, self._features.sample_rate, mono=True, span_s=clip.span_s) as audio:
+            start, end, in_samples = clip.span
+            per_s = read_header(clip.path).rate if in_samples else 1
+            span_s = start / per_s, end and end / per_s
+            with decoded(clip.path, self._features.sample_rate, mono=True, span_s=span_s) as audio:
                 self.rates.add(audio.header.rate)
                 if audio.shape[1] > MAX_CLIP_MINUTES * 60 * self._features.sample_rate:
                     return _fault(clip, f"is longer than the limit for a clip, {MAX_CLIP_MINUTES} minutes")
@@ -65,11 +68,14 @@ class Extraction:
         return False
 
     def _refuse_faults(self) -> None:
-        if self.faults:
-            raise InputError(
-                f"{len(self.faults):,} of {len(self._clips):,} clips are bad. "
-                f"Fix them, or set {self._skip_key}=true to leave them out.{self._listed()}"
-            )
+        if not self.faults:
+            return
+        section, advice = self._skip_key.partition(".")[0], f"Fix them, or set {self._skip_key}=true to leave them out."
+        if len(self.faults) == len(self._clips):
+            advice = f"If the files lie elsewhere, set {section}.audio_path." if self._clips[0].line else "Fix them."
+        if any(PAST_THE_END in fault for fault in self.faults):
+            advice += f" If the spans have another unit or are cut already, set {section}.span_unit or ignore_columns."
+        raise InputError(f"{len(self.faults):,} of {len(self._clips):,} clips are bad. {advice}{self._listed()}")
 
     def _listed(self) -> str:
         log.debug("All bad clips:%s", itemised(self.faults, len(self.faults)))

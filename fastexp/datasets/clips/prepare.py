@@ -98,8 +98,8 @@ def _look_alikes(labels: Iterable[str]) -> list[str]:
 
 
 def _leaks(clips: list[Clip]) -> list[str]:
-    counts = Counter((clip.path, clip.span_s) for clip in clips if clip.name)
-    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.span_s] > 1))
+    counts = Counter((clip.path, clip.span) for clip in clips if clip.name)
+    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.span] > 1))
     if not repeated:
         return []
     return [f"{len(repeated):,} clip(s) are listed more than once, which flatters the scores: {listing(repeated)}."]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_unlabelled
 from fastexp.datasets.clips.split import ClipsBatch, Stretches
@@ -19,6 +20,7 @@ from fastexp.datasets.files import optional_path
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.task import BaseTask
 from fastexp.features import LogMel
+from fastexp.formats.tables import as_text
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
@@ -47,6 +49,7 @@ class ClipsTask(BaseTask):
         crop_frames: The longest segment that is encoded at once. A longer clip's segment embeddings are averaged.
         audio_path: For `predict`, the folder that a table's paths are relative to. None tries those near the table.
         skip_bad_clips: Whether `predict` skips missing and corrupt clips, instead of raising an error.
+        span_unit, ignore_columns: For `predict` on a table, as in `ClipsDataset`.
     """
 
     heads = ("embedding",)
@@ -67,12 +70,15 @@ class ClipsTask(BaseTask):
         crop_frames: int,
         audio_path: str | None = None,
         skip_bad_clips: bool = False,
+        span_unit: SpanUnit | None = None,
+        ignore_columns: Sequence[str] | None = None,
     ) -> None:
         super().__init__(model, loss)
         self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
         self.register_buffer("mean", torch.tensor(mean), persistent=False)
         self.std, self.crop_frames = std, crop_frames
         self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
+        self._columns = ColumnKeys("task", span_unit=span_unit, ignore_columns=ignore_columns)
 
     def counts(self, batch: ClipsBatch) -> dict[str, int]:
         """Return the loss's denominator, the number of clips."""
@@ -95,18 +101,22 @@ class ClipsTask(BaseTask):
             log.warning(
                 f"{n_lone:,} of {roles[:, 0].sum():,} queries have no clip of their class to find, and are left out."
             )
+        if len(embeddings) > 1 and (embeddings == embeddings[0]).all():
+            log.warning(
+                f"The model gives all {len(embeddings):,} clips the same embedding, so its scores mean nothing."
+            )
         return Scores({**scores, "eer": pairwise_equal_error_rate(embeddings, labels)}, SIGNATURES)
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Embed the clip, folder or table `source`. `output` is an .npz of `paths` and `embeddings`, or a CSV."""
         if output.is_dir() or output.suffix.lower() not in (".npz", ".csv", ""):
             raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
-        clips = list_unlabelled(source, optional_path(self.audio_path))
+        listed = list_unlabelled(source, self._columns, optional_path(self.audio_path))
         extraction = Extraction(
-            clips, self.features, torch.get_num_threads(), "task.skip_bad_clips", skip=self.skip_bad_clips
+            listed.clips, self.features, torch.get_num_threads(), "task.skip_bad_clips", skip=self.skip_bad_clips
         )
         blocks = list(self._embed_all(extraction, batch_size or self.eval_batch_size))
-        for note in extraction.notes:
+        for note in (*listed.notes, *extraction.notes):
             log.warning(note)
         if not blocks:
             raise InputError(f"No clip of {source} could be read.")
@@ -118,7 +128,7 @@ class ClipsTask(BaseTask):
                 text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")
                 writer = csv.writer(text, lineterminator="\n")
                 writer.writerow(["path", *(f"e{k}" for k in range(embeddings.shape[1]))])
-                writer.writerows([name, *map(str, row)] for name, row in zip(names, embeddings, strict=True))
+                writer.writerows([as_text(name), *map(str, row)] for name, row in zip(names, embeddings, strict=True))
                 text.detach()
         log.info(f"Wrote {len(names):,} embeddings to {output}")
 
@@ -145,6 +155,8 @@ class ClipsTask(BaseTask):
 
 
 def _name(clip: Clip) -> str:
-    """The clip's path, followed for part of a file by a media fragment such as #t=1.5,3."""
-    start, end = clip.span_s
+    """The clip's path, followed for part of a file by a media fragment such as #t=1.5,3 or #samples=0,8000."""
+    start, end, in_samples = clip.span
+    if in_samples and (start or end):
+        return f"{clip.name}#samples={start:.0f}" + (f",{end:.0f}" if end else "")
     return clip.name + (f"#t={start:g}" if start or end else "") + (f",{end:g}" if end else "")

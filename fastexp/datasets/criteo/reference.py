@@ -4,6 +4,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +37,7 @@ from fastexp.datasets.criteo.rows import (
 )
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS
+from fastexp.formats.tables import SAMPLE_LINES
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
@@ -143,13 +146,29 @@ def read_rows(
             except BadLine as error:
                 description = layout.describe(number, line, *error.args)
                 if not leniency.skip_bad_rows:
-                    raise bad_row(source.path, description) from None
+                    raise bad_row(
+                        source.path, description, is_typical=is_mostly_bad(source, layout, leniency)
+                    ) from None
                 tally.bad, tally.first_bad = tally.bad + 1, tally.first_bad or description
                 continue
             tally.trimmed += line.count(layout.delimiter) + 1 < len(layout.roles)
             tally.minimum = min(tally.minimum, int(min(x or 0 for x in row.dense)))
         tally.rows += 1
         yield row
+
+
+def is_mostly_bad(source: Source, layout: TextLayout, leniency: Leniency) -> bool:
+    """Of its first lines. Skipping the bad ones is then no cure."""
+    n_bad = n_lines = 0
+    with suppress(InputError):
+        for _, line, terminated in islice(_lines(source, layout), SAMPLE_LINES):
+            if line.strip(b" \r" + layout.delimiter):
+                n_lines += 1
+                try:
+                    parse_line(line, terminated, layout, leniency.empty_label_is_zero)
+                except BadLine:
+                    n_bad += 1
+    return 2 * n_bad > n_lines
 
 
 def as_rows(block: RawRows) -> Iterator[Row]:

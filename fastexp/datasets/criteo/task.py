@@ -76,6 +76,10 @@ class CriteoTask(BaseTask):
         auc = roc_auc(logits, labels)
         if math.isnan(auc) and labels.min() == labels.max():
             log.warning(f"AUC is undefined, since all {len(labels):,} rows of the split have the same label.")
+        elif len(logits) > 1 and logits.min() == logits.max():
+            log.warning(
+                f"The model gives all {len(logits):,} rows the same probability, so its AUC of 0.5 means nothing."
+            )
         return Scores({"auc": auc, "log_loss": log_loss(logits, labels)}, {})
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:

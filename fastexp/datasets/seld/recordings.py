@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES
-from fastexp.datasets.files import find_files
+from fastexp.datasets.files import describe_unused, find_files, refuse_archive
 from fastexp.datasets.splits import SPLITS, held_out, split_named
 from fastexp.features.extractor import AudioFormat
 from fastexp.formats.text import COMPRESSED_ENDINGS
@@ -49,10 +49,12 @@ class Corpus(NamedTuple):
 
 def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
     """List the audio files in `audio_format` below `root` or, if there is no audio, the HDF5 feature files."""
+    refuse_archive(root)
     if root.is_file():
         found = [root]
     elif not (found := find_files(root, SUFFIXES) or find_files(root, HDF5_SUFFIXES)):
-        raise InputError(f"{root} holds no recordings: no file ends in {', '.join((*SUFFIXES, *HDF5_SUFFIXES))}.")
+        problem = f"{root} holds no recordings: no file ends in {', '.join((*SUFFIXES, *HDF5_SUFFIXES))}."
+        raise InputError(" ".join([problem, *describe_unused(root, [])]))
     found = [path for path in found if not path.stem.endswith("_feature_scaler")]
     if not (fitting := [path for path in found if _format_of(root, path) in (None, audio_format)]):
         other = "mic" if audio_format == "foa" else "foa"
@@ -71,15 +73,19 @@ def find_corpus(
     folds: Folds | None,
     limit: int | None,
 ) -> Corpus:
+    refuse_archive(root)
     if not root.is_dir():
         raise InputError(f"dataset.path must be a folder of recordings and their CSV files, but {root} is a file.")
-    paths, notes = find_sound(root, audio_format), []
+    paths = sound = find_sound(root, audio_format)
+    notes = []
     development = [path for path in paths if not any(part.lower().endswith("_eval") for part in _below(root, path))]
     if development:
         if len(development) < len(paths):
             notes.append(f"The {len(paths) - len(development):,} recordings of the evaluation set are not used.")
         paths = development
-    labels = _find_labels(paths, labels_root or _usual_labels_root(root))
+    labels = _find_labels(paths, labels_root := labels_root or _usual_labels_root(root))
+    for folder in [root] if labels_root.is_relative_to(root) else [root, labels_root]:
+        notes += describe_unused(folder, [*sound, *labels])
 
     matches = [re.match(r"fold(\d+)_", path.stem, re.IGNORECASE) for path in paths]
     numbers = [int(match[1]) if match else None for match in matches]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import fastexp.features
+from fastexp.datasets.files import describe_unused
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.seld.decoding import decode
 from fastexp.datasets.seld.outputs import note_predicted, plan_outputs
@@ -126,6 +127,8 @@ class SeldTask(BaseTask):
         """Write a DCASE CSV to `output` for the recording `source`, or for each recording below that folder."""
         recordings = find_sound(source, self.extractor.audio_format)
         files = plan_outputs(source, recordings, output)
+        for note in describe_unused(source, [*recordings, *files]):
+            log.warning(note)
         extents = [measure(path, self.extractor) for path in recordings]
         for rate in {extent.rate for extent in extents} - {None, self.extractor.sample_rate}:
             log.warning(f"Recordings at {rate} Hz are resampled to {self.extractor.sample_rate} Hz.")

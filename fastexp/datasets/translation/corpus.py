@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastexp.datasets.files import entries
+from fastexp.datasets.files import ARCHIVE, describe_unused, entries, refuse_archive
 from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
 from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin
 from fastexp.datasets.translation.formats.delimited import read_delimited
@@ -46,7 +46,7 @@ class Text:
             yield from read_data_bin(BinarySide(*self.files[:3]), BinarySide(*self.files[3:]))
         elif self.format in ("jsonl", "parquet"):
             for file in self.files:
-                yield from (read_json_lines if self.format == "jsonl" else read_parquet)(file, fields)
+                yield from (read_json_lines if self.format == "jsonl" else read_parquet)(file, fields, note)
         else:
             for file in self.files:
                 yield from read_delimited(file, fields, note, is_csv=self.format == "csv", is_reversed=self.is_reversed)
@@ -59,7 +59,8 @@ class Corpus:
     notes: list[str] = field(default_factory=list)
 
 
-def find_corpus(path: Path, source: str, target: str, distilled: Path | None) -> Corpus:
+def find_corpus(path: Path, source: str, target: str, distilled: Path | None, others: Sequence[Path] = ()) -> Corpus:
+    """`others` are files that the dataset uses besides."""
     finder = _Finder(path, source, target)
     if path.is_dir():
         found = {split: finder.text(split, is_needed=split == "train" and not distilled) for split in SPLITS}
@@ -68,8 +69,10 @@ def find_corpus(path: Path, source: str, target: str, distilled: Path | None) ->
         texts = {"train": finder.lone_table("dataset.path")}
     if distilled:
         texts["distilled"] = _find_distilled(_Finder(distilled, source, target), texts.get("train"))
-    unused = sorted(set(finder.likely_texts()) - {file for text in texts.values() for file in text.files})
-    return Corpus(texts, [f"Left out: {_listing(unused)}. The splits are train, valid and test."] if unused else [])
+    used = [file for text in texts.values() for file in text.files] + [distilled or path, *others]
+    return Corpus(
+        texts, [note for folder in dict.fromkeys([path, distilled or path]) for note in describe_unused(folder, used)]
+    )
 
 
 def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
@@ -118,6 +121,7 @@ class _Finder:
 
     def lone_table(self, key: str) -> Text:
         refuse_workbook(self.path)
+        refuse_archive(self.path)
         if found := re.search(rf"{TABLE_ENDING}$|\.(txt|tab){COMPRESSED}$", self.path.name, re.IGNORECASE):
             return Text(TABLE_FORMATS[(found["ending"] or "tsv").lower()], (self.path,), self._is_reversed(self.path))
         raise InputError(
@@ -128,21 +132,19 @@ class _Finder:
     def lines(self, stem: str, language: str) -> list[Path]:
         return list(self._named(rf"({stem}){self._direction}\.{re.escape(language)}(\.txt)?{COMPRESSED}"))
 
-    def likely_texts(self) -> list[Path]:
-        others = self._named(rf".*({TABLE_ENDING}|\.idx)")
-        return [*self.lines(r"(?!dict\.).*", self.source), *self.lines(r"(?!dict\.).*", self.target), *others]
-
     def _named(self, pattern: str) -> dict[Path, re.Match[str]]:
         return {file: found for file in self._files if (found := re.fullmatch(pattern, file.name, re.IGNORECASE))}
 
     def _one_each(self, candidates: dict[str, list[Path]]) -> tuple[Path, ...]:
         for name, found in candidates.items():
             if not found:
-                raise InputError(
+                problem = (
                     f"{self.path} has no {name}; it holds {_listing(self._files)}. Each split needs a file for "
                     f"dataset.source ({self.source}) and one for dataset.target ({self.target}), or a table such as "
                     "train.tsv, train.jsonl or train.parquet."
                 )
+                plain = [file for file in self._files if not ARCHIVE.fullmatch(file.name)]
+                raise InputError(" ".join([problem, *describe_unused(self.path, plain)]))
             if len(found) > 1:
                 raise InputError(f"{self.path} has several files for {name}: {_listing(found)}. Keep one.")
         return tuple(found[0] for found in candidates.values())

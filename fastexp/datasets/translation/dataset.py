@@ -113,7 +113,7 @@ class TranslationDataset(StoredDataset):
         write_demo(folder, self.source, self.target)
 
     def find_files(self, path: Path) -> RawFiles:
-        corpus = find_corpus(path, self.source, self.target, self._distilled)
+        corpus = find_corpus(path, self.source, self.target, self._distilled, [self._model] if self._model else [])
         files = {f"{split}/{k}": file for split, text in corpus.texts.items() for k, file in enumerate(text.files)}
         if self._model:
             if not self._model.is_file():

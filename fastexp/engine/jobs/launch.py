@@ -8,9 +8,12 @@ from typing import Any, Unpack
 from fastexp.config.app import Job
 from fastexp.config.resuming import LIMITS, changes, forbidden_change
 from fastexp.engine.jobs.processes import Stage, run_stage
+from fastexp.engine.jobs.sources import edited
+from fastexp.engine.jobs.staleness import why_stale
 from fastexp.engine.jobs.worker import work
-from fastexp.run_folder import Result, RunFolder, carried_over, n_resumes
-from fastexp.support.errors import InputError
+from fastexp.result import Result, carried_over, n_resumes
+from fastexp.run_folder import RunFolder
+from fastexp.support.errors import InputError, listing
 from fastexp.support.files import atomic_write
 from fastexp.support.machine import git_commit, hardware, torchrun_size, versions
 from fastexp.support.terminal import log
@@ -24,7 +27,9 @@ def launch(stage: Stage, job: Job) -> Result:
     folder = RunFolder(job.folder)
     with _runner(stage, job) as run, folder.claimed():
         if job.resumes and stage == "train":
-            return _resume(folder, job, run)
+            if not (reason := job.in_sweep and why_stale(folder, job)):
+                return _resume(folder, job, run)
+            log.info(f"{reason}, so this job runs again. The old run is kept in {folder.set_aside()}")
         if folder.steps_file.exists() or (folder.result_file.exists() and _was_cut_short(folder.read_result())):
             raise InputError(f"{folder.path} already holds a run. Choose another folder, or set resume={folder.path}")
         return _run(folder, job, run, command=stage, overrides=job.overrides)
@@ -70,6 +75,8 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
     if (before["command"], before["status"]) == ("train", "finished") and not changed.keys() & set(LIMITS):
         advice = "" if job.in_sweep else " To train on, raise trainer.max_steps or max_epochs."
         log.info(f"It has already finished.{advice}")
+        if not job.in_sweep:
+            _other_code(before)
         return before
     if before["status"] == "finished":
         _check_is_raised(job.config["trainer"], changed, before["steps"])
@@ -77,10 +84,13 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
         old, new = changed[key]
         log.warning(f"{key} goes from {old} to {new}, so the rest is not bit for bit an unbroken run's.")
 
+    carried = carried_over(before)
+    if earlier_code := _other_code(before):
+        carried["earlier_code"] = [*before.get("earlier_code", []), earlier_code]
     kept = {file: file.read_bytes() for file in (folder.config_file, folder.result_file) if file.exists()}
     overrides = {word.partition("=")[0]: word for word in [*before["overrides"], *job.overrides]}
     try:
-        result = _run(folder, job, run, **carried_over(before) | {"overrides": [*overrides.values()]})
+        result = _run(folder, job, run, **carried | {"overrides": [*overrides.values()]})
     finally:
         has_begun = folder.result_file.exists() and n_resumes(folder.read_result()) > n_resumes(before)
         if not has_begun:
@@ -90,6 +100,20 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
     if not has_begun:
         raise InputError(f"{folder.path} was not resumed, and is as it was.")
     return result
+
+
+def _other_code(before: Result) -> dict[str, Any] | None:
+    """The commit and the sources with which the run has trained so far, if they are no longer the same. It warns."""
+    if not before.get("steps"):
+        return None
+    commit, names = before.get("git_commit"), edited(before.get("sources", {}))
+    if names:
+        log.warning(f"The code has changed since this run's step {before['steps']:,}: {listing(names)}.")
+    elif commit == git_commit():
+        return None
+    elif "sources" not in before:
+        log.warning(f"The run began at commit {commit}, and this is {git_commit()}. Its code may have changed.")
+    return {"git_commit": commit, "sources": before.get("sources"), "steps": before["steps"], "edited": names}
 
 
 def _check_is_raised(trainer: dict[str, Any], changed: dict[str, tuple[Any, Any]], n_steps: int) -> None:

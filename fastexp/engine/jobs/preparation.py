@@ -8,9 +8,12 @@ from fastexp.engine.checking.stores import store_difference
 from fastexp.engine.jobs.processes import Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import find_pairs
+from fastexp.support.config_keys import find_pairs, flatten, is_data_path
 from fastexp.support.errors import AlreadyReported, InputError
+from fastexp.support.files import digest_file
 from fastexp.support.terminal import log
+
+MAX_DIGESTED_BYTES = 1 << 28
 
 
 def dataset_component(config: Config) -> Component:
@@ -28,7 +31,7 @@ def prepare(folder: RunFolder, config: Config) -> None:
     if config.export and not hasattr(dataset, "export"):
         raise InputError(f"export cannot be set: {config.dataset['_target_']} has nothing to export.")
     prepared = dataset.prepare()
-    _record(prepared, folder)
+    _record(prepared, folder, config)
     if component.is_checked:
         reference = component.build("reference")
         _prepare_apart("reference-store", reference, folder, config)
@@ -43,14 +46,14 @@ def prepare(folder: RunFolder, config: Config) -> None:
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:
     prepared = dataset_component(config).build(side).prepare()
     if side == "optimized":
-        _record(prepared, folder)
+        _record(prepared, folder, config)
 
 
 def find_or_prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config) -> Prepared:
     was_recorded = _prepare_apart("store", dataset, folder, config)
     prepared = dataset.prepare()
     if not was_recorded:
-        _record(prepared, folder)
+        _record(prepared, folder, config)
     if component.is_checked:  # A store remembers its cost, so this one must not be built beside torch either.
         _prepare_apart("reference-store", component.build("reference"), folder, config)
     return prepared
@@ -65,8 +68,16 @@ def _prepare_apart(stage: Stage, dataset: Dataset, folder: RunFolder, config: Co
     return True
 
 
-def _record(prepared: Prepared, folder: RunFolder) -> None:
-    folder.mark_prepared(prepared)
+def _record(prepared: Prepared, folder: RunFolder, config: Config) -> None:
+    files = {}
+    if prepared.inputs is None:  # No digest of its raw files is known, so its fingerprint may leave some out.
+        paths = {
+            key: Path(str(value)) for key, value in flatten(config.dataset, "dataset.").items() if is_data_path(key)
+        }
+        files = {
+            key: digest_file(p) for key, p in paths.items() if p.is_file() and p.stat().st_size <= MAX_DIGESTED_BYTES
+        }
+    folder.mark_prepared(prepared, files)
     sizes = ", ".join(f"{size:,} {split}" for split, size in prepared.splits.items())
     origin = "already prepared" if prepared.cached else f"prepared in {prepared.time_s:.1f} s"
     log.info(f"{'Synthetic demo data' if prepared.synthetic else 'Data'}: {sizes}; {origin}")

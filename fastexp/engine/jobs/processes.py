@@ -12,7 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from fastexp.run_folder import RunFolder, has_trained
+from fastexp.result import has_trained
+from fastexp.run_folder import RunFolder
 from fastexp.support.machine import Member
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 

@@ -1,13 +1,14 @@
 """The end of a sweep: the checked jobs that back its verdicts, and the report."""
 
-from omegaconf import DictConfig, OmegaConf
+from functools import reduce
+from operator import getitem
 
 from fastexp.config.app import Job, Sweep
-from fastexp.config.checks import escape
 from fastexp.engine.jobs.launch import launch
 from fastexp.report.files import publish
 from fastexp.report.report import compare_folders
 from fastexp.report.settling import Settlement
+from fastexp.support.config_keys import escaped
 from fastexp.support.terminal import log
 
 
@@ -36,10 +37,8 @@ def conclude(sweep: Sweep) -> bool:
 
 
 def _job(settlement: Settlement) -> Job:
-    config = OmegaConf.load(settlement.candidate.config_file)
-    assert isinstance(config, DictConfig)
-    del config["defaults"]
+    tree = settlement.candidate.read_saved_config()
     for key, value in settlement.changes.items():
-        OmegaConf.update(config, key, escape(value) if isinstance(value, str) else value)
-    tree = {str(key): value for key, value in OmegaConf.to_container(config).items()}  # type: ignore[union-attr]
+        *parents, name = key.split(".")
+        reduce(getitem, parents, tree)[name] = escaped(value)
     return Job(settlement.folder, tree, settlement.overrides, in_sweep=True)

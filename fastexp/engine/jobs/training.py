@@ -12,11 +12,14 @@ from fastexp.engine.checking.checks import Checks, Mismatch
 from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.jobs.preparation import dataset_component, find_or_prepare
+from fastexp.engine.jobs.sources import loaded_sources
 from fastexp.engine.recording.timing import LOSS_SPAN, CudaClock, Stopwatch
 from fastexp.engine.trainer import Trainer
 from fastexp.protocols import Dataset, Prepared
-from fastexp.run_folder import Result, RunFolder, is_resuming
+from fastexp.result import Result, is_resuming, is_same_data
+from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
+from fastexp.support.files import digest_file
 from fastexp.support.machine import Member
 from fastexp.support.terminal import log
 
@@ -71,6 +74,8 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
     component = dataset_component(config)
     dataset = component.build()
     prepared = _prepare(component, dataset, folder, config, ranks)
+    if earlier["data"] and not is_same_data(earlier["data"], ranks.from_first(folder.read_result()["data"])):
+        raise InputError("The data has changed since this run began, so it cannot go on. Restore it, or start anew.")
     ranks.start_training(device.where)
 
     watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
@@ -78,6 +83,10 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
         parts = build_parts(config, component, dataset, prepared, head, device)
         if trained:
             warm_start(parts, trained, config.seed)
+        if ranks.is_first:
+            folder.mark_loaded(loaded_sources(vars(config)))
+            if trained:
+                folder.mark_warm_started(digest_file(trained["file"]))
         ranks.copy_from_first(parts.task.parameters())
         checks = None
         if any(component.is_checked for component in parts.components.values()):
@@ -85,7 +94,7 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
             checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, is_first_rank=ranks.is_first)
         trainer = Trainer(folder, config, parts, device, ranks, checks, watch)
         if is_resuming(earlier):
-            trainer.resume((earlier["data"] or {}).get("fingerprint"))
+            trainer.resume()
     return trainer, started
 
 

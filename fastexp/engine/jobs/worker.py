@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import sys
+import traceback
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import cast
 from fastexp.config.checks import parse_config
 from fastexp.engine.jobs.preparation import build_store, prepare
 from fastexp.engine.jobs.processes import Stage
+from fastexp.engine.jobs.sources import loaded_sources
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import AlreadyReported, InputError, describe_fault
 from fastexp.support.machine import Member
@@ -44,8 +46,10 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
                 log.log(NOTICE, f"Interrupted. To go on: python -m fastexp.train resume={folder.path}")
             raise
         except Exception as error:
-            is_mistake = isinstance(error, InputError | OSError)
-            message = describe_mistake(error) if isinstance(error, InputError | OSError) else describe_fault(error)
+            if isinstance(error, MemoryError):
+                traceback.clear_frames(error.__traceback__)  # They hold the memory that saying so will need.
+            is_mistake = isinstance(error, InputError | OSError | MemoryError)
+            message = describe_mistake(error) if is_mistake else describe_fault(error)
             message = f"On rank {member.rank}: {message}" if member.rank and not is_mistake else message
             is_news = True
             with suppress(OSError):  # The disk may be full.
@@ -57,6 +61,8 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
         finally:
             with suppress(OSError):
                 folder.add_warnings(warnings)
+                if stage == "train" and member.rank == 0:  # Again, for what was imported late or has failed early.
+                    folder.mark_loaded(loaded_sources(folder.read_config()))
     return True
 
 

@@ -14,8 +14,9 @@ from fastexp.engine.data import GlobalBatch
 from fastexp.engine.evaluation import Evaluation
 from fastexp.engine.recording.monitors import Board
 from fastexp.engine.recording.timing import LOSS_SPAN, Stopwatch
-from fastexp.run_folder import STEP_PHASES, Result, RunFolder
-from fastexp.support.files import to_json
+from fastexp.result import Result
+from fastexp.run_folder import STEP_PHASES, RunFolder
+from fastexp.support.files import naming, to_json
 from fastexp.support.memory import MemoryTrace, PeakMemory
 from fastexp.support.terminal import log
 
@@ -97,8 +98,9 @@ class Recorder:
         """Before a checkpoint. After a power cut, the records must reach as far as it does."""
         self._write_steps(wait=True)
         with self._watch.phase("checkpoint"):
-            for file in self._files.values():
-                os.fsync(file.fileno())
+            for path, file in self._files.items():
+                with naming(path):
+                    os.fsync(file.fileno())
 
     def state_dict(self) -> dict[str, Any]:
         scores = {"metrics": self._metrics, "signatures": self._signatures, "digests": self._digests}
@@ -142,5 +144,6 @@ class Recorder:
     def _append(self, path: Path, record: Mapping[str, Any]) -> None:
         if path not in self._files:
             self._files[path] = path.open("ab")
-        self._files[path].write(to_json(record).encode() + b"\n")
-        self._files[path].flush()
+        with naming(path):
+            self._files[path].write(to_json(record).encode() + b"\n")
+            self._files[path].flush()

@@ -32,7 +32,7 @@ class BalancedSampler(EpochSampler):
         cover_items: If true, each pass includes every class, and a class uses all of its items before repeating one.
             Unless `n_batches` is set, an epoch then lasts until every item of the largest class has been seen.
         default_batch_size: The batch size to aim for when P or K is None.
-        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the batches.
+        seed: The random seed. Together with the epoch, it determines the batches.
         impl: "reference" (plain Python) or "optimized" (NumPy). Both give identical batches.
     """
 
@@ -81,8 +81,8 @@ class BalancedSampler(EpochSampler):
     def __len__(self) -> int:
         return self._n_batches
 
-    def __iter__(self) -> Iterator[list[int]]:
-        for_labels, for_items = self._generator().spawn(2)
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
+        for_labels, for_items = generator.spawn(2)
         deal = self._dealer.deal_in_turn if self.cover_items else self._dealer.deal_at_random
         return islice(deal(self._rounds(for_labels), self.n_instances, for_items), self._n_batches)
 

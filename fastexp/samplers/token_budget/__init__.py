@@ -25,7 +25,7 @@ class TokenBudgetSampler(EpochSampler):
         max_tokens: The most tokens in a padded batch: its number of items times its largest length in any column.
         max_sentences: The most items in a batch. None sets no limit.
         multiple: A full batch with at least this many items is rounded down to a multiple of it.
-        seed: The random seed. Together with the epoch given to `set_epoch`, it determines the batches.
+        seed: The random seed. Together with the epoch, it determines the batches.
         impl: "reference" (plain Python) or "optimized" (NumPy). Both give identical batches.
     """
 
@@ -62,6 +62,5 @@ class TokenBudgetSampler(EpochSampler):
     def __len__(self) -> int:
         return len(self._batcher)
 
-    def __iter__(self) -> Iterator[list[int]]:
-        generator = self._generator()
+    def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
         return self._batcher.batches(generator.permutation(self._n_items), generator.permutation(len(self)))

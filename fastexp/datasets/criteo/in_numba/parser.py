@@ -11,6 +11,7 @@ from fastexp.datasets.criteo.in_numba.lines import count_lines, make_words, pars
 from fastexp.datasets.criteo.inputs.chunks import Chunk, read_chunks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row
+from fastexp.datasets.criteo.reference import is_mostly_bad
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
 from fastexp.datasets.parallel import ordered_map
 
@@ -37,7 +38,7 @@ def parse_text(
             number, start, end, place, problem = report.first_bad
             tally.first_bad = layout.describe(lines + number, chunk.text[start:end].tobytes(), place, Problem(problem))
             if not leniency.skip_bad_rows:
-                raise bad_row(source.path, tally.first_bad)
+                raise bad_row(source.path, tally.first_bad, is_typical=is_mostly_bad(source, layout, leniency))
         lines += report.lines
         if chunk.failure:
             raise layout.unreadable(source.path, lines + 1, chunk)

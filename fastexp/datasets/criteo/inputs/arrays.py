@@ -60,7 +60,7 @@ def read_arrays(paths: Sequence[Path], layout: ArrayLayout, leniency: Leniency, 
             )
             if not leniency.skip_bad_rows:
                 file = 0 if len(paths) == 1 else int(role >= FIRST_DENSE) + int(role >= FIRST_ID)
-                raise bad_row(paths[file], description)
+                raise bad_row(paths[file], description, is_typical=not start and bool(bad_rows.mean() > 0.5))
             tally.bad += int(bad_rows.sum())
             tally.first_bad = tally.first_bad or description
         start += table.shape[1]

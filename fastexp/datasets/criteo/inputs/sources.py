@@ -10,8 +10,8 @@ from fastexp.datasets.criteo.inputs.arrays import NPY_MAGIC, PARQUET_MAGIC, Arra
 from fastexp.datasets.criteo.inputs.columns import LABEL_NAMES
 from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
 from fastexp.datasets.criteo.rows import IGNORED, LABEL
-from fastexp.datasets.files import entries
-from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
+from fastexp.datasets.files import describe_unused, entries, refuse_archive
+from fastexp.datasets.splits import SPLIT_NAMES, SPLITS, unused_columns
 from fastexp.formats.text import COMPRESSED
 from fastexp.storage.digests import Digests
 from fastexp.support.errors import InputError, listing
@@ -55,6 +55,7 @@ def open_source(path: Path) -> Source:
     if not path.is_file():
         raise InputError(f"{path} must be a file.")
     if (source := _sniff(path)) is None:
+        refuse_archive(path)
         raise InputError(
             f"{path} is not a click log. It should hold rows of a label, 13 numbers and 26 hex ids: as text, "
             "perhaps with a header or compressed, as Parquet, or as torchrec's npy files."
@@ -73,11 +74,9 @@ def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[So
     found = {file: _sniff(file) if file.is_file() else None for file in entries(path)}
     sources = sorted({source for source in found.values() if source}, key=_order)
     days = [source for source in sources if source.labelled]
-    left_out = {
-        "as unlabelled": [source.path.name for source in sources if not source.labelled],
-        "as no click logs": sorted(file.name for file, source in found.items() if source is None),
-    }
-    notes = [f"Left out, {reason}: {listing(names)}." for reason, names in left_out.items() if names]
+    notes = describe_unused(path, [file for source in sources for file in source.paths])
+    if names := [source.path.name for source in sources if not source.labelled]:
+        notes.insert(0, f"Left out, as unlabelled: {listing(names)}.")
     if not days:
         raise InputError(" ".join([f"{path} holds no labelled click log.", *notes]))
     for a, b in pairwise(days):
@@ -117,8 +116,8 @@ def _remarks(sources: Iterable[Source]) -> list[str]:
     remarks = []
     for source in sources:
         layout = source.layout
-        if ignored := [name for name, role in zip(layout.names, layout.roles, strict=True) if role == IGNORED and name]:
-            remarks.append(f"Columns that are not used: {listing(ignored)}.")
+        columns = zip(layout.names, layout.roles, strict=True)
+        remarks += unused_columns([name for name, role in columns if role == IGNORED and name])
         if isinstance(layout, TextLayout) and layout.title_lines:
             remarks.append(f"{source.path.name}: {layout.title_lines} line(s) above the header skipped.")
     return list(dict.fromkeys(remarks))

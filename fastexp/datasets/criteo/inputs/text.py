@@ -77,7 +77,12 @@ class TextLayout:
         return f"line {number}, column {place + 1}{name}"
 
 
-def bad_row(path: Path, description: str) -> InputError:
+def bad_row(path: Path, description: str, *, is_typical: bool) -> InputError:
+    if is_typical:
+        return InputError(
+            f"{path}, {description}. Most of its first rows are bad too, so it seems to have another layout than "
+            "Criteo's raw logs: a label of 0 or 1, 13 integers and 26 ids of up to 8 hex digits."
+        )
     return InputError(f"{path}, {description}. Repair it. In training, dataset.skip_bad_rows=true skips such rows.")
 
 

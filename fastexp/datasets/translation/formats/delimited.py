@@ -6,6 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from statistics import median
 
+from fastexp.datasets.splits import unused_columns
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.formats.tables import MAX_TITLE_LINES, SAMPLE_LINES, Row, read_rows, separator_of
 from fastexp.support.errors import InputError
@@ -37,6 +38,13 @@ def read_delimited(
         source, target = fields.require(top.cells, f"{path}, line {top.line}")
 
     width = len(top.cells)
+    others = [
+        k
+        for k in range(width)
+        if k not in (source, target) and any("".join(r.cells[k : k + 1]).strip() for r in sample)
+    ]
+    for text in unused_columns([(header is not None and top.cells[k].strip()) or f"column {k + 1}" for k in others]):
+        note(text)
     for line, cells in chain(sample[first + (header is not None) :], rows):
         if len(cells) != width and (len(cells) < width or any(map(str.strip, cells[width:]))):
             raise InputError(

@@ -1,0 +1,115 @@
+"""A sweep that is repeated in its folder redoes what is out of date, and a broken job spoils only its own comparison."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from click_logs import as_text, random_rows
+
+from fastexp.run_folder import RunFolder
+
+OWN_LOSS = """
+from helper import SCALE
+
+class Loss:
+    def __init__(self, impl, **unused):
+        self.scale = SCALE if impl == "optimized" else 1.0
+
+    def __call__(self, outputs, targets):
+        return (outputs - targets).square().mean() * self.scale
+"""
+LOSS = ("-m", "loss.impl=reference,optimized")
+
+
+def test_an_edit_to_a_module_that_the_loss_imports_gives_a_new_verdict(cli):
+    Path("own.py").write_text(OWN_LOSS)
+    Path("helper.py").write_text("SCALE = 1.0\n")
+    first = cli.toy(*LOSS, "loss._target_=own.Loss", fresh=True).succeeded()
+    assert first.pair["verdict"] == "identical"
+
+    Path("helper.py").write_text("SCALE = 1.25\n")
+    compared = cli.run("compare", first.folder)
+    assert "identical" in compared.out  # It is still true of the runs that the folder holds.
+    again = cli.toy(*LOSS, "loss._target_=own.Loss", f"hydra.sweep.dir={first.folder}", fresh=True)
+    assert (again.code, first.pair["verdict"]) == (1, "different")
+    assert "The code has changed (helper)" in again.err
+    assert first.result("superseded/1-1")["status"] == "finished"
+    assert first.steps("superseded/1-1")[0]["loss"] * 1.25 == pytest.approx(first.steps("1")[0]["loss"])
+
+
+def test_a_sweep_that_is_up_to_date_runs_nothing(cli):
+    first = cli.toy(*LOSS).succeeded()
+    started = first.result("1")["started"]
+    cli.toy(*LOSS, f"hydra.sweep.dir={first.folder}").succeeded()
+    assert first.result("1")["started"] == started
+    assert not (first.folder / "superseded").exists()
+
+
+def test_new_data_under_the_same_name_is_trained_on(cli):
+    settings = ("-m", "seed=0", "dataset.path=day.tsv", "trainer.max_steps=2")
+    Path("day.tsv").write_bytes(as_text(random_rows(200)))
+    first = cli.criteo(*settings).succeeded()
+    Path("day.tsv").write_bytes(as_text(random_rows(300, seed=1)))
+    assert "The data has changed" in cli.criteo(*settings, f"hydra.sweep.dir={first.folder}").succeeded().err
+    sizes = [sum(first.result(job)["data"]["splits"].values()) for job in ("superseded/0-1", "0")]
+    assert sizes == [200, 300]
+
+
+def test_other_weights_to_start_from_are_trained_on(cli):
+    starts = [cli.toy(f"seed={seed}").succeeded().folder / "checkpoints/best.pt" for seed in (1, 2)]
+    shutil.copy(starts[0], "start.pt")
+    first = cli.toy("-m", "seed=0", "init_from=start.pt").succeeded()
+    shutil.copy(starts[1], "start.pt")
+    cli.toy("-m", "seed=0", "init_from=start.pt", f"hydra.sweep.dir={first.folder}").succeeded()
+    assert first.result("0")["weights_sha256"] == cli.toy(f"init_from={starts[1]}").result()["weights_sha256"]
+
+
+def test_resuming_on_other_code_warns_and_records_both(cli):
+    Path("own.py").write_text(OWN_LOSS)
+    Path("helper.py").write_text("SCALE = 1.0\n")
+    run = cli.toy("loss._target_=own.Loss", "trainer.max_steps=3", fresh=True).succeeded()
+    before = run.result()
+    Path("helper.py").write_text("SCALE = 1.25\n")
+    resumed = cli.run("train", f"resume={run.folder}", "trainer.max_steps=5", fresh=True).succeeded()
+    assert "The code has changed since this run's step 3: helper." in resumed.err
+    (earlier,) = run.result()["earlier_code"]
+    assert (earlier["sources"], earlier["git_commit"], earlier["steps"]) == (before["sources"], before["git_commit"], 3)
+    assert run.result()["sources"]["helper"] != before["sources"]["helper"]
+
+
+def link_to_the_baseline(job):
+    shutil.rmtree(job)
+    job.symlink_to(job.with_name("0"))
+
+
+def with_wrong_steps(job):
+    (job / "result.json").write_text(json.dumps(RunFolder(job).read_result() | {"steps": "many"}))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        shutil.rmtree,
+        link_to_the_baseline,
+        with_wrong_steps,
+        lambda job: (job / "result.json").write_text('{"format": 1, "stat'),
+        lambda job: (job / "result.json").unlink(),
+        lambda job: (job / "run.yaml").write_text("seed: [\n"),
+        lambda job: (job / "steps.jsonl").write_text("[]\n"),
+        lambda job: (job / "steps.jsonl").unlink(),
+    ],
+)
+def test_a_spoiled_job_is_incomparable_until_the_sweep_is_repeated(cli, spoil):
+    grid = ("-m", "optimizer.lr=0.1,0.2", "loss.impl=reference,optimized")
+    sweep = cli.toy(*grid).succeeded()
+    spoil(sweep.folder / "1")
+    assert cli.run("compare", sweep.folder).code == 1
+    assert sorted(pair["verdict"] for pair in sweep.pairs) == ["identical", "incomparable"]
+    cli.toy(*grid, f"hydra.sweep.dir={sweep.folder}").succeeded()
+    assert [pair["verdict"] for pair in sweep.pairs] == ["identical", "identical"]
+
+
+def test_a_key_of_a_swept_group_is_checked_against_the_options_that_run(cli):
+    sweep = cli.train("-m", "dataset=criteo,seld", "dataset.impl=reference", command="prepare").succeeded()
+    assert [RunFolder(sweep.folder / job).read_config()["dataset"]["impl"] for job in "01"] == ["reference"] * 2
