@@ -273,7 +273,12 @@ class RunFolder:
     def set_aside(self) -> Path:
         """Move a sweep's job out of the way of a new one. Returns where to."""
         names = (self.path.parent / SUPERSEDED / f"{self.path.name}-{k}" for k in count(1))
-        (kept := next(path for path in names if not path.exists())).mkdir(parents=True)
+        (kept := next(path for path in names if not os.path.lexists(path))).parent.mkdir(exist_ok=True)
+        if self.path.is_symlink():
+            kept.symlink_to(self.path.resolve())
+            self.path.unlink()
+            return kept
+        kept.mkdir()
         for entry in sorted(self.path.iterdir(), key=lambda entry: entry in (self.config_file, self.result_file)):
             if entry.name != ".locks":  # The config and the result go last, so that a kill leaves the job stale.
                 entry.rename(kept / entry.name)

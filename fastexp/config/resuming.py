@@ -26,6 +26,7 @@ from fastexp.support.config_keys import (
     resolved,
 )
 from fastexp.support.errors import InputError
+from fastexp.support.terminal import log
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs")
 FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS)
@@ -95,8 +96,23 @@ def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], l
         matches[folder.path] = len(changed)
     if matches:
         return min(matches, key=matches.__getitem__), True
+    if problem := _spoiled(RunFolder(own)):
+        log.info(f"{own} {problem}, so this job takes its place. It is kept as {RunFolder(own).set_aside()}")
     free = (own.with_name(f"{own.name}-{k}") if k > 1 else own for k in count(1))
     return next(path for path in free if not path.is_symlink() and not RunFolder(path).config_file.exists()), False
+
+
+def _spoiled(folder: RunFolder) -> str | None:
+    """Why no job can be recognised in it. A report would name it for as long as it stayed."""
+    if folder.path.is_symlink():
+        return "is a symbolic link"
+    try:
+        folder.read_config()
+    except InputError:
+        return "has a damaged run.yaml"
+    except FileNotFoundError:
+        return "has lost its run.yaml" if folder.result_file.exists() else None
+    return None
 
 
 @lru_cache(maxsize=1)

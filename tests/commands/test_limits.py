@@ -40,7 +40,7 @@ def test_a_reader_that_leaves_early_does_not_fail_the_run(cli):
 
 @pytest.mark.parametrize("where", ["cache", "run"])
 def test_a_full_disk_is_named_by_path(cli, monkeypatch, where):
-    def full(*arguments):
+    def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(*((StoreWriter, "describe") if where == "cache" else (os, "fsync")), full)

@@ -1,4 +1,4 @@
-"""A sweep that is repeated in its folder redoes what is out of date, and a broken job spoils only its own comparison."""
+"""A sweep that is repeated redoes what is out of date, and a broken job spoils only its own comparison."""
 
 import json
 import shutil
@@ -97,6 +97,7 @@ def with_wrong_steps(job):
         lambda job: (job / "result.json").unlink(),
         lambda job: (job / "run.yaml").write_text("seed: [\n"),
         lambda job: (job / "steps.jsonl").write_text("[]\n"),
+        lambda job: (job / "run.yaml").unlink(),
         lambda job: (job / "steps.jsonl").unlink(),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_store_that_cannot_be_opened_is_still_listed(cli):
 
 
 def zero_a_chunk(store):
-    chunk = next(file for file in sorted(store.rglob("*")) if file.name == "0" and file.is_file())
+    chunk = min(store.rglob("c.0*"))
     chunk.write_bytes(bytes(chunk.stat().st_size))
     return chunk
 

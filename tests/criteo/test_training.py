@@ -131,9 +131,3 @@ def test_constant_predictions_are_warned_of(cli, monkeypatch):
     run = cli.criteo("trainer.max_steps=1").succeeded()
     assert run.result()["metrics"]["val/auc"] == 0.5
     assert any("the same probability" in warning for warning in run.result()["warnings"])
-
-
-def test_a_summed_loss_cannot_be_accumulated(cli):
-    summed = ("+loss.reduction=sum", "trainer.max_steps=1")
-    cli.criteo(*summed).succeeded()
-    cli.criteo(*summed, "trainer.accumulate=2").refused("reduction=sum", "trainer.accumulate")

@@ -31,7 +31,7 @@ def test_a_flipped_bit_never_loads_other_weights(tmp_path):
 
 
 def damage_weights(file):
-    readout = checkpoints.load(file)["task"]["model.readout"].numpy().tobytes()
+    readout = checkpoints.load(file)["weights"]["model.readout"].numpy().tobytes()
     flip(file, 8 * file.read_bytes().index(readout))
 
 

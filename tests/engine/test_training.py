@@ -148,3 +148,8 @@ def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
     watch.end_lap()
     watch.end_lap()
     assert list(watch.collect(wait=False)) == [{"forward": 3, "check": 10}, {}]
+
+
+def test_a_summed_loss_cannot_be_accumulated(cli):
+    cli.nat("+loss.reduction=sum").succeeded()
+    cli.nat("+loss.reduction=sum", "trainer.accumulate=2").refused("reduction=sum", "trainer.accumulate")
