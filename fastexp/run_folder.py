@@ -260,12 +260,13 @@ class RunFolder:
 
     def read_curves(self, n_steps: int | None = None) -> Curves:
         """Refuses a file that has not `n_steps` of them."""
+        numbers = count(1)
         try:
-            curves = Curves.of(self._steps())
+            curves = Curves.of(step for step, _ in zip(self._steps(), numbers, strict=False))
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-            raise InputError(f"{self.steps_file} is damaged: a line is not a whole step.") from error
+            raise InputError(f"{self.steps_file}, line {next(numbers) - 1} is damaged: it is no whole step.") from error
         if n_steps not in (None, len(curves.loss)):
             raise InputError(f"{self.steps_file} has {len(curves.loss)} of the run's {n_steps} steps.")
         return curves

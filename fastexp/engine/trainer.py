@@ -86,7 +86,8 @@ class Trainer:
                 self.position = batch.whole.position_after
                 self.recorder.step(batch.whole, values)
                 advance(1, f"epoch {batch.whole.epoch + 1}  loss {values['loss']:.4g}")
-                profile()
+                if profile:
+                    profile.step()
                 if saves:
                     self._validate_or_save(batch.whole)
 

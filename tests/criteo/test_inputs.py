@@ -82,7 +82,7 @@ def test_what_is_skipped_or_filled_in_is_counted(make):
     assert prepared.splits == {"train": 30, "val": 14, "test": 14}
     assert prepared.notes == [
         "Left out, as unlabelled: test.txt.",
-        "Left out, as no click logs: README, empty.",
+        "Left out, as files that are not of this dataset's kind or naming: empty.",
         f"day_0: {n_trimmed} line(s) with trimmed tabs read as having empty ids.",
         "day_1: 2 blank line(s) skipped.",
         "day_1: 2 bad row(s) skipped, the first at line 4, column 21 (C7): 'xyz' is not an id of 1 to 8 hex digits.",
@@ -178,4 +178,4 @@ def test_names_decide_the_splits_and_a_copied_day_is_reported(make):
     prepared = make(files).prepare()
     assert prepared.splits == {"train": 20, "val": 7, "test": 3}
     assert "train: c_train.txt; val: b_val_1.txt; test: a_test.txt." in prepared.facts
-    assert "copy of day_1" in make({"day_1": CLEAN, "day_1.bak": CLEAN}).prepare().notes[0]
+    assert "copy of day_1" in make({"day_1": CLEAN, "day_1 (1)": CLEAN}).prepare().notes[0]

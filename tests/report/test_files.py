@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from fastexp.report.files import write_report
+from fastexp.report.files import publish
 from fastexp.report.report import compare_folders
 
 HOSTILE = "=1+1 <script>document.title='ran'</script> | [a](b) *c* `d`\n# e"
@@ -56,7 +56,7 @@ def folder(make_run, tmp_path):
         overrides=[NAME],
         command_line=["```", HOSTILE],
     )
-    write_report(compare_folders([tmp_path]), tmp_path)
+    publish(compare_folders([tmp_path]), tmp_path)
     return tmp_path
 
 

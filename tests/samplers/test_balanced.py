@@ -94,6 +94,7 @@ def test_string_labels_give_the_same_batches_in_another_process():
 def test_the_seed_and_the_epoch_decide_the_batches():
     sampler = BalancedSampler(np.arange(200) % 20, 4, 3)
     first = list(sampler)
+    sampler.set_epoch(0)
     assert first == list(sampler) != list(BalancedSampler(np.arange(200) % 20, 4, 3, seed=1))
     sampler.set_epoch(1)
     assert list(sampler) != first

@@ -1,6 +1,6 @@
 """The optional views of a run: TensorBoard's logs, and a profiler's trace."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -32,15 +32,15 @@ class Board:
 
 
 @contextmanager
-def profiling(path: Path, n_steps: int | None) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. The first steps, which compile, are left out."""
+def profiling(path: Path, n_steps: int | None) -> Iterator[torch.profiler.profile | None]:
+    """Yields the profiler, if any, to be told of each step. The first steps, which compile, are left out."""
     if not n_steps:
-        yield lambda: None
+        yield None
         return
     schedule = torch.profiler.schedule(wait=UNPROFILED_STEPS - 1, warmup=1, active=n_steps, repeat=1)
     with torch.profiler.profile(
         schedule=schedule, on_trace_ready=lambda done: done.export_chrome_trace(str(path))
     ) as profile:
-        yield profile.step
+        yield profile
     if not path.exists():
         log.warning(f"There is no trace, since the profiler leaves out the first {UNPROFILED_STEPS} steps.")
