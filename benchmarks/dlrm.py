@@ -12,7 +12,7 @@ from benchmarks.criteo_data import CARDINALITIES, zipf_ranks
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp.models import DLRM
-from fastexp.models.dlrm import in_numba
+from fastexp.models.dlrm.operators import LOOK_UP
 from fastexp.optimizers import Adagrad
 from fastexp.protocols import Side
 
@@ -78,15 +78,13 @@ def fbgemm_tables(dim: int, upstream: Tensor) -> Step:
 
 
 def joined_table(dim: int, upstream: Tensor) -> Step:
-    """The two halves of the optimized model's fused pass that touch the table, and its update."""
+    """The optimized model's look-up with its backward pass, and the table's update."""
     weight, embedded = nn.Parameter(torch.randn(SIZES.sum(), dim)), torch.zeros(BATCH_SIZE, dim)
     starts, sizes = torch.tensor(SIZES.cumsum() - SIZES), torch.tensor(SIZES)
     optimizer, gradients = Adagrad([weight], LR), F.pad(upstream, (0, 0, 1, 0))
 
     def step(ids: Tensor) -> None:
-        rows = in_numba.join_ids(ids, starts, sizes)
-        in_numba.look_up(embedded, weight, rows)
-        weight.grad = in_numba.table_gradient(gradients, rows, weight.shape)
+        LOOK_UP(embedded, weight, ids, starts, sizes)[0].backward(gradients)
         optimizer.step()
         optimizer.zero_grad()
 

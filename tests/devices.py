@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.support.memory import PROC_STATUS
 from fastexp.support.trees import map_leaves
@@ -12,7 +13,7 @@ from fastexp.support.trees import map_leaves
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 """Where `trainer.device=auto` trains, and where Triton's kernels run: compiled on a GPU, otherwise interpreted."""
-FASTEST = "torch" if HAS_GPU else "numba"
+FASTEST = "triton" if HAS_GPU else "numba"
 
 PEAKS_ARE_OWN = PROC_STATUS.exists() or sys.platform != "linux"
 """Without /proc, Linux gives a new process the peak memory of its parent, which here is pytest."""
@@ -21,7 +22,7 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no GPU")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 
 
-def forms(*backends):
+def forms(*backends, with_reference=True):
     """Parameters of (options, device): the reference, the given back ends, and on a GPU the torch forms again."""
     found = [pytest.param(({"impl": "reference"}, "cpu"), id="reference")]
     for backend in backends:
@@ -30,7 +31,23 @@ def forms(*backends):
     if HAS_GPU:
         found.append(pytest.param(({"impl": "reference"}, "cuda"), id="reference-cuda"))
         found.append(pytest.param(({"backend": "torch"}, "cuda"), id="torch-cuda"))
-    return found
+    return [form for form in found if with_reference or "reference" not in form.id]
+
+
+class SeesIntoOperators(TorchDispatchMode):
+    """A dispatch mode whose `see` gets the operations inside fastexp's operators too."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace != "fastexp":
+            return self.see(function, args, kwargs or {})
+        with self:
+            return function._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
+
+
+def without_numba(monkeypatch):
+    """DLRM then does on the CPU what it does on a GPU."""
+    for module in ("operators", "optimized"):
+        monkeypatch.setattr(f"fastexp.models.dlrm.{module}.choose_table_backend", lambda *_: "torch")
 
 
 def on_device(function, options, device):

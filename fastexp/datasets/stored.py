@@ -3,7 +3,6 @@
 import inspect
 import os
 import re
-import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -23,6 +22,7 @@ from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import check_format, digest_file, digest_json, naming
 from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
+from fastexp.support.modules import source_files
 from fastexp.support.terminal import log
 
 
@@ -60,8 +60,8 @@ class StoredDataset(ABC):
 
     Attributes:
         kind: The start of the store's name, in letters, digits and underscores.
-        format: Raise it when code outside the subclass's own file comes to give another store from the same files.
-            Any edit to that file gives a new store by itself.
+        format: Raise it when a library comes to give another store from the same files. An edit to the subclass's
+            file, or to a module of yours that it imports, gives a new store by itself.
         split_facts: The attributes of the training split that a sampler may ask for. See `Dataset`.
     """
 
@@ -204,11 +204,9 @@ class StoredDataset(ABC):
 
     @cached_property
     def _sources(self) -> list[str]:
-        """Digests of the files that define a user's subclass, so that editing `fill` gives a new store."""
-        bases = [base for base in type(self).__mro__ if issubclass(base, StoredDataset)]
-        modules = [sys.modules.get(base.__module__) for base in bases if not base.__module__.startswith("fastexp.")]
-        files = [Path(getattr(module, "__file__", None) or "") for module in modules]
-        return [digest_file(file) for file in files if file.is_file()]
+        """Digests of a user's subclass and of their modules that it imports, so that an edit gives a new store."""
+        modules = [base.__module__ for base in type(self).__mro__ if issubclass(base, StoredDataset)]
+        return [digest_file(file) for name in modules if not name.startswith("fastexp.") for file in source_files(name)]
 
     def _build(self, earlier_s: float, folder: Path) -> None:
         writer = StoreWriter(folder)

@@ -8,8 +8,10 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from fastexp.kernels.self_test import problem_of
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_choice
+from fastexp.support.terminal import log
 
 Backend = Literal["auto", "numba", "torch", "triton"]
 BackendWithoutTriton = Literal["auto", "numba", "torch"]
@@ -22,13 +24,25 @@ def check_backend(impl: str, backend: str, known: Any = Backend) -> None:
     check_choice("backend", backend, get_args(known))
 
 
-def choose_backend(impl: Side, backend: Backend, device: torch.device, known: Any = Backend) -> ChosenBackend:
-    """Return the backend to run on `device`. An explicit choice that cannot run raises, and never falls back."""
+def choose_backend(
+    impl: Side, backend: Backend, device: torch.device, known: Any = Backend, *, kernels: str | None = None
+) -> ChosenBackend:
+    """Return the backend to run on `device`. An explicit choice that cannot run raises, and never falls back.
+
+    `kernels` names the component's module of Triton kernels, if it has one. They run once they pass their self-test.
+    """
     check_backend(impl, backend, known)
     if impl == "reference":
         return "torch"
+    if kernels and backend in ("auto", "triton") and is_nvidia(device):
+        if not (problem := problem_of(kernels, device)):
+            return "triton"
+        if backend == "triton":
+            raise ArgumentError(f"backend 'triton' cannot be used on {device}: {problem}.")
+        _warn_once(f"{kernels.rpartition('.')[0]} falls back on its far slower torch backend: {problem}.")
+        return "torch"
     if backend == "auto":
-        return "numba" if device.type == "cpu" else "torch"  # Triton's kernels have yet to pass their tests on a GPU.
+        return "numba" if device.type == "cpu" else "torch"
     if backend == "numba" and device.type != "cpu":
         raise ArgumentError(f"backend 'numba' needs tensors on the CPU, but they are on {device}. Use 'auto'.")
     if backend == "triton":
@@ -42,10 +56,19 @@ def choose_backend(impl: Side, backend: Backend, device: torch.device, known: An
     return backend
 
 
-def choose_table_backend(backend: Backend, table: torch.Tensor) -> ChosenBackend:
+def choose_table_backend(backend: Backend, table: torch.Tensor, kernels: str | None = None) -> ChosenBackend:
     """Choose the backend for an embedding table. Half-precision tables use torch, since numba lacks those dtypes."""
-    chosen = choose_backend("optimized", backend, table.device)
+    chosen = choose_backend("optimized", backend, table.device, kernels=kernels)
     return "torch" if chosen == "numba" and table.dtype not in (torch.float32, torch.float64) else chosen
+
+
+def is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 @cache

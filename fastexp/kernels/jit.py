@@ -1,4 +1,4 @@
-"""Decorators that compile numba kernels, and two intrinsics that numba lacks: float minimum and prefetch."""
+"""Decorators that compile numba kernels, and intrinsics that numba lacks: float minimum and maximum, and prefetch."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
@@ -35,17 +35,20 @@ def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
-def _define_lesser(typing_context: Any, a: Any, b: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = arguments[0].type
-        function = builder.module.declare_intrinsic("llvm.minnum", [kind], ir.FunctionType(kind, [kind, kind]))
-        return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+def _without_nan(name: str) -> Callable[[float, float], float]:
+    def define(typing_context: Any, a: Any, b: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            kind = arguments[0].type
+            function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind, kind]))
+            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
 
-    return a(a, a), generate
+        return a(a, a), generate
+
+    return cast(Callable[[float, float], float], intrinsic(define))
 
 
-lesser: Callable[[float, float], float] = intrinsic(_define_lesser)
-"""`min` of two non-NaN floats, for use in kernels. The built-in `min` keeps a loop from being vectorised."""
+lesser, greater = _without_nan("llvm.minnum"), _without_nan("llvm.maxnum")
+"""`min` and `max` of two non-NaN floats, for use in kernels. The built-in ones keep a loop from being vectorised."""
 
 
 def _define_prefetch(typing_context: Any, address: Any) -> Any:

@@ -53,7 +53,7 @@ class TableOptimizer(Optimizer, ABC):
         return loss
 
     def _update_table(self, table: Tensor, gradient: Tensor, group: Group) -> None:
-        self.backend_used = choose_table_backend(self.backend, table)
+        self.backend_used = choose_table_backend(self.backend, table, "fastexp.optimizers.in_triton")
         if self.backend_used == "numba":
             self._update_in_numba(table, *_merged_rows(gradient), group)
         elif self.backend_used == "triton":

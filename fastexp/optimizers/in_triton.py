@@ -1,6 +1,9 @@
-"""One Triton kernel that sums the gradients of repeated rows and updates an embedding table."""
+"""One Triton kernel that sums the gradients of repeated rows and updates an embedding table.
 
-from typing import Literal
+Its integers are annotated as tensors, since `int` would force them to 32 bits and keep loads from being vectorised.
+"""
+
+from typing import Literal, get_args
 
 import torch
 import triton
@@ -26,23 +29,41 @@ def update_table(rule: Rule, table: Tensor, sums: Tensor, gradient: Tensor, lr: 
             TILE=max(TILE_ELEMENTS // columns, 1),
             COLUMNS=columns,
             num_warps=min(max(columns // TILE_ELEMENTS, 1), 16),
+            enable_fp_fusion=True,
         )
 
 
-@triton.jit(do_not_specialize=["n_gradients"])
+def self_test(device: torch.device) -> None:
+    """Compare each rule with its dense formula, on repeated rows whose runs cross the edges of tiles."""
+    generator, lr, eps = torch.Generator().manual_seed(0), 0.1, 1e-3
+    rows = torch.tensor([3] * 9 + [0] * 4 + [5, 1], device="cpu")
+    rows = rows[torch.randperm(len(rows), generator=generator, device="cpu")]
+    for rule, dim in zip(get_args(Rule), (16, 65, 128), strict=True):
+        table, values = (torch.randn(n, dim, generator=generator, dtype=torch.float32, device="cpu") for n in (7, 15))
+        total = torch.zeros_like(table).index_add_(0, rows, values)
+        squares = total.square().mean(1, keepdim=True) if rule == "rowwise_adagrad" else total.square()
+        expected = table - lr * (total if rule == "sgd" else total / (squares.sqrt() + eps))
+        table, sums = table.to(device), torch.zeros_like(squares, device=device)
+        gradient = torch.sparse_coo_tensor(rows[None], values, table.shape, device=device, check_invariants=False)
+        update_table(rule, table, sums, gradient, lr, eps)
+        torch.testing.assert_close(table.cpu(), expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(sums.cpu(), squares * (rule != "sgd"), rtol=1e-4, atol=1e-4)
+
+
+@triton.jit(do_not_specialize=["n_gradients", "n_rows"])
 def update_rows(
     table: tensor,
-    table_row_stride: int,
-    table_column_stride: int,
+    table_row_stride: tensor,
+    table_column_stride: tensor,
     sums: tensor,
     rows: tensor,
     places: tensor,
     values: tensor,
-    value_row_stride: int,
-    value_column_stride: int,
-    n_gradients: int,
-    n_rows: int,
-    dim: int,
+    value_row_stride: tensor,
+    value_column_stride: tensor,
+    n_gradients: tensor,
+    n_rows: tensor,
+    dim: tensor,
     lr: tl.float64,
     eps: tl.float64,
     RULE: tl.constexpr,

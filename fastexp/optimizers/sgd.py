@@ -23,7 +23,8 @@ class SGD(TableOptimizer):
         impl: "reference" updates one parameter at a time with plain torch. "optimized" updates the rows of a sparse
             embedding gradient in one pass, and dense parameters together.
         backend: What runs the optimized update of embedding tables: "numba" (CPU), "triton" (GPU) or "torch". "auto"
-            is numba on the CPU, and torch elsewhere. Half-precision tables use torch in place of numba.
+            is numba on the CPU, Triton on an NVIDIA GPU where it passes a self-test, and otherwise torch.
+            Half-precision tables use torch in place of numba.
     """
 
     def __init__(

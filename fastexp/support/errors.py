@@ -45,7 +45,7 @@ def check_range(
     rules = {rule: holds for rule, holds in bounds.items() if holds is not None}
     if not all(rules.values()):
         raise ArgumentError(f"{name} must be {' and '.join(rules)}, not {value}.")
-    if not math.isfinite(value):
+    if not -math.inf < value < math.inf:  # Unlike math.isfinite, torch.compile can trace this.
         raise ArgumentError(f"{name} must be finite, not {value}.")
 
 

@@ -66,9 +66,8 @@ def test_a_bad_file_is_reported_once_from_the_preparing_process(cli):
 
 @posix_only
 def test_a_sweep_outlives_a_killed_job(cli):
-    sweep = cli.toy("-m", "loss.impl=optimized,reference", "loss.fault=kill", "loss.at=3", fresh=True).refused(
-        "SIGKILL"
-    )
+    killed = ("loss.fault=kill", "loss.at=3", "trainer.device=cpu")  # On a GPU, a step's line comes a step late.
+    sweep = cli.toy("-m", "loss.impl=optimized,reference", *killed, fresh=True).refused("SIGKILL")
     assert [sweep.result(job)["status"] for job in "01"] == ["killed", "finished"]
     assert len(sweep.steps("0")) == sweep.result("0")["steps"] == 2
     assert sweep.pair["verdict"] == "incomparable"

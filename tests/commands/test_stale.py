@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,25 @@ class Loss:
 
     def __call__(self, outputs, targets):
         return (outputs - targets).square().mean() * self.scale
+"""
+OWN_DATASET = """
+import numpy as np
+from fastexp.datasets import RawFiles, StoredDataset
+
+class Numbers(StoredDataset):
+    kind = "numbers"
+
+    def find_files(self, path):
+        return RawFiles({"all": path})
+
+    def fill(self, store, files):
+        from .sizes import SIZE
+
+        store.put("values", np.arange(SIZE))
+        return {"train": SIZE}
+
+    def open(self, split):
+        return self.store["values"]
 """
 LOSS = ("-m", "loss.impl=reference,optimized")
 
@@ -114,3 +135,15 @@ def test_a_spoiled_job_is_incomparable_until_the_sweep_is_repeated(cli, spoil):
 def test_a_key_of_a_swept_group_is_checked_against_the_options_that_run(cli):
     sweep = cli.train("-m", "dataset=criteo,seld", "dataset.impl=reference", command="prepare").succeeded()
     assert [RunFolder(sweep.folder / job).read_config()["dataset"]["impl"] for job in "01"] == ["reference"] * 2
+
+
+def test_an_edit_to_what_a_dataset_imports_gives_a_new_store(cli, monkeypatch):
+    monkeypatch.syspath_prepend(cli.folder)
+    Path("numbers_of_mine").mkdir()
+    Path("numbers_of_mine/__init__.py").write_text(OWN_DATASET)
+    stores = []
+    for size in (3, 3, 40):
+        Path("numbers_of_mine/sizes.py").write_text(f"SIZE = {size}\n")
+        monkeypatch.delitem(sys.modules, "numbers_of_mine.sizes", raising=False)
+        stores.append(import_module("numbers_of_mine").Numbers(path="toy.py", cache_dir="cache").prepare())
+    assert [(store.splits["train"], store.cached) for store in stores] == [(3, False), (3, True), (40, False)]

@@ -179,3 +179,5 @@ def test_names_decide_the_splits_and_a_copied_day_is_reported(make):
     assert prepared.splits == {"train": 20, "val": 7, "test": 3}
     assert "train: c_train.txt; val: b_val_1.txt; test: a_test.txt." in prepared.facts
     assert "copy of day_1" in make({"day_1": CLEAN, "day_1 (1)": CLEAN}).prepare().notes[0]
+    notes = make({"day_1": CLEAN, "day_2": CLEAN, "sample.txt": CLEAN}).prepare().notes
+    assert any("named unlike the others: sample.txt" in note for note in notes)

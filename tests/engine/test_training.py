@@ -56,7 +56,12 @@ def test_limits(cli, limits, n_steps):
 
 
 def test_validation_picks_the_best_checkpoint_and_the_test_uses_it(cli):
-    run = cli.toy("trainer.max_steps=13", "trainer.validate_every=2", "optimizer.lr=1.5", "trainer.clip_norm=3")
+    chaotic = (
+        "trainer.device=cpu",
+        "optimizer.lr=1.5",
+        "trainer.clip_norm=3",
+    )  # With the CPU's dropout, it overshoots.
+    run = cli.toy("trainer.max_steps=13", "trainer.validate_every=2", *chaotic)
     history = [json.loads(line) for line in (run.succeeded().folder / "validation.jsonl").read_text().splitlines()]
     best, result = min(history, key=lambda entry: entry["error"]), run.result()
     assert [entry["step"] for entry in history] == [2, 4, 6, 8, 10, 12, 13]
@@ -64,7 +69,7 @@ def test_validation_picks_the_best_checkpoint_and_the_test_uses_it(cli):
     assert checkpoints.load(run.folder / "checkpoints/last.pt")["step"] == 13
     assert result["metrics"]["val/error"] == best["error"]
     assert [result["metrics"][key] for key in ("val/rows", "test/rows", "val/undefined")] == [21, 9, None]
-    shorter = cli.toy(f"trainer.max_steps={best['step']}", "trainer.validate_every=99", *result["overrides"][-2:])
+    shorter = cli.toy(f"trainer.max_steps={best['step']}", "trainer.validate_every=99", *chaotic)
     assert shorter.result()["metrics"]["test/error"] == result["metrics"]["test/error"]
 
 

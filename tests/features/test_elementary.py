@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fastexp.features.salsa.in_numba.elementary import atan2, log
+from fastexp.kernels.elementary import atan2, log
 
 
 def test_the_logarithm_is_as_exact_as_float32():

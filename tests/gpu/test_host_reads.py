@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from devices import SeesIntoOperators, without_numba
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.datasets import TranslationTask
 from fastexp.datasets.translation.split import TranslationBatch
@@ -18,8 +18,8 @@ from fastexp.losses import (
     ADPITLoss,
     AXELoss,
     CrossEntropyLoss,
-    CTCLoss,
     SedDoaLoss,
+    ctc_alignment,
     supcon_loss,
     triplet_loss,
 )
@@ -28,24 +28,25 @@ from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 
 aten = torch.ops.aten
 BY_INDEX = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+UNTAGGED = (aten._coalesce, aten.coalesce, aten.is_nonzero, aten.item, aten.nonzero_numpy)
 
 
 class HostRead(AssertionError):
     pass
 
 
-class NoReadingOperations(TorchDispatchMode):
+class NoReadingOperations(SeesIntoOperators):
     """By torch's own tags: an operation that returns a Python value, or whose output's shape follows from values."""
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+    def see(self, function, args, kwargs):
         if function.overloadpacket in BY_INDEX:
             reads = any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
             tagged = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
-            reads = tagged or function.overloadpacket in (aten._coalesce, aten.coalesce)
+            reads = tagged or function.overloadpacket in UNTAGGED
         if reads:
             raise HostRead(function)
-        return function(*args, **kwargs or {})
+        return function(*args, **kwargs)
 
 
 class NoExports(TorchFunctionMode):
@@ -75,9 +76,8 @@ def test_the_guard_sees_a_read(read):
     [
         AXELoss(backend="torch", label_smoothing=0.1, validate=False),
         CrossEntropyLoss(validate=False),
-        CTCLoss(backend="torch", skip_unalignable=True, validate=False),
     ],
-    ids=["axe", "cross_entropy", "ctc"],
+    ids=["axe", "cross_entropy"],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_translation(loss, dtype):
@@ -87,10 +87,9 @@ def test_translation(loss, dtype):
     assert model.embedding.weight.grad.any()
 
 
-@pytest.mark.parametrize("make", [AXELoss, partial(CTCLoss, skip_unalignable=True)], ids=["axe", "ctc"])
-def test_a_fused_step_with_glancing(make):
+def test_a_fused_step_with_glancing():
     loss, tokens, lengths = (
-        make(backend="torch", validate=False, fused=True),
+        AXELoss(backend="torch", validate=False, fused=True),
         torch.randint(4, 9, (3, 5)),
         torch.tensor([5, 2, 4]),
     )
@@ -102,15 +101,28 @@ def test_a_fused_step_with_glancing(make):
     assert task.model.embedding.weight.grad.any()
 
 
+def test_the_alignment_of_ctc():
+    """Its loss does read the lengths, as torch's own does."""
+    tokens, lengths = torch.tensor([[1, 2]]), torch.tensor([2])
+    with no_host_reads():
+        alignment = ctc_alignment(torch.zeros(1, 2, 3), tokens, lengths, lengths, backend="torch", validate=False)
+    assert alignment.tokens.equal(tokens)
+
+
+def test_the_guard_sees_into_an_operator():
+    with pytest.raises(HostRead), no_host_reads():
+        AXELoss(backend="torch")(torch.zeros(1, 2, 3), torch.tensor([[1]]), [2], [1])
+
+
 def test_without_validation_a_bad_target_still_stops_the_loss():
     with pytest.raises(RuntimeError, match="validate=True names it"):
         AXELoss(validate=False)(torch.zeros(1, 2, 3), torch.tensor([[3]]), [2], [1])
 
 
 @pytest.mark.parametrize("make", [SGD, Adagrad, RowwiseAdagrad])
-def test_dlrm_and_its_update(make):
+def test_dlrm_and_its_update(make, monkeypatch):
+    without_numba(monkeypatch)
     model = DLRM([3, 5], 2, embedding_dim=4)
-    model.sparse.forward = model.sparse.forward_in_torch
     optimizer, before = make(model.parameters(), backend="torch"), model.sparse.weight.detach().clone()
     with no_host_reads():
         model(torch.randn(6, 2), torch.randint(3, (6, 2))).sum().backward()

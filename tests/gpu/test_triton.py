@@ -1,21 +1,28 @@
 """What only the Triton kernels could get wrong. The golden files run with the other forms' tests."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+from functools import partial, partialmethod
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
-from devices import DEVICE, needs_gpu, needs_triton
+from devices import DEVICE, SeesIntoOperators, needs_gpu, needs_triton
+from torch.utils._python_dispatch import _disable_current_modes
 
 import fastexp
 from fastexp import InputError
-from fastexp.losses import axe_loss
+from fastexp.kernels import backends, self_test
+from fastexp.losses import AXELoss, axe_loss
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
+from fastexp.support.terminal import log
 
 pytestmark = needs_triton
+AXE, TABLES = "fastexp.losses.axe.in_triton", "fastexp.optimizers.in_triton"
 
 
 def sentences(n_sentences, n_positions, n_targets, vocab_size, dtype=torch.float64):
@@ -85,9 +92,10 @@ def test_axe_writes_a_gradient_of_more_than_32_bits_of_elements():
         pytest.skip("This needs 10 GiB of the GPU's memory")
     logits, *labels = sentences(1, 64, 60, 32_000, torch.bfloat16)
     many = [values.detach().expand(1100, *values.shape[1:]) for values in (logits, *labels)]
-    (gradient,) = torch.autograd.grad(axe_loss(many[0].requires_grad_(), *many[1:], reduction="sum"), many[0])
+    summed = partial(axe_loss, reduction="sum", backend="triton")
+    (gradient,) = torch.autograd.grad(summed(many[0].requires_grad_(), *many[1:]), many[0])
     assert gradient.numel() > 2**31
-    assert gradient[-1].equal(torch.autograd.grad(axe_loss(logits, *labels, reduction="sum"), logits)[0][0])
+    assert gradient[-1].equal(torch.autograd.grad(summed(logits, *labels), logits)[0][0])
 
 
 def updated(make, rows, dim, dtype=torch.float64, **options):
@@ -118,14 +126,122 @@ def test_updates_at_real_sizes_and_bit_for_bit_again(make, dim):
     torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "fp32"), (80, "fp16"), (90, "bf16"), (90, "fp64")])
-def test_every_kernel_compiles(capability, dtype, tmp_path):
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
+def test_every_kernel_compiles_as_it_is_launched_and_loads_vectors(capability, dtype, tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype]
     done = subprocess.run(command, env=environment | {"TRITON_CACHE_DIR": tmp_path}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    vector_loads = json.loads(done.stdout)
     sources = "".join(path.read_text() for path in Path(fastexp.__file__).parent.rglob("*.py"))
-    assert set(done.stdout.split()) == set(re.findall(r"@triton\.jit.*\ndef (\w+)", sources))
+    assert set(vector_loads) == set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", sources))
+    assert all(vector_loads[name] for name in ("score_positions", "write_gradient", "update_rows"))
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_axe_takes_five_launches_at_most_and_waits_only_after_the_forward_ones(monkeypatch, validate):
+    class Queue(SeesIntoOperators):
+        def see(self, function, args, kwargs):
+            name = function.overloadpacket.__name__
+            if not function.is_view and "empty" not in name and name != "promote_types":
+                queued.append("wait" if name in ("is_nonzero", "item", "_local_scalar_dense") else name)
+            return function(*args, **kwargs)
+
+    def launch(kernel, *args, run, **kwargs):
+        queued.append(kernel.fn.__name__)
+        with _disable_current_modes():  # The interpreter copies its arguments.
+            return run(kernel, *args, **kwargs)
+
+    logits, *labels = (tensor.to(DEVICE) for tensor in sentences(3, 4, 5, 7, torch.float32))
+    options = {"observed": labels[0] % 2 == 0, "label_smoothing": 0.1, "validate": validate, "backend": "triton"}
+    one, queued, kind = axe_loss(logits, *labels, **options) ** 0, [], type(import_module(AXE).kernels.finish)
+    monkeypatch.setattr(kind, "run", partialmethod(launch, run=kind.run))
+    with Queue():
+        torch.autograd.grad(axe_loss(logits, *labels, **options), logits, one)
+    check = "wait" if validate else "_assert_async"
+    assert queued == ["score_positions", "find_paths", "finish", check, "write_gradient"]
+
+
+@pytest.fixture
+def untested_card(monkeypatch, tmp_path):
+    """The device passes for an NVIDIA GPU on which no kernel has run. Calling the fixture starts a new process."""
+
+    def forget():
+        self_test.problem_of.cache_clear()
+        backends._warn_once.cache_clear()
+
+    monkeypatch.setattr(backends, "is_nvidia", lambda device: True)
+    monkeypatch.setenv("FASTEXP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(f"{AXE}.VOCABULARY_BLOCK", 32)
+    monkeypatch.setattr(f"{AXE}.TARGET_BLOCK", 4)
+    forget()
+    yield forget
+    forget()
+
+
+def backend_of_axe(**options):
+    loss = AXELoss(**options)
+    with torch.inference_mode(), torch.autocast(DEVICE):
+        loss(*sentences(2, 3, 2, 5))
+    return loss.backend_used
+
+
+def backend_of_adagrad(**options):
+    table = torch.nn.Embedding(3, 2, sparse=True, device=DEVICE)
+    table(torch.tensor([1], device=DEVICE)).sum().backward()
+    (optimizer := Adagrad(table.parameters(), **options)).step()
+    return optimizer.backend_used
+
+
+class Miscompiled:
+    """A kernel whose result, the argument at `place`, comes out 0.1% too large."""
+
+    def __init__(self, kernel, place):
+        self.kernel, self.place = kernel, place
+
+    def __getitem__(self, grid):
+        def launch(*args, **kwargs):
+            self.kernel[grid](*args, **kwargs)
+            args[self.place].mul_(1.001)
+
+        return launch
+
+
+@pytest.mark.parametrize(("module", "backend_of"), [(AXE, backend_of_axe), (TABLES, backend_of_adagrad)])
+def test_auto_picks_kernels_that_pass_and_remembers_it(untested_card, monkeypatch, module, backend_of):
+    assert backend_of() == "triton"
+    untested_card()
+    monkeypatch.setattr(f"{module}.self_test", lambda device: pytest.fail("It ran again."))
+    assert backend_of() == "triton"
+
+    untested_card()
+    monkeypatch.setattr("triton.__version__", "another")
+    with pytest.raises(pytest.fail.Exception, match="It ran again"):
+        backend_of()
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "place", "backend_of"),
+    [
+        (f"{AXE}.kernels", "finish", 5, backend_of_axe),
+        (f"{AXE}.kernels", "write_gradient", 8, backend_of_axe),
+        (TABLES, "update_rows", 0, backend_of_adagrad),
+    ],
+)
+def test_a_broken_kernel_is_not_used(untested_card, monkeypatch, caplog, module, kernel, place, backend_of):
+    monkeypatch.setattr(f"{module}.{kernel}", Miscompiled(getattr(import_module(module), kernel), place))
+    monkeypatch.setattr(log, "propagate", True)
+    assert backend_of() == "torch"
+    assert "failed their self-test" in caplog.text
+    with pytest.raises(InputError, match=r"backend 'triton' cannot be used.*failed their self-test"):
+        backend_of(backend="triton")
+
+
+def test_a_run_records_that_triton_is_missing(untested_card, monkeypatch, cli):
+    monkeypatch.setitem(sys.modules, AXE, None)
+    result = cli.nat("trainer.max_steps=1").succeeded().result()
+    assert result["backends"]["loss"] == "torch"
+    assert any("pip install triton" in warning for warning in result["warnings"])
 
 
 def test_triton_on_the_cpu_is_refused_unless_it_is_interpreted(monkeypatch):

@@ -91,12 +91,16 @@ def test_no_targets_at_all(ctc):
     assert ctc(logits[:0], torch.zeros(0, 3, dtype=torch.long), [], []) == 0
 
 
-@pytest.mark.parametrize("impl", ["reference", "optimized"])
-def test_long_sentences_keep_their_digits_in_float32(impl):
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_long_sentences_keep_their_digits_in_float32(backend):
+    """torch's own, which is the reference, is off by 1e-3 here."""
     torch.manual_seed(0)
     logits, targets = torch.randn(1, 400, 500), torch.randint(1, 500, (1, 200))
     found, exact = (
-        torch.autograd.grad(ctc_loss(x, targets, [400], [200], reduction="sum", impl=impl), x)[0]
-        for x in (logits.requires_grad_(), logits.detach().double().requires_grad_())
+        torch.autograd.grad(ctc_loss(x, targets, [400], [200], reduction="sum", **options), x)[0]
+        for x, options in [
+            (logits.requires_grad_(), {"backend": backend}),
+            (logits.detach().double().requires_grad_(), {"impl": "reference"}),
+        ]
     )
     torch.testing.assert_close(found, exact.float())

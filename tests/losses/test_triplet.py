@@ -101,6 +101,7 @@ def test_uneven_classes_match_plain_loops_and_gradcheck(loss, rule):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("shape", ["far from the origin", "tight clusters", "bfloat16", "float16"])
+@pytest.mark.parametrize("form", forms("numba", "torch", with_reference=False))
 def test_narrow_floats_lose_no_digits(loss, rule, shape):
     embeddings, labels = uneven_batch(40, 17)
     if shape == "tight clusters":  # Two labels share each cluster, so near pairs are of both kinds.

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from devices import without_numba
 
 from fastexp.models import DLRM
 from fastexp.models.dlrm import in_numba
@@ -19,11 +20,11 @@ def batch(n_rows):
 
 @pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize(("n_rows", "dim"), [(1, 1), (23, 5), (64, 33)])
-def test_both_sides_agree(monkeypatch, n_rows, dim, in_torch):
+def test_both_sides_agree(monkeypatch, monkeypatch, n_rows, dim, in_torch):
     monkeypatch.setattr(in_numba, "TILE_ROWS", 10)
     reference, optimized = (build(impl, dim=dim).double() for impl in ("reference", "optimized"))
     if in_torch:
-        optimized.sparse.forward = optimized.sparse.forward_in_torch
+        without_numba(monkeypatch)
     (dense, ids), results = batch(n_rows), []
     for model in (reference, optimized):
         logits = model(dense.double(), ids)
@@ -57,10 +58,11 @@ def test_the_sides_start_alike_and_load_each_others_weights():
 
 
 @pytest.mark.parametrize("bad", [3, -1])
-def test_an_id_outside_its_table_never_reads_a_neighbours_row(bad):
+def test_an_id_outside_its_table_never_reads_a_neighbours_row(monkeypatch, bad):
     (dense, ids), model = batch(4), build("optimized")
     ids[2, 0] = bad
     with pytest.raises(IndexError, match=rf"ids\[2, 0\] is {bad}"):
         model(dense, ids)
+    without_numba(monkeypatch)
     with pytest.raises(IndexError):
-        model.sparse.forward_in_torch(torch.zeros(4, 5), ids)
+        model.sparse(torch.zeros(4, 5), ids)

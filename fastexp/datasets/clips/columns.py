@@ -201,6 +201,10 @@ class ClipTable:
         units = {name: self._unit(name, used) for name in used}
         if (in_samples := "samples" in units.values()) and len(set(units.values())) > 1:
             raise InputError(f"{self.path}: of {listing(list(map(self._shown, used)))}, only some count samples.")
+        guessed = [name for name in used if name not in ("starttime", "endtime", "duration")]
+        if guessed and not (self.keys.start_column or self.keys.end_column or self.keys.span_unit):
+            said = ", ".join(f"{role} is {self._shown(name)}" for role, name in columns.items() if name)
+            self.notes.append(f"Each clip is a part of its file: its {said}, in {units[guessed[0]]}.")
         spans = []
         for row, *values in zip(
             self.rows, *(self._times(name, units.get(name or "")) for name in columns.values()), strict=True

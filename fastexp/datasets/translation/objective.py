@@ -14,7 +14,7 @@ from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import MASK
 from fastexp.losses import ctc_can_align
-from fastexp.losses.sentences.gathered import NOWHERE
+from fastexp.losses.sentences.form import NOWHERE
 from fastexp.losses.sentences.labels import within
 from fastexp.models import NATransformer
 from fastexp.protocols import SKIPPED, StepOutput

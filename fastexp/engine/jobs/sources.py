@@ -1,8 +1,6 @@
 """Digests of the code that a run has executed, by which a later command can tell that it has been edited."""
 
-import site
 import sys
-import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -13,6 +11,7 @@ from typing import Any
 from fastexp.result import Sources
 from fastexp.support.config_keys import flatten
 from fastexp.support.files import digest_file, digest_json
+from fastexp.support.modules import is_library
 
 PACKAGE = Path(__file__).parents[2]
 UNTRACKED = ("fastexp", "torch", "__main__", "__mp_main__", "_remote_module_non_scriptable")
@@ -26,13 +25,12 @@ def loaded_sources(config: Mapping[str, Any]) -> Sources:
     """
     targets = [value for key, value in flatten(config).items() if key.endswith("._target_")]
     named = {str(target).partition(".")[0] for target in targets}
-    libraries = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
     sources: Sources = {"fastexp": {"digest": _package_digest()}}
     for name, module in list(sys.modules.items()):
         file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
         if not isinstance(file, str) or package in UNTRACKED:
             continue
-        if package in named or not file.startswith(libraries):
+        if package in named or not is_library(file):
             sources |= _entry(name, Path(file))
     return sources
 

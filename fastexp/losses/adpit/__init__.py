@@ -1,8 +1,10 @@
 """Auxiliary duplicating permutation invariant training (Shimada et al., 2022, arXiv:2110.07124)."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
+from fastexp.kernels.operators import define
 from fastexp.losses.adpit import in_torch, reference
 from fastexp.losses.precision import working_dtype
 from fastexp.protocols import Side
@@ -36,11 +38,7 @@ def adpit_loss(
     slots = target.detach().to(tracks).flatten(0, 1)
     if impl == "reference":
         return reference.adpit(tracks, slots)
-    if chosen == "numba":
-        from fastexp.losses.adpit import in_numba  # A GPU run need not load numba.
-
-        return in_numba.adpit(tracks, slots)
-    return in_torch.adpit(tracks, slots)
+    return F.mse_loss(tracks, BEST_TARGETS(tracks.detach(), slots, chosen))
 
 
 class ADPITLoss(nn.Module):
@@ -59,3 +57,20 @@ class ADPITLoss(nn.Module):
         """Return the scalar loss of a (B, T, 9C) output and a (B, T, 6, 4, C) target."""
         self.backend_used = choose_backend(self.impl, self.backend, output.device, BackendWithoutTriton)
         return adpit_loss(output, target, impl=self.impl, backend=self.backend)
+
+
+def _best_targets(tracks: Tensor, slots: Tensor, backend: str) -> Tensor:
+    """The best assignment is found outside autograd, which then sees only one mean squared error."""
+    if backend == "numba":
+        from fastexp.losses.adpit import in_numba  # A GPU run need not load numba.
+
+        return in_numba.best_targets(tracks, slots)
+    return in_torch.best_targets(tracks, slots)
+
+
+BEST_TARGETS = define(
+    "adpit_targets",
+    "(Tensor tracks, Tensor slots, str backend) -> Tensor",
+    _best_targets,
+    fake=lambda tracks, slots, backend: tracks.new_empty(tracks.shape),
+)

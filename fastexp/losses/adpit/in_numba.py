@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -15,10 +14,10 @@ Floats = NDArray[Any]
 _MAPS = np.array(MAPS)
 
 
-def adpit(tracks: Tensor, slots: Tensor) -> Tensor:
+def best_targets(tracks: Tensor, slots: Tensor) -> Tensor:
     target = tracks.new_empty(tracks.shape)
     _best_targets(tracks.detach().contiguous().numpy(), slots.contiguous().numpy(), _MAPS, target.numpy())
-    return F.mse_loss(tracks, target)
+    return target
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""ADPIT on any device. The best assignment is found from nine distances outside autograd, which sees one MSE."""
+"""ADPIT on any device. The best assignment is found from nine distances."""
 
 from functools import cache
 
@@ -14,18 +14,16 @@ MAPS = (
 """Which source each track takes: with one source, with two, and with three. Ties go to the first."""
 
 
-def adpit(tracks: Tensor, slots: Tensor) -> Tensor:
+def best_targets(tracks: Tensor, slots: Tensor) -> Tensor:
     maps = _maps(tracks.device)
-    with torch.no_grad():
-        vectors = slots[:, :, :1] * slots[:, :, 1:]
-        sources = vectors[:, 3:] + F.pad(vectors[:, 1:3], (0, 0, 0, 0, 0, 1))
-        sources[:, 0] += vectors[:, 0]
-        last_source = (slots[:, :, 0].count_nonzero(1) - 1).clamp(0, 2)
-        distances = (tracks[:, :, None] - sources[:, None]).square().sum(3)  # (frames, track, source, C)
-        costs = distances[:, torch.arange(3, device=maps.device), maps].sum(2)
-        best = costs.masked_fill(maps.amax(1)[:, None] != last_source[:, None], torch.inf).argmin(1)
-        target = sources.gather(1, maps[best].mT[:, :, None].expand(-1, -1, 3, -1))
-    return F.mse_loss(tracks, target)
+    vectors = slots[:, :, :1] * slots[:, :, 1:]
+    sources = vectors[:, 3:] + F.pad(vectors[:, 1:3], (0, 0, 0, 0, 0, 1))
+    sources[:, 0] += vectors[:, 0]
+    last_source = (slots[:, :, 0].count_nonzero(1) - 1).clamp(0, 2)
+    distances = (tracks[:, :, None] - sources[:, None]).square().sum(3)  # (frames, track, source, C)
+    costs = distances[:, torch.arange(3, device=maps.device), maps].sum(2)
+    best = costs.masked_fill(maps.amax(1)[:, None] != last_source[:, None], torch.inf).argmin(1)
+    return sources.gather(1, maps[best].mT[:, :, None].expand(-1, -1, 3, -1))
 
 
 @cache

@@ -11,21 +11,21 @@ Ties go to the first of these moves.
 """
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from fastexp.kernels.backends import Backend, ChosenBackend, check_backend, choose_backend
+from fastexp.kernels.backends import Backend, check_backend, choose_backend
 from fastexp.losses.axe import in_torch, reference
-from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
-from fastexp.losses.sentences.gathered import Alignment, Gathered
+from fastexp.losses.sentences.form import Alignment, Form
+from fastexp.losses.sentences.fused import Projection, project
+from fastexp.losses.sentences.gathered import Gathered, Solver
 from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce
+from fastexp.losses.sentences.operators import Operators
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
 from fastexp.support.errors import check_range
-
-if TYPE_CHECKING:
-    from fastexp.losses.axe.in_triton import InTriton
 
 
 def axe_loss(
@@ -59,7 +59,8 @@ def axe_loss(
             and the optimized implementation computes the logits of only a few sentences at a time.
         reduction: "mean" over all target tokens, "sentence_mean" over sentences, "sum" or "none".
         impl: "optimized", which has no second derivative, or "reference", which is plain torch under autograd.
-        backend: For "optimized": "numba", "torch", "triton", or "auto", which is numba on the CPU and torch elsewhere.
+        backend: For "optimized": "numba", "torch", "triton", or "auto", which is numba on the CPU, Triton on an
+            NVIDIA GPU where its kernels pass a self-test, and otherwise torch.
         validate: If true, a bad id or length raises an error that names it, which costs one GPU synchronisation.
             If false, it fails an assertion on the device.
 
@@ -68,17 +69,13 @@ def axe_loss(
     """
     check_options(delta=delta, label_smoothing=label_smoothing, reduction=reduction)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths, observed)
-    chosen, shape = choose_backend(impl, backend, logits.device), logits_shape(logits, projection)
-    check_range("blank", blank, at_least=0, below=shape[2])
-    checks_itself = chosen == "triton" and projection is None
-    if not checks_itself:
-        sentences = check_values(shape, sentences, blank=blank, validate=validate)
-    if impl == "reference":
-        losses = reference.axe(project(logits, sentences, projection), sentences, blank, delta, label_smoothing)
-    else:
-        form = _form(chosen, blank, float(delta), float(label_smoothing), validate and checks_itself)
-        losses = apply_form(form, logits, sentences, projection, reduction)
-    return reduce(losses, sentences.target_lengths, reduction)
+    check_backend(impl, backend)
+    if impl == "optimized":
+        options = backend, int(blank), float(delta), float(label_smoothing), bool(validate)
+        return OPERATORS.loss(logits, sentences, projection, reduction, *options)
+    logits = project(logits, sentences, projection)
+    sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
+    return reduce(reference.axe(logits, sentences, blank, delta, label_smoothing), sentences.target_lengths, reduction)
 
 
 def axe_alignment(
@@ -100,9 +97,7 @@ def axe_alignment(
     """
     check_range("delta", delta, above=0)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
-    chosen = choose_backend("optimized", backend, logits.device)
-    return _form(chosen, blank, float(delta), 0.0, False).align(logits, sentences)
+    return OPERATORS.alignment(logits, sentences, backend, int(blank), float(delta), 0.0, bool(validate))
 
 
 class AXELoss(LossModule):
@@ -122,7 +117,12 @@ class AXELoss(LossModule):
         super().__init__(axe_loss, options)
         check_backend(self.impl, self.backend)
         self.fused = fused
-        self.backend_used: str | None = None
+        self._device: torch.device | None = None
+
+    @property
+    def backend_used(self) -> str | None:
+        """The backend of the last call."""
+        return None if self._device is None else _choose(self.impl, self.backend, self._device)
 
     def forward(
         self,
@@ -134,7 +134,7 @@ class AXELoss(LossModule):
         projection: Projection | None = None,
     ) -> Tensor:
         """Compute the loss of a batch. The arguments and the result are those of `axe_loss`."""
-        self.backend_used = choose_backend(self.impl, self.backend, logits.device)
+        self._device = logits.device
         batch = logits, targets, input_lengths, target_lengths
         return axe_loss(*batch, observed=observed, projection=projection, **self._options_for(axe_loss))
 
@@ -143,16 +143,24 @@ class AXELoss(LossModule):
         return axe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(axe_alignment))
 
 
-def _form(
-    backend: ChosenBackend, blank: int, delta: float, label_smoothing: float, validate: bool
-) -> "Gathered | InTriton":
-    """Build the optimized implementation. numba and Triton are imported on demand, to save time and memory."""
+def _choose(impl: Side, backend: Any, device: torch.device) -> str:
+    return choose_backend(impl, backend, device, kernels="fastexp.losses.axe.in_triton")
+
+
+def _form(device: torch.device, backend: str, blank: int, delta: float, label_smoothing: float, validate: bool) -> Form:
+    """numba and Triton are imported on demand, to save time and memory."""
+    common: dict[str, Any] = {"blank": blank, "label_smoothing": label_smoothing, "validate": validate}
+    backend = _choose("optimized", backend, device)
     if backend == "triton":
         from fastexp.losses.axe.in_triton import InTriton
 
-        return InTriton(blank, delta, label_smoothing, validate)
+        return InTriton(delta=delta, **common)
+    solver: Solver = partial(in_torch.best_path, delta=delta)
     if backend == "numba":
         from fastexp.losses.axe import in_numba
 
-        return Gathered(partial(in_numba.best_path, delta=delta), blank, label_smoothing, may_read_values=True)
-    return Gathered(partial(in_torch.best_path, delta=delta), blank, label_smoothing)
+        solver = partial(in_numba.best_path, delta=delta)
+    return Gathered(solver=solver, backend=backend, **common)
+
+
+OPERATORS = Operators("axe", _form, waits_for_host=False)

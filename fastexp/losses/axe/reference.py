@@ -1,39 +1,35 @@
-"""Reference AXE: the paper's recurrence, batched over sentences, one anti-diagonal at a time, under autograd."""
+"""Reference AXE: one gather, and then the paper's recurrence under autograd, an anti-diagonal at a time."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fastexp.losses.precision import working_dtype
-from fastexp.losses.sentences.labels import Sentences, within
+from fastexp.losses.sentences.labels import Sentences, log_softmax
 
 
 def axe(logits: Tensor, sentences: Sentences, blank: int, delta: float, label_smoothing: float) -> Tensor:
     """Return the (B,) losses."""
     targets, input_lengths, target_lengths, observed = sentences
     (n_sentences, n_positions, _), n_targets = logits.shape, targets.shape[1]
-    real = within(input_lengths, n_positions)
-    log_probs = logits.to(working_dtype(logits)).where(real[..., None], 0).log_softmax(-1)
-    blank_costs = -log_probs[..., blank]
+    log_probs, real = log_softmax(logits, input_lengths)
+    ids = F.pad(targets, (1, 0), value=blank)
+    costs = -log_probs.gather(-1, ids[:, None].expand(-1, n_positions, -1))  # (B, M, 1 + N): e(j), then each c(i, j)
+    i = torch.arange(n_targets + 1, device=logits.device)
+    if observed is not None:
+        is_own_position = torch.arange(1, n_positions + 1, device=logits.device)[:, None] == i
+        costs = costs.masked_fill(F.pad(observed, (1, 0))[:, None] & is_own_position, 0)
+
+    # Anti-diagonal d holds A(i, d - i) for each i, and infinity outside the table.
+    j = torch.arange(1, n_positions + n_targets + 1, device=logits.device)[:, None] - i
+    position = (j - 1).clamp(0, n_positions - 1)
+    nowhere = costs.new_full((n_sentences, n_targets + 1), torch.inf)
+    diagonals = [nowhere, nowhere.masked_fill(i == 0, 0)]
+    for token_cost, blank_cost in zip(costs[:, position, i].unbind(1), costs[:, position, 0].unbind(1), strict=True):
+        corner, above = (F.pad(diagonal[:, :-1], (1, 0), value=torch.inf) for diagonal in diagonals[-2:])
+        moves = torch.stack([corner + token_cost, diagonals[-1] + blank_cost, above + delta * token_cost])
+        diagonals.append(moves.min(0).values)  # A tie goes to the first move. amin() would split the gradient.
     sentence = torch.arange(n_sentences, device=logits.device)
-
-    def token_costs(i: Tensor, j: Tensor) -> Tensor:
-        costs = -log_probs[sentence[:, None], j - 1, targets[:, i - 1]]
-        return costs if observed is None else costs.masked_fill(observed[:, i - 1] & (i == j), 0)
-
-    table = log_probs.new_zeros(n_sentences, n_targets + 1, n_positions + 1)
-    rows = torch.arange(1, n_targets + 1, device=logits.device)
-    table[:, 0, 1:] = blank_costs.cumsum(1)
-    table[:, 1:, 0] = (delta * token_costs(rows, torch.ones_like(rows))).cumsum(1)
-    for diagonal in range(2, n_targets + n_positions + 1):
-        i = rows[max(0, diagonal - n_positions - 1) : diagonal - 1]
-        j = diagonal - i
-        costs = token_costs(i, j)
-        align = table[:, i - 1, j - 1] + costs
-        skip_prediction = table[:, i, j - 1] + blank_costs[:, j - 1]
-        skip_target = table[:, i - 1, j] + delta * costs
-        # min(dim) gives a tie to the first move; minimum() and amin() would split the gradient between them.
-        table[:, i, j] = torch.stack([align, skip_prediction, skip_target]).min(0).values
-    losses = table[sentence, target_lengths, input_lengths]
+    losses = torch.stack(diagonals[1:])[input_lengths + target_lengths, sentence, target_lengths]
 
     if label_smoothing:
         uniform_costs = -log_probs.mean(-1).where(real, 0).sum(1)

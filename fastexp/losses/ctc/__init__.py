@@ -3,17 +3,19 @@
 The loss is -log of the probability of all outputs that give the targets once repeats are merged and blanks deleted.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexp.kernels.backends import BackendWithoutTriton, ChosenBackend, check_backend, choose_backend
+from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
 from fastexp.losses.ctc import in_torch, reference
-from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
-from fastexp.losses.sentences.gathered import Alignment, Gathered
+from fastexp.losses.sentences.form import Alignment, Form
+from fastexp.losses.sentences.fused import Projection, project
+from fastexp.losses.sentences.gathered import Gathered, Solver
 from fastexp.losses.sentences.labels import (
     Lengths,
     Reduction,
@@ -24,6 +26,7 @@ from fastexp.losses.sentences.labels import (
     reduce,
     within,
 )
+from fastexp.losses.sentences.operators import Operators
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
 
@@ -60,22 +63,14 @@ def ctc_loss(
     check_options(label_smoothing=label_smoothing, reduction=reduction)
     chosen = choose_backend(impl, backend, logits.device, BackendWithoutTriton)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    fits = _fits(sentences)
-    rules = [] if skip_unalignable else [Rule("input_lengths", sentences.input_lengths, ~fits, TOO_SHORT)]
-    sentences = check_values(logits_shape(logits, projection), sentences, *rules, blank=blank, validate=validate)
-    if impl == "reference":
-        alignable = sentences._replace(target_lengths=sentences.target_lengths * fits)
-        losses = reference.ctc(project(logits, sentences, projection), alignable, blank, label_smoothing).where(fits, 0)
-    else:
-        all_paths = replace(_form(blank, chosen), label_smoothing=label_smoothing)
-
-        def form(logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
-            return all_paths(logits, sentences, overwrite).where(_fits(sentences), 0)
-
-        losses = apply_form(form, logits, sentences, projection, reduction)
-    if reduction == "sentence_mean":
-        return losses.sum() / fits.sum().clamp(min=1)
-    return reduce(losses, sentences.target_lengths * fits, reduction)
+    if impl == "optimized":
+        options = chosen, int(blank), float(label_smoothing), bool(skip_unalignable), False, bool(validate)
+        return OPERATORS.loss(logits, sentences, projection, reduction, *options)
+    logits, fits = project(logits, sentences, projection), _fits(sentences)
+    sentences = _checked(logits.shape, sentences, blank, skip_unalignable, validate)
+    alignable = sentences._replace(target_lengths=sentences.target_lengths * fits)
+    losses = reference.ctc(logits, alignable, blank, label_smoothing).where(fits, 0)
+    return reduce(losses, sentences.target_lengths, reduction, fits)
 
 
 def ctc_can_align(targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Tensor:
@@ -106,8 +101,7 @@ def ctc_alignment(
     """
     chosen = choose_backend("optimized", backend, logits.device, BackendWithoutTriton)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    sentences = check_values(logits.shape, sentences, blank=blank, validate=validate)
-    return _form(blank, chosen, only_best=True).align(logits, sentences)
+    return OPERATORS.alignment(logits, sentences, chosen, int(blank), 0.0, True, True, bool(validate))
 
 
 class CTCLoss(LossModule):
@@ -146,9 +140,38 @@ def _fits(sentences: Sentences) -> Tensor:
     return ctc_can_align(sentences.targets, sentences.input_lengths, sentences.target_lengths)
 
 
-def _form(blank: int, backend: ChosenBackend, *, only_best: bool = False) -> Gathered:
+def _checked(shape: Sequence[int], sentences: Sentences, blank: int | None, skips: bool, validate: bool) -> Sentences:
+    rules = [] if skips else [Rule("input_lengths", sentences.input_lengths, ~_fits(sentences), TOO_SHORT)]
+    return check_values(shape, sentences, *rules, blank=blank, validate=validate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CTC(Gathered):
+    skip_unalignable: bool
+
+    def checked(self, shape: Sequence[int], sentences: Sentences) -> Sentences:
+        return _checked(shape, sentences, self.blank, self.skip_unalignable, self.validate)
+
+    def scored(self, sentences: Sentences) -> Tensor | None:
+        return _fits(sentences) if self.skip_unalignable else None
+
+
+def _form(
+    device: torch.device,
+    backend: str,
+    blank: int,
+    label_smoothing: float,
+    skip_unalignable: bool,
+    only_best: bool,
+    validate: bool,
+) -> Form:
+    solver: Solver = in_torch.best_path if only_best else in_torch.weigh_paths
     if backend == "numba":
         from fastexp.losses.ctc import in_numba
 
-        return Gathered(partial(in_numba.weigh_paths, only_best=only_best), blank, may_read_values=True)
-    return Gathered(partial(in_torch.weigh_paths, only_best=only_best), blank)
+        solver = partial(in_numba.weigh_paths, only_best=only_best)
+    options: dict[str, Any] = {"blank": blank, "label_smoothing": label_smoothing, "validate": validate}
+    return _CTC(solver=solver, backend=backend, skip_unalignable=skip_unalignable, **options)
+
+
+OPERATORS = Operators("ctc", _form, waits_for_host=True)

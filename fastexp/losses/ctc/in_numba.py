@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.kernels.jit import kernel
+from fastexp.kernels.threads import in_parts
 from fastexp.losses.sentences.labels import Sentences
 
 Floats = NDArray[np.float64]
+WORK_PER_STATE = 16
 
 
 def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[Tensor, Tensor]:
@@ -27,20 +29,25 @@ def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[T
         labels.contiguous().numpy() for labels in (sentences.targets, sentences.input_lengths, sentences.target_lengths)
     )
     n_states = 2 * costs.shape[2] - 1
-    scratch = np.empty((costs.shape[1] + 1, n_states, 3)), np.empty(n_states + 2)
-    _weigh(costs.numpy(), targets, input_lengths, target_lengths, only_best, *scratch, losses.numpy(), weights.numpy())
+    arrays = costs.numpy(), targets, input_lengths, target_lengths, losses.numpy(), weights.numpy()
+
+    def weigh(start: int, stop: int) -> None:
+        scratch = np.empty((costs.shape[1] + 1, n_states, 3)), np.empty(n_states + 2)
+        _weigh(only_best, *scratch, *(array[start:stop] for array in arrays))
+
+    in_parts(weigh, len(costs), WORK_PER_STATE * costs.shape[1] * n_states)
     return losses, weights
 
 
 @kernel
 def _weigh(
+    only_best: bool,
+    shares: Floats,
+    states: Floats,  # log-probabilities going forward, and weights going back
     costs: NDArray[Any],
     targets: NDArray[np.int64],
     input_lengths: NDArray[np.int64],
     target_lengths: NDArray[np.int64],
-    only_best: bool,
-    shares: Floats,
-    states: Floats,  # log-probabilities going forward, and weights going back
     losses: NDArray[Any],
     weights: NDArray[Any],
 ) -> None:

@@ -7,12 +7,16 @@ import math
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from fastexp.kernels.backends import choose_backend
 from fastexp.losses.oaxe import in_scipy, reference
-from fastexp.losses.sentences.fused import Projection, apply_form, logits_shape, project
-from fastexp.losses.sentences.gathered import Alignment, Gathered
+from fastexp.losses.sentences.form import Alignment, Form
+from fastexp.losses.sentences.fused import Projection, project
+from fastexp.losses.sentences.gathered import Gathered
 from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce
+from fastexp.losses.sentences.operators import Operators
 from fastexp.losses.sentences.options import Fused, LossModule, check_options, takes_options_of
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError
@@ -43,13 +47,12 @@ def oaxe_loss(
     """
     check_options(truncation=truncation, label_smoothing=label_smoothing, reduction=reduction, impl=impl)
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    sentences = check_values(logits_shape(logits, projection), sentences, blank=None, validate=validate)
-    if impl == "reference":
-        losses = reference.oaxe(project(logits, sentences, projection), sentences, truncation, label_smoothing)
-    else:
-        match = partial(in_scipy.best_matching, max_cost=-math.log(truncation) if truncation else math.inf)
-        losses = apply_form(Gathered(match, 0, label_smoothing, True), logits, sentences, projection, reduction)
-    return reduce(losses, sentences.target_lengths, reduction)
+    if impl == "optimized":
+        options = float(truncation), float(label_smoothing), bool(validate)
+        return OPERATORS.loss(logits, sentences, projection, reduction, *options)
+    logits = project(logits, sentences, projection)
+    sentences = check_values(logits.shape, sentences, blank=None, validate=validate)
+    return reduce(reference.oaxe(logits, sentences, truncation, label_smoothing), sentences.target_lengths, reduction)
 
 
 def oaxe_alignment(
@@ -57,8 +60,7 @@ def oaxe_alignment(
 ) -> Alignment:
     """Find the matching that `oaxe_loss` scores. See `axe_loss` for the arguments, `axe_alignment` for the result."""
     sentences = as_sentences(logits, targets, input_lengths, target_lengths)
-    sentences = check_values(logits.shape, sentences, blank=None, validate=validate)
-    return Gathered(in_scipy.best_matching, 0).align(logits, sentences)
+    return OPERATORS.alignment(logits, sentences, 0.0, 0.0, bool(validate))
 
 
 class OaXELoss(LossModule):
@@ -70,7 +72,7 @@ class OaXELoss(LossModule):
     """
 
     head = "tokens"
-    backend_used = "torch"
+    impl: Side
 
     @takes_options_of(oaxe_loss)
     def __init__(
@@ -85,6 +87,7 @@ class OaXELoss(LossModule):
                 "Start from a trained model with init_from=RUN."
             )
         self.fused = fused
+        self.backend_used: str | None = None
 
     def forward(
         self,
@@ -95,9 +98,19 @@ class OaXELoss(LossModule):
         projection: Projection | None = None,
     ) -> Tensor:
         """Compute the loss of a batch. The arguments and the result are those of `oaxe_loss`."""
+        self.backend_used = choose_backend(self.impl, "auto", logits.device)
         batch = logits, targets, input_lengths, target_lengths
         return oaxe_loss(*batch, projection=projection, **self._options_for(oaxe_loss))
 
     def align(self, logits: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths) -> Alignment:
         """Find the best matching of a batch. The arguments and the result are those of `oaxe_alignment`."""
         return oaxe_alignment(logits, targets, input_lengths, target_lengths, **self._options_for(oaxe_alignment))
+
+
+def _form(device: torch.device, truncation: float, label_smoothing: float, validate: bool) -> Form:
+    solver = partial(in_scipy.best_matching, max_cost=-math.log(truncation) if truncation else math.inf)
+    backend = choose_backend("optimized", "auto", device)
+    return Gathered(solver=solver, backend=backend, blank=None, label_smoothing=label_smoothing, validate=validate)
+
+
+OPERATORS = Operators("oaxe", _form, waits_for_host=True)

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastexp.losses.precision import working_dtype
-from fastexp.losses.sentences.labels import Sentences, within
+from fastexp.losses.sentences.labels import Sentences, log_softmax
 
 IMPOSSIBLE = -1e9
 
@@ -13,8 +12,7 @@ def oaxe(logits: Tensor, sentences: Sentences, truncation: float, label_smoothin
     """Return the (B,) losses."""
     from scipy.optimize import linear_sum_assignment
 
-    real = within(sentences.input_lengths, logits.shape[1])
-    log_probs = logits.to(working_dtype(logits)).where(real[..., None], 0).log_softmax(-1)
+    log_probs, real = log_softmax(logits, sentences.input_lengths)
 
     reordered = torch.zeros_like(real, dtype=torch.long)
     for b, n in enumerate(sentences.target_lengths.tolist()):

@@ -6,11 +6,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fastexp.losses.precision import working_dtype
 from fastexp.support.errors import ArgumentError, check_range
 
 Lengths = Tensor | Sequence[int]
 Reduction = Literal["mean", "sentence_mean", "sum", "none"]
-OUT_OF_RANGE = "A target or a length is out of range. validate=True names it."
+OUT_OF_RANGE = "A target or a length is out of range. Outside a graph, validate=True names it."
 
 
 class Sentences(NamedTuple):
@@ -36,6 +37,15 @@ class Rule(NamedTuple):
 def within(lengths: Tensor, width: int) -> Tensor:
     """(B, width) mask that is true before each sentence's end."""
     return torch.arange(width, device=lengths.device) < lengths[:, None]
+
+
+def log_softmax(logits: Tensor, input_lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For the references: the log-probabilities, and which positions are real. Padding may hold NaN or infinity."""
+    real, logits = within(input_lengths, logits.shape[1]), logits.to(working_dtype(logits))
+    # Masking takes two more passes over the logits, which is too dear for a baseline to pay without need.
+    if not can_read(real) or not logits.detach()[~real].sum().isfinite():
+        logits = logits.where(real[..., None], 0)
+    return logits.log_softmax(-1), real
 
 
 def as_sentences(
@@ -93,15 +103,22 @@ def check_values(
     return sentences._replace(targets=targets)
 
 
-def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction) -> Tensor:
-    """Reduce (B,) losses, or their sum. "mean" is per target token, which is the scale of cross entropy."""
-    if reduction == "none":
-        return losses
-    if reduction == "sum":
-        return losses.sum()
+def divisor(target_lengths: Tensor, reduction: Reduction, scored: Tensor | None = None) -> Tensor | int:
+    """What divides the sum of the `scored` sentences' losses. "mean" is per target, the scale of cross entropy."""
+    if reduction == "mean":
+        return (target_lengths if scored is None else target_lengths * scored).sum().clamp(min=1)
     if reduction == "sentence_mean":
-        return losses.sum() / max(len(target_lengths), 1)
-    return losses.sum() / target_lengths.sum().clamp(min=1)
+        return max(len(target_lengths), 1) if scored is None else scored.sum().clamp(min=1)
+    return 1
+
+
+def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction, scored: Tensor | None = None) -> Tensor:
+    return losses if reduction == "none" else losses.sum() / divisor(target_lengths, reduction, scored)
+
+
+def can_read(flag: Tensor) -> bool:
+    """Whether the host can wait for a value now. It cannot while a graph is being compiled or captured."""
+    return not torch.compiler.is_compiling() and not (flag.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
@@ -117,7 +134,7 @@ def _integers(name: str, values: Lengths, logits: Tensor, ndim: int) -> Tensor:
 def _enforce(rules: list[Rule], validate: bool) -> None:
     """Raise for the first broken rule, which synchronises with a GPU once. Without `validate`, assert on the device."""
     any_broken = torch.cat([rule.broken.flatten() for rule in rules]).any()
-    if not validate:
+    if not (validate and can_read(any_broken)):
         torch._assert_async(~any_broken, OUT_OF_RANGE)
     elif any_broken:
         name, values, broken, reason = next(rule for rule in rules if rule.broken.any())

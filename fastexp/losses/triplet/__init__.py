@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
+from fastexp.kernels.operators import define
 from fastexp.losses.batches import check_embeddings
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.triplet import in_torch, reference
@@ -39,7 +42,8 @@ def triplet_loss(
             "semihard" takes the triplets with 0 < -z <= margin, or all with 0 < -z if it is None. "all" takes all.
         distance: "euclidean", or "cosine" for 1 - cos.
         reduction: "mean" over the mined triplets, "mean_active" over those with a nonzero loss, or "sum".
-        impl: "reference" builds a list of the triplets, and "optimized" does not. They agree up to rounding.
+        impl: "reference" is plain torch on `cdist`, which loses digits on rows that are close together. "optimized"
+            does not, and needs no table of triplets.
         backend: The optimized implementation's: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
 
     Returns:
@@ -72,11 +76,11 @@ def mine_triplets(
         raise ArgumentError(f"embeddings[{int(finite.byte().argmin())}] is not finite, so it has no distances.")
     points = embeddings.to(working_dtype(embeddings))
     if impl == "reference" or not len(labels):
-        return reference.mine(reference.pairwise_distances(points, distance), labels, rule)
+        return reference.mine(points, labels, rule)
     if chosen == "numba" and mining == "hard":
         from fastexp.losses.triplet import in_numba
 
-        return in_numba.mine_hardest(points, labels, rule)
+        return in_numba.mine_hardest(_rows(points, rule), labels, rule, points.dtype)
     return in_torch.mine(points, labels, rule)
 
 
@@ -84,6 +88,7 @@ class TripletLoss(nn.Module):
     """The triplet loss as a module. Its arguments are those of `triplet_loss`.
 
     It logs a warning the first time that the embeddings collapse, and the first time that a batch has no triplet.
+    Under `torch.compile` it cannot, and `stats` shows both.
     """
 
     head = "embedding"
@@ -118,16 +123,46 @@ class TripletLoss(nn.Module):
         """Return the scalar loss of (B, D) embeddings with (B,) labels."""
         self.backend_used = choose_backend(self.impl, self.backend, embeddings.device, BackendWithoutTriton)
         loss, self._tally = _triplet(embeddings, labels, self.rule, self.impl, self.backend_used)
-        self._watch.see(self._tally, self.rule)
+        if not torch.compiler.is_compiling():
+            self._watch.see(self._tally, self.rule)
         return loss
 
 
 def _triplet(embeddings: Tensor, labels: Any, rule: Rule, impl: Side, backend: str) -> Result:
     labels, points = check_embeddings(embeddings, labels), embeddings.to(working_dtype(embeddings))
     if backend == "numba" and len(labels):
-        from fastexp.losses.triplet import in_numba  # A GPU run need not load numba.
-
-        return in_numba.triplet(points, labels, rule)
+        options = rule.mining, None if rule.margin is None else float(rule.margin), rule.distance, rule.reduction
+        return Result(*IN_NUMBA(_rows(points, rule), labels, points.dtype, *options)[:2])
     compute = reference.triplet if impl == "reference" or not len(labels) else in_torch.triplet
     loss, tally = compute(points, labels, rule)
     return Result(loss + (points * 0).sum(), tally)  # NaN for a non-finite row, even if it is in no triplet.
+
+
+def _rows(embeddings: Tensor, rule: Rule) -> Tensor:
+    """Normalise in float64 for the cosine distance. In float32, nearly parallel rows would round to equal ones."""
+    return F.normalize(embeddings.double()) if rule.distance == "cosine" else embeddings
+
+
+def _in_numba(rows: Tensor, labels: Tensor, dtype: torch.dtype, *options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    from fastexp.losses.triplet import in_numba  # A GPU run need not load numba.
+
+    return in_numba.triplet(rows, labels, Rule(*options), dtype)
+
+
+def _fake(rows: Tensor, labels: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        rows.new_empty((), dtype=dtype),
+        rows.new_empty(4, dtype=torch.float64),
+        rows.new_empty(rows.shape, dtype=dtype),
+    )
+
+
+IN_NUMBA = define(
+    "triplet",
+    "(Tensor rows, Tensor labels, ScalarType dtype, str mining, float? margin, str distance, str reduction)"
+    " -> (Tensor loss, Tensor tally, Tensor gradient)",
+    _in_numba,
+    _fake,
+    keep=lambda ctx, inputs, output: ctx.save_for_backward(output[2]),
+    differentiate=once_differentiable(lambda ctx, upstream: (ctx.saved_tensors[0] * upstream, None)),
+)

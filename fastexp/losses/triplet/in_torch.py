@@ -5,6 +5,8 @@ that use it as d(a, n). With a margin the slopes are triplet counts, which come 
 soft-margin loss has to visit all B³ combinations, a few anchors at a time.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,8 +15,9 @@ from fastexp.losses.batches import pair_masks
 from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 BLOCK_ELEMENTS = 1 << 22
-ROUNDING = 2.0**-48
-"""A squared distance below this fraction of the two rows' squared norms is rounding error, and is set to 0."""
+N_MEASURED = 32
+ROUNDING_ULPS = 4
+"""A squared distance within this many ulps of the two rows' squared norms is rounding error, and is set to 0."""
 
 
 def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
@@ -41,17 +44,47 @@ def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
-    """(B, B) distances from one float64 matmul, which has precision to spare and is immune to autocast and TF32."""
-    points = embeddings.double()
-    if distance == "cosine":
-        units = F.normalize(points)
-        return 1 - units @ units.T
-    points = points - points[:1].detach()  # Centring on a row, not the mean, keeps ties between integers exact.
-    products = points @ points.T
+    """(B, B) distances from one product. It loses digits on close rows, so each row's nearest are measured again."""
+    subtract = _between_directions if distance == "cosine" else torch.sub
+    # Centring on a row, not the mean, keeps ties between integers exact.
+    products: Tensor = _Products.apply(subtract(embeddings, embeddings[:1].detach()))
     lengths = products.diagonal()[:, None] + products.diagonal()
     squares = lengths - 2 * products
-    coincide = squares <= ROUNDING * lengths
+    squares = squares.where(squares > ROUNDING_ULPS * torch.finfo(squares.dtype).eps * lengths, 0)
+    nearest = squares.topk(min(N_MEASURED, len(embeddings)), largest=False, sorted=False).indices
+    squares = squares.scatter(1, nearest, subtract(embeddings[:, None], embeddings[nearest]).square().sum(2))
+    if distance == "cosine":
+        is_zero = ~embeddings.any(1)  # Half a squared distance equals 1 - cos only between unit rows.
+        return (squares + is_zero[:, None] + is_zero) / 2
+    coincide = squares == 0
     return squares.masked_fill(coincide, 1).sqrt().masked_fill(coincide, 0)
+
+
+def _between_directions(a: Tensor, b: Tensor) -> Tensor:
+    """a / |a| - b / |b|. For close rows it is derived from a - b, since normalising first would round that away."""
+    length_a, length_b = (torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp(min=1e-12) for rows in (a, b))
+    gap, units_b = a - b, b / length_b
+    longer_by = (gap * (a + b)).sum(-1, keepdim=True) / (length_a + length_b)
+    is_close = torch.linalg.vector_norm(gap, dim=-1, keepdim=True) < length_a / 2
+    return torch.where(is_close, (gap - units_b * longer_by) / length_a, a / length_a - units_b)
+
+
+class _Products(torch.autograd.Function):
+    """rows @ rows.T, at their own precision even if the backward pass runs under autocast."""
+
+    @staticmethod
+    def forward(rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            return rows @ rows.T
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        with torch.autocast(upstream.device.type, enabled=False):
+            return (upstream + upstream.T) @ ctx.saved_tensors[0]
 
 
 def _extremes(
@@ -69,7 +102,9 @@ def _hardest(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) 
         losses = (near - far + rule.margin).relu()
         slope = active = (losses > 0) & usable
     columns = torch.arange(len(distances), device=distances.device)
-    slopes = slope[:, None] * ((columns == farthest[:, None]).double() - (columns == nearest[:, None]).double())
+    slopes = slope[:, None] * (
+        (columns == farthest[:, None]).to(near.dtype) - (columns == nearest[:, None]).to(near.dtype)
+    )
     sums = torch.stack([losses, usable, active, near, far]).where(usable, 0).sum(1)
     return sums[0], slopes, sums[1:]
 
@@ -90,8 +125,11 @@ def _counted(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) 
     else:
         too_hard = triplets_within(0, inclusive=True)
         active, mined = (active - too_hard).relu(), triplets_within(rule.margin, inclusive=True) - too_hard
-    slopes, n_active = active.where(positive, -active), (active * positive).sum().double()
-    return (slopes * distances).sum() + rule.margin * n_active, slopes, _tally(distances, positive, mined, n_active)
+    slopes, n_active = active.where(positive, -active), (active * positive).sum()
+    loss = (
+        (slopes * distances + rule.margin * (active * positive).to(distances.dtype)).sum(1).sum()
+    )  # Most of it cancels within a row.
+    return loss, slopes, _tally(distances, positive, mined, n_active)
 
 
 def _soft(distances: Tensor, positive: Tensor, negative: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:

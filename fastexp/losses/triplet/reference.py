@@ -1,4 +1,4 @@
-"""List the triplets, and let autograd differentiate their losses (Schroff et al., 2015; Hermans et al., 2017)."""
+"""The triplet loss in plain torch, under autograd (Schroff et al., 2015; Hermans et al., 2017)."""
 
 import torch
 import torch.nn.functional as F
@@ -8,36 +8,59 @@ from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 
 def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
-    distances = pairwise_distances(embeddings, rule.distance)
-    anchors, positives, negatives = mine(distances.detach(), labels, rule)
-    near, far = distances[anchors, positives], distances[anchors, negatives]
+    if rule.mining == "hard":
+        anchors, positives, negatives = mine(embeddings.detach(), labels, rule)
+        near, far = (_row_distances(embeddings[anchors], embeddings[rows], rule) for rows in (positives, negatives))
+        mined = torch.ones_like(near, dtype=torch.bool)
+    else:
+        _, _, near, far, mined = _table(embeddings, labels, rule)
     losses = F.softplus(near - far, threshold=40) if rule.margin is None else F.relu(near - far + rule.margin)
-    active = torch.ones_like(losses) if rule.margin is None else losses > 0
-    tally = torch.stack([torch.ones_like(losses).sum(), active.sum(), near.sum(), far.sum()])
-    return Result.of(losses.sum(), tally.detach(), rule)
+    losses = losses.where(mined, 0)
+    with torch.no_grad():
+        counts = mined.count_nonzero(), (mined if rule.margin is None else losses).count_nonzero()
+        weights = mined.to(near.dtype)
+        tally = torch.stack([*counts, (weights * near).sum(), (weights * far).sum()])
+    return Result.of(losses.sum(), tally, rule)
+
+
+def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
+    if rule.mining == "hard" and len(labels):
+        distances, (positive, negative) = pairwise_distances(embeddings, rule.distance), _masks(labels)
+        near, farthest = distances.where(positive, -torch.inf).max(1)
+        far, nearest = distances.where(negative, torch.inf).min(1)
+        anchors = ((near != -torch.inf) & (far != torch.inf)).nonzero()[:, 0]
+        return Triplets(anchors, farthest[anchors], nearest[anchors])
+    anchors, positives, _, _, mined = _table(embeddings, labels, rule)
+    pairs, negatives = mined.nonzero(as_tuple=True)
+    return Triplets(anchors[pairs], positives[pairs], negatives)
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
-    if distance == "euclidean":
-        return torch.cdist(embeddings, embeddings, compute_mode="donot_use_mm_for_euclid_dist")
-    units = F.normalize(embeddings.double())  # 1 - cos loses the digits that tell near rows apart.
-    return (1 - units @ units.T).to(embeddings.dtype)
+    with torch.autocast(embeddings.device.type, enabled=False):
+        if distance == "euclidean":
+            return torch.cdist(embeddings, embeddings)
+        units = F.normalize(embeddings)
+        return 1 - units @ units.T
 
 
-def mine(distances: Tensor, labels: Tensor, rule: Rule) -> Triplets:
-    rows = torch.arange(len(labels), device=labels.device)
-    positive = (labels[:, None] == labels) & (rows[:, None] != rows)
-    negative = labels[:, None] != labels
-    if rule.mining == "hard" and len(rows):
-        usable = positive.any(1) & negative.any(1)
-        farthest = distances.masked_fill(~positive, -torch.inf).argmax(1)
-        nearest = distances.masked_fill(~negative, torch.inf).argmin(1)
-        return Triplets(rows[usable], farthest[usable], nearest[usable])
+def _row_distances(a: Tensor, b: Tensor, rule: Rule) -> Tensor:
+    if rule.distance == "cosine":
+        return 1 - (F.normalize(a) * F.normalize(b)).sum(1)
+    distances: Tensor = (a - b).norm(dim=1)
+    return distances
 
+
+def _table(embeddings: Tensor, labels: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+    """A row for each anchor and positive: those two, d(a, p), each d(a, n), and which columns are mined."""
+    distances, (positive, negative) = pairwise_distances(embeddings, rule.distance), _masks(labels)
     anchors, positives = positive.nonzero(as_tuple=True)
-    chosen = negative[anchors]
+    near, far, mined = distances[anchors, positives, None], distances[anchors], negative[anchors]
     if rule.mining == "semihard":
-        gaps = distances[anchors] - distances[anchors, positives][:, None]
-        chosen &= (gaps > 0) & (gaps <= (torch.inf if rule.margin is None else rule.margin))
-    pairs, negatives = chosen.nonzero(as_tuple=True)
-    return Triplets(anchors[pairs], positives[pairs], negatives)
+        gaps = (far - near).detach()
+        mined &= (gaps > 0) & (gaps <= (torch.inf if rule.margin is None else rule.margin))
+    return anchors, positives, near, far, mined
+
+
+def _masks(labels: Tensor) -> tuple[Tensor, Tensor]:
+    negative = labels[:, None] != labels
+    return (~negative).fill_diagonal_(False), negative

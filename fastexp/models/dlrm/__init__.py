@@ -27,8 +27,8 @@ class DLRM(nn.Module):
         embedding_dim: The width of every embedding, and of the bottom MLP's output.
         bottom: The hidden widths of the bottom MLP.
         top: The hidden widths of the top MLP.
-        impl: "reference" has one table per column. "optimized" joins them into one, and on the CPU fuses the lookup
-            with the dot products. Both have the same `state_dict` and initial weights, and agree up to rounding.
+        impl: "reference" has one table per column. "optimized" joins them into one, and on the CPU compiles the
+            lookup and the dot products. Both have the same `state_dict` and initial weights, and agree up to rounding.
     """
 
     heads = ("logit",)

@@ -1,75 +1,69 @@
 """The look-up and the pairwise dot products, and their gradients, compiled for the CPU."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fastexp.kernels.buffers import empty
 from fastexp.kernels.in_numba import sum_by_row, upper_dots
 from fastexp.kernels.jit import kernel, prefetch_row, reordering_kernel
+from fastexp.kernels.threads import in_parts
 
 Floats = NDArray[Any]
 Integers = NDArray[np.int64]
 TILE_ROWS = 256  # The backward pass takes this many samples at a time, so that their matrices stay in the CPU cache.
 
 
-def look_up_and_interact(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
-    features: Tensor = _Interaction.apply(embedded, weight, join_ids(ids, starts, sizes))
+def look_up(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+    rows = _joined(ids, starts, sizes)
+    vectors = empty((len(rows), 1 + rows.shape[1], weight.shape[1]), weight)
+    first, table, out = _array(embedded), _array(weight), vectors.numpy()
+    in_parts(lambda a, b: _gather(first[a:b], table, rows[a:b], out[a:b]), len(rows), math.prod(out.shape[1:]))
+    return vectors, torch.from_numpy(rows)
+
+
+def table_gradient(gradients: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
+    """Return the table's coalesced gradient, given that of the vectors."""
+    n_rows, n_vectors, _ = gradients.shape
+    places = np.arange(n_rows * n_vectors).reshape(n_rows, n_vectors)[:, 1:].ravel()
+    return sum_by_row(rows.numpy().ravel(), gradients.detach().flatten(0, 1), shape, places)
+
+
+def interact(vectors: Tensor) -> Tensor:
+    """Return the first vector of each row, followed by the dot products of all pairs."""
+    n_rows, n_vectors, dim = vectors.shape
+    features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
+    given, out = _array(vectors), features.numpy()
+
+    def multiply(start: int, stop: int) -> None:
+        _interact(given[start:stop], np.empty((n_vectors, n_vectors), out.dtype), out[start:stop])
+
+    in_parts(multiply, n_rows, n_vectors * n_vectors * dim // 8)
     return features
 
 
-class _Interaction(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
-        vectors = look_up(embedded, weight, rows)
-        n_rows, n_vectors, dim = vectors.shape
-        features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
-        _interact(vectors.numpy(), vectors.new_empty(n_vectors, n_vectors).numpy(), features.numpy())
-        ctx.save_for_backward(embedded, weight)
-        ctx.vectors, ctx.rows, ctx.shape = vectors, rows, weight.shape
-        return features
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        """Overwrite the saved vectors with their gradients. A second backward pass has to look them up again."""
-        vectors, ctx.vectors = ctx.vectors, None
-        if vectors is None:
-            embedded, weight = ctx.saved_tensors
-            vectors = look_up(embedded, weight, ctx.rows)
-        n_rows, n_vectors, dim = vectors.shape
-        squares, products = (vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n) for n in (n_vectors, dim))
-        for tile, weights in zip(vectors.split(TILE_ROWS), upstream.split(TILE_ROWS), strict=True):
-            _unpack_symmetric(_array(weights), dim, squares.numpy())
-            tile.copy_(torch.bmm(squares[: len(tile)], tile, out=products[: len(tile)]))
-        return vectors[:, 0] + upstream[:, :dim], table_gradient(vectors, ctx.rows, ctx.shape), None
+def differentiate(upstream: Tensor, vectors: Tensor) -> Tensor:
+    """Return the gradient of the vectors."""
+    (n_rows, n_vectors, dim), gradients = vectors.shape, empty(vectors.shape, vectors)
+    squares = vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n_vectors)
+    for tile, weights, out in zip(*(x.split(TILE_ROWS) for x in (vectors, upstream, gradients)), strict=True):
+        _unpack_symmetric(_array(weights), dim, squares.numpy())
+        torch.bmm(squares[: len(tile)], tile, out=out)
+        out[:, 0] += weights[:, :dim]
+    return gradients
 
 
-def join_ids(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
+def _joined(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
     """Convert per-column ids to row indices of the joined table."""
     rows = np.empty(ids.shape, np.int64)
     if (bad := _join_ids(ids.long().contiguous().numpy(), starts.numpy(), sizes.numpy(), rows)) >= 0:
         row, column = divmod(bad, ids.shape[1])
         raise IndexError(f"ids[{row}, {column}] is {ids[row, column]}, but that table has {sizes[column]} rows.")
     return rows
-
-
-def look_up(embedded: Tensor, weight: Tensor, rows: Integers) -> Tensor:
-    """Return (B, 1 + tables, D): `embedded`, followed by the selected embedding rows."""
-    vectors = empty((len(rows), 1 + rows.shape[1], weight.shape[1]), weight)
-    _gather(_array(embedded), _array(weight), rows, vectors.numpy())
-    return vectors
-
-
-def table_gradient(gradients: Tensor, rows: Integers, shape: torch.Size) -> Tensor:
-    """Return the table's coalesced gradient, given the gradient of `look_up`'s result."""
-    n_rows, n_vectors, _ = gradients.shape
-    places = np.arange(n_rows * n_vectors).reshape(n_rows, n_vectors)[:, 1:].ravel()
-    return sum_by_row(rows.ravel(), gradients.flatten(0, 1), shape, places)
 
 
 def _array(tensor: Tensor) -> Floats:

@@ -1,4 +1,4 @@
-"""DLRM's embedding tables joined into one, with the look-up and the interaction fused on the CPU.
+"""DLRM's embedding tables joined into one, with the look-up and the interaction compiled for the CPU.
 
 One table means one sparse gradient and one update instead of 26. The compiled backward pass merges the gradients of
 repeated rows, so that neither clipping nor the optimizer has to. On other devices the same table runs through torch.
@@ -9,10 +9,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.backends import choose_table_backend
+from fastexp.models.dlrm.operators import INTERACT, LOOK_UP
 
 
 class JoinedTables(nn.Module):
@@ -35,20 +35,13 @@ class JoinedTables(nn.Module):
     def forward(self, embedded: Tensor, ids: Tensor) -> Tensor:
         if ids.shape != (len(embedded), len(self.table_sizes)):
             raise ValueError(f"ids must have shape ({len(embedded)}, {len(self.table_sizes)}), not {tuple(ids.shape)}.")
-        embedded = embedded.to(self.weight.dtype)
+        vectors, _ = LOOK_UP(embedded.to(self.weight.dtype), self.weight, ids, self.starts, self.sizes)
         if self.backend_used == "numba":
-            from fastexp.models.dlrm.in_numba import look_up_and_interact  # A GPU run need not load numba.
-
-            return look_up_and_interact(embedded, self.weight, ids, self.starts, self.sizes)
-        return self.forward_in_torch(embedded, ids)
-
-    def forward_in_torch(self, embedded: Tensor, ids: Tensor) -> Tensor:
-        # Map an out-of-range id past the end of the joined table, so that torch rejects it without a host sync.
-        rows = torch.where((ids >= 0) & (ids < self.sizes), ids + self.starts, len(self.weight))
-        vectors = torch.cat([embedded[:, None], F.embedding(rows, self.weight, sparse=True)], dim=1)
+            features: Tensor = INTERACT(vectors)
+            return features
         n = vectors.shape[1]
         first, second = torch.triu_indices(n, n, offset=1, device=vectors.device)
-        return torch.cat([embedded, (vectors @ vectors.mT).flatten(1).index_select(1, first * n + second)], dim=1)
+        return torch.cat([vectors[:, 0], (vectors @ vectors.mT).flatten(1).index_select(1, first * n + second)], dim=1)
 
     def split(self, tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
         """Return `tensors` with the joined table's entry replaced by one view per table."""

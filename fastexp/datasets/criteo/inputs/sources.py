@@ -1,6 +1,7 @@
 """Finding the click logs in a folder, and detecting each one's format from its content."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -84,7 +85,7 @@ def find_sources(path: Path, *, allow_unlabelled: bool = False) -> tuple[list[So
             raise InputError(f"{a.path} and {b.path} seem to be the same day. Keep one, or set dataset.path to one.")
         if a.transformed != b.transformed:
             raise InputError(f"Of {a.path} and {b.path}, only one has its dense values already transformed.")
-    return days, notes + _remarks(days) + _lookalikes(days)
+    return days, notes + _remarks(days) + _lookalikes(days) + _strays(days)
 
 
 def split_by_names(days: Sequence[Source]) -> list[int] | None:
@@ -97,6 +98,16 @@ def _lookalikes(days: Sequence[Source]) -> list[str]:
     first_with: dict[tuple[str, ...], Source] = {}
     pairs = [(first_with.setdefault(tuple(map(Digests.sketch, day.paths)), day), day) for day in days]
     return [f"{b.path.name} seems to be a copy of {a.path.name}; both are used." for a, b in pairs if a is not b]
+
+
+def _strays(days: Sequence[Source]) -> list[str]:
+    """A file such as sample.txt sorts after day_23, and would become the test split."""
+    patterns = [re.sub(r"\d+", "#", day.stem.lower()) for day in days]
+    usual, count = Counter(patterns).most_common(1)[0]
+    names = [day.path.name for day, own in zip(days, patterns, strict=True) if own != usual and not day.named_split]
+    if count < 2 or not names:
+        return []
+    return [f"Used as days, though named unlike the others: {listing(names)}. Move away any that is not one."]
 
 
 def unlabelled(path: object) -> InputError:

@@ -1,111 +1,114 @@
 """The optimized AXE on a GPU. It reads the logits twice and writes the gradient once.
 
-The whole loss takes only as long as launching a few dozen small torch operations, so the input checks are a kernel too.
+The whole loss takes only as long as launching a few dozen small torch operations. So it is four kernels and nothing
+else: they also check the labels and reduce the losses, and the host waits only once all three forward ones are queued.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from triton import cdiv, next_power_of_2
 
+from fastexp.losses.axe import reference
 from fastexp.losses.axe.in_triton import kernels
-from fastexp.losses.precision import working_dtype
-from fastexp.losses.sentences.gathered import Alignment, clear_observed
-from fastexp.losses.sentences.labels import OUT_OF_RANGE, Sentences, check_values
+from fastexp.losses.sentences.form import Form, empty_state
+from fastexp.losses.sentences.labels import OUT_OF_RANGE, Reduction, Sentences, can_read, reduce
 
-VOCABULARY_BLOCK = 4096
-TARGET_BLOCK = 128
+VOCABULARY_BLOCK, TARGET_BLOCK, LABEL_BLOCK = 4096, 128, 1024
+TOKENS_PER_LANE = 8
+"""One 16-byte load of half-precision logits. Each lane keeps its own maximum, so the loop needs no reduction."""
 
 
-@dataclass(frozen=True)
-class InTriton:
-    """The Triton backend. It checks the ids and lengths itself, so callers skip `check_values`."""
-
-    blank: int
+@dataclass(frozen=True, kw_only=True)
+class InTriton(Form):
     delta: float
-    label_smoothing: float
-    validate: bool
 
-    def __call__(self, logits: Tensor, sentences: Sentences, overwrite: bool) -> Tensor:
-        """Return the (B,) losses."""
-        with torch.cuda.device_of(logits):
-            losses: Tensor = _AXE.apply(logits, sentences, self)
-        return losses
+    def solve(self, logits: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
+        return self._launch(logits, sentences, "none")[:2]
 
-    @torch.no_grad()
-    def align(self, logits: Tensor, sentences: Sentences) -> Alignment:
-        with torch.cuda.device_of(logits):
-            _, ids, _, weights, _, _ = self.solve(logits, sentences)
-        return Alignment.from_weights(weights, ids)
-
-    def solve(self, logits: Tensor, sentences: Sentences) -> tuple[Tensor, ...]:
-        """Return the losses, followed by the tensors that the gradient kernel needs."""
-        (n_sentences, n_positions, vocab_size), width = logits.shape, sentences.targets.shape[1] + 1
-        targets, input_lengths = sentences.targets.contiguous(), sentences.input_lengths.contiguous()
-        target_lengths, smoothing = sentences.target_lengths.contiguous(), self.label_smoothing
-        ids, is_valid = targets.new_empty((n_sentences, width)), targets.new_empty(1)
-        kernels.list_ids[(1,)](
-            *(targets, input_lengths, target_lengths, ids, is_valid, self.blank),
-            *(n_sentences, n_positions, width, vocab_size),
-            BLOCK=VOCABULARY_BLOCK // 4,
-        )
-        if not self.validate:
+    def forward(self, logits: Tensor, sentences: Sentences, reduction: Reduction) -> tuple[Tensor, Tensor]:
+        if not logits.numel() or not 0 <= (self.blank or 0) < logits.shape[2]:
+            self.checked(logits.shape, sentences)
+        loss, state, is_valid = self._launch(logits, sentences, reduction)
+        if not (self.validate and can_read(is_valid)):
             torch._assert_async(is_valid, OUT_OF_RANGE)
         elif not is_valid:
-            check_values(logits.shape, sentences, blank=self.blank, validate=True)
+            self.checked(logits.shape, sentences)
+        return loss, state
 
-        # Separate allocations: views of one tensor would vary in memory alignment, and Triton recompiles for each.
-        costs = logits.new_empty((n_sentences, n_positions, width), dtype=working_dtype(logits))
-        peaks, totals = (costs.new_empty((n_sentences, n_positions)) for _ in range(2))
-        uniform_costs = torch.zeros_like(peaks) if smoothing else peaks  # Only smoothing writes them.
-        kernels.score_positions[(n_sentences * n_positions,)](
-            *(logits, *logits.stride(), ids, input_lengths, costs, peaks, totals, uniform_costs),
-            *(n_positions, width, vocab_size),
-            SMOOTH=smoothing > 0,
-            **_blocks(vocab_size),
-        )
-        clear_observed(costs, sentences.observed)
+    def _launch(self, logits: Tensor, sentences: Sentences, reduction: Reduction) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the loss, the state, and whether the labels were valid. No label can make a kernel stray."""
+        (n_sentences, n_positions, vocab_size), width = logits.shape, sentences.targets.shape[1] + 1
+        targets, input_lengths, target_lengths = (labels.contiguous() for labels in sentences[:3])
+        observed = None if sentences.observed is None else sentences.observed.contiguous().view(torch.uint8)
+        state = empty_state(logits, targets)
+        loss = state.new_empty((n_sentences,) if reduction == "none" else ())
+        stride = (n_positions + 1) * (2 * width + 1 + cdiv(width, TARGET_BLOCK)) + 1  # See `kernels._regions`.
+        workspace = state.new_empty(n_sentences * stride + 1)
+        with torch.cuda.device_of(logits):
+            kernels.score_positions[(n_sentences * n_positions,)](
+                *(logits, *logits.stride(), targets, input_lengths, observed, state, workspace, stride, self.blank),
+                *(n_positions, width, vocab_size),
+                LANES=_block(vocab_size) // min(TOKENS_PER_LANE, _block(vocab_size)),
+                PER_LANE=min(TOKENS_PER_LANE, _block(vocab_size)),
+                ID_BLOCK=TARGET_BLOCK,
+                num_warps=8,
+                enable_fp_fusion=True,
+            )
+            kernels.find_paths[(n_sentences,)](
+                *(input_lengths, target_lengths, observed, state, workspace, stride, self.delta, self.label_smoothing),
+                *(n_sentences, n_positions, width),
+                REDUCTION=reduction,
+                BLOCK=TARGET_BLOCK,
+                enable_fp_fusion=False,  # A fused multiply-add would break exact ties differently from the reference.
+            )
+            kernels.finish[(1,)](
+                *(targets, input_lengths, target_lengths, workspace, stride, loss, self.blank),
+                *(n_sentences, n_positions, width, vocab_size),
+                REDUCTION=reduction,
+                BLOCK=LABEL_BLOCK,
+                enable_fp_fusion=True,
+            )
+        return loss, state, workspace[-1]
 
-        losses, weights = costs.new_empty(n_sentences), torch.zeros_like(costs)
-        moves = costs.new_empty((n_sentences, n_positions + 1, width), dtype=torch.int8)
-        edges = costs.new_empty((n_sentences, cdiv(width, TARGET_BLOCK), n_positions + 1))
-        kernels.find_paths[(n_sentences,)](
-            *(costs, input_lengths, target_lengths, moves, edges, losses, weights, self.delta, n_positions, width),
-            BLOCK=TARGET_BLOCK,
-            enable_fp_fusion=False,  # A fused multiply-add would break exact ties differently from the reference.
-        )
-        clear_observed(weights, sentences.observed)
-        if smoothing:
-            losses = (1 - smoothing) * losses + smoothing * uniform_costs.sum(1)
-            weights *= 1 - smoothing
-        return losses, ids, input_lengths, weights, peaks, totals
-
-
-class _AXE(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, sentences: Sentences, form: InTriton) -> Tensor:
-        losses, *saved = form.solve(logits, sentences)
-        ctx.save_for_backward(logits, *saved)
-        ctx.label_smoothing = form.label_smoothing
-        return losses
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        logits, ids, *saved = ctx.saved_tensors
+    def write_gradient(self, logits: Tensor, targets: Tensor, state: Tensor, upstream: Tensor, out: Tensor) -> None:
         n_sentences, n_positions, vocab_size = logits.shape
-        gradient = logits.new_empty(logits.shape)
-        kernels.write_gradient[(n_sentences * n_positions,)](
-            *(logits, *logits.stride(), ids, *saved, upstream.contiguous(), gradient, ctx.label_smoothing),
-            *(n_positions, ids.shape[1], vocab_size),
-            **_blocks(vocab_size),
-        )
-        return gradient, None, None
+        with torch.cuda.device_of(logits):
+            kernels.write_gradient[(n_sentences * n_positions,)](
+                *(logits, *logits.stride(), targets.contiguous(), state, upstream, upstream.stride(0), out),
+                *(self.blank, self.label_smoothing, n_positions, targets.shape[1] + 1, vocab_size),
+                BLOCK=_block(vocab_size),
+                ID_BLOCK=TARGET_BLOCK,
+                num_warps=8,
+                enable_fp_fusion=True,
+            )
 
 
-def _blocks(vocab_size: int) -> dict[str, int]:
-    """Return block sizes that ignore sentence lengths, so that a new length does not trigger a recompilation."""
-    return {"BLOCK": min(next_power_of_2(vocab_size), VOCABULARY_BLOCK), "ID_BLOCK": TARGET_BLOCK}
+def _block(vocab_size: int) -> int:
+    """It ignores sentence lengths, so that a new length does not trigger a recompilation."""
+    return int(min(next_power_of_2(vocab_size), VOCABULARY_BLOCK))
+
+
+def self_test(device: torch.device) -> None:
+    """Compare with the reference, at sizes just past each kind of block."""
+    cases: list[tuple[torch.dtype, int, int, Reduction]] = [
+        (torch.float32, 4, VOCABULARY_BLOCK + 16, "none"),
+        (torch.float16, TARGET_BLOCK + 1, 37, "mean"),
+    ]
+    generator, form = torch.Generator().manual_seed(0), InTriton(blank=1, delta=1.3, label_smoothing=0.1, validate=True)
+    for dtype, n_targets, vocab_size, reduction in cases:
+        logits = (2 * torch.randn(3, 5, vocab_size, generator=generator, device="cpu")).to(dtype).float()
+        targets = torch.randint(2, vocab_size, (3, n_targets), generator=generator, device="cpu")
+        lengths = targets.new_tensor([5, 1, 3]), targets.new_tensor([n_targets, 2, 0])
+        labels = Sentences(targets, *lengths, targets % 3 == 0 if reduction == "none" else None)
+        expected = reduce(reference.axe(logits.requires_grad_(), labels, 1, 1.3, 0.1), lengths[1], reduction)
+        upstream = 1 + torch.rand(expected.shape, generator=generator, device="cpu")
+        (slopes,) = torch.autograd.grad(expected, logits, upstream)
+
+        logits = logits.detach().to(device, dtype)
+        labels = Sentences(*(None if part is None else part.to(device) for part in labels))  # type: ignore[arg-type]
+        (loss, state), gradient = form.forward(logits, labels, reduction), torch.empty_like(logits)
+        form.write_gradient(logits, labels.targets, state, upstream.to(device).expand(3), gradient)
+        torch.testing.assert_close(loss.cpu(), expected.detach(), rtol=1e-5, atol=0)
+        torch.testing.assert_close(gradient.cpu().float(), slopes, rtol=max(1e-4, torch.finfo(dtype).eps), atol=1e-6)

@@ -1,105 +1,117 @@
-"""The Triton kernels of AXE. Offsets are 64-bit, and sums have the dtype of `costs`.
+"""The Triton kernels of AXE. Offsets are 64-bit, and sums have the dtype of `state`.
 
-`costs` and `weights` are (B, M, width): at each position, the entry of the blank and then that of each target.
+`width` is the number of targets plus one for the blank. Integers are annotated as tensors, which is what they are in a
+kernel: `int` would force them to 32 bits, and hide from Triton that a stride is 1, so that no load is vectorised.
 """
 
 import triton
 import triton.language as tl
 from triton.language import tensor
 
+from fastexp.losses.sentences import form
+
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = (tl.constexpr(move) for move in range(3))
-CHANGING_SIZES = ("n_positions", "width")
+PEAK, TOTAL, SHARE, WEIGHTS = map(tl.constexpr, (form.PEAK, form.TOTAL, form.SHARE, form.WEIGHTS))
+CHANGING = ("stride", "blank", "n_sentences", "n_positions", "width", "upstream_stride")
 """Not specialised, or Triton would recompile whenever a batch makes one of them 1 or a multiple of 16."""
 
 
-@triton.jit(do_not_specialize=("blank", "n_sentences", *CHANGING_SIZES))
-def list_ids(
-    targets: tensor,
-    input_lengths: tensor,
-    target_lengths: tensor,
-    ids: tensor,
-    is_valid: tensor,
-    blank: int,
-    n_sentences: int,
-    n_positions: int,
-    width: int,
-    vocab_size: int,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Write each sentence's blank and targets, padded with blanks, and whether all are in range. One program."""
-    n_ids = tl.cast(n_sentences, tl.int64) * width
-    faults = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, n_ids, BLOCK):
-        k = start + tl.arange(0, BLOCK).to(tl.int64)
-        sentence, i, inside = k // width, k % width, k < n_ids
-        m, n = tl.load(input_lengths + sentence, inside, 1), tl.load(target_lengths + sentence, inside, 0)
-        is_target = (i > 0) & (i <= n)
-        token = tl.load(targets + k - sentence - 1, is_target, blank)
-        tl.store(ids + k, token, inside)
-        is_wrong = is_target & ((token < 0) | (token >= vocab_size) | (token == blank))
-        faults |= (is_wrong | (m < 1) | (m > n_positions) | (n < 0) | (n >= width)).to(tl.int32)
-    tl.store(is_valid, 1 - tl.max(faults))
+@triton.jit
+def _regions(workspace: tensor, stride: tensor, sentence: tensor, n_positions: tensor, width: tensor) -> tensor:
+    """A sentence's loss, then its costs, mean costs, moves and edges, each with room for n_positions + 1 rows."""
+    loss = workspace + sentence * stride
+    costs = loss + 1
+    uniform_costs = costs + (n_positions + 1) * width
+    moves = uniform_costs + (n_positions + 1)
+    return loss, costs, uniform_costs, moves, moves + (n_positions + 1) * width
 
 
-@triton.jit(do_not_specialize=CHANGING_SIZES)
+@triton.jit
+def _divisor(target_lengths: tensor, n_sentences: tensor, REDUCTION: tl.constexpr, BLOCK: tl.constexpr) -> tensor:
+    count = tl.zeros((), tl.int64)
+    if REDUCTION == "mean":
+        for start in range(0, n_sentences, BLOCK):
+            sentence = start + tl.arange(0, BLOCK)
+            count += tl.sum(tl.load(target_lengths + sentence, sentence < n_sentences, 0))
+    elif REDUCTION == "sentence_mean":
+        count += n_sentences
+    return tl.maximum(count, 1)
+
+
+@triton.jit(do_not_specialize=CHANGING)
 def score_positions(
     logits: tensor,
-    sentence_stride: int,
-    position_stride: int,
-    token_stride: int,
-    ids: tensor,
+    sentence_stride: tensor,
+    position_stride: tensor,
+    token_stride: tensor,
+    targets: tensor,
     input_lengths: tensor,
-    costs: tensor,
-    peaks: tensor,
-    totals: tensor,
-    uniform_costs: tensor,
-    n_positions: int,
-    width: int,
-    vocab_size: int,
-    SMOOTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    observed: tensor,
+    state: tensor,
+    workspace: tensor,
+    stride: tensor,
+    blank: tensor,
+    n_positions: tensor,
+    width: tensor,
+    vocab_size: tensor,
+    LANES: tl.constexpr,
+    PER_LANE: tl.constexpr,
     ID_BLOCK: tl.constexpr,
 ) -> None:
     """Compute a position's log-sum-exp in one pass, and the costs of the sentence's ids. One program per position."""
     row = tl.program_id(0).to(tl.int64)
     sentence, position = row // n_positions, row % n_positions
-    dtype: tl.constexpr = costs.dtype.element_ty
-    if position < tl.load(input_lengths + sentence):
-        scores = logits + sentence * sentence_stride + position * position_stride
-        peak, total, summed = tl.full((), float("-inf"), dtype), tl.zeros((), dtype), tl.zeros((), dtype)
-        for start in range(0, vocab_size, BLOCK):
-            token = start + tl.arange(0, BLOCK)
-            x = tl.load(scores + token.to(tl.int64) * token_stride, token < vocab_size, float("-inf")).to(dtype)
-            higher = tl.maximum(peak, tl.max(x))
-            shift = tl.where(higher == float("-inf"), 0, higher)  # A block may hold only masked tokens.
-            total = total * tl.exp(peak - shift) + tl.sum(tl.exp(x - shift))
-            peak = higher
-            if SMOOTH:
-                summed += tl.sum(tl.where(token < vocab_size, x, 0))
-        log_total = tl.log(total)
-        tl.store(peaks + row, peak)
-        tl.store(totals + row, total)
-        if SMOOTH:
-            tl.store(uniform_costs + row, log_total - (summed / vocab_size - peak))
+    dtype: tl.constexpr = state.dtype.element_ty
+    state += row * (width + WEIGHTS)
+    for start in range(0, width + WEIGHTS, ID_BLOCK):
+        column = start + tl.arange(0, ID_BLOCK)
+        tl.store(state + column, tl.zeros((ID_BLOCK,), dtype), column < width + WEIGHTS)
+    if position >= tl.load(input_lengths + sentence):
+        return
 
-        for start in range(0, width, ID_BLOCK):
-            i = start + tl.arange(0, ID_BLOCK)
-            picked = tl.load(scores + tl.load(ids + sentence * width + i, i < width, 0) * token_stride).to(dtype)
-            tl.store(costs + row * width + i, log_total - (picked - peak), i < width)
+    scores = logits + sentence * sentence_stride + position * position_stride
+    peaks, totals, sums = tl.full((LANES,), float("-inf"), dtype), tl.zeros((LANES,), dtype), tl.zeros((LANES,), dtype)
+    for start in range(0, vocab_size, LANES * PER_LANE):
+        token = start + tl.arange(0, LANES)[:, None] * PER_LANE + tl.arange(0, PER_LANE)[None, :]
+        x = tl.load(scores + token.to(tl.int64) * token_stride, token < vocab_size, float("-inf")).to(dtype)
+        higher = tl.maximum(peaks, tl.max(x, 1))
+        shift = tl.where(higher == float("-inf"), 0, higher)  # A lane may hold only masked tokens.
+        totals = totals * tl.exp(peaks - shift) + tl.sum(tl.exp(x - shift[:, None]), 1)
+        sums += tl.sum(tl.where(token < vocab_size, x, 0), 1)
+        peaks = higher
+    peak = tl.max(peaks)
+    total = tl.sum(totals * tl.exp(peaks - peak))
+    log_total = tl.log(total)
+
+    _, costs, uniform_costs, _, _ = _regions(workspace, stride, sentence, n_positions, width)
+    tl.debug_barrier()  # Other threads have written the zeros.
+    tl.store(state + PEAK, peak)
+    tl.store(state + TOTAL, total)
+    tl.store(uniform_costs + position, log_total - (tl.sum(sums) / vocab_size - peak))
+    for start in range(0, width, ID_BLOCK):
+        i = start + tl.arange(0, ID_BLOCK)
+        target, is_target = sentence * (width - 1) + i - 1, (i > 0) & (i < width)
+        picked = tl.minimum(tl.maximum(tl.load(targets + target, is_target, blank), 0), vocab_size - 1)
+        cost = log_total - (tl.load(scores + picked * token_stride).to(dtype) - peak)
+        if observed is not None:
+            cost = tl.where(tl.load(observed + target, is_target & (i == position + 1), 0) != 0, 0, cost)
+        tl.store(costs + position * width + i, cost, i < width)
 
 
-@triton.jit(do_not_specialize=CHANGING_SIZES)
+@triton.jit(do_not_specialize=CHANGING)
 def find_paths(
-    costs: tensor,
     input_lengths: tensor,
     target_lengths: tensor,
-    moves: tensor,
-    edges: tensor,
-    losses: tensor,
-    weights: tensor,
+    observed: tensor,
+    state: tensor,
+    workspace: tensor,
+    stride: tensor,
     delta: tl.float64,
-    n_positions: int,
-    width: int,
+    label_smoothing: tl.float64,
+    n_sentences: tensor,
+    n_positions: tensor,
+    width: tensor,
+    REDUCTION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Fill the DP table by anti-diagonals, and backtrace. One program per sentence, with one lane per target.
@@ -108,14 +120,20 @@ def find_paths(
     """
     sentence = tl.program_id(0).to(tl.int64)
     m, n = tl.load(input_lengths + sentence), tl.load(target_lengths + sentence)
-    dtype: tl.constexpr = costs.dtype.element_ty
-    skip_weight = tl.full((), delta, dtype)
-    costs += sentence * n_positions * width
-    weights += sentence * n_positions * width
-    moves += sentence * (n_positions + 1) * width
-    edges += sentence * tl.cdiv(width, BLOCK) * (n_positions + 1)
+    if (m < 1) | (m > n_positions) | (n < 0) | (n >= width):  # `finish` reports it.
+        return
+    dtype: tl.constexpr = state.dtype.element_ty
+    skip_weight, smoothing = tl.full((), delta, dtype), tl.full((), label_smoothing, dtype)
+    loss, costs, uniform_costs, moves, edges = _regions(workspace, stride, sentence, n_positions, width)
+    state += sentence * n_positions * (width + WEIGHTS)
 
-    lane = tl.arange(0, BLOCK)
+    lane, uniform_cost = tl.arange(0, BLOCK), tl.zeros((), dtype)
+    share = 1 / _divisor(target_lengths, n_sentences, REDUCTION, BLOCK).to(dtype)
+    for start in range(0, m, BLOCK):
+        tl.store(state + (start + lane) * (width + WEIGHTS) + SHARE, share, start + lane < m)
+        if label_smoothing > 0:  # Otherwise a masked token would make it 0 times infinity.
+            uniform_cost += tl.sum(tl.load(uniform_costs + start + lane, start + lane < m, 0))
+
     for first in range(0, n + 1, BLOCK):
         i = first + lane
         left, above = tl.zeros((BLOCK,), dtype), tl.zeros((BLOCK,), dtype)
@@ -135,56 +153,100 @@ def find_paths(
             left = tl.where(inside & (i + j > 0), tl.where(skips_target, skip_target, best), left)
 
             best_move = tl.where(skips_target, SKIP_TARGET, tl.where(skips_prediction, SKIP_PREDICTION, ALIGN))
-            tl.store(moves + j * width + i, best_move.to(tl.int8), inside)
+            tl.store(moves + j * width + i, best_move.to(dtype), inside)
             tl.store(edges + j, left, inside & (lane == BLOCK - 1))
-        tl.store(losses + sentence + 0 * lane, left, i == n)
+        tl.store(loss + 0 * lane, (1 - smoothing) * left + smoothing * uniform_cost, i == n)
         edges += n_positions + 1
         tl.debug_barrier()  # Other threads read these moves and edges.
 
     target, position = n, m
     while target + position > 0:
         move = tl.load(moves + position * width + target)
-        entry = tl.maximum(position - 1, 0) * width + tl.where(move == SKIP_PREDICTION, 0, target)
-        tl.store(weights + entry, tl.where(move == SKIP_TARGET, skip_weight, 1))
+        row, column = tl.maximum(position - 1, 0), tl.where(move == SKIP_PREDICTION, 0, target)
+        weight = tl.where(move == SKIP_TARGET, skip_weight, 1)
+        if observed is not None:
+            weight = tl.where(tl.load(observed + sentence * (width - 1) + row, column == row + 1, 0) != 0, 0, weight)
+        tl.store(state + row * (width + WEIGHTS) + WEIGHTS + column, weight)
         target -= (move != SKIP_PREDICTION).to(tl.int64)
         position -= (move != SKIP_TARGET).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=CHANGING_SIZES)
+@triton.jit(do_not_specialize=CHANGING)
+def finish(
+    targets: tensor,
+    input_lengths: tensor,
+    target_lengths: tensor,
+    workspace: tensor,
+    stride: tensor,
+    loss: tensor,
+    blank: tensor,
+    n_sentences: tensor,
+    n_positions: tensor,
+    width: tensor,
+    vocab_size: tensor,
+    REDUCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Reduce the losses, and end the workspace with whether all ids and lengths are in range. One program."""
+    dtype: tl.constexpr = workspace.dtype.element_ty
+    total = tl.zeros((), dtype)
+    for start in range(0, n_sentences, BLOCK):
+        some = start + tl.arange(0, BLOCK).to(tl.int64)
+        losses = tl.load(workspace + some * stride, some < n_sentences, 0)
+        total += tl.sum(losses)
+        if REDUCTION == "none":
+            tl.store(loss + some, losses, some < n_sentences)
+    if REDUCTION != "none":
+        tl.store(loss, total / _divisor(target_lengths, n_sentences, REDUCTION, BLOCK).to(dtype))
+
+    n_ids, faults = tl.cast(n_sentences, tl.int64) * width, tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, n_ids, BLOCK):
+        k = first + tl.arange(0, BLOCK).to(tl.int64)
+        sentence, i, inside = k // width, k % width, k < n_ids
+        m, n = tl.load(input_lengths + sentence, inside, 1), tl.load(target_lengths + sentence, inside, 0)
+        is_target = (i > 0) & (i <= n)
+        token = tl.load(targets + k - sentence - 1, is_target, blank)
+        is_wrong = is_target & ((token < 0) | (token >= vocab_size) | (token == blank))
+        faults |= (is_wrong | (m < 1) | (m > n_positions) | (n < 0) | (n >= width)).to(tl.int32)
+    tl.store(workspace + tl.cast(n_sentences, tl.int64) * stride, (1 - tl.max(faults)).to(dtype))
+
+
+@triton.jit(do_not_specialize=CHANGING)
 def write_gradient(
     logits: tensor,
-    sentence_stride: int,
-    position_stride: int,
-    token_stride: int,
-    ids: tensor,
-    input_lengths: tensor,
-    weights: tensor,
-    peaks: tensor,
-    totals: tensor,
+    sentence_stride: tensor,
+    position_stride: tensor,
+    token_stride: tensor,
+    targets: tensor,
+    state: tensor,
     upstream: tensor,
+    upstream_stride: tensor,
     gradient: tensor,
+    blank: tensor,
     label_smoothing: tl.float64,
-    n_positions: int,
-    width: int,
-    vocab_size: int,
+    n_positions: tensor,
+    width: tensor,
+    vocab_size: tensor,
     BLOCK: tl.constexpr,
     ID_BLOCK: tl.constexpr,
 ) -> None:
     """Write each gradient element once, which needs no atomics and rounds only once. One program per position."""
     row = tl.program_id(0).to(tl.int64)
     sentence, position = row // n_positions, row % n_positions
-    dtype: tl.constexpr = weights.dtype.element_ty
+    dtype: tl.constexpr = state.dtype.element_ty
+    state += row * (width + WEIGHTS)
     gradient += row * vocab_size
-    if position >= tl.load(input_lengths + sentence):
+    share = tl.load(state + SHARE)
+    if share == 0:
         for start in range(0, vocab_size, BLOCK):
             token = start + tl.arange(0, BLOCK)
             tl.store(gradient + token, tl.zeros((BLOCK,), gradient.dtype.element_ty), token < vocab_size)
         return
 
     # At each position, the path uses the blank or a range of consecutive targets, usually a single one.
-    weights += row * width
-    ids += sentence * width
-    paid, first, last = tl.zeros((), dtype), tl.full((), width, tl.int32), tl.zeros((), tl.int32)
+    weights = state + WEIGHTS
+    targets += sentence * (width - 1)
+    paid, first, last = tl.zeros((), dtype), tl.cast(width, tl.int32), tl.zeros((), tl.int32)
     for start in range(0, width, ID_BLOCK):
         i = start + tl.arange(0, ID_BLOCK)
         weight = tl.load(weights + i, i < width, 0)
@@ -192,14 +254,15 @@ def write_gradient(
         first = tl.minimum(first, tl.min(tl.where((weight != 0) & (i > 0), i, width)))
         last = tl.maximum(last, tl.max(tl.where(weight != 0, i, 0)))
 
-    factor, smoothing = tl.load(upstream + sentence), tl.full((), label_smoothing, dtype)
-    peak, scale = tl.load(peaks + row), (paid + smoothing) / tl.load(totals + row)
-    blank, blank_weight = tl.load(ids).to(tl.int32), tl.load(weights)
+    factor, smoothing = tl.load(upstream + sentence * upstream_stride) * share, tl.full((), label_smoothing, dtype)
+    peak, scale = tl.load(state + PEAK), ((1 - smoothing) * paid + smoothing) / tl.load(state + TOTAL)
+    blank_weight = (1 - smoothing) * tl.load(weights)
     scores = logits + sentence * sentence_stride + position * position_stride
     for start in range(0, vocab_size, BLOCK):
         token = start + tl.arange(0, BLOCK)
         x = tl.load(scores + token.to(tl.int64) * token_stride, token < vocab_size, 0).to(dtype)
         slope = scale * tl.exp(x - peak) - smoothing / vocab_size - tl.where(token == blank, blank_weight, 0)
         for target in range(first, last + 1):
-            slope -= tl.where(token == tl.load(ids + target).to(tl.int32), tl.load(weights + target), 0)
+            own = (1 - smoothing) * tl.load(weights + target)
+            slope -= tl.where(token == tl.load(targets + target - 1).to(tl.int32), own, 0)
         tl.store(gradient + token, (factor * slope).to(gradient.dtype.element_ty), token < vocab_size)

@@ -51,56 +51,72 @@ def _sweep_soft(near: float, fars: Floats, is_semihard: bool, slopes: Floats, su
 @kernel
 def score(
     geometry: Geometry,
+    top: int,
     products: Floats,
     labels: NDArray[Any],
     margin: float,
     is_semihard: bool,
-    scratch: Floats,
+    space: tuple[Floats, NDArray[np.uint64], NDArray[np.uint8], NDArray[np.int64]],
     gradient: Floats,
     sums: Floats,
 ) -> None:
-    """Near pairs add to `gradient`. For the rest, products[a, j] becomes the factor of x_a - x_j in a's gradient."""
+    """Near pairs add to `gradient`. For the rest, products[a - top, j] becomes the factor of x_a - x_j in a's gradient.
+
+    Positives and near rows are few, and are flagged. `words` is `flags` as uint64, to skip eight zeros at once.
+    """
+    scratch, words, flags, flagged = space
     distances, fars, slopes, slack = scratch[0], scratch[1], scratch[2], scratch[3]
     lengths, shortfalls, kind = geometry[1][0], geometry[1][1], products.dtype.type
-    is_cosine = geometry[2]
-    for a in range(len(labels)):
-        row, label, length, shortfall = products[a], labels[a], lengths[a], shortfalls[a]
-        for j in range(len(row)):
+    is_cosine, n_rows = geometry[2], len(labels)
+    for a in range(top, top + len(products)):
+        row, label, length, shortfall = products[a - top], labels[a], lengths[a], shortfalls[a]
+        for j in range(n_rows):
             square = length + lengths[j] - kind(2) * row[j] + shortfall + shortfalls[j]
             slack[j] = square - kind(NEAR) * (length + lengths[j])
-            distances[j] = square / kind(2) if is_cosine else np.sqrt(square)
-        for j in range(len(row)):
+            fars[j] = square / kind(2) if is_cosine else np.sqrt(square)
+        for j in range(n_rows):
+            flags[j] = (slack[j] <= 0) | (labels[j] == label)
+        for j in range(n_rows):
+            distances[j], slopes[j] = fars[j], 0
+        n_flagged = 0
+        for word in range(len(words)):
+            for j in range(8 * word, 8 * word + 8 * (words[word] != 0)):
+                if flags[j]:
+                    flagged[n_flagged] = j
+                    n_flagged += 1
+        for j in flagged[:n_flagged]:
             if slack[j] <= 0:
                 distances[j] = pairs.distance(geometry, a, j)
-        for j in range(len(row)):
-            fars[j], slopes[j] = kind(math.inf) if labels[j] == label else distances[j], 0
+            fars[j] = kind(math.inf) if labels[j] == label else distances[j]
 
-        for p in range(len(row)):
+        for p in flagged[:n_flagged]:
             if labels[p] == label and p != a:
                 if math.isnan(margin):
                     slopes[p] = _sweep_soft(distances[p], fars, is_semihard, slopes, sums)
                 else:
                     slopes[p] = _sweep_hinge(distances[p], fars, margin, is_semihard, slopes, sums)
 
-        for j in range(len(row)):
-            row[j] = (slopes[j] if is_cosine else slopes[j] / distances[j]) if slack[j] > 0 else kind(0)
-        for j in range(len(row)):
+        for j in range(n_rows):
+            row[j] = slopes[j] if is_cosine else slopes[j] / distances[j]
+        for j in flagged[:n_flagged]:
             if slack[j] <= 0:
+                row[j] = 0
                 pairs.pull(geometry, a, j, distances[j], slopes[j], gradient)
 
 
 @reordering_kernel
-def to_laplacian(pulls: Floats) -> None:
-    """In place: diag(S 1) - S, for S = pulls + pulls.T. Its product with the points is the gradient."""
+def laplacian_rows(pulls: Floats, top: int, out: Floats) -> None:
+    """Rows of diag(S 1) - S from `top` on, for S = pulls + pulls.T. Its product with the points is the gradient."""
     n = len(pulls)
-    for top in range(0, n, TILE):
-        for left in range(top, n, TILE):
-            for i in range(np.uint64(top), np.uint64(min(top + TILE, n))):
-                for j in range(max(np.uint64(left), i + np.uint64(1)), np.uint64(min(left + TILE, n))):
-                    pulls[i, j] = pulls[j, i] = -(pulls[i, j] + pulls[j, i])
-    for i in range(n):
-        row, total = pulls[i], 0.0
-        row[i] = 0
+    for left in range(0, n, TILE):
+        for i in range(len(out)):
+            for j in range(np.uint64(left), np.uint64(min(left + TILE, n))):
+                out[i, j] = pulls[j, np.uint64(top + i)]
+    for i in range(len(out)):
+        row, own, total = out[i], pulls[top + i], 0.0
+        for j in range(n):
+            row[j] = -(row[j] + own[j])
+        row[top + i] = 0
         for j in range(n):
             total += row[j]
-        row[i] = -total
+        row[top + i] = -total

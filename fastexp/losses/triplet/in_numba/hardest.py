@@ -14,31 +14,30 @@ from fastexp.losses.triplet.in_numba.pairs import Floats, Geometry
 @kernel
 def find(
     geometry: Geometry,
+    top: int,
     products: Floats,
     labels: NDArray[Any],
     tags: NDArray[Any],
-    scratch: Floats,
     words: NDArray[np.uint64],
     flags: NDArray[np.uint8],
+    bests: Floats,
     chosen: NDArray[np.int64],
 ) -> None:
-    """Write each anchor's hardest positive and negative into `chosen`, from the upper triangle of `products`.
+    """Update each anchor's hardest positive and negative in `chosen`, from the upper triangle's rows from `top` on.
 
     A pair is measured exactly only if the product's error bound lets it be the hardest. Ties go to the first row.
     `words` is `flags` as uint64, to skip eight zeros at once. `tags` are narrowed labels, whose collisions are safe.
+    `bests` holds the hardness of both chosen rows, and an upper bound on the squared distance to the nearest negative.
     """
     points, norms, _ = geometry
-    ceilings, nears, fars = scratch[0], scratch[1], scratch[2]
+    nears, fars, ceilings = bests[0], bests[1], bests[2]
     error = products.dtype.type((points.shape[1] + 8) * np.finfo(products.dtype).eps)
-    for a in range(len(labels)):
-        ceilings[a], nears[a] = np.finfo(products.dtype).max, -1
-        chosen[0, a] = chosen[1, a] = -1
-    for a in range(len(labels)):
-        _lower_ceilings(products[a, a:], norms[0, a:], norms[1, a:], tags[a:], error, ceilings[a:])
+    for a in range(top, top + len(products)):
+        _lower_ceilings(products[a - top, a:], norms[0, a:], norms[1, a:], tags[a:], error, ceilings[a:])
 
-    for a in range(len(labels)):
+    for a in range(top, top + len(products)):
         words[(len(labels) - a) // 8] = 0
-        _flag(products[a, a:], norms[0, a:], tags[a:], error, ceilings[a:], flags)
+        _flag(products[a - top, a:], norms[0, a:], tags[a:], error, ceilings[a:], flags)
         for word in range((len(labels) - a) // 8 + 1):
             for k in range(8 * word, 8 * word + 8 * (words[word] != 0)):
                 j = a + k
@@ -46,8 +45,18 @@ def find(
                     continue
                 if labels[j] != labels[a]:
                     _offer(-pairs.square(geometry, a, j), a, j, fars, chosen[1])
-                elif _at_most(products[a, j], norms, a, j, error) > min(nears[a], nears[j]):
+                elif _at_most(products[a - top, j], norms, a, j, error) > min(nears[a], nears[j]):
                     _offer(pairs.square(geometry, a, j), a, j, nears, chosen[0])
+
+
+@kernel
+def merge(bests: Floats, chosen: NDArray[np.int64], into_bests: Floats, into_chosen: NDArray[np.int64]) -> None:
+    """Add what `find` has found in other rows."""
+    for side in range(2):
+        for a in range(chosen.shape[1]):
+            row, other = chosen[side, a], into_chosen[side, a]
+            if row >= 0 and (other < 0 or (bests[side, a], -row) > (into_bests[side, a], -other)):
+                into_bests[side, a], into_chosen[side, a] = bests[side, a], row
 
 
 @kernel

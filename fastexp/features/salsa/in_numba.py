@@ -13,9 +13,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.features.salsa.in_numba.elementary import atan2, log
 from fastexp.features.salsa.plan import NO_DIRECTION_BELOW, Plan
 from fastexp.features.stft import POWER_FLOOR, Floats, Samples, Spectra, Stft
+from fastexp.kernels.elementary import atan2, log
 from fastexp.kernels.jit import CACHE_LINE_BYTES, kernel, reordering_kernel
 
 Work = NDArray[np.float64]

@@ -1,12 +1,31 @@
-"""log and atan2 to float32 accuracy, for numba kernels. A loop that calls libm's versions is not vectorised."""
+"""exp, log and atan2 to float32 accuracy, for numba kernels. A loop that calls libm's versions is not vectorised."""
 
 import math
+from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
-from fastexp.kernels.jit import reordering_kernel
+from fastexp.kernels.jit import kernel, reordering_kernel
 
 SQRT_HALF_BITS, MANTISSA_BITS = 0x3F3504F3, 23
+EXPONENT_BIAS, LEAST_NORMAL_LOG = 127, -87.0
+EXP_SERIES = tuple(
+    map(np.float32, Chebyshev.interpolate(np.exp, 6, domain=[-0.35, 0.35]).convert(kind=Polynomial).coef)
+)
+
+
+@partial(kernel, fastmath={"contract"})
+def exp(value: Any, peak: Any) -> Any:
+    """exp(value - peak), for float32s with value <= peak: a power of two, times a polynomial of what remains."""
+    x = value - peak
+    power = np.rint(x * np.float32(1 / math.log(2)))
+    r = x - power * np.float32(math.log(2))
+    c0, c1, c2, c3, c4, c5, c6 = EXP_SERIES
+    series = c0 + r * (c1 + r * (c2 + r * (c3 + r * (c4 + r * (c5 + r * c6)))))
+    two_to_it = np.int32(np.int32(np.int32(power) + EXPONENT_BIAS) << MANTISSA_BITS).view(np.float32)
+    return np.float32(0) if x < np.float32(LEAST_NORMAL_LOG) else series * two_to_it
 
 
 @reordering_kernel

@@ -1,0 +1,53 @@
+"""Running a kernel on several threads.
+
+After each operation, torch's OpenMP threads spin for some milliseconds, and would take the cores from any other pool.
+So kernels run on those very threads, where torch's OpenMP library lets them, and follow `torch.set_num_threads`.
+"""
+
+import ctypes
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+MIN_PART_ELEMENTS = 1 << 17
+"""Handing a part to another thread takes about as long as a simple loop over this many elements."""
+TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def in_parts(work: Callable[[int, int], object], n_items: int, elements_each: int, per_thread: int = 1) -> None:
+    """Call `work(start, stop)` on ranges that cover the items. It must release the GIL to gain anything.
+
+    With uneven items, give each thread several parts: a thread that is done takes the next.
+    """
+    n_threads = torch.get_num_threads()
+    n_parts = min(n_threads * per_thread, n_items, n_items * elements_each // MIN_PART_ELEMENTS)
+    if min(n_threads, n_parts) < 2:
+        work(0, n_items)
+        return
+    parts = list(pairwise(n_items * k // n_parts for k in range(n_parts + 1)))
+    waiting, errors = iter(parts), []
+
+    def take_parts(_: object) -> None:
+        try:
+            for start, stop in waiting:
+                work(start, stop)
+        except BaseException as error:  # It cannot pass through C.
+            errors.append(error)
+
+    if on_each_thread := _openmp_parallel():
+        on_each_thread(TASK(take_parts), None, n_threads, 0)
+    else:
+        with ThreadPoolExecutor(n_threads) as pool:
+            pool.map(take_parts, range(n_threads))
+    if errors:
+        raise errors[0]
+
+
+@cache
+def _openmp_parallel() -> Any:
+    """What `#pragma omp parallel` compiles to in torch's builds for Linux. Elsewhere, None."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
