@@ -1,7 +1,8 @@
-"""AXE, forward and backward, beside its floor (cross entropy) and the best form that plain autograd allows."""
+"""AXE and CTC, forward and backward, beside cross entropy, eager and compiled, and beside plain torch."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from benchmarks.harness import in_fresh_process, interleaved_times
 from benchmarks.scorecard import Scorecard, main
-from fastexp.losses import axe_loss
+from fastexp.losses import axe_loss, ctc_loss
 from fastexp.support.memory import own_peak_rss_mb
 
-SIZES = {"small": (32, 32, 8_000), "large": (32, 64, 32_000)}
+SIZES = {"8M logits": (32, 32, 8_000), "24M": (32, 48, 16_000), "64M": (32, 64, 32_000)}
 ROUNDS = 11
 
 
@@ -35,20 +36,35 @@ def gather_once(logits: Tensor, targets: Tensor) -> Tensor:
     return previous[:, -1].sum()
 
 
-def fastexp_axe(logits: Tensor, targets: Tensor, **options: str) -> Tensor:
-    (n_sentences, n_positions, _), n_targets = logits.shape, targets.shape[1]
-    lengths = [n_positions] * n_sentences, [n_targets] * n_sentences
-    return axe_loss(logits, targets, *lengths, reduction="sum", **options)  # type: ignore[arg-type]
+def fastexp_axe(logits: Tensor, targets: Tensor, **options: Any) -> Tensor:
+    return axe_loss(logits, targets, *_lengths(logits, targets), reduction="sum", **options)
 
 
+def torch_ctc(logits: Tensor, targets: Tensor) -> Tensor:
+    log_probs, targets = logits.log_softmax(-1).transpose(0, 1), targets[:, ::2]
+    return F.ctc_loss(log_probs, targets, *_lengths(logits, targets), reduction="sum")
+
+
+def fastexp_ctc(logits: Tensor, targets: Tensor, **options: Any) -> Tensor:
+    return ctc_loss(logits, targets[:, ::2], *_lengths(logits, targets[:, ::2]), reduction="sum", **options)
+
+
+def _lengths(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.full((len(logits),), logits.shape[1]), torch.full((len(logits),), targets.shape[1])
+
+
+EAGER, COMPILED, PLAIN, CTC = "cross entropy", "compiled cross entropy", "AXE in plain torch", "torch's CTC in float32"
 FORMS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cross entropy": cross_entropy,
-    "one gather, then autograd": gather_once,
-    "torch": partial(fastexp_axe, backend="torch"),
-    "numba": fastexp_axe,
-    "the reference": partial(fastexp_axe, impl="reference"),
+    EAGER: cross_entropy,
+    COMPILED: torch.compile(cross_entropy, dynamic=False),
+    PLAIN: gather_once,
+    "AXE": fastexp_axe,
+    "AXE, torch": partial(fastexp_axe, backend="torch"),
+    "AXE, reference": partial(fastexp_axe, impl="reference"),
+    CTC: torch_ctc,
+    "CTC": fastexp_ctc,
+    "CTC, reference": partial(fastexp_ctc, impl="reference"),
 }
-FLOOR, RIVAL, _, OURS, REFERENCE = FORMS
 
 
 def make_inputs(n_sentences: int, n_positions: int, vocab_size: int) -> tuple[Tensor, Tensor]:
@@ -73,18 +89,22 @@ def added_memory_mb(form: str, shape: tuple[int, int, int]) -> float:
 
 def run(card: Scorecard) -> None:
     for size, shape in SIZES.items():
-        inputs = make_inputs(*shape)
-        forms = [form for form in FORMS if form != REFERENCE or size == "small"]  # It takes half a minute a call there.
-        for form in forms[2:]:
-            torch.testing.assert_close(forward_backward(form, *inputs), forward_backward(RIVAL, *inputs))
-        times = interleaved_times({form: partial(forward_backward, form, *inputs) for form in forms}, ROUNDS)
-        ours_mb, floor_mb = (in_fresh_process(added_memory_mb, form, shape) for form in (OURS, FLOOR))
-        card.costs(f"AXE, {size}", times[OURS], FLOOR, times[FLOOR], at_most=0.8 if size == "small" else 0.5)
-        card.memory("", ours_mb, FLOOR, floor_mb, at_most=0.4)
-        card.faster("", times[OURS], RIVAL, times[RIVAL], at_least=2)
-        if REFERENCE in times:
-            card.faster("", times[OURS], REFERENCE, times[REFERENCE])
-        card.costs("with `backend=torch`", times["torch"], FLOOR, times[FLOOR])
+        inputs, is_large = make_inputs(*shape), size == "64M"
+        calls = {form: partial(forward_backward, form, *inputs) for form in FORMS}
+        for form, plain in {COMPILED: EAGER, "AXE": PLAIN, "AXE, torch": PLAIN, "AXE, reference": PLAIN}.items():
+            torch.testing.assert_close(calls[form](), calls[plain]())
+        for form in ("CTC", "CTC, reference"):  # In float32, torch's own loses three digits.
+            torch.testing.assert_close(calls[form](), calls[CTC](), rtol=1e-3, atol=1e-3)
+        times = interleaved_times(calls, ROUNDS)
+        card.against_best(f"AXE, {size}", times["AXE"], {form: times[form] for form in (EAGER, COMPILED)}, at_most=0.6)
+        card.faster("", times["AXE"], PLAIN, times[PLAIN], at_least=2)
+        if is_large:
+            ours_mb, eager_mb = (in_fresh_process(added_memory_mb, form, shape) for form in ("AXE", EAGER))
+            card.memory("", ours_mb, EAGER, eager_mb, at_most=0.4)
+            card.costs("with `backend=torch`", times["AXE, torch"], COMPILED, times[COMPILED])
+        card.costs("its reference", times["AXE, reference"], PLAIN, times[PLAIN], at_most=1.3)
+        card.faster(f"CTC, {size}", times["CTC"], CTC, times[CTC])
+        card.costs("its reference", times["CTC, reference"], CTC, times[CTC], at_most=1.3)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""The output layer with each translation loss, forward and backward, beside a linear layer with cross entropy."""
+"""The output layer with each translation loss, forward and backward, beside the best forms of cross entropy."""
 
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -46,9 +47,21 @@ def three_products(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
         gradient.addmm_(logits.T, states)
 
 
-RIVAL, FLOOR = "a linear layer and cross entropy", "its three products"
+def cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), targets.ravel())
+
+
+def chunked(hidden: Tensor, weight: Tensor, targets: Tensor, rows: int) -> Tensor:
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+    return F.linear_cross_entropy(hidden.flatten(0, 1), weight, targets.ravel(), options=options)
+
+
+RIVAL, FLOOR, COMPILED = "a linear layer and cross entropy", "its three products", "those two, compiled"
+CHUNKED = {f"`F.linear_cross_entropy`, chunks of {rows}": partial(chunked, rows=rows) for rows in (128, 256, 512, 1024)}
 FORMS: dict[str, Step] = {
-    RIVAL: with_gradients(lambda h, w, targets: F.cross_entropy(F.linear(h, w).flatten(0, 1), targets.ravel())),
+    RIVAL: with_gradients(cross_entropy),
+    COMPILED: with_gradients(torch.compile(cross_entropy, dynamic=False)),
+    **{name: with_gradients(loss) for name, loss in CHUNKED.items()},
     "unfused AXE": ours(axe_loss, fused=False),
     "AXE": ours(axe_loss, fused=True),
     "AXE, each": ours(axe_loss, fused=True, reduction="none"),
@@ -78,11 +91,18 @@ def run(card: Scorecard) -> None:
     for size, shape in SIZES.items():
         inputs, is_large = make_inputs(*shape), size == "large"
         torch.testing.assert_close(FORMS["AXE"](*inputs), FORMS["unfused AXE"](*inputs))
+        for rival in (COMPILED, *CHUNKED):
+            torch.testing.assert_close(FORMS[rival](*inputs), FORMS[RIVAL](*inputs))
         times = interleaved_times({name: partial(form, *inputs) for name, form in FORMS.items()}, 7 if is_large else 31)
-        card.faster(f"The output layer and AXE, {size}", times["AXE"], RIVAL, times[RIVAL], 1.4 if is_large else None)
+        tuned = min(CHUNKED, key=lambda name: median(times[name]))
+        rivals = {name: times[name] for name in (RIVAL, COMPILED, tuned)}
+        card.against_best(f"The output layer and AXE, {size}", times["AXE"], rivals, at_least=1)
         if is_large:
-            ours_mb, theirs_mb = (in_fresh_process(added_memory_mb, form, size) for form in ("AXE", RIVAL))
-            card.memory("", ours_mb, RIVAL, theirs_mb, at_most=0.2)
+            ours_mb, tuned_mb, plain_mb = (
+                in_fresh_process(added_memory_mb, form, size) for form in ("AXE", tuned, RIVAL)
+            )
+            card.memory("", ours_mb, tuned, tuned_mb, at_most=1)
+            card.memory("", ours_mb, RIVAL, plain_mb, at_most=0.2)
         card.faster("", times["AXE"], "unfused AXE", times["unfused AXE"], at_least=1)
         card.costs("", times["AXE"], FLOOR, times[FLOOR])
         card.faster('with `reduction="none"`', times["AXE, each"], "unfused AXE", times["unfused AXE"])

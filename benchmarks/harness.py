@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 import time
@@ -18,10 +19,11 @@ T = TypeVar("T")
 def interleaved_times(calls: Mapping[str, Callable[[], object]], rounds: int, per: float = 1) -> dict[str, list[float]]:
     """Seconds a call, over `per`. They take turns, so that a noisy machine disturbs them alike; round 0 warms up."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds + 1):
-        for name, call in calls.items():
+    for number in range(rounds + 1):
+        # In a new order each time, since a call leaves the caches warm for similar code.
+        for name in random.Random(number).sample(list(calls), len(calls)):
             start = time.perf_counter()
-            call()
+            calls[name]()
             times[name].append((time.perf_counter() - start) / per)
     return {name: values[1:] for name, values in times.items()}
 

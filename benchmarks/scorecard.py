@@ -1,7 +1,7 @@
 """A benchmark's figures, which are printed beside their targets. docs/performance.md gets the figures alone."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median, quantiles
 from typing import NamedTuple
 
@@ -37,6 +37,25 @@ class Scorecard:
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         target = _target(median(ratios), None, at_most, "×")
         self._add(Row(work, _time(ours), f"{floor}: {_time(theirs)}", f"{_spread(ratios)} the time", target))
+
+    def against_best(
+        self,
+        work: str,
+        ours: Times,
+        rivals: Mapping[str, Times],
+        *,
+        at_least: float | None = None,
+        at_most: float | None = None,
+    ) -> str:
+        """A row for each rival, the fastest first, which has the target and whose name is returned."""
+        names = sorted(rivals, key=lambda name: median(rivals[name]))
+        for name in names:
+            is_best = name == names[0]
+            if at_most is None:
+                self.faster(work if is_best else "", ours, name, rivals[name], at_least if is_best else None)
+            else:
+                self.costs(work if is_best else "", ours, name, rivals[name], at_most if is_best else None)
+        return names[0]
 
     def memory(self, work: str, ours_mb: float, other: str, theirs_mb: float, at_most: float | None = None) -> None:
         ratio, against = ours_mb / theirs_mb, f"{other}: {_number(theirs_mb)} MiB"

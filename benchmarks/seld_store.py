@@ -51,7 +51,9 @@ def loading_cost(store: str, first_batch_s: bool) -> float:
 
 
 def read_windows(path: str, rounds: int = 15) -> list[list[float]]:
-    """Each form fills a window of a batch that is already there: from RAM, by zarr-python, and directly."""
+    """Each form fills a window of a batch that is already there."""
+    import tensorstore
+
     store = Store(Path(path))
     clips, array = store["clips"].read()[:-1, :2], zarr.open_array(store.path / "features", mode="r")
     out, generator = np.empty((7, WINDOW_FRAMES, 200), np.float32), np.random.default_rng(0)
@@ -67,15 +69,26 @@ def read_windows(path: str, rounds: int = 15) -> list[list[float]]:
     def by_zarr(clip: int, start: int, out: Any) -> None:
         out[:] = array[:, clip * CLIP_FRAMES + start : clip * CLIP_FRAMES + start + WINDOW_FRAMES]
 
+    kept = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{path}/features"}}).result()
+
+    def by_tensorstore(clip: int, start: int, out: Any) -> None:
+        window = kept[:, clip * CLIP_FRAMES + start : clip * CLIP_FRAMES + start + WINDOW_FRAMES]
+        tensorstore.array(out, copy=False, write=True).write(window.translate_to[0].astype(np.float32)).result()
+
     def timed(read: Callable[[int, int, Any], object]) -> Callable[[], object]:
         places = cycle(windows)
         return lambda: [read(*next(places), out) for _ in range(WINDOWS_A_ROUND)]
 
-    forms = {
+    forms: dict[str, Callable[[int, int, Any], object]] = {
         "floor: a copy from RAM": InMemoryReader(store, clips).read_into,
         "zarr-python": by_zarr,
+        "tensorstore": by_tensorstore,
         "direct": DirectReader(store, clips).read_into,
     }
+    forms["direct"](*windows[0], expected := np.empty_like(out))
+    for read in forms.values():
+        read(*windows[0], out)
+        np.testing.assert_array_equal(out, expected)
     return [*interleaved_times({name: timed(read) for name, read in forms.items()}, rounds, WINDOWS_A_ROUND).values()]
 
 
@@ -85,11 +98,11 @@ def run(card: Scorecard) -> None:
         write_recordings(scratch / "raw", N_CLIPS)
         write_recordings(scratch / "long/raw", 2, minutes=10)
         long, small = train(scratch / "long", "long"), train(scratch, "small", tenth)
-        in_ram, in_zarr, direct = read_windows(small["data"]["store"])
+        in_ram, in_zarr, in_tensorstore, direct = read_windows(small["data"]["store"])
         card.costs("Reading a window of 8 s", direct, "a copy from RAM", in_ram, at_most=1.5)
-        card.faster("", direct, "zarr-python", in_zarr, at_least=4)
+        card.against_best("", direct, {"zarr-python": in_zarr, "tensorstore": in_tensorstore}, at_least=1)
         for option in ("dataset.compression=lz4", "dataset.dtype=float16"):
-            in_ram, _, direct = read_windows(train(scratch, option[-3:], tenth, option)["data"]["store"])
+            in_ram, *_, direct = read_windows(train(scratch, option[-3:], tenth, option)["data"]["store"])
             card.costs(f"with `{option}`", direct, "a copy from RAM", in_ram)
         reference_mb = train(scratch, "reference", tenth, "dataset.impl=reference")["peak_rss_mb"]
         card.memory(f"Training on {N_CLIPS // 10} minutes", small["peak_rss_mb"], "the reference reader", reference_mb)

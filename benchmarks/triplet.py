@@ -1,26 +1,50 @@
-"""The triplet loss, forward and backward, beside OML's and PML's and beside one matrix product."""
+"""The triplet loss, forward and backward, beside plain torch, eager and compiled, and beside OML's and PML's."""
 
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.harness import in_fresh_process, interleaved_times
 from benchmarks.metric_peers import Loss, oml_hard_loss, pml_loss
 from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import TripletLoss
+from fastexp.protocols import Side
 from fastexp.support.memory import own_peak_rss_mb
 
 DIM, N_INSTANCES = 128, 4
-CASES: dict[tuple[Any, float | None, int], dict[str, float | None]] = {
-    ("hard", 0.2, 256): {"OML": 3, "PML": 5},
-    ("hard", 0.2, 1024): {"OML": 3, "PML": 5},
-    ("all", 0.2, 256): {"PML": 20},
-    ("all", 0.2, 1024): {"PML": 80},
-    ("all", None, 256): {"PML": None},
+CASES: dict[tuple[Any, float | None, int], float | None] = {
+    ("hard", 0.2, 256): 2.5,
+    ("hard", 0.2, 1024): 2.5,
+    ("all", 0.2, 256): 4,
+    ("all", 0.2, 1024): 4,
+    ("all", None, 256): None,
 }
-"""By mining, margin and batch size: the speed-ups to reach."""
+"""By mining, margin and batch size: the speed-up to reach."""
+PLAIN, COMPILED = "plain torch", "plain torch, compiled"
+
+
+def plain_hard(embeddings: Tensor, labels: Tensor, margin: float | None) -> Tensor:
+    with torch.no_grad():
+        distances, same = torch.cdist(embeddings, embeddings), labels[:, None] == labels
+        positives, negatives = distances.where(same, -1).max(1)[1], distances.where(~same, torch.inf).min(1)[1]
+    near, far = ((embeddings - embeddings[rows]).norm(dim=1) for rows in (positives, negatives))
+    return _cost(near - far, margin).mean()
+
+
+def plain_all(embeddings: Tensor, labels: Tensor, margin: float | None) -> Tensor:
+    distances, other = torch.cdist(embeddings, embeddings), labels[:, None] != labels
+    anchors, positives = (~other & ~torch.eye(len(labels), dtype=torch.bool)).nonzero(as_tuple=True)
+    mined = other[anchors]
+    return (
+        _cost(distances[anchors, positives, None] - distances[anchors], margin) * mined
+    ).sum() / mined.count_nonzero()
+
+
+def _cost(gaps: Tensor, margin: float | None) -> Tensor:
+    return F.softplus(gaps) if margin is None else (gaps + margin).relu()
 
 
 def make_batch(size: int) -> tuple[Tensor, Tensor]:
@@ -43,26 +67,27 @@ def added_memory_mb(size: int) -> float:
 
 def compare(card: Scorecard, mining: Any, margin: float | None, size: int) -> None:
     embeddings, labels = make_batch(size)
-    losses: dict[str, Loss] = {"OML": oml_hard_loss(margin)} if mining == "hard" else {}  # OML's `all` takes gigabytes.
-    losses["PML"] = pml_loss(mining, margin)
-    losses["ours"] = TripletLoss(mining=mining, margin=margin)
-    calls = {name: partial(forward_backward, loss, embeddings, labels) for name, loss in losses.items()}
-    expected = calls["PML"]()
+    plain = partial(plain_hard if mining == "hard" else plain_all, margin=margin)
+    torch.compiler.reset()
+    losses: dict[str, Loss] = {PLAIN: plain, COMPILED: torch.compile(plain, dynamic=False)}
+    losses |= {impl: TripletLoss(mining=mining, margin=margin, impl=impl) for impl in get_args(Side)}
+    libraries = {"OML": oml_hard_loss(margin)} if mining == "hard" else {}  # OML's `all` takes gigabytes.
+    libraries["PML"] = pml_loss(mining, margin)
+    calls = {name: partial(forward_backward, loss, embeddings, labels) for name, loss in (losses | libraries).items()}
     for call in calls.values():
-        torch.testing.assert_close(call(), expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(call(), calls["PML"](), rtol=1e-4, atol=1e-5)
 
-    product = partial(torch.mm, embeddings.detach(), embeddings.detach().T)
-    times = interleaved_times({**calls, "floor": product}, 3 if (mining, size) == ("all", 1024) else 51)
+    times = interleaved_times({name: calls[name] for name in losses}, 101)
     work = f"`{mining}` triplets{', soft' * (margin is None)}, B={size:,}"
-    for peer, bound in CASES[mining, margin, size].items():
-        card.faster(work, times["ours"], peer, times[peer], at_least=bound)
-        work = ""
-    if size == 1024:
-        card.costs("", times["ours"], "one product", times["floor"], at_most=2 if mining == "hard" else None)
+    rivals = {name: times[name] for name in (PLAIN, COMPILED)}
+    card.against_best(work, times["optimized"], rivals, at_least=CASES[mining, margin, size])
+    slow = interleaved_times({name: calls[name] for name in ("optimized", *libraries)}, 3 if size > 256 else 21)
+    for library in libraries:
+        card.faster("", slow["optimized"], library, slow[library])
+    card.costs("its reference", times["reference"], PLAIN, times[PLAIN], at_most=1.3)
 
 
 def run(card: Scorecard) -> None:
-    torch.set_num_threads(1)
     for case in CASES:
         compare(card, *case)
     card.figure("What `all` adds at B=1,024", in_fresh_process(added_memory_mb, 1024), " MiB", at_most=100)

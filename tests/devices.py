@@ -5,7 +5,6 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.support.memory import PROC_STATUS
 from fastexp.support.trees import map_leaves
@@ -32,16 +31,6 @@ def forms(*backends, with_reference=True):
         found.append(pytest.param(({"impl": "reference"}, "cuda"), id="reference-cuda"))
         found.append(pytest.param(({"backend": "torch"}, "cuda"), id="torch-cuda"))
     return [form for form in found if with_reference or "reference" not in form.id]
-
-
-class SeesIntoOperators(TorchDispatchMode):
-    """A dispatch mode whose `see` gets the operations inside fastexp's operators too."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function.namespace != "fastexp":
-            return self.see(function, args, kwargs or {})
-        with self:
-            return function._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
 
 
 def without_numba(monkeypatch):

@@ -19,7 +19,7 @@ EXP_SERIES = tuple(
 @partial(kernel, fastmath={"contract"})
 def exp(value: Any, peak: Any) -> Any:
     """exp(value - peak), for float32s with value <= peak: a power of two, times a polynomial of what remains."""
-    x = value - peak
+    x = np.float32(value - peak)
     power = np.rint(x * np.float32(1 / math.log(2)))
     r = x - power * np.float32(math.log(2))
     c0, c1, c2, c3, c4, c5, c6 = EXP_SERIES
@@ -37,6 +37,15 @@ def log(value: np.float32) -> np.float32:
     s = (mantissa - np.float32(1)) / (mantissa + np.float32(1))
     series = np.float32(2) + s * s * (np.float32(2 / 3) + s * s * (np.float32(2 / 5) + s * s * np.float32(2 / 7)))
     return np.float32(exponent) * np.float32(math.log(2)) + s * series if value < np.inf else value
+
+
+@reordering_kernel
+def log1p(value: Any) -> Any:
+    """log(1 + value) for a float32 from 0 to 1, as the series of 2 artanh(s)."""
+    s, series = value / (np.float32(2) + value), np.float32(0)
+    for power in (13, 11, 9, 7, 5, 3, 1):
+        series = series * s * s + np.float32(2 / power)
+    return s * series
 
 
 @reordering_kernel

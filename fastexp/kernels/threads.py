@@ -13,8 +13,10 @@ from typing import Any
 
 import torch
 
-MIN_PART_ELEMENTS = 1 << 17
-"""Handing a part to another thread takes about as long as a simple loop over this many elements."""
+MIN_PART_ELEMENTS = 1 << 19
+"""Handing a part to another thread costs 0.1 ms, which a simple loop over this many elements repays."""
+PRODUCTS_PER_ELEMENT = 16
+"""BLAS does about as many multiplications while a simple loop handles one element."""
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 

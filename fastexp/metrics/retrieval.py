@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fastexp.kernels.threads import in_parts
 from fastexp.metrics.binary import checked_trials
+from fastexp.metrics.ranking import Distances, Ranking
 from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.labels import label_array
 
 BLOCK_ELEMENTS = 1 << 22
 EXACT_UP_TO_PAIRS = 4_000_000
 N_BINS = 1 << 20
-NEVER = np.float64(np.inf)
 
 
 def retrieval_scores(
@@ -55,18 +56,24 @@ def retrieval_scores(
     names = ["map@r", "r_precision", *(f"cmc@{k}" for k in ks)]
     if not len(queries) or not np.isfinite(points).all():
         return {**dict.fromkeys(names, math.nan), "lone_queries": n_lone}
-    totals = np.zeros(len(names))
-    for rows, squares in _squared_distances(points, queries, gallery):
-        in_gallery = np.flatnonzero(places[rows] >= 0)
-        squares[in_gallery, places[rows[in_gallery]]] = NEVER
-        depth = min(max(n_relevant[rows].max(), *ks, 1), len(gallery))
-        hits = _ranked_hits(squares, classes[rows, None] == classes[gallery], depth)
-        totals[2:] += [hits[:, :k].any(1).sum() for k in ks]
-        hits &= np.arange(depth) < n_relevant[rows, None]
-        counts = hits.cumsum(1, dtype=np.int32)
-        totals[0] += ((counts * hits) @ (1 / np.arange(1, depth + 1)) / n_relevant[rows]).sum()
-        totals[1] += (counts[:, -1] / n_relevant[rows]).sum()
-    return {**dict(zip(names, (totals / len(queries)).tolist(), strict=True)), "lone_queries": n_lone}
+    ranking, scores = Ranking(points, classes, gallery, places), np.empty((len(names), len(queries)))
+    size = min(max(BLOCK_ELEMENTS // len(gallery), 1), len(queries))
+
+    def score(start: int, stop: int) -> None:
+        buffer = np.empty(size * len(gallery))
+        for block in (slice(k * size, (k + 1) * size) for k in range(start, stop)):
+            n_wanted = n_relevant[queries[block]]
+            depth = min(max(n_wanted.max(), *ks, 1), len(gallery))
+            hits = ranking.hits(queries[block], depth, buffer)
+            for row, k in enumerate(ks, 2):
+                scores[row, block] = hits[:, :k].any(1)
+            hits &= np.arange(depth) < n_wanted[:, None]
+            counts = hits.cumsum(1, dtype=np.int32)
+            scores[0, block] = np.einsum("qk,k->q", counts * hits, 1 / np.arange(1, depth + 1)) / n_wanted
+            scores[1, block] = counts[:, -1] / n_wanted
+
+    in_parts(score, -(-len(queries) // size), size * len(gallery), per_thread=8)
+    return {**dict(zip(names, scores.mean(1).tolist(), strict=True)), "lone_queries": n_lone}
 
 
 def equal_error_rate(scores: ArrayLike, targets: ArrayLike) -> float:
@@ -105,7 +112,7 @@ def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
     rows = np.arange(len(points))
     trials = (
         (squares[later], (classes[block, None] == classes)[later])
-        for block, squares in _squared_distances(points, rows, rows)
+        for block, squares in _squared_distances(points)
         for later in [block[:, None] < rows]
     )
     if len(points) * (len(points) - 1) // 2 <= EXACT_UP_TO_PAIRS:
@@ -129,29 +136,13 @@ def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:
     return float(rejected[closest] + accepted[closest]) / 2
 
 
-def _squared_distances(
-    points: NDArray[np.float64], queries: NDArray[np.int64], gallery: NDArray[np.int64]
-) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
-    """Yield blocks of queries with their squared distances to the gallery, in a buffer that each block reuses."""
-    lengths, ones = np.square(points).sum(1, keepdims=True), np.ones((len(points), 1))
-    left, right = np.hstack([-2 * points, lengths, ones]), np.hstack([points, ones, lengths])[gallery]
-    step = max(BLOCK_ELEMENTS // len(gallery), 1)
-    buffer = np.empty((min(step, len(queries)), len(gallery)))
-    for start in range(0, len(queries), step):
-        rows = queries[start : start + step]
-        squares = np.matmul(left[rows], right.T, out=buffer[: len(rows)])
-        yield rows, np.abs(squares, out=squares)
-
-
-def _ranked_hits(squares: NDArray[np.float64], is_hit: NDArray[np.bool_], depth: int) -> NDArray[np.bool_]:
-    """Whether each of the nearest rows is a hit. Distances sort by their bits, with the hit appended: no argsort."""
-    keys = squares.view(np.uint64)
-    keys <<= np.uint64(1)
-    keys |= is_hit
-    keys.partition(depth - 1, axis=1)
-    nearest = np.sort(keys[:, :depth], axis=1)
-    hits: NDArray[np.bool_] = (nearest & np.uint64(1)).astype(bool) & (nearest < NEVER.view(np.uint64) << np.uint64(1))
-    return hits
+def _squared_distances(points: NDArray[np.float64]) -> Iterator[tuple[NDArray[np.int64], NDArray[np.float64]]]:
+    """Yield blocks of rows with their squared distances to all rows, in a buffer that each block reuses."""
+    rows, step = np.arange(len(points)), max(BLOCK_ELEMENTS // len(points), 1)
+    distances, buffer = Distances(points, rows), np.empty((min(step, len(rows)), len(rows)))
+    for block in np.split(rows, range(step, len(rows), step)):
+        squares = distances.of(block, buffer[: len(block)])
+        yield block, np.abs(squares, out=squares)
 
 
 def _checked(embeddings: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from devices import SeesIntoOperators, without_numba
+from devices import without_numba
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.datasets import TranslationTask
 from fastexp.datasets.translation.split import TranslationBatch
@@ -28,25 +29,24 @@ from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 
 aten = torch.ops.aten
 BY_INDEX = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-UNTAGGED = (aten._coalesce, aten.coalesce, aten.is_nonzero, aten.item, aten.nonzero_numpy)
 
 
 class HostRead(AssertionError):
     pass
 
 
-class NoReadingOperations(SeesIntoOperators):
+class NoReadingOperations(TorchDispatchMode):
     """By torch's own tags: an operation that returns a Python value, or whose output's shape follows from values."""
 
-    def see(self, function, args, kwargs):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket in BY_INDEX:
             reads = any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
             tagged = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(function.tags)
-            reads = tagged or function.overloadpacket in UNTAGGED
+            reads = tagged or function.overloadpacket in (aten._coalesce, aten.coalesce)
         if reads:
             raise HostRead(function)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs or {})
 
 
 class NoExports(TorchFunctionMode):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from devices import DEVICE, SeesIntoOperators, needs_gpu, needs_triton
-from torch.utils._python_dispatch import _disable_current_modes
+from devices import DEVICE, needs_gpu, needs_triton
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import fastexp
 from fastexp import InputError
@@ -140,12 +140,12 @@ def test_every_kernel_compiles_as_it_is_launched_and_loads_vectors(capability, d
 
 @pytest.mark.parametrize("validate", [True, False])
 def test_axe_takes_five_launches_at_most_and_waits_only_after_the_forward_ones(monkeypatch, validate):
-    class Queue(SeesIntoOperators):
-        def see(self, function, args, kwargs):
+    class Queue(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.overloadpacket.__name__
             if not function.is_view and "empty" not in name and name != "promote_types":
                 queued.append("wait" if name in ("is_nonzero", "item", "_local_scalar_dense") else name)
-            return function(*args, **kwargs)
+            return function(*args, **kwargs or {})
 
     def launch(kernel, *args, run, **kwargs):
         queued.append(kernel.fn.__name__)

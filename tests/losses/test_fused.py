@@ -3,8 +3,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import DEVICE, SeesIntoOperators, forms, on_device
+from devices import DEVICE, forms, on_device
 from sentences import random_batch, uneven
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp import InputError
 from fastexp.losses import axe_loss, ctc_loss, oaxe_loss
@@ -75,9 +76,9 @@ def test_half_precision(dtype, casts):
 def test_the_logits_never_exist_whole_and_a_mean_projects_once(reduction, n_products, monkeypatch):
     monkeypatch.setattr(fused, "CPU_TOKENS_PER_PRODUCT", 11)
 
-    class Watch(SeesIntoOperators):
-        def see(self, function, args, kwargs):
-            result = function(*args, **kwargs)
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
             sizes.append(result.numel() if isinstance(result, torch.Tensor) and 11 in result.shape else 0)
             names.append(function.__name__.partition(".")[0])
             return result

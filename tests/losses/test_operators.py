@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 from sentences import random_batch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp import InputError
+from fastexp.kernels.operators import Operator
 from fastexp.losses import ADPITLoss, AXELoss, CTCLoss, OaXELoss, TripletLoss, axe_loss
 from fastexp.models import DLRM
 
@@ -106,16 +106,15 @@ def test_a_bad_target_is_named_under_compile():
         compiled(torch.zeros(1, 2, 3), torch.tensor([[7]]), [2], [1])
 
 
-def test_every_operator_passes_opcheck():
-    class Record(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function.namespace == "fastexp":
-                calls[function] = args
-            return function(*args, **kwargs or {})
+def test_every_operator_passes_opcheck(monkeypatch):
+    def record(operator, *arguments):
+        calls[operator.registered] = arguments
+        return operator.registered(*arguments)
 
     calls = {}
-    for module, make_batch in CASES.values():
-        with Record():
+    with monkeypatch.context() as patch:
+        patch.setattr(Operator, "__call__", record)
+        for module, make_batch in CASES.values():
             with_gradients(module, *make_batch(3))
     assert {operator.name() for operator in calls} == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastexp::")

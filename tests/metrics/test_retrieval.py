@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fastexp.metrics import equal_error_rate, pairwise_equal_error_rate, retrieval, retrieval_scores
+from fastexp.metrics import equal_error_rate, pairwise_equal_error_rate, ranking, retrieval, retrieval_scores
 
 
 @pytest.mark.parametrize("case", ["loo", "ragged", "query_gallery", "fsdd"])
@@ -47,3 +47,23 @@ def test_queries_with_nothing_to_find_are_counted():
     assert math.isnan(retrieval_scores([[0.0], [1]], [0, 1])["map@r"])
     assert math.isnan(retrieval_scores([[0.0], [np.nan]], [0, 0])["map@r"])
     assert math.isnan(pairwise_equal_error_rate([[0.0], [1]], [0, 1]))
+
+
+@pytest.mark.parametrize("shape", ["plain", "grid", "tight clusters", "outlier", "huge", "tiny", "collapsed"])
+def test_a_shortlist_in_float32_changes_no_score(monkeypatch, shape):
+    generator = np.random.default_rng(0)
+    labels = generator.integers(300, size=1003)
+    points = generator.normal(size=(300, 6))[labels] + 0.5 * generator.normal(size=(1003, 6))
+    points = {
+        "grid": points.round(),
+        "tight clusters": 1e-4 * points + (labels % 3)[:, None],
+        "outlier": points * np.where(np.arange(1003) == 5, 1e4, 1)[:, None],
+        "huge": 1e25 * points,
+        "tiny": 1e-25 * points,
+        "collapsed": 0 * points,
+    }.get(shape, points)
+    roles = {"is_gallery": np.arange(1003) % 9 > 0, "ks": (1, 4)}
+    monkeypatch.setattr(ranking, "SHORTLIST_UP_TO", 0)
+    exact = retrieval_scores(points, labels, **roles)
+    monkeypatch.setattr(ranking, "SHORTLIST_UP_TO", 1)
+    assert retrieval_scores(points, labels, **roles) == exact

@@ -20,7 +20,7 @@ def batch(n_rows):
 
 @pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize(("n_rows", "dim"), [(1, 1), (23, 5), (64, 33)])
-def test_both_sides_agree(monkeypatch, monkeypatch, n_rows, dim, in_torch):
+def test_both_sides_agree(monkeypatch, n_rows, dim, in_torch):
     monkeypatch.setattr(in_numba, "TILE_ROWS", 10)
     reference, optimized = (build(impl, dim=dim).double() for impl in ("reference", "optimized"))
     if in_torch:

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
-from fastexp.kernels.operators import define
+from fastexp.kernels.operators import Operator
 from fastexp.losses.adpit import in_torch, reference
 from fastexp.losses.precision import working_dtype
 from fastexp.protocols import Side
@@ -68,7 +68,7 @@ def _best_targets(tracks: Tensor, slots: Tensor, backend: str) -> Tensor:
     return in_torch.best_targets(tracks, slots)
 
 
-BEST_TARGETS = define(
+BEST_TARGETS = Operator(
     "adpit_targets",
     "(Tensor tracks, Tensor slots, str backend) -> Tensor",
     _best_targets,

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastexp.kernels.buffers import empty
+from fastexp.kernels.threads import PRODUCTS_PER_ELEMENT, in_parts
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.form import Form
 from fastexp.losses.sentences.labels import Reduction, Sentences, within
@@ -19,9 +20,9 @@ from fastexp.support.errors import ArgumentError
 # Each chunk reads the weights twice and updates their gradient, so it must not be much smaller than they are.
 CPU_CHUNK_ELEMENTS = 1 << 22
 DEVICE_CHUNK_ELEMENTS = 1 << 27
-FEWEST_POSITIONS = 512
-CPU_TOKENS_PER_PRODUCT = 512
-"""MKL is a third faster when it computes the logits of this many vocabulary entries at a time, not all at once."""
+FEWEST_POSITIONS = 256
+CPU_TOKENS_PER_PRODUCT = 256
+"""MKL is a third faster when each thread computes the logits of this many vocabulary entries at a time."""
 
 Projection = Tensor | tuple[Tensor, Tensor | None]
 """An output layer's (V, D) weight, or that and its (V,) bias."""
@@ -79,14 +80,12 @@ def sweep(
 
     hidden, weight = _without_padding(hidden, sentences).to(dtype or hidden.dtype), weight.to(dtype or weight.dtype)
     size = _chunk_size(n_sentences, n_positions, vocab_size, hidden.is_cpu)
-    n_tokens = CPU_TOKENS_PER_PRODUCT if hidden.is_cpu else vocab_size
     buffer = empty((size * n_positions, vocab_size), hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in (slice(start, start + size) for start in range(0, n_sentences, size)):
             states, labels = hidden[rows].flatten(0, 1), sentences.rows(rows)
             table = buffer[: len(states)]  # It holds the logits, and then their gradient.
-            for some_weights, some_logits in zip(weight.split(n_tokens), table.split(n_tokens, 1), strict=True):
-                torch.mm(states, some_weights.T, out=some_logits)
+            _project(states, weight, table)
             if bias is not None:
                 table += bias
             logits = table.unflatten(0, (-1, n_positions))
@@ -103,6 +102,19 @@ def sweep(
             if to_bias.numel():
                 to_bias += table.sum(0, dtype=to_bias.dtype)
     return losses if reduction == "none" else losses.sum() / count, to_hidden, to_weight, to_bias
+
+
+def _project(states: Tensor, weight: Tensor, logits: Tensor) -> None:
+    n_tokens = CPU_TOKENS_PER_PRODUCT if states.is_cpu else len(weight)
+    tiles = list(zip(weight.T.split(n_tokens, 1), logits.split(n_tokens, 1), strict=True))
+    is_inference = torch.is_inference_mode_enabled()
+
+    def multiply(start: int, stop: int) -> None:
+        with torch.inference_mode(is_inference), torch.no_grad():  # Each thread has its own modes.
+            for some_weights, some_logits in tiles[start:stop]:
+                torch.mm(states, some_weights, out=some_logits)
+
+    in_parts(multiply, len(tiles), states.numel() * n_tokens // PRODUCTS_PER_ELEMENT)
 
 
 def _chunk_size(n_sentences: int, n_positions: int, vocab_size: int, is_cpu: bool) -> int:

@@ -126,16 +126,13 @@ def _write_gradient(
         factor, weights = upstream[b] * own[SHARE], own[WEIGHTS:]
         scale = np.float32(factor * ((1 - smoothing) * weights.sum() + smoothing) / own[TOTAL])
         offset = np.float32(factor * smoothing / len(slopes))
+        row, peak = logits[0][_row(logits, b, j)], own[PEAK]
         if in_place:  # Two arrays that turn out to overlap would get a scalar loop.
-            _scale_exp(slopes, own[PEAK], scale, offset, slopes)
+            for k in range(len(slopes)):
+                slopes[k] = scale * exp(slopes[k], peak) - offset
         else:
-            _scale_exp(logits[0][_row(logits, b, j)], own[PEAK], scale, offset, slopes)
+            for k in range(len(slopes)):
+                slopes[k] = scale * exp(row[k], peak) - offset
         for i in range(len(weights)):
             if weights[i] != 0:
                 slopes[ids[b, i]] -= factor * (1 - smoothing) * weights[i]
-
-
-@kernel
-def _scale_exp(row: Floats, peak: Any, scale: Any, offset: Any, slopes: Floats) -> None:
-    for k in range(len(slopes)):
-        slopes[k] = scale * exp(row[k], peak) - offset

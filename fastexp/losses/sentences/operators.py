@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastexp.kernels.buffers import empty
-from fastexp.kernels.operators import define
+from fastexp.kernels.operators import Operator
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences import fused
 from fastexp.losses.sentences.form import Alignment, Form, empty_state
@@ -40,7 +40,7 @@ class Operators:
         def operator(suffix: str, arguments: str, n_results: int, run: Any, fake: Any, *autograd: Any) -> Any:
             results = "Tensor" if n_results == 1 else f"({', '.join(['Tensor'] * n_results)})"
             schema = f"({arguments}, {options}) -> {results}"
-            return define(name + suffix, schema, run, fake, *autograd, waits_for_host=waits_for_host)
+            return Operator(name + suffix, schema, run, fake, *autograd, waits_for_host=waits_for_host)
 
         self._alignment = operator("_alignment", f"Tensor logits, {LABELS}", 2, self._align, _fake_alignment)
         self._backward = operator(

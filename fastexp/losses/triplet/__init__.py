@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fastexp.kernels.backends import BackendWithoutTriton, check_backend, choose_backend
-from fastexp.kernels.operators import define
+from fastexp.kernels.operators import Operator
 from fastexp.losses.batches import check_embeddings
 from fastexp.losses.precision import working_dtype
 from fastexp.losses.triplet import in_torch, reference
@@ -157,7 +157,7 @@ def _fake(rows: Tensor, labels: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Te
     )
 
 
-IN_NUMBA = define(
+IN_NUMBA = Operator(
     "triplet",
     "(Tensor rows, Tensor labels, ScalarType dtype, str mining, float? margin, str distance, str reduction)"
     " -> (Tensor loss, Tensor tally, Tensor gradient)",

@@ -8,31 +8,34 @@ from fastexp.losses.triplet.rule import Distance, Result, Rule, Triplets
 
 
 def triplet(embeddings: Tensor, labels: Tensor, rule: Rule) -> Result:
-    if rule.mining == "hard":
-        anchors, positives, negatives = mine(embeddings.detach(), labels, rule)
-        near, far = (_row_distances(embeddings[anchors], embeddings[rows], rule) for rows in (positives, negatives))
-        mined = torch.ones_like(near, dtype=torch.bool)
+    if rule.mining == "hard" and len(labels):
+        positives, negatives, mined = _hardest(embeddings.detach(), labels, rule)
+        near, far = (_row_distances(embeddings, embeddings[rows], rule) for rows in (positives, negatives))
     else:
         _, _, near, far, mined = _table(embeddings, labels, rule)
-    losses = F.softplus(near - far, threshold=40) if rule.margin is None else F.relu(near - far + rule.margin)
-    losses = losses.where(mined, 0)
+    weights = mined.to(near.dtype)
+    losses = weights * (F.softplus(near - far, 1, 40) if rule.margin is None else F.relu(near - far + rule.margin))
     with torch.no_grad():
-        counts = mined.count_nonzero(), (mined if rule.margin is None else losses).count_nonzero()
-        weights = mined.to(near.dtype)
+        counts = weights.sum(), (weights if rule.margin is None else losses.sign()).sum()
         tally = torch.stack([*counts, (weights * near).sum(), (weights * far).sum()])
     return Result.of(losses.sum(), tally, rule)
 
 
 def mine(embeddings: Tensor, labels: Tensor, rule: Rule) -> Triplets:
     if rule.mining == "hard" and len(labels):
-        distances, (positive, negative) = pairwise_distances(embeddings, rule.distance), _masks(labels)
-        near, farthest = distances.where(positive, -torch.inf).max(1)
-        far, nearest = distances.where(negative, torch.inf).min(1)
-        anchors = ((near != -torch.inf) & (far != torch.inf)).nonzero()[:, 0]
-        return Triplets(anchors, farthest[anchors], nearest[anchors])
+        positives, negatives, mined = _hardest(embeddings, labels, rule)
+        return Triplets(mined.nonzero()[:, 0], positives[mined], negatives[mined])
     anchors, positives, _, _, mined = _table(embeddings, labels, rule)
     pairs, negatives = mined.nonzero(as_tuple=True)
     return Triplets(anchors[pairs], positives[pairs], negatives)
+
+
+def _hardest(embeddings: Tensor, labels: Tensor, rule: Rule) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's farthest positive and nearest negative, and whether it has both."""
+    distances, (positive, negative) = pairwise_distances(embeddings, rule.distance), _masks(labels)
+    near, positives = distances.where(positive, -torch.inf).max(1)
+    far, negatives = distances.where(negative, torch.inf).min(1)
+    return positives, negatives, (far - near) != torch.inf
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:

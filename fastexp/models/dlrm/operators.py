@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastexp.kernels.backends import choose_table_backend
-from fastexp.kernels.operators import define
+from fastexp.kernels.operators import Operator
 
 
 def _in_numba() -> Any:
@@ -58,13 +58,13 @@ def _fake_features(vectors: Tensor) -> Tensor:
     return vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
 
 
-TABLE_GRADIENT = define(
+TABLE_GRADIENT = Operator(
     "dlrm_look_up_backward",
     "(Tensor gradients, Tensor rows, SymInt n_rows) -> Tensor",
     _table_gradient,
     _fake_table_gradient,
 )
-LOOK_UP = define(
+LOOK_UP = Operator(
     "dlrm_look_up",
     "(Tensor embedded, Tensor weight, Tensor ids, Tensor starts, Tensor sizes) -> (Tensor, Tensor)",
     _look_up,
@@ -72,13 +72,13 @@ LOOK_UP = define(
     _keep_rows,
     differentiate=lambda ctx, upstream: (upstream[:, 0], TABLE_GRADIENT(upstream, *ctx.saved_tensors, ctx.n_rows)),
 )
-VECTORS_GRADIENT = define(
+VECTORS_GRADIENT = Operator(
     "dlrm_interact_backward",
     "(Tensor upstream, Tensor vectors) -> Tensor",
     lambda upstream, vectors: _in_numba().differentiate(upstream, vectors),
     fake=lambda upstream, vectors: vectors.new_empty(vectors.shape),
 )
-INTERACT = define(
+INTERACT = Operator(
     "dlrm_interact",
     "(Tensor vectors) -> Tensor",
     lambda vectors: _in_numba().interact(vectors),

@@ -13,14 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.kernels.in_numba import upper_dots
-from fastexp.kernels.threads import in_parts
+from fastexp.kernels.threads import PRODUCTS_PER_ELEMENT, in_parts
 from fastexp.losses.triplet.in_numba import all_triplets, hardest, pairs
 from fastexp.losses.triplet.rule import Rule, Triplets
 from fastexp.support.errors import ArgumentError
 
 STRIP_ROWS = 64
-BLAS_FROM_ROWS = 128
-PRODUCTS_PER_ELEMENT = 16  # BLAS does about as many multiplications while a simple loop handles one element.
+BLAS_FROM_ROWS = 384
 ROW_PADDING = 16
 """Rows whose length is a power of two would compete for the same lines of the cache."""
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.kernels.elementary import exp, log1p
 from fastexp.kernels.jit import kernel, reordering_kernel
 from fastexp.losses.triplet.in_numba import pairs
 from fastexp.losses.triplet.in_numba.pairs import Floats, Geometry
@@ -33,6 +34,25 @@ def _sweep_hinge(near: float, fars: Floats, margin: float, is_semihard: bool, sl
         slopes[j] -= one if is_active else zero
     pairs.add(sums, loss, n_mined, n_active, near, total_far)
     return float(n_active)
+
+
+@reordering_kernel
+def _sweep_soft_in_float32(near: Any, fars: Floats, is_semihard: bool, slopes: Floats, sums: Floats) -> float:
+    """`_sweep_soft`, vectorised."""
+    zero, one = np.float32(0), np.float32(1)
+    lowest = near if is_semihard else np.float32(-math.inf)
+    loss = total_slope = total_far = n_mined = zero
+    for j in range(len(fars)):
+        is_mined, gap = (fars[j] > lowest) & (fars[j] < np.float32(math.inf)), near - fars[j]
+        small = exp(zero, abs(gap))
+        slope = (one if gap > zero else small) / (one + small) if is_mined else zero
+        loss += (gap if gap > zero else zero) + log1p(small) if is_mined else zero
+        total_far += fars[j] if is_mined else zero
+        n_mined += one if is_mined else zero
+        total_slope += slope
+        slopes[j] -= slope
+    pairs.add(sums, loss, n_mined, n_mined, near, total_far)  # type: ignore[arg-type]
+    return float(total_slope)
 
 
 @kernel
@@ -91,7 +111,9 @@ def score(
 
         for p in flagged[:n_flagged]:
             if labels[p] == label and p != a:
-                if math.isnan(margin):
+                if math.isnan(margin) and fars.itemsize == 4:
+                    slopes[p] = _sweep_soft_in_float32(distances[p], fars, is_semihard, slopes, sums)
+                elif math.isnan(margin):
                     slopes[p] = _sweep_soft(distances[p], fars, is_semihard, slopes, sums)
                 else:
                     slopes[p] = _sweep_hinge(distances[p], fars, margin, is_semihard, slopes, sums)
