@@ -1,11 +1,14 @@
 """Synthetic click logs with the shape of Kaggle's: its column sizes, Zipf-distributed ids, and its missing rates."""
 
+import gzip
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.criteo_peers import DENSE, IDS
 from benchmarks.harness import SHARED_DATA
 
 CARDINALITIES = np.array(
@@ -71,3 +74,32 @@ def _scramble(values: NDArray[np.int64]) -> NDArray[np.uint32]:
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         x = (x ^ x >> 15) * np.uint32(multiplier)
     return (x ^ x >> 16).astype(np.uint32)
+
+
+def as_gzip(days: list[Path], folder: Path) -> list[Path]:
+    folder.mkdir(exist_ok=True)
+    for day in (day for day in days if not (folder / f"{day.name}.gz").exists()):
+        with day.open("rb") as text, gzip.open(partial := folder / ".partial", "wb", compresslevel=6) as packed:
+            shutil.copyfileobj(text, packed)
+        partial.rename(folder / f"{day.name}.gz")
+    return sorted(folder.glob("*.gz"))
+
+
+def as_parquet(days: list[Path], folder: Path) -> list[Path]:
+    """With Snappy, 32-bit integers and hex strings."""
+    import pyarrow as pa
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    folder.mkdir(exist_ok=True)
+    types = {"label": pa.int32(), **dict.fromkeys(DENSE, pa.int32()), **dict.fromkeys(IDS, pa.string())}
+    for day in (day for day in days if not (folder / f"{day.name}.parquet").exists()):
+        table = pyarrow.csv.read_csv(
+            day,
+            pyarrow.csv.ReadOptions(column_names=list(types)),
+            pyarrow.csv.ParseOptions(delimiter="\t"),
+            pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""]),
+        )
+        pyarrow.parquet.write_table(table, partial := folder / ".partial")
+        partial.rename(folder / f"{day.name}.parquet")
+    return sorted(folder.glob("*.parquet"))

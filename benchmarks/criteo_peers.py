@@ -9,16 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-DENSE, IDS = [f"i{k}" for k in range(13)], [f"c{k}" for k in range(26)]
+DENSE, IDS = [f"I{k}" for k in range(1, 14)], [f"C{k}" for k in range(1, 27)]
 
 
 def with_polars(days: list[Path], out: Path, threshold: int) -> None:
     import polars as pl
 
     schema = {"label": pl.Int8, **dict.fromkeys(DENSE, pl.Int32), **dict.fromkeys(IDS, pl.String)}
+    if days[0].suffix == ".parquet":
+        rows = pl.scan_parquet(days)
+    else:
+        rows = pl.scan_csv(days, separator="\t", has_header=False, schema=schema, quote_char=None)
     table = (
-        pl.scan_csv(days, separator="\t", has_header=False, schema=schema, quote_char=None)
-        .with_columns(
+        rows.with_columns(
             pl.col(DENSE).fill_null(0).clip(0).cast(pl.Float32).log1p(),
             pl.col(IDS).str.to_integer(base=16, dtype=pl.UInt32).fill_null(0),
         )

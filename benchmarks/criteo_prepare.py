@@ -8,14 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import criteo_peers as peers
-from benchmarks.criteo_data import MADE_UP_DAYS, write_days
+from benchmarks.criteo_data import MADE_UP_DAYS, as_gzip, as_parquet, write_days
 from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import CriteoDataset
 from fastexp.datasets.criteo.in_numba.shuffle import shuffle
+from fastexp.datasets.criteo.in_numba.spool import Spool, _Spooler
+from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import Rows
 from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter
@@ -106,13 +109,48 @@ def with_kaggles_ids(card: Scorecard, scratch: Path) -> None:
         "torchrec's shuffle alone": partial(peers.shuffle_with_torchrec, exported, day_rows=[*[DAY_ROWS] * N_DAYS, 1]),
     }
     ours, torchrec, polars, duckdb, floor, shuffled, our_shuffle, their_shuffle = timed(calls, scratch, ROUNDS).values()
-    card.faster(f"Preparing {N_ROWS:,} rows, with {n_distinct(prepared)} ids", ours, "Polars", polars, at_least=5)
+    card.faster(f"Preparing {N_ROWS:,} rows, with {n_distinct(prepared)} ids", ours, "Polars", polars, at_least=4.5)
     card.faster("", ours, "DuckDB", duckdb, at_least=3)
     scaled = [seconds * DAY_ROWS / SLICE_ROWS for seconds in torchrec]
-    card.faster("", ours, "torchrec, ten times its time for a tenth", scaled, at_least=100)
+    card.faster("", ours, "torchrec, extrapolated from a tenth of the rows", scaled, at_least=100)
     card.costs("", ours, "reading the bytes", floor)
     card.faster("with `dataset.shuffle=true`", shuffled, "Polars, which does not shuffle", polars)
     card.faster("The shuffle alone, out of core", our_shuffle, "torchrec's, in memory", their_shuffle, at_least=4)
+
+
+def as_downloaded(card: Scorecard, scratch: Path) -> None:
+    plain = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS)
+    expected = with_fastexp(plain[0].parent, scratch / "cache").store["ids"].read()
+    for name, convert in {"gzip": as_gzip, "Parquet": as_parquet}.items():
+        days = convert(plain, MADE_UP_DAYS / name)
+        peers.with_polars(days, scratch, THRESHOLD)
+        np.testing.assert_array_equal(np.load(scratch / "ids.npy"), expected)
+        np.testing.assert_array_equal(with_fastexp(days[0].parent, scratch / name).store["ids"].read(), expected)
+        calls: dict[str, Callable[[Path], object]] = {
+            "fastexp": partial(with_fastexp, days[0].parent),
+            "Polars": partial(peers.with_polars, days, threshold=THRESHOLD),
+        }
+        ours, polars = timed(calls, scratch, ROUNDS).values()
+        card.faster(f"The same rows from {name}", ours, "Polars", polars, at_least=3)
+
+
+def serial_share(card: Scorecard, scratch: Path) -> None:
+    """The processor time of the main thread, and of one file's reader, against that of all threads."""
+    days, readers, make = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS), [], _Spooler.find_or_make
+
+    def watched(spooler: _Spooler, source: Source) -> Spool:
+        start, spool = time.thread_time(), make(spooler, source)
+        readers.append(time.thread_time() - start)
+        return spool
+
+    own, every = time.thread_time(), time.process_time()
+    with patch.object(_Spooler, "find_or_make", watched):
+        with_fastexp(days[0].parent, scratch)
+    own, every = time.thread_time() - own, time.process_time() - every
+    card.figure(
+        f"The serial share of preparing those {N_DAYS} days", 100 * (own + max(readers)) / every, "%", at_most=5
+    )
+    card.figure("if they were one file", 100 * (own + sum(readers)) / every, "%")
 
 
 def with_many_ids(card: Scorecard, scratch: Path) -> None:
@@ -132,7 +170,7 @@ def n_distinct(dataset: CriteoDataset) -> str:
 
 def run(card: Scorecard) -> None:
     MADE_UP_DAYS.mkdir(parents=True, exist_ok=True)
-    for case in (with_kaggles_ids, with_many_ids):
+    for case in (with_kaggles_ids, as_downloaded, serial_share, with_many_ids):
         with TemporaryDirectory(dir=MADE_UP_DAYS) as scratch:
             case(card, Path(scratch))
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from fastexp.storage.background import Run, write_at
 from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chunk_path
 from fastexp.storage.shards import Shard, ShardFormat
 from fastexp.support.files import digest_json
@@ -39,16 +41,19 @@ class RowWriter:
     def __len__(self) -> int:
         return self._n_rows
 
-    def append(self, rows: ArrayLike) -> None:
-        """Add rows of shape (N, *row_shape). Their dtype must cast to the array's without loss."""
+    def append(self, rows: ArrayLike, run: Run = operator.call) -> None:
+        """Add rows of shape (N, *row_shape). Their dtype must cast to the array's without loss.
+
+        `run(function, *arguments)` makes each write. One that hands it to a thread must finish before the store does.
+        """
         rows = np.asarray(rows).astype(self._dtype, order="C", casting="safe", copy=False)
         if rows.shape[1:] != self._row_shape:
             raise ValueError(f"{self._folder} takes rows of shape {self._row_shape}, not {rows.shape[1:]}.")
         while len(rows):
             room = self._chunk_rows - self._n_rows % self._chunk_rows
             taken, rows = rows[:room], rows[room:]
-            with chunk_path(self._folder, len(self._digests), taken.ndim).open("ab") as file:
-                file.write(taken.data)
+            offset = (self._chunk_rows - room) * taken[:1].nbytes
+            run(write_at, chunk_path(self._folder, len(self._digests), taken.ndim), offset, taken.data)
             self._hasher.update(taken.data)
             self._n_rows += len(taken)
             if len(taken) == room:

@@ -4,9 +4,11 @@
 `vocabulary/counts` hold each column's kept raw ids in the order of their indices, column after column.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import FIRST_INDEX, N_DENSE, N_IDS, UNKNOWN_INDEX, Rows, Tally
 from fastexp.datasets.criteo.settings import Plan, Settings
 from fastexp.datasets.splits import SPLITS, n_held_out
+from fastexp.storage.background import Run
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
 
@@ -36,14 +39,22 @@ class Output:
         )
         self._unknown: Counter[str] = Counter()
         self._largest_ids = np.zeros(N_IDS, np.uint32)
+        self._lock = Lock()
 
-    def append(self, split: str, rows: Rows) -> None:
+    def append(self, split: str, rows: Rows, run: Run = operator.call) -> None:
         for array, values in zip(self._arrays, rows, strict=True):
-            array.append(np.asarray(values))
+            array.append(np.asarray(values), run)
+        run(self._tally, split, rows.ids)
+
+    def _tally(self, split: str, ids: NDArray[np.uint32]) -> None:
         if self._settings.encoding.remap:
-            self._unknown[split] += int(np.count_nonzero(rows.ids == UNKNOWN_INDEX))
+            n_unknown = int(np.count_nonzero(ids == UNKNOWN_INDEX))
+            with self._lock:
+                self._unknown[split] += n_unknown
         else:
-            np.maximum(self._largest_ids, rows.ids.max(0, initial=0), out=self._largest_ids)
+            largest = ids.max(0, initial=0)
+            with self._lock:
+                np.maximum(self._largest_ids, largest, out=self._largest_ids)
 
     def finish(
         self, sources: Sequence[Source], tallies: Sequence[Tally], plan: Plan, vocabulary: Sequence[ColumnVocabulary]

@@ -22,7 +22,10 @@ from fastexp.datasets.criteo.rows import N_FIELDS, N_IDS, Leniency, Rows
 from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
 from fastexp.datasets.parallel import ordered_map
 from fastexp.datasets.splits import SPLITS
+from fastexp.storage.background import in_background
 from fastexp.support.terminal import progress
+
+CALLS_PER_BLOCK = 4
 
 
 def prepare(
@@ -46,7 +49,8 @@ def prepare(
                 advance(1, "")
         encoder = Encoder(settings.encoding, [column.ids for column in vocabulary])
 
-        with progress("Writing rows", sum(map(len, plan.rows.values()))) as advance:
+        n_rows = sum(map(len, plan.rows.values()))
+        with progress("Writing rows", n_rows) as advance, in_background(pool, CALLS_PER_BLOCK * threads) as run:
             for split in SPLITS:
                 blocks = ordered_map(pool, encode, pieces[split], threads + 1)
                 if split == "train" and settings.shuffle_seed is not None and pieces[split]:
@@ -54,7 +58,7 @@ def prepare(
                     advance(0, "shuffling")
                     blocks = shuffle(blocks, len(plan.rows[split]), *order, scratch, pool, threads)
                 for rows in blocks:
-                    output.append(split, rows)
+                    output.append(split, rows, run)
                     advance(len(rows.labels), "")
     return output.finish(sources, [spool.tally for spool in spools], plan, vocabulary)
 

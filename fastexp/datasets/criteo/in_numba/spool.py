@@ -17,10 +17,12 @@ import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from fastexp.datasets.criteo.in_numba.batches import parse_parquet
 from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
+from fastexp.storage.background import in_background, write_at
 from fastexp.storage.digests import Digests
 from fastexp.storage.receipts import read_receipt, write_receipt
 from fastexp.support.errors import InputError
@@ -44,23 +46,29 @@ class Piece(NamedTuple):
 
     def read(self) -> RawRows:
         n = self.block_rows
-        data = self._read(0, n * ROW_BYTES)
+        with FileIO(self.spool.path) as file:
+            data = _fill(file, self.offset, np.empty(n * ROW_BYTES, np.uint8))
         words = data[: 4 * WORDS_PER_ROW * n].view("<u4")
         dense = words[: N_DENSE * n].view("<f4" if self.spool.transformed else "<i4").reshape(n, N_DENSE)
         ids = words[N_DENSE * n : -n].reshape(N_IDS, n)
         return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:]).select(self.rows)
 
-    def read_ids(self, column: int) -> NDArray[np.uint32]:
-        """Read one column's ids. `column=N_IDS` reads `missing_ids` instead."""
-        return self._read(4 * (N_DENSE + column) * self.block_rows, 4 * self.block_rows).view("<u4")[self.rows]
 
-    def _read(self, start: int, n_bytes: int) -> NDArray[Any]:
-        data = np.empty(n_bytes, np.uint8)
-        with FileIO(self.spool.path) as file:
-            file.seek(self.offset + start)
-            if file.readinto(data.data) != n_bytes:
-                raise InputError(f"{self.spool.path} was cut short while it was in use. Run again.")
-        return data
+def read_ids(pieces: Sequence[Piece], column: int) -> NDArray[np.uint32]:
+    """Read one column's ids from pieces of one spool. `column=N_IDS` reads `missing_ids` instead."""
+    ids, at = np.empty(sum(piece.rows.stop - piece.rows.start for piece in pieces), "<u4"), 0
+    with FileIO(pieces[0].spool.path) as file:
+        for _, offset, block_rows, rows in pieces:
+            place = offset + 4 * ((N_DENSE + column) * block_rows + rows.start)
+            at += len(_fill(file, place, ids[at : at + rows.stop - rows.start]))
+    return ids
+
+
+def _fill(file: FileIO, offset: int, array: NDArray[Any]) -> NDArray[Any]:
+    file.seek(offset)
+    if file.readinto(array.data) != array.nbytes:
+        raise InputError(f"{file.name} was cut short while it was in use. Run again.")
+    return array
 
 
 @dataclass(frozen=True)
@@ -137,15 +145,18 @@ class _Spooler:
     def _make(self, source: Source, partial: Path) -> Spool:
         started, tally, hasher = time.perf_counter(), Tally(), xxhash.xxh3_128()
         block_rows: list[int] = []
-        with partial.open("wb") as file:
+        offset = partial.write_bytes(b"")
+        with in_background(self.parsers, self.ahead - 1) as run:
             for rows in self._read(source, tally):
                 if self.interrupted.is_set():
                     raise KeyboardInterrupt
+                arrays = rows.dense, rows.ids, rows.missing_ids, rows.labels
+                blocks = [np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data for array in arrays]
+                run(write_at, partial, offset, *blocks)
+                for block in blocks:
+                    hasher.update(block)
                 block_rows.append(len(rows.labels))
-                for array in (rows.dense, rows.ids, rows.missing_ids, rows.labels):
-                    data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data
-                    file.write(data)
-                    hasher.update(data)
+                offset += ROW_BYTES * len(rows.labels)
         path = partial.replace(self._path(source))
         time_s = (time.perf_counter() - started) / self.n_readers
         write_receipt(
@@ -155,7 +166,10 @@ class _Spooler:
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
         if isinstance(source.layout, ArrayLayout):
-            yield from read_arrays(source.paths, source.layout, self.leniency, tally)
+            if len(source.paths) == 1:
+                yield from parse_parquet(source, self.leniency, tally, self.parsers, self.ahead)
+            else:
+                yield from read_arrays(source.paths, source.layout, self.leniency, tally)
             self.advance(source.n_bytes // MB, source.path.name)
             return
         n_bytes = 0

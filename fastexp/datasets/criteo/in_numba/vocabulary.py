@@ -1,18 +1,22 @@
 """Counting one column's ids."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
 
 from fastexp.datasets.criteo.in_numba import tables
 from fastexp.datasets.criteo.in_numba.encoder import apply_modulus
-from fastexp.datasets.criteo.in_numba.spool import Piece
+from fastexp.datasets.criteo.in_numba.spool import Piece, read_ids
 from fastexp.datasets.criteo.in_numba.tables import Words
 from fastexp.datasets.criteo.output import ColumnVocabulary
 from fastexp.datasets.criteo.rows import N_IDS
 from fastexp.datasets.criteo.settings import Encoding
+from fastexp.datasets.parallel import batched
 
 MAX_LOAD = 0.7
+AT_ONCE = 4
+"""Pieces for each call of a kernel. The Python between calls holds the GIL, and so does not scale with the cores."""
 
 
 def fit_column(pieces: Iterable[Piece], column: int, threshold: int, encoding: Encoding) -> ColumnVocabulary:
@@ -20,10 +24,10 @@ def fit_column(pieces: Iterable[Piece], column: int, threshold: int, encoding: E
     table = np.zeros((1, 2), np.uint32)
     appearances: list[Words] = []
     n_distinct = 0
-    for piece in pieces:
-        keys = apply_modulus(piece.read_ids(column), encoding)
+    for some in (run for _, own in groupby(pieces, lambda piece: piece.spool.path) for run in batched(own, AT_ONCE)):
+        keys = apply_modulus(read_ids(some, column), encoding)
         if encoding.separate_missing:
-            keys = keys[piece.read_ids(N_IDS) & (1 << column) == 0]
+            keys = keys[read_ids(some, N_IDS) & (1 << column) == 0]
         if (capacity := tables.capacity_for(n_distinct + len(keys), MAX_LOAD)) > len(table):
             table, smaller = np.zeros((capacity, 2), np.uint32), table
             tables.insert(table, smaller)

@@ -28,6 +28,8 @@ from fastexp.support.errors import InputError
 
 BLOCK_ROWS = 1 << 14
 MAX_LOG = 64
+DICTIONARY_BYTES = 2
+"""A column that takes fewer bytes a value has few distinct ones, and is quicker to read as a dictionary."""
 PARQUET_MAGIC, NPY_MAGIC = b"PAR1", b"\x93NUMPY"
 
 HEX_VALUES = np.full(256, np.inf)
@@ -48,27 +50,33 @@ class ArrayLayout:
 def read_arrays(paths: Sequence[Path], layout: ArrayLayout, leniency: Leniency, tally: Tally) -> Iterator[RawRows]:
     """Yield validated blocks of rows from one Parquet file or one npy triplet."""
     start = 0
-    for table in _parquet_tables(paths[0], layout.roles) if len(paths) == 1 else _npy_tables(paths):
-        if LABEL not in layout.roles or leniency.empty_label_is_zero:
-            table[LABEL, np.isnan(table[LABEL]) | (LABEL not in layout.roles)] = 0
-        bad = _find_bad(table, layout.transformed)
-        if (bad_rows := bad.any(0)).any():
-            row, role = np.argwhere(bad.T)[0]
-            place = layout.roles.index(role)
-            description = (
-                f"row {start + row + 1}, column {place + 1} ({layout.names[place]}): {_fault(role, table[role, row])}"
-            )
-            if not leniency.skip_bad_rows:
-                file = 0 if len(paths) == 1 else int(role >= FIRST_DENSE) + int(role >= FIRST_ID)
-                raise bad_row(paths[file], description, is_typical=not start and bool(bad_rows.mean() > 0.5))
-            tally.bad += int(bad_rows.sum())
-            tally.first_bad = tally.first_bad or description
+    for table in _parquet_tables(paths[0], layout) if len(paths) == 1 else _npy_tables(paths):
+        yield from checked_rows(table, start, paths, layout, leniency, tally)
         start += table.shape[1]
-        if (table := table[:, ~bad_rows]).size:
-            tally.rows += table.shape[1]
-            if not layout.transformed:
-                tally.minimum = min(tally.minimum, int(np.nan_to_num(table[FIRST_DENSE:FIRST_ID]).min()))
-            yield _to_rows(table, layout)
+
+
+def checked_rows(
+    table: Table, start: int, paths: Sequence[Path], layout: ArrayLayout, leniency: Leniency, tally: Tally
+) -> Iterator[RawRows]:
+    """Yield the good rows, if any, of a block that has `start` rows before it."""
+    if LABEL not in layout.roles or leniency.empty_label_is_zero:
+        table[LABEL, np.isnan(table[LABEL]) | (LABEL not in layout.roles)] = 0
+    bad = _find_bad(table, layout.transformed)
+    if (bad_rows := bad.any(0)).any():
+        row, role = np.argwhere(bad.T)[0]
+        place = layout.roles.index(role)
+        where = f"row {start + row + 1}, column {place + 1} ({layout.names[place]})"
+        description = f"{where}: {_fault(role, table[role, row])}"
+        if not leniency.skip_bad_rows:
+            file = 0 if len(paths) == 1 else int(role >= FIRST_DENSE) + int(role >= FIRST_ID)
+            raise bad_row(paths[file], description, is_typical=not start and bool(bad_rows.mean() > 0.5))
+        tally.bad += int(bad_rows.sum())
+        tally.first_bad = tally.first_bad or description
+    if (table := table[:, ~bad_rows]).size:
+        tally.rows += table.shape[1]
+        if not layout.transformed:
+            tally.minimum = min(tally.minimum, int(np.nan_to_num(table[FIRST_DENSE:FIRST_ID]).min()))
+        yield _to_rows(table, layout)
 
 
 def _find_bad(table: Table, transformed: bool) -> NDArray[np.bool_]:
@@ -110,29 +118,55 @@ def sniff_parquet(path: Path) -> ArrayLayout | None:
 
     try:
         with pq.ParquetFile(path) as file:
-            names, n_rows = tuple(file.schema_arrow.names), file.metadata.num_rows
+            names, kinds, n_rows = tuple(file.schema_arrow.names), file.schema_arrow.types, file.metadata.num_rows
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: the Parquet file is cut short or damaged ({error}).") from error
     if (roles := roles_of(names, path)) is None:
         return None
-    dense = next(_parquet_tables(path, roles), np.empty((N_FIELDS, 0)))[FIRST_DENSE:FIRST_ID]
+    layout = ArrayLayout(roles, names, False, n_rows)
+    if all(
+        pa.types.is_integer(kind) for kind, role in zip(kinds, roles, strict=True) if FIRST_DENSE <= role < FIRST_ID
+    ):
+        return layout
+    dense = next(_parquet_tables(path, layout), np.empty((N_FIELDS, 0)))[FIRST_DENSE:FIRST_ID]
     return ArrayLayout(roles, names, bool((dense > np.floor(dense)).any() and not (dense > MAX_LOG).any()), n_rows)
 
 
-def _parquet_tables(path: Path, roles: Sequence[int]) -> Iterator[Table]:
+def parquet_batches(path: Path, roles: Sequence[int], n_rows: int, *, in_parallel: bool) -> Iterator[dict[int, Any]]:
+    """Yield Arrow's arrays, by their roles."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+        metadata = pq.read_metadata(path)
+        chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
+        few = [c.path_in_schema for c in chunks if c.total_uncompressed_size < DICTIONARY_BYTES * c.num_values]
+        with pq.ParquetFile(
+            path, metadata=metadata, read_dictionary=few, buffer_size=1 << 18, pre_buffer=False
+        ) as file:
             wanted = {name: role for name, role in zip(file.schema_arrow.names, roles, strict=True) if role >= LABEL}
-            for batch in file.iter_batches(BLOCK_ROWS, columns=list(wanted), use_threads=False):
-                table = np.full((N_FIELDS, batch.num_rows), np.nan)
-                for name, role in wanted.items():
-                    table[role] = _as_floats(batch[name], is_id=role >= FIRST_ID, where=f"{path}, column {name}")
-                yield table
+            for batch in file.iter_batches(n_rows, columns=list(wanted), use_threads=in_parallel):
+                yield {role: batch[name] for name, role in wanted.items()}
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: the Parquet file is cut short or damaged ({error}).") from error
+
+
+def table_of(columns: dict[int, Any], path: Path, layout: ArrayLayout) -> Table:
+    import pyarrow as pa
+
+    table = np.full((N_FIELDS, len(columns[FIRST_DENSE])), np.nan)
+    for role, column in columns.items():
+        where = f"{path}, column {layout.names[layout.roles.index(role)]}"
+        try:
+            table[role] = _as_floats(column, is_id=role >= FIRST_ID, where=where)
+        except pa.ArrowException as error:
+            raise InputError(f"{where}: it cannot be read ({error}).") from error
+    return table
+
+
+def _parquet_tables(path: Path, layout: ArrayLayout) -> Iterator[Table]:
+    batches = parquet_batches(path, layout.roles, BLOCK_ROWS, in_parallel=False)
+    return (table_of(columns, path, layout) for columns in batches)
 
 
 def _as_floats(column: Any, *, is_id: bool, where: str) -> NDArray[np.float64]:
