@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?=
 
-.PHONY: demo test test-portable lint bench trust gpu
+.PHONY: demo demo-large test test-portable lint bench trust gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
+
+demo-large: .venv/.installed
+	$(BIN)/python -m fastexp.train -m experiment=many_scenes,million_rows,large_vocabulary,many_labels impl=reference,optimized
 
 test: .venv/.triton
 	$(BIN)/python -m compileall -q fastexp  # Under PYTHONDONTWRITEBYTECODE, each job would compile it anew.
@@ -15,11 +18,12 @@ test: .venv/.triton
 test-portable: .venv/.installed
 	PYTHONPATH=$(CURDIR)/tests/portable $(BIN)/python -m pytest -n 2
 
-# For a machine with an NVIDIA card, where the tests also train on it and run the kernels there.
+# For a machine with an NVIDIA card: the kernels' tests, the benchmark, and the other tests, which then train on it.
+GPU_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 12 --fail-aloud --tb=short
 gpu: .venv/.triton
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU.")'
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
-	$(BIN)/python -m benchmarks gpu
+	status=0; $(GPU_TESTS) -m gpu || status=1; $(BIN)/python -m benchmarks gpu || status=1; \
+		$(GPU_TESTS) -m 'not gpu' || status=1; exit $$status
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

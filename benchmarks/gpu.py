@@ -1,4 +1,4 @@
-"""On a GPU: AXE beside cross entropy, and DLRM's look-up and update beside 26 tables."""
+"""On a GPU: AXE beside eager and compiled cross entropy, CTC beside torch's, and DLRM's table beside 26."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ from benchmarks import fused
 from benchmarks.dlrm import BATCH_SIZE, LR, SIZES, random_ids, separate_tables
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
-from fastexp.losses import axe_loss
+from fastexp.losses import axe_loss, ctc_loss
 from fastexp.optimizers import Adagrad
 from fastexp.support.memory import MIB
 
@@ -41,35 +41,58 @@ def added_memory_mb(call: Callable[[], object]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / MIB
 
 
-def axe(card: Scorecard, dtype: torch.dtype) -> None:
+def sentences(card: Scorecard, dtype: torch.dtype) -> None:
     n_sentences, length, vocab_size = AXE_SHAPE
     logits = torch.randn(AXE_SHAPE, dtype=dtype, device=GPU, requires_grad=True)
     targets = torch.randint(1, vocab_size, (n_sentences, length), device=GPU)
     lengths = torch.full((n_sentences,), length, device=GPU)
+    halves = targets[:, ::2].contiguous(), lengths, lengths // 2
 
-    def ours(**options: Any) -> Callable[[], Tensor]:
-        return lambda: torch.autograd.grad(axe_loss(logits, targets, lengths, lengths, **options), logits)[0]
+    def gradient(loss: Callable[..., Tensor], *labels: Tensor, **options: Any) -> Callable[[], Tensor]:
+        return lambda: torch.autograd.grad(loss(logits, *labels, **options), logits)[0]
 
-    calls = {
-        "cross entropy": lambda: torch.autograd.grad(F.cross_entropy(logits.flatten(0, 1), targets.ravel()), logits)[0],
-        "AXE, Triton": ours(backend="triton"),
-        "AXE, Triton, validate=False": ours(backend="triton", validate=False),
-        "floor: a sum and a copy": lambda: logits.detach().clone().sum(),
+    ours = partial(gradient, axe_loss, targets, lengths, lengths)
+    rivals = {
+        "cross entropy": gradient(cross_entropy, targets),
+        "compiled cross entropy": gradient(torch.compile(cross_entropy, dynamic=False), targets),
     }
-    slow = {"AXE, torch": ours(backend="torch"), "AXE, reference": ours(impl="reference")}
-    expected = slow["AXE, reference"]().float()
-    for form in (calls["AXE, Triton"], slow["AXE, torch"]):  # Rounding may flip a few paths.
-        off = (form().float() - expected).norm(dim=(1, 2)) > 0.01 * expected.norm(dim=(1, 2))
-        assert off.float().mean() < 0.1, "The forms disagree."
+    calls = {
+        "AXE": ours(backend="triton"),
+        "unvalidated": ours(backend="triton", validate=False),
+        "floor": lambda: logits.detach().clone().sum(),
+        "CTC": gradient(ctc_loss, *halves, reduction="sum"),
+        "torch's CTC": gradient(torch_ctc, *halves),
+    }
+    slow = {"torch": ours(backend="torch"), "reference": ours(impl="reference")}
+    for form, expected in [("AXE", "reference"), ("torch", "reference"), ("CTC", "torch's CTC")]:
+        check_gradients(form, (calls | slow)[form](), (calls | slow)[expected]())
 
-    times, slow_times = timed(calls, ROUNDS), timed({"ours": calls["AXE, Triton"], **slow}, 3)
-    ours_mb, theirs_mb = (added_memory_mb(calls[name]) for name in ("AXE, Triton", "cross entropy"))
+    times, slow_times = timed(calls | rivals, ROUNDS), timed({"AXE": calls["AXE"], **slow}, 3)
     work = f"AXE in {str(dtype).removeprefix('torch.')}, {torch.cuda.get_device_name()}"
-    card.costs(work, times["AXE, Triton"], "cross entropy", times["cross entropy"], at_most=1)
-    card.memory("", ours_mb, "cross entropy", theirs_mb, at_most=0.5)
-    card.costs("", times["AXE, Triton"], "a copy and a sum", times["floor: a sum and a copy"])
-    card.faster("", slow_times["ours"], "`backend=torch`", slow_times["AXE, torch"])
-    card.costs("with `validate=False`", times["AXE, Triton, validate=False"], "cross entropy", times["cross entropy"])
+    card.costs(work, times["AXE"], "cross entropy", times["cross entropy"], at_most=0.7)
+    card.costs("", times["AXE"], "compiled cross entropy", times["compiled cross entropy"])
+    card.costs("", times["AXE"], "a copy and a sum", times["floor"])
+    for name, rival in rivals.items():
+        card.memory("", added_memory_mb(calls["AXE"]), name, added_memory_mb(rival))
+    card.faster("", slow_times["AXE"], "`backend=torch`", slow_times["torch"])
+    card.faster("", slow_times["AXE"], "the reference", slow_times["reference"])
+    card.costs("with `validate=False`", times["unvalidated"], "cross entropy", times["cross entropy"])
+    card.faster("CTC", times["CTC"], "torch's CTC in float32", times["torch's CTC"], at_least=1)
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.ravel())
+
+
+def torch_ctc(logits: Tensor, targets: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
+    log_probs = logits.log_softmax(-1, dtype=torch.float32).transpose(0, 1)
+    return F.ctc_loss(log_probs, targets, positions, lengths, reduction="sum")
+
+
+def check_gradients(name: str, found: Tensor, expected: Tensor) -> None:
+    """Rounding may flip the best path of a few sentences."""
+    is_off = (found.float() - expected.float()).norm(dim=(1, 2)) > 0.01 * expected.float().norm(dim=(1, 2))
+    assert is_off.float().mean() < 0.1, f"{name} has other gradients."
 
 
 def fused_axe(card: Scorecard, width: int = 512) -> None:
@@ -115,7 +138,7 @@ def run(card: Scorecard) -> None:
     torch.manual_seed(0)
     torch.sparse.check_sparse_tensor_invariants.disable()
     for dtype in (torch.float32, torch.bfloat16):
-        axe(card, dtype)
+        sentences(card, dtype)
     for dim in (16, 64):
         tables(card, dim)
     fused_axe(card)

@@ -58,7 +58,9 @@ class Result(TypedDict, total=False):
     samples_per_s: float | None
     loss_share: float | None
     peak_rss_mb: float | None
+    libraries_mb: float
     peak_device_mb: float | None
+    other_load: float | None
     rss_mb_by_second: list[Any]
     ended: float
     # add_warnings

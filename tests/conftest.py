@@ -34,6 +34,25 @@ SMALL_SELD = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fail-aloud", action="store_true", help="Print each failure at once, in case the run is cut off")
+
+
+def pytest_configure(config):
+    class FailAloud:
+        def pytest_runtest_logreport(self, report):
+            if report.failed and (terminal := config.pluginmanager.get_plugin("terminalreporter")):
+                terminal.write(f"\nFAILED {report.nodeid}\n{report.longreprtext}\n", flush=True)
+
+    if config.getoption("fail_aloud"):
+        config.pluginmanager.register(FailAloud())
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name == "gpu" or "triton" in item.name or "cuda" in item.name:
+        item.add_marker("gpu")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     """Tests run side by side, where threads would only fight, and must not touch the user's cache."""

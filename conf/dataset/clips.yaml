@@ -28,6 +28,7 @@ dataset:
   window_ms: 32.0
   hop_ms: 10.0
   crop_s: 1.0
+  demo_classes: 12
 
 task:
   _target_: fastexp.datasets.ClipsTask

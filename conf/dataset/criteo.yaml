@@ -23,6 +23,7 @@ dataset:
   shuffle_seed: 0
   skip_bad_rows: false
   compat: null
+  demo_rows: 16000
 
 task:
   _target_: fastexp.datasets.CriteoTask

@@ -21,6 +21,7 @@ dataset:
   vocab_size: 4000
   character_coverage: 1.0
   max_length: 256
+  demo_pairs: 600
 
 task:
   _target_: fastexp.datasets.TranslationTask

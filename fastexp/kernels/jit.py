@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, cast
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from fastexp.support.memory import libraries
+
+with libraries.loading():
+    import numba
+    from llvmlite import ir
+    from numba.core import cgutils, event
+    from numba.extending import intrinsic
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -20,6 +24,19 @@ OPTIONS = {
     "_nrt": False,  # Reference counting on each helper call would take longer than the helper.
     "forceinline": True,
 }
+
+
+class _Compiling(event.Listener):  # type: ignore[misc]
+    """Counts what numba allocates to compile a kernel, or to load one from its cache, as the memory of libraries."""
+
+    def on_start(self, _: Any) -> None:
+        libraries.start()
+
+    def on_end(self, _: Any) -> None:
+        libraries.stop()
+
+
+event.register("numba:compiler_lock", _Compiling())
 
 
 def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:

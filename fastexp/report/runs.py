@@ -69,6 +69,12 @@ class Run:
         return {where: peak for where, peak in peaks.items() if peak}
 
     @property
+    def data_mb(self) -> float | None:
+        """The host's peak without what loading libraries took. Older runs did not record that."""
+        libraries = self.result.get("libraries_mb")
+        return None if libraries is None or "host" not in self.peaks_mb else self.peaks_mb["host"] - libraries
+
+    @property
     def fingerprint(self) -> str | None:
         return self.data.get("fingerprint")
 

@@ -13,6 +13,7 @@ CONFIDENCE = 0.95
 MAX_BLOCKS = 8
 BETWEEN_PROCESSES = 1.15
 """Two runs of the same code can be this far apart, which their steps do not show. One pair's interval allows for it."""
+MOST_OTHER_LOAD = 0.1
 OVERLAP_FLAG = "Jobs overlapped in time, and may have slowed each other."
 
 
@@ -56,6 +57,8 @@ def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str
     flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
     if any(overlap(run, other) for run in (baseline, candidate) for other in runs):
         flags.append(OVERLAP_FLAG)
+    elif (load := max(run.result.get("other_load") or 0 for run in (baseline, candidate))) > MOST_OTHER_LOAD:
+        flags.append(f"Other programs took {load:.0%} of the cores during a run, which may have slowed it.")
     if names := edited_between(baseline, candidate):
         flags.append(f"The code was edited between the runs: {listing(names)}.")
     if baseline.resumed_from or candidate.resumed_from:

@@ -18,6 +18,8 @@ RESULT_KEYS = (
     "weights_sha256",
     "git_commit",
     "device",
+    "libraries_mb",
+    "other_load",
 )
 
 

@@ -8,7 +8,7 @@ from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
 from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
-from fastexp.report.tables import Table, memory
+from fastexp.report.tables import Table, data_memory, memory
 from fastexp.report.verdicts import describe_checks
 from fastexp.result import Result
 from fastexp.support.config_keys import flatten
@@ -56,7 +56,9 @@ def in_full(pair: Pair) -> str:
     elif pair.verdict.passed:
         sentence += ", with too few steps to time"
     if pair.verdict.is_comparable and memory(pair):
-        return f"{sentence}. Peak memory changes by {memory(pair)}."
+        sentence += f". Peak memory changes by {memory(pair)}"
+    if data_memory(pair) != "-":
+        sentence += f", and without libraries by {data_memory(pair)}"
     return f"{sentence}."
 
 

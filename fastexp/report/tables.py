@@ -14,6 +14,7 @@ from fastexp.run_folder import STEP_PHASES
 METRICS_SIDE_BY_SIDE = 6
 NEGLIGIBLE_SHARE = 0.05
 UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
+MEMORY_HEADERS = ("peak memory", "data and tensors")
 
 
 class Table(NamedTuple):
@@ -25,10 +26,10 @@ class Table(NamedTuple):
 
 def verdicts(report: Report) -> Table:
     rows = [
-        (report.names[p.baseline], report.names[p.candidate], p.verdict.name, speedup(p), memory(p))
+        (report.names[p.baseline], report.names[p.candidate], p.verdict.name, speedup(p), memory(p), data_memory(p))
         for p in report.pairs
     ]
-    return Table(["baseline", "candidate", "verdict", "speed-up (95% interval)", "peak memory"], rows, 4)
+    return Table(["baseline", "candidate", "verdict", "speed-up (95% interval)", *MEMORY_HEADERS], rows, 4)
 
 
 def speedup(pair: Pair) -> str:
@@ -43,6 +44,14 @@ def memory(pair: Pair) -> str:
         return "-"
     before, after = pair.baseline.peaks_mb, pair.candidate.peaks_mb
     return ", ".join(f"{after[where] - before[where]:+,.0f} {UNITS[where]}" for where in before if where in after)
+
+
+def data_memory(pair: Pair) -> str:
+    """The change in the host's peak, without what loading libraries took."""
+    before, after = pair.baseline.data_mb, pair.candidate.data_mb
+    return (
+        "-" if before is None or after is None or not pair.verdict.is_comparable else f"{round(after - before):+,} MiB"
+    )
 
 
 def parts(report: Report) -> Table:
@@ -61,21 +70,25 @@ def parts(report: Report) -> Table:
         if s := pair.speedup:
             bought = f"{saved_ms:.1f}", f"{s.median:.2f}x ({s.low:.2f} to {s.high:.2f})"
         named = report.names[pair.candidate], part, pair.verdict.name, remark
-        rows.append((*named, *bought, memory(pair), f"{share:.0%}", ceiling))
-    figures = "ms saved a step", "speed-up", "peak memory", "share of the step", "at most"
+        rows.append((*named, *bought, memory(pair), data_memory(pair), f"{share:.0%}", ceiling))
+    figures = "ms saved a step", "speed-up", *MEMORY_HEADERS, "share of the step", "at most"
     return Table(["run", "component", "verdict", "", *figures], rows, 4)
 
 
 def costs(report: Report) -> Table:
     runs = [run for run in report.runs if run.result["steps"] and run.peaks_mb]  # Not the killed.
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in runs)]
-    titles = {"host": "peak MiB", "GPU": "GPU MiB"}
-    memories = {title: where for where, title in titles.items() if any(where in run.peaks_mb for run in runs)}
+    sizes = {
+        "peak MiB": {run: run.peaks_mb.get("host") for run in runs},
+        "data MiB": {run: run.data_mb for run in runs},
+        "GPU MiB": {run: run.peaks_mb.get("GPU") for run in runs},
+    }
+    memories = {title: by_run for title, by_run in sizes.items() if any(by_run.values())}
     rows = []
     for run in runs:
         means = 1e3 * run.phase_times.mean(0) if len(run.phase_times) else None
         times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
-        peaks = [f"{run.peaks_mb[where]:,.0f}" if where in run.peaks_mb else "" for where in memories.values()]
+        peaks = ["" if by_run[run] is None else f"{by_run[run]:,.0f}" for by_run in memories.values()]
         preparing = "{time_s:.1f} s, {peak_rss_mb:,.0f} MiB".format(**run.result["prepare"] or {})
         rows.append([report.names[run], f"{run.result['steps']:,}", *times, *peaks, preparing])
     return Table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, "preparing"], rows)

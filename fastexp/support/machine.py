@@ -18,6 +18,7 @@ from fastexp.support.errors import check_choice
 PACKAGES = ("fastexp", "torch", "numpy", "numba", "triton", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+BUSY_KINDS = ("user", "nice", "system", "steal")
 
 
 class Member(NamedTuple):
@@ -46,6 +47,29 @@ def usable_cores(n_processes: int = 1) -> int:
     if os.environ.get("OMP_NUM_THREADS", "").isdecimal():
         limits.append(int(os.environ["OMP_NUM_THREADS"]))
     return max(min(limits), 1)
+
+
+class ProcessorTime(NamedTuple):
+    """Seconds on the cores that this process may use. Only the differences between two readings mean anything."""
+
+    total: float
+    busy: float
+    """With any process, or taken away by the host of a virtual machine."""
+    own: float
+    """With this process, and with its children that have ended."""
+
+    @classmethod
+    def now(cls) -> "ProcessorTime":
+        cores = psutil.cpu_times(percpu=True)
+        if hasattr(os, "sched_getaffinity"):
+            allowed = os.sched_getaffinity(0)
+            cores = [core for number, core in enumerate(cores) if number in allowed] or cores
+        idle = sum(core.idle + getattr(core, "iowait", 0) for core in cores)
+        busy = sum(getattr(core, kind, 0) for core in cores for kind in BUSY_KINDS)
+        return cls(idle + busy, busy, sum(os.times()[:4]))
+
+    def since(self, start: "ProcessorTime") -> "ProcessorTime":
+        return ProcessorTime(self.total - start.total, self.busy - start.busy, self.own - start.own)
 
 
 def hardware() -> dict[str, Any]:

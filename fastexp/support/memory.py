@@ -2,7 +2,8 @@
 
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -51,6 +52,53 @@ class PeakMemory:
     @property
     def peak_rss_mb(self) -> float:
         return own_peak_rss_mb() + self._children_mb
+
+
+class LibraryMemory:
+    """How much of this process's memory went into loading code, as opposed to data and tensors.
+
+    That is the resident pages of shared libraries, and what the process allocates between `start` and `stop`.
+    Anything else counts as data, so a library that is loaded unannounced makes the data look larger, never smaller.
+    """
+
+    def __init__(self) -> None:
+        self._allocated = self._before = self._depth = 0
+
+    def count_all_so_far(self) -> None:
+        self._allocated = _private_bytes()
+
+    def start(self) -> None:
+        if not self._depth:
+            self._before = _private_bytes()
+        self._depth += 1
+
+    def stop(self) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._allocated += _private_bytes() - self._before
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self.start()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    @property
+    def total_mb(self) -> float:
+        maps = psutil.Process().memory_maps() if PROC_STATUS.exists() else []
+        code = sum(part.rss - part.anonymous for part in maps if ".so" in Path(part.path).suffixes)
+        return float(self._allocated + code) / MIB
+
+
+libraries = LibraryMemory()
+
+
+def _private_bytes() -> int:
+    """Only Linux tells the pages of mapped files apart. Elsewhere they are included."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 class MemoryTrace:

@@ -45,5 +45,8 @@ def test_each_experiment_trains_on_demo_data(cli, experiment):
         "criteo": ["dataset.limit=40", "dataset.split=null", "dataset.id_modulus=100"],
         "seld": ["dataset.demo_scenes=2", "dataset.window_s=1", "dataset.eval_window_s=8", "++sampler.batch_size=2"],
     }
-    run = cli.train(f"experiment={experiment}", "dataset.path=null", "trainer.max_steps=2", *small.get(dataset, []))
+    small["translation"].append("dataset.demo_pairs=600")
+    small["criteo"].append("dataset.demo_rows=16000")
+    small["clips"] = ["dataset.demo_classes=12", "sampler.n_labels=4"]
+    run = cli.train(f"experiment={experiment}", "dataset.path=null", "trainer.max_steps=2", *small[dataset])
     assert run.succeeded().result()["steps"] == 2

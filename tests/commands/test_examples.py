@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from examples import gather_once
 from examples.z_loss import ZLoss
 from fastexp import check_pair
+from fastexp.losses import axe_loss
 
 ROOT = Path(__file__).parents[2]
 TEXT = ["--config-dir", ROOT / "examples/conf", "dataset=text", "model.width=16", "dataset.context=16"]
@@ -59,3 +61,11 @@ def test_the_z_loss_is_its_reference(weight):
     ]
     assert check_pair(ZLoss("reference", weight), ZLoss("optimized", weight), cases, time_s=0)
     assert not check_pair(ZLoss("reference", weight + 0.01), ZLoss("optimized", weight), cases, time_s=0)
+
+
+def test_both_places_of_the_gather_give_axe():
+    torch.manual_seed(0)
+    logits, targets = torch.randn(3, 7, 30), torch.randint(1, 30, (3, 5))
+    assert check_pair(gather_once.in_the_loop, gather_once.once, (logits, targets), time_s=0)
+    expected = axe_loss(logits, targets, [7] * 3, [5] * 3, reduction="none")
+    torch.testing.assert_close(gather_once.once(logits, targets), expected)

@@ -30,7 +30,8 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
     settings = ["trainer.max_steps=8", "model.dropout=0.1", f"cache_dir={cli.folder / 'cache'}"]
     sweep = cli.nat("-m", "impl=reference,optimized", *data, *settings, fresh=True).succeeded()
     first, second = sweep.result("0"), sweep.result("1")
-    assert (sweep.pair["verdict"], sweep.pair["flags"]) == ("equivalent", [])
+    assert sweep.pair["verdict"] == "equivalent"
+    assert all(flag.startswith("Other programs took") for flag in sweep.pair["flags"])  # Such as other tests.
     assert first["prepare"] == second["prepare"] | {"cached": False}
     assert second["prepare"]["cached"]
     if PEAKS_ARE_OWN:
@@ -47,7 +48,10 @@ def test_each_job_has_its_own_peak_memory(cli):
     sweep = cli.nat(
         "-m", "model.ffn_width=20000,16", "trainer.device=cpu", "trainer.max_steps=1", fresh=True
     ).succeeded()
-    assert sweep.result("0")["peak_rss_mb"] > sweep.result("1")["peak_rss_mb"] + 100
+    wide, narrow = sweep.result("0"), sweep.result("1")
+    assert wide["peak_rss_mb"] > narrow["peak_rss_mb"] + 100
+    assert wide["libraries_mb"] == pytest.approx(narrow["libraries_mb"], abs=40)
+    assert narrow["libraries_mb"] > 0.7 * narrow["peak_rss_mb"]
 
 
 def test_peak_memory_without_proc(monkeypatch):

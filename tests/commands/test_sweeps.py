@@ -200,7 +200,10 @@ def test_a_sweep_is_brief_fits_the_terminal_and_ends_with_its_verdict(cli):
     assert "MB" not in sweep.out
     ending = " ".join(sweep.out.rpartition("\n\n")[2].split())
     assert ending.startswith("Run 1 impl=optimized against run 0 impl=reference")
-    assert re.search(r"(identical|equivalent): the same, .* Peak memory changes by [-+][\d,]+ MiB\.$", ending)
+    assert re.search(
+        r"(identical|equivalent): the same, .* Peak memory changes by \S+ MiB, and without libraries by \S+ MiB\.$",
+        ending,
+    )
 
 
 def test_the_page_names_the_data_the_model_the_batch_and_the_warnings(cli):

@@ -74,6 +74,21 @@ def test_every_spelling_gives_the_same_data(make, spelling):
     assert make(SPELLINGS[spelling], **options).prepare().fingerprint == make(CLEAN, **options).prepare().fingerprint
 
 
+@pytest.mark.parametrize("impl", ["optimized"])
+@pytest.mark.parametrize("id_type", ["string", "large_string", "binary", "dictionary", "uint32", "int64"])
+def test_usual_parquet_is_read_straight_from_its_buffers(make, monkeypatch, id_type):
+    rows = random_rows(200, seed=1)
+    for row, column, value in [(0, 14, "0"), (5, 20, "ffffffff"), (6, 20, "aB"), (9, 1, "2000000000"), (199, 39, "")]:
+        rows = with_field(rows, row, column, value)
+    kind = pa.dictionary(pa.int32(), pa.string()) if id_type == "dictionary" else pa.type_for_alias(id_type)
+    content = parquet(rows, raw_id=(lambda x: int(x, 16)) if "int" in id_type else str, id_type=kind)
+    monkeypatch.setattr("fastexp.datasets.criteo.in_numba.batches.BATCH_ROWS", 5)
+    monkeypatch.delattr("fastexp.datasets.criteo.in_numba.batches.checked_rows")
+    options = {"separate_missing": True, "frequency_threshold": 1}
+    expected = make(as_text(rows), **options, impl="reference")
+    assert make(content, **options).prepare().fingerprint == expected.prepare().fingerprint
+
+
 def test_what_is_skipped_or_filled_in_is_counted(make):
     n_trimmed = sum(not row[-1] for row in ROWS)
     bad = as_text(with_field(with_field(ROWS, 3, 20, "xyz"), 8, 0, "7"))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fastexp.report import story
 from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
 
@@ -59,6 +60,21 @@ def test_overlapping_jobs_are_flagged(make_run, tmp_path):
     make_run("a", "reference", started=0, ended=10)
     make_run("b", "optimized", started=9, ended=12)
     assert "overlapped" in pairs(tmp_path)["a", "b"].flags[0]
+
+
+@pytest.mark.parametrize(("load", "flags"), [(None, 0), (0.03, 0), (0.45, 1)])
+def test_other_load_is_flagged(make_run, tmp_path, load, flags):
+    make_run("a", "reference", other_load=load)
+    make_run("b", "optimized", other_load=0.01)
+    assert [flag[:23] for flag in pairs(tmp_path)["a", "b"].flags] == ["Other programs took 45%"] * flags
+
+
+def test_memory_is_given_with_and_without_libraries(make_run, tmp_path):
+    make_run("a", "reference", peak_rss_mb=500, libraries_mb=300)
+    make_run("b", "optimized", peak_rss_mb=540, libraries_mb=390)
+    assert story.in_full(pairs(tmp_path)["a", "b"]).endswith("by +40 MiB, and without libraries by -50 MiB.")
+    make_run("b", "optimized", peak_rss_mb=540)
+    assert story.in_full(pairs(tmp_path)["a", "b"]).endswith("Peak memory changes by +40 MiB.")
 
 
 def test_a_shorter_run_has_other_batches(make_run, tmp_path):

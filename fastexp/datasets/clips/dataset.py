@@ -42,6 +42,7 @@ class ClipsDataset(StoredDataset):
         crop_s: The length of a random training crop, in seconds. Evaluation cuts clips into segments up to this long.
         skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, instead of raising an error.
         limit: The most clips in each split. They are taken two at a time from each class in turn.
+        demo_classes: The number of synthetic words when `path` is None.
     """
 
     kind = "clips"
@@ -71,7 +72,9 @@ class ClipsDataset(StoredDataset):
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
         threads: int | None = None,
+        demo_classes: int = 12,
     ) -> None:
+        check_range("demo_classes", demo_classes, at_least=2, at_most=100_000)
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
         mel: dict[str, Any] = {"sample_rate": sample_rate, "n_mels": n_mels}
         mel |= {"window_ms": float(window_ms), "hop_ms": float(hop_ms)}
@@ -81,7 +84,7 @@ class ClipsDataset(StoredDataset):
         chosen |= {"start_column": start_column, "end_column": end_column, "duration_column": duration_column}
         chosen |= {"span_unit": span_unit}
         self._columns = ColumnKeys(label_column=label_column, ignore_columns=ignore_columns, **chosen)
-        self._skip_bad_clips = skip_bad_clips
+        self._skip_bad_clips, self._demo_classes = skip_bad_clips, demo_classes
         if store is not None and any(value is not None for value in chosen.values()):
             raise ArgumentError("store has its splits and spans already, so the keys for those cannot be set.")
         self._audio_path = optional_path(audio_path)
@@ -107,11 +110,11 @@ class ClipsDataset(StoredDataset):
         return ClipsSplit(self.store, split, self.info["crop_frames"], self.limit)
 
     @property
-    def demo_settings(self) -> None:
-        return None
+    def demo_settings(self) -> int:
+        return self._demo_classes
 
     def write_demo(self, folder: Path) -> None:
-        write_demo(folder)
+        write_demo(folder, self._demo_classes)
 
     def find_files(self, path: Path) -> RawFiles:
         listing = list_clips(path, self._columns, self._audio_path)

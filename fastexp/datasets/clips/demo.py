@@ -6,17 +6,17 @@ import numpy as np
 import soundfile
 
 RATE = 8000
-N_CLASSES = 12
-CLIPS_PER_CLASS = {"train": 32, "val": 6, "test": 6}
+SPLITS = {"train": (384, 8), "val": (72, 2), "test": (72, 2)}
+"""The clips that the classes share among them, and the fewest that each gets."""
 
 
-def write_demo(folder: Path) -> None:
+def write_demo(folder: Path, n_classes: int) -> None:
     generator = np.random.default_rng(0)
-    words = generator.uniform([[300], [1000]], [[900], [2800]], (N_CLASSES, 2, 3))  # two formants, at three moments
-    for split, n_clips in CLIPS_PER_CLASS.items():
+    words = generator.uniform([[300], [1000]], [[900], [2800]], (n_classes, 2, 3))  # two formants, at three moments
+    for split, (shared, fewest) in SPLITS.items():
         for label, formants in enumerate(words):
             (place := folder / split / f"word{label:02}").mkdir(parents=True)
-            for take in range(n_clips):
+            for take in range(max(shared // n_classes, fewest)):
                 soundfile.write(place / f"{take:02}.wav", _say(formants, generator), RATE, "PCM_16")
 
 

@@ -45,6 +45,7 @@ class CriteoDataset(StoredDataset):
         shuffle_seed: The seed of that order.
         skip_bad_rows: Whether malformed rows are skipped and counted. Otherwise the first one raises `InputError`.
         compat: "torchrec" reproduces the arrays of torchrec's preprocessing scripts.
+        demo_rows: The number of synthetic rows, over four days, when `path` is None.
         impl: "reference" (plain Python, in memory) or "optimized" (numba, out of core). Each builds its own store,
             and their arrays are equal.
     """
@@ -71,7 +72,9 @@ class CriteoDataset(StoredDataset):
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
         threads: int | None = None,
+        demo_rows: int = 16_000,
     ) -> None:
+        check_range("demo_rows", demo_rows, at_least=100, at_most=10_000_000)
         check_choice("impl", impl, get_args(Side))
         check_choice("compat", compat or "torchrec", ["torchrec"])
         check_choice("dense_transform", dense_transform or "log1p", get_args(DenseTransform))
@@ -79,7 +82,7 @@ class CriteoDataset(StoredDataset):
         check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
         if separate_missing and (compat or not remap):
             raise ArgumentError("separate_missing cannot be combined with remap=false or compat=torchrec.")
-        self.impl = impl
+        self.impl, self._demo_rows = impl, demo_rows
         self._thresholds = _thresholds(frequency_threshold)
         self._leniency = Leniency(empty_label_is_zero=compat is not None, skip_bad_rows=skip_bad_rows)
         self.backend_used = "python" if impl == "reference" else "numba"
@@ -125,9 +128,13 @@ class CriteoDataset(StoredDataset):
         stems = self.store.manifest["origin"]["stems"] if self.given_store else [d.stem for d in self.raw_files.found]
         export_store(self.store, stems, folder)
 
+    @property
+    def demo_settings(self) -> int:
+        return self._demo_rows
+
     def write_demo(self, folder: Path) -> None:
         """Write a few days of synthetic click logs into `folder`."""
-        write_demo(folder)
+        write_demo(folder, self._demo_rows)
 
     def find_files(self, path: Path) -> RawFiles:
         """List the click logs at `path`, in day order."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fastexp.features.stft import Floats
 from fastexp.storage.store import Store
 from fastexp.support.errors import InputError
+from fastexp.support.memory import libraries
 
 Clips = NDArray[np.int64]
 """(clips, 2): each clip's first frame in the store's array, and its number of frames."""
@@ -19,7 +20,8 @@ class InMemoryReader:
     """The reference. As SALSA does, it loads and concatenates all clips, so it briefly holds the split twice."""
 
     def __init__(self, store: Store, clips: Clips) -> None:
-        import zarr
+        with libraries.loading():
+            import zarr
 
         array: Any = zarr.open_array(store.path / "features", mode="r")
         needed = 2 * 4 * int(clips[:, 1].sum()) * array.shape[0] * array.shape[2]

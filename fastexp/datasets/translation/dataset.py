@@ -41,6 +41,7 @@ class TranslationDataset(StoredDataset):
         character_coverage: The fraction of characters, from 0.98 to 1, that the vocabulary covers. Others are unknown.
         max_length: In tokens. Training skips a sentence pair with a longer side; evaluation splits a longer source.
         limit: Use only the first `limit` sentence pairs of each split.
+        demo_pairs: The number of synthetic training pairs when `path` is None.
     """
 
     kind = "translation"
@@ -62,7 +63,9 @@ class TranslationDataset(StoredDataset):
         limit: int | None = None,
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
+        demo_pairs: int = 600,
     ) -> None:
+        check_range("demo_pairs", demo_pairs, at_least=100, at_most=1_000_000)
         for name, language in [("source", source), ("target", target)]:
             if not re.fullmatch(r"[\w.-]+", language):
                 raise ArgumentError(f"{name} must be a file extension or column name, such as de; not {language!r}.")
@@ -77,7 +80,7 @@ class TranslationDataset(StoredDataset):
         for name, value in [("distilled_path", distilled_path), ("sentencepiece_path", sentencepiece_path)]:
             if value is not None and store is not None:
                 raise ArgumentError(f"{name} cannot change a store that is already built. Set dataset.path instead.")
-        self.source, self.target = source, target
+        self.source, self.target, self._demo_pairs = source, target, demo_pairs
         self._fields = Fields(source, target, columns and list(columns))
         self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
         self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation)
@@ -109,8 +112,12 @@ class TranslationDataset(StoredDataset):
             file.write(vocabulary.content)
         log.info(f"Wrote {folder / 'sentencepiece.model'}")
 
+    @property
+    def demo_settings(self) -> tuple[str, str, int]:
+        return self.source, self.target, self._demo_pairs
+
     def write_demo(self, folder: Path) -> None:
-        write_demo(folder, self.source, self.target)
+        write_demo(folder, *self.demo_settings)
 
     def find_files(self, path: Path) -> RawFiles:
         corpus = find_corpus(path, self.source, self.target, self._distilled, [self._model] if self._model else [])

@@ -3,12 +3,13 @@
 import random
 from pathlib import Path
 
-SIZES = {"train": 600, "valid": 100, "test": 100}
-WORDS_PER_CLASS = 30
+HELD_OUT_PAIRS = 100
+PAIRS_PER_NOUN = 20
+"""There are as many adjectives and verbs as nouns, so the vocabulary grows with the corpus."""
 CLAUSES = 3
 
 
-def write_demo(folder: Path, source: str, target: str) -> None:
+def write_demo(folder: Path, source: str, target: str, n_pairs: int) -> None:
     """The source puts adjectives first and the verb last. The target does neither, and may add an article."""
     generator = random.Random(0)
 
@@ -19,7 +20,8 @@ def write_demo(folder: Path, source: str, target: str) -> None:
         return "".join(consonants[pick(consonants)] + vowels[pick(vowels)] for _ in range(3))
 
     nouns, adjectives, verbs = (
-        [(word("bdgkmnrz", "aeiu"), word("fhlpstvw", "aeoy")) for _ in range(WORDS_PER_CLASS)] for _ in range(3)
+        [(word("bdgkmnrz", "aeiu"), word("fhlpstvw", "aeoy")) for _ in range(n_pairs // PAIRS_PER_NOUN)]
+        for _ in range(3)
     )
 
     def phrase() -> tuple[list[str], list[str]]:
@@ -32,7 +34,7 @@ def write_demo(folder: Path, source: str, target: str) -> None:
         subject, verb, thing = phrase(), verbs[pick(verbs)], phrase()
         return " ".join([*subject[0], *thing[0], verb[0]]), " ".join([*subject[1], verb[1], *thing[1]])
 
-    for split, size in SIZES.items():
+    for split, size in [("train", n_pairs), ("valid", HELD_OUT_PAIRS), ("test", HELD_OUT_PAIRS)]:
         pairs = [[clause() for _ in range(CLAUSES)] for _ in range(size)]
         for side, language in enumerate((source, target)):
             lines = (", ".join(part[side] for part in pair) + ".\n" for pair in pairs)

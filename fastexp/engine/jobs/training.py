@@ -1,8 +1,10 @@
 """A training job, from its config to its result."""
 
+import platform
 import time
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
@@ -20,21 +22,34 @@ from fastexp.result import Result, is_resuming, is_same_data
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file
-from fastexp.support.machine import Member
+from fastexp.support.machine import Member, ProcessorTime
+from fastexp.support.memory import libraries
 from fastexp.support.terminal import log
 
 TRAINED_STEPS = 100
 """The most steps that a shortened settling job checks from the candidate's last checkpoint."""
 CHECKED_VALIDATION_BATCHES = 2
+FEWEST_CORE_SECONDS = 1
+"""To tell the load from. The system counts in hundredths of a second."""
 LESS_MEMORY = (
     "Raise trainer.accumulate, or use a smaller batch (see sampler), a smaller model, or trainer.precision=bfloat16."
 )
 
 
+class Usage(NamedTuple):
+    """What one rank took of its machine."""
+
+    host: str
+    peak_rss_mb: float
+    libraries_mb: float
+    processor: ProcessorTime
+
+
 @explaining_lack_of_memory(LESS_MEMORY)
 def train(folder: RunFolder, config: Config, member: Member) -> None:
     trainer, started = _set_up(folder, config, member)
-    ranks, checks, others_mb = trainer.ranks, trainer.checks, 0.0
+    ranks, checks, before = trainer.ranks, trainer.checks, ProcessorTime.now()
+    usages: list[Usage] = []
     n_parameters = sum(parameter.numel() for parameter in trainer.task.parameters())
     where = trainer.device.name if ranks.count == 1 else f"{ranks.count} ranks of {trainer.device.name}"
     n_steps = _n_steps(config, trainer.parts.total_steps) - trainer.position.step
@@ -52,21 +67,22 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
             folder.mark_trained(checkpoints.weights_sha256(trainer.task))
         if not config.check.settles:
             trainer.finish(has_test=bool(trainer.parts.prepared.splits.get("test")))
-        others_mb = sum(ranks.gather(trainer.recorder.peak_rss_mb)[1:])
+        usages = ranks.gather(_usage(trainer, before))
         ranks.leave()
     except Mismatch as mismatch:
         folder.mark_mismatch(mismatch.summary)
         raise
     finally:
         if ranks.is_first:
-            folder.mark_measured(_measurements(trainer, started, others_mb))
+            folder.mark_measured(_measurements(trainer, started, usages or [_usage(trainer, before)]))
 
 
 def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
     """Returns the trainer, ready for its next step, and the time at which its data was ready."""
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")
-    head = check_parts(config)
+    head = check_parts(config)  # It imports every part.
+    libraries.count_all_so_far()
     device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
     earlier: Result = ranks.from_first(folder.read_result())
     has_weights = is_resuming(earlier) and ranks.from_first(folder.checkpoint_file("last").exists())
@@ -127,7 +143,20 @@ def _n_steps(config: Config, total_steps: int) -> int:
     return until + min(until, TRAINED_STEPS) if until else total_steps
 
 
-def _measurements(trainer: Trainer, started: float, others_mb: float) -> Result:
+def _usage(trainer: Trainer, before: ProcessorTime) -> Usage:
+    return Usage(platform.node(), trainer.recorder.peak_rss_mb, libraries.total_mb, ProcessorTime.now().since(before))
+
+
+def _other_load(usages: list[Usage]) -> float | None:
+    """The fraction of the first rank's cores that went to other programs."""
+    first = usages[0]
+    if first.processor.total < FEWEST_CORE_SECONDS:
+        return None
+    own = sum(usage.processor.own for usage in usages if usage.host == first.host)
+    return max(first.processor.busy - own, 0) / first.processor.total
+
+
+def _measurements(trainer: Trainer, started: float, usages: list[Usage]) -> Result:
     recorded, ended = trainer.recorder.close(), time.time()
     phases = {name: seconds for name, seconds in trainer.watch.totals.items() if name != LOSS_SPAN}
     measured: Result = {
@@ -136,7 +165,9 @@ def _measurements(trainer: Trainer, started: float, others_mb: float) -> Result:
         "checks": trainer.checks.summary() if trainer.checks else None,
         "time_s": phases | {"total": ended - started},
         "ended": ended,
-        "peak_rss_mb": trainer.recorder.peak_rss_mb + others_mb,
+        "peak_rss_mb": sum(usage.peak_rss_mb for usage in usages),
+        "libraries_mb": sum(min(usage.libraries_mb, usage.peak_rss_mb) for usage in usages),
+        "other_load": _other_load(usages),
         "peak_device_mb": trainer.device.peak_memory_mb,
     }
     return {**recorded, **measured}

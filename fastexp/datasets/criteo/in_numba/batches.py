@@ -31,7 +31,8 @@ from fastexp.datasets.criteo.rows import (
 from fastexp.datasets.parallel import ordered_map
 from fastexp.kernels.jit import kernel
 
-BATCH_ROWS = 1 << 15
+BATCH_ROWS = 30_000
+"""No power of two, at which a column's values would all fall into the same sets of the cache."""
 NO_ID = -1
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 OFFSETS = {"string": np.int32, "binary": np.int32, "large_string": np.int64, "large_binary": np.int64}

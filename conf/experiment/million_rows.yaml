@@ -1,0 +1,13 @@
+# @package _global_
+# A million rows of synthetic click logs, remapped and shuffled:
+#   python -m fastexp.train -m experiment=million_rows impl=reference,optimized
+defaults:
+  - override /dataset: criteo
+  - _self_
+
+dataset:
+  demo_rows: 1000000
+  shuffle: true
+
+sampler:
+  batch_size: 2048
