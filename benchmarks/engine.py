@@ -119,6 +119,9 @@ def run(card: Scorecard) -> None:
             run_command("train", Path(folder), *overrides(dataset), "trainer.max_steps=1")
         engine, hand, waiting = in_fresh_process(race, dataset)
         card.costs(f"A step of `{dataset}`", engine, "a hand-written loop", hand, at_most=1.03)
+        if dataset == "criteo":  # Only this step is short enough for the difference to stand out from the noise.
+            added = median(ours - theirs for ours, theirs in zip(engine, hand, strict=True))
+            card.figure("of which the engine's own cost", 1e3 * added, " ms", at_most=0.25)
         card.figure("of which waiting for data", 100 * waiting, "%", at_most=5)
     calls: dict[str, Callable[[], None]] = {"bare": until_optimizer}
     calls |= {dataset: partial(until_first_step, dataset) for dataset in DATASETS}

@@ -1,12 +1,12 @@
 # @package _global_
-# Metric learning on 1,000 synthetic words, over all triplets of a batch of 1,024:
+# Metric learning on 500 synthetic words, over all triplets of a batch of 1,024:
 #   python -m fastexp.train -m experiment=many_labels impl=reference,optimized
 defaults:
   - override /dataset: clips
   - _self_
 
 dataset:
-  demo_classes: 1000
+  demo_classes: 500
   sample_rate: 8000
   crop_s: 0.5
 
@@ -18,5 +18,5 @@ loss:
   mining: all
 
 trainer:
-  max_steps: 40
-  validate_every: 40
+  max_steps: 16
+  validate_every: 16

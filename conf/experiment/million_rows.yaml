@@ -11,3 +11,6 @@ dataset:
 
 sampler:
   batch_size: 2048
+
+trainer:
+  max_steps: 40

@@ -13,4 +13,4 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     if not like.is_cpu or 0 in shape:
         return like.new_empty(shape)
     memory = np.empty(math.prod(shape) * like.element_size(), np.uint8)
-    return torch.from_numpy(memory).view(like.dtype).view(shape)
+    return torch.frombuffer(memory, dtype=like.dtype).view(shape)  # Checks refuse `view(dtype)` in float64.

@@ -1,5 +1,6 @@
 """The optimized parts are torch operators, and compile into one graph at any length."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from fastexp import InputError
 from fastexp.kernels.operators import Operator
 from fastexp.losses import ADPITLoss, AXELoss, CTCLoss, OaXELoss, TripletLoss, axe_loss
 from fastexp.models import DLRM
+from fastexp.parity.running.arithmetic import Widened
 
 
 def sentences(size):
@@ -134,3 +136,15 @@ def test_a_second_derivative_is_refused(name):
     (gradient,) = torch.autograd.grad(module(*leaves, *labels).sin().sum(), leaves[0], create_graph=True)
     with pytest.raises(RuntimeError, match="twice"):
         gradient.square().sum().backward()
+
+
+@pytest.mark.parametrize("name", ["axe", "ctc", "fused axe", "hard triplets", "adpit", "dlrm"])
+def test_a_check_can_repeat_them_in_float64(name):
+    module, make_batch = copy.deepcopy(CASES[name])
+    leaves, labels = make_batch(4)
+    expected, *_ = with_gradients(module, leaves, labels)
+    module, leaves = module.double(), [leaf.detach().double().requires_grad_() for leaf in leaves]
+    with Widened().applied():
+        found, *_ = with_gradients(module, leaves, labels)
+    assert found.dtype == torch.float64
+    torch.testing.assert_close(found.float(), expected)
