@@ -45,6 +45,26 @@ def whole_step(dim: int, impl: Side) -> Step:
     return training(lambda ids: model(dense, ids), Adagrad(model.parameters(), LR, impl=impl))
 
 
+def compiled_step(dim: int) -> Step:
+    """The reference under `torch.compile`, but for its look-ups: Inductor cannot give a sparse gradient."""
+    model = DLRM(SIZES.tolist(), embedding_dim=dim, bottom=MLPS[dim][0], top=MLPS[dim][1], impl="reference")
+    dense, (first, second) = torch.rand(BATCH_SIZE, 13), torch.triu_indices(len(SIZES) + 1, len(SIZES) + 1, offset=1)
+    tables = list(model.get_submodule("sparse.tables").children())
+
+    @torch.compile(dynamic=False)
+    def from_rows(rows: list[Tensor]) -> Tensor:
+        vectors = torch.stack([model.bottom(dense), *rows], dim=1)
+        logits: Tensor = model.top(torch.cat([vectors[:, 0], (vectors @ vectors.mT)[:, first, second]], dim=1))
+        return logits[:, 0]
+
+    def forward(ids: Tensor) -> Tensor:
+        return from_rows([table(column) for table, column in zip(tables, ids.T, strict=True)])
+
+    ids = random_ids(np.random.default_rng(0))
+    torch.testing.assert_close(forward(ids), model(dense, ids))
+    return training(forward, Adagrad(model.parameters(), LR, impl="reference"))
+
+
 def mlps_alone(dim: int) -> Step:
     model = DLRM([1] * len(SIZES), embedding_dim=dim, bottom=MLPS[dim][0], top=MLPS[dim][1])
     dense, dots = torch.rand(BATCH_SIZE, 13), torch.rand(BATCH_SIZE, 351) / 100
@@ -100,6 +120,7 @@ def compare(card: Scorecard, dim: int, rounds: int = 31) -> None:
         "embeddings: fbgemm": fbgemm_tables(dim, upstream),
         "embeddings: optimized": joined_table(dim, upstream),
         "whole step: reference": whole_step(dim, "reference"),
+        "whole step: compiled": compiled_step(dim),
         "whole step: optimized": whole_step(dim, "optimized"),
         "floor: the two MLPs": mlps_alone(dim),
     }
@@ -109,10 +130,11 @@ def compare(card: Scorecard, dim: int, rounds: int = 31) -> None:
         return lambda: step(next(stream))
 
     times = interleaved_times({name: on_fresh_batches(step) for name, step in steps.items()}, rounds)
-    separate, fbgemm, joined, reference, optimized, mlps = times.values()
+    separate, fbgemm, joined, reference, compiled, optimized, mlps = times.values()
     card.faster(f"Look-up, backward and update, D={dim}", joined, "26 `EmbeddingBag`s", separate, at_least=2.5)
     card.faster("", joined, "fbgemm", fbgemm, at_least=1)
-    card.faster(f"A whole step, D={dim}", optimized, "the reference", reference, at_least=1.35)
+    rivals = {"the reference": reference, "the reference, compiled": compiled}
+    card.against_best(f"A whole step, D={dim}", optimized, rivals, at_least=1.35)
     card.costs("", optimized, "its two MLPs", mlps, at_most=1.2)
 
 

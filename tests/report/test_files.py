@@ -63,7 +63,9 @@ def folder(make_run, tmp_path):
 def test_the_page_leads_with_the_verdicts_and_needs_nothing_else(folder):
     source = (folder / "report.html").read_text(encoding="utf-8")
     page = Elements(source)
-    assert re.search("<h1>(.*)</h1>", source)[1] == "All 3 comparisons found the same results. 1 of 7 runs did not finish."
+    assert (
+        re.search("<h1>(.*)</h1>", source)[1] == "All 3 comparisons found the same results. 1 of 7 runs did not finish."
+    )
     assert "The same, up to rounding, and 2.00 times as fast." in page.text
     assert "0.7000 ± 0.1" in page.text
     assert page.tags.count("figure") == 3 * 3
