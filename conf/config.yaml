@@ -3,4 +3,5 @@ defaults:
   - base
   - _self_
   - dataset: translation
+  - logger: null
   - experiment: null

@@ -13,7 +13,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fastexp.predict", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
     parser.add_argument(
-        "input", type=Path, metavar="INPUT", help="raw input of the run's kind: text, click logs or audio"
+        "input",
+        type=Path,
+        metavar="INPUT",
+        help="raw input of the run's kind: text, click logs, audio, or for dataset=torch, arrays or YAML",
     )
     parser.add_argument("overrides", nargs="*", default=[], metavar="task.KEY=VALUE", help="such as decoding settings")
     parser.add_argument("--output", type=Path, metavar="PATH", required=True)

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Dataset",
+    "Logger",
     "Loss",
     "Model",
     "Monitor",
@@ -99,6 +100,10 @@ class Dataset(Protocol):
         export(folder): Writes the prepared data in another format, for `python -m fastexp.prepare export=DIR`.
         find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
             dataset, it returns a sentence that says how they differ, or None.
+        lazy_arguments: A class attribute: the arguments that receive a function which builds their `_target_`.
+        has_store: A class attribute. If false, `impl=checked` compares only batches, also for pairs nested in it.
+        open_input(source): Returns a `Split` of the input of `python -m fastexp.predict`, for `Task.predict_split`.
+            `source` is a path, or the object that a YAML file describes. The constructor must then read no data.
         tolerance, backend_used: As for `Loss`. Batches are compared exactly unless there is a `tolerance`.
     """
 
@@ -198,6 +203,20 @@ class Model(Protocol):
         """Return the output for the head that the model was built with."""
 
 
+class Logger(Protocol):
+    """Sends a run's metrics to an experiment tracker. Only the first rank has one.
+
+    The constructor receives `folder` (the run's), `config` (a dict by dotted keys) and `first_step` (above 1 in a
+    resumed run) if it has arguments of those names.
+    """
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """Record values such as "train/loss", "val/accuracy" and "test/accuracy". A step may be logged twice."""
+
+    def close(self, finished: bool) -> None:
+        """End the tracker's run. `finished` is false if training failed or was interrupted."""
+
+
 class StepOutput(NamedTuple):
     """What a task returns for a training batch.
 
@@ -243,6 +262,7 @@ class Task(Protocol):
 
     Attributes:
         heads: The kinds of model output that it can train and decode. A loss that declares no `head` gets the first.
+            If there are none, any model and loss are accepted, and they receive neither `head` nor `pretrained`.
         headline_metrics: The metrics that are logged and shown in tables. If empty, the monitored one is.
         monitor: The metric that picks the best checkpoint.
         couples_rows: Whether the loss of one row depends on other rows, as a triplet loss does. Gradient accumulation
@@ -253,6 +273,10 @@ class Task(Protocol):
         sparse_gradients: If true, optimizers that cannot take sparse gradients are refused at the start.
         warm_start_facts: The entries of `info` that must match those of the `init_from` run, such as a vocabulary.
         check_fit(keys, head, loss_class): A static method that refuses a combination before any data is read.
+        examine(read, batches, n_parts): Called once before training, with the indices of the first few batches and
+            the number of micro-batches in a step. `read(indices)` returns a batch on the model's device, in which
+            each row's augmentation follows from its index.
+        predict_split(split, output, batch_size): Takes the place of `predict` if the dataset has `open_input`.
         tune(validate, score): Called after training with the monitored `score`, signed so that higher is better. It
             tries values of its own config keys, calls `validate()` to score each, and returns the keys that it keeps.
     """
@@ -263,7 +287,7 @@ class Task(Protocol):
     couples_rows: bool
     eval_batch_size: int
 
-    def counts(self, batch: Any) -> Mapping[str, int]:
+    def counts(self, batch: Any) -> Mapping[str, float]:
         """Return the denominator of each term of the loss, such as the batch's rows or tokens.
 
         A count whose name starts with "skipped/" is of items that the batch leaves out. The run reports its total.

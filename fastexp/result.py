@@ -1,10 +1,11 @@
 """The record in a run's result.json. `RunFolder` reads it, and changes it through named transitions."""
 
+import math
 from types import UnionType
 from typing import Any, Literal, TypedDict, cast, get_args, get_origin
 
 RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
-OUTCOME_KEYS = ("metrics", "headline_metrics", "monitor", "best_step", "weights_sha256", "data", "prepare")
+OUTCOME_KEYS = ("metrics", "headline_metrics", "monitor", "maximizes", "best_step", "weights_sha256", "data", "prepare")
 LASTING_KEYS = ("earlier_code", "init_from_digest")
 
 Sources = dict[str, dict[str, str]]
@@ -22,6 +23,7 @@ class Result(TypedDict, total=False):
     overrides: list[str]
     command_line: list[str]
     launch: str | None
+    job_number: int | None
     in_sweep: bool
     versions: dict[str, str]
     git_commit: str | None
@@ -48,6 +50,8 @@ class Result(TypedDict, total=False):
     metrics: dict[str, Any]
     headline_metrics: list[str]
     monitor: str
+    maximizes: bool
+    stopped_early: bool
     signatures: dict[str, str]
     evaluation_digests: dict[str, str]
     best_step: int | None
@@ -89,11 +93,22 @@ def has_trained(result: Result) -> bool:
     return "started" in result
 
 
+def merit(result: Result) -> float:
+    """The monitored validation metric, signed so that higher is better. A run that has none is the worst."""
+    value = result["metrics"].get(result.get("monitor", "")) if result["status"] == "finished" else None
+    if value is None:
+        return -math.inf
+    return float(value if result.get("maximizes") else -value)
+
+
 def is_same_data(first: dict[str, Any], second: dict[str, Any]) -> bool:
     """For the `data` of two results."""
+    return has_same_files(first, second) and first["fingerprint"] == second["fingerprint"]
+
+
+def has_same_files(first: dict[str, Any], second: dict[str, Any]) -> bool:
     files = first.get("files") or {}
-    same_files = all(files.get(key, digest) == digest for key, digest in (second.get("files") or {}).items())
-    return same_files and first["fingerprint"] == second["fingerprint"]
+    return all(files.get(key, digest) == digest for key, digest in (second.get("files") or {}).items())
 
 
 def has_right_type(key: str, value: object) -> bool:

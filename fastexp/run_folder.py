@@ -52,17 +52,20 @@ class Curves(NamedTuple):
     batch: NDArray[np.uint64]
     time_s: NDArray[np.float64]
     """(steps, STEP_PHASES)"""
+    compiled: NDArray[np.bool_]
+    """Whether torch.compile was at work in the step."""
 
     @classmethod
     def of(cls, steps: Iterable[dict[str, Any]]) -> "Curves":
-        numbers, batches = array("d"), array("Q")
+        numbers, batches, compiled = array("d"), array("Q"), array("B")
         for step in steps:
             values, times = (step["loss"], step["grad_norm"], step.get("samples", 0)), step["time_s"]
             numbers.extend([math.nan if value is None else value for value in values])
             numbers.extend([times.get(phase, 0.0) for phase in STEP_PHASES])
+            compiled.append("compiled" in step)
             batches.append(int(step["batch"], 16))
         table = np.array(numbers).reshape(-1, 3 + len(STEP_PHASES))
-        return cls(table[:, 0], table[:, 1], table[:, 2], np.array(batches), table[:, 3:])
+        return cls(table[:, 0], table[:, 1], table[:, 2], np.array(batches), table[:, 3:], np.array(compiled, bool))
 
 
 @dataclass(frozen=True)

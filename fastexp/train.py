@@ -8,6 +8,7 @@ from fastexp.engine.jobs.launch import launch
 from fastexp.engine.jobs.sweep import conclude
 from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
+from fastexp.result import merit
 from fastexp.support.terminal import command, log
 
 
@@ -16,6 +17,8 @@ def train(job: Job) -> float:
     if job.in_sweep:
         log.info(f"Job {job.folder.name}: {' '.join(job.overrides)}")
     result = launch("train", job)
+    if job.direction:  # Whichever way the sweeper looks, it finds the best model.
+        return merit(result) if job.direction == "maximize" else -merit(result)
     if result["status"] != "finished":
         return math.nan if job.in_sweep else sys.exit(1)
     if not job.in_sweep:

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -51,6 +52,12 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.parent.name == "gpu" or "triton" in item.name or "cuda" in item.name:
         item.add_marker("gpu")
+
+
+def pytest_collection_finish():
+    """Hydra makes many objects, and each full collection would search those of every library again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -116,7 +123,7 @@ class Commands:
     def __init__(self, folder, capsys, monkeypatch):
         self.folder, self._capsys, self._monkeypatch = folder, capsys, monkeypatch
         self._numbers = count()
-        for name in ("planted.py", "toy.py"):
+        for name in ("own.py", "planted.py", "toy.py"):
             shutil.copy(TESTS / name, folder)
         monkeypatch.chdir(folder)
 

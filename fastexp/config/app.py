@@ -23,8 +23,9 @@ from yaml import YAMLError
 
 from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
 from fastexp.config.hydra_compat import Callback, root_of, run_hydra, swept_values
-from fastexp.config.launchers import following, stop_file
+from fastexp.config.launchers import following, requeueing, stop_file
 from fastexp.config.options import built_in_groups, refuse_shadowed
+from fastexp.config.restarts import earlier_folder, note_folder
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
@@ -50,6 +51,10 @@ class Job:
     launch: str | None = None
     """Tells the jobs of this command from those that were in the sweep's folder before."""
     command_line: Sequence[str] = ()
+    number: int | None = None
+    """Within its launch of a sweep."""
+    direction: str | None = None
+    """Either "minimize" or "maximize", under a sweeper that searches, such as Optuna's."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Sweep:
     is_local: bool
     n_refused: int = 0
     """Jobs that never started, and so left no folder."""
+    is_search: bool = False
 
 
 class SweepCallback(Callback):
@@ -65,12 +71,14 @@ class SweepCallback(Callback):
 
     started: ClassVar[Sweep | None] = None
     launch: ClassVar[str] = ""
+    typed: ClassVar[Sequence[str]] = ()
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).absolute()
         try:
             if RunFolder(folder).config_file.exists():
                 raise InputError(f"{folder} already holds a single run. Choose another folder for the sweep.")
+            is_search = _direction(config.hydra) is not None
             if torchrun_size():
                 raise InputError("torchrun takes one run. In a sweep, set trainer.ranks instead.")
             for variant in _single_changes(config):
@@ -79,7 +87,8 @@ class SweepCallback(Callback):
         except InputError as error:
             log.error(str(error))
             sys.exit(1)  # Hydra would turn an exception into a warning.
-        SweepCallback.started = Sweep(folder, _is_local(config.hydra))
+        SweepCallback.started = Sweep(folder, _is_local(config.hydra), is_search=is_search)
+        note_folder(self.typed, folder)
         if _is_local(config.hydra) and not config.hydra.launcher._target_.endswith(".BasicLauncher"):
             interruption.pass_on = stop_file(folder, self.launch).touch
 
@@ -99,10 +108,10 @@ class _Command:
         settings = HydraConfig.get()
         with chdir(settings.runtime.cwd), logging_to():
             try:
-                if os.getpid() == self.pid:
+                if _is_local(settings) and os.getpid() == self.pid:
                     return self._run_job(composed, settings)
                 stop = stop_file(Path(settings.sweep.dir).absolute(), self.launch)
-                with following(self.pid, stop) if _is_local(settings) else interruption.handled():
+                with requeueing(), following(self.pid, stop) if _is_local(settings) else interruption.handled():
                     if not stop.exists():
                         return self._run_job(composed, settings)
                 return math.nan
@@ -113,18 +122,23 @@ class _Command:
     def _run_job(self, composed: DictConfig, settings: Any) -> float | None:
         folder, resumes = Path(settings.runtime.output_dir), self.resumes
         overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
+        number, direction = (settings.job.num, _direction(settings)) if in_sweep else (None, None)
         try:
             refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
             config = freeze(composed)
             if in_sweep:
-                folder, resumes = place_in_sweep(folder, config, self.swept_keys, self.launch)
-            return self.run(Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line))
+                folder, resumes = place_in_sweep(folder, config, self.swept_keys, self.launch, number)
+            else:
+                note_folder(SweepCallback.typed, folder)
+            return self.run(
+                Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line, number, direction)
+            )
         except InputError as error:
             log.error(str(error))
             if not in_sweep:
                 sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
             Path(settings.sweep.dir, f".refused-{self.launch}-{settings.job.num}").touch()
-            return math.nan
+            return {"minimize": math.inf, "maximize": -math.inf, None: math.nan}[direction]  # Optuna fails on NaN.
 
 
 def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
@@ -132,6 +146,10 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
     repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
     line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
+    if not resumed and (earlier := earlier_folder(sys.argv[1:])):
+        quoted = str(earlier).replace("'", r"\'")
+        arguments = [*arguments, f"hydra.run.dir='{quoted}'", f"hydra.sweep.dir='{quoted}'"]
+        resumed = earlier if RunFolder(earlier).config_file.exists() else None
     swept_keys = {word.lstrip("+").partition("=")[0] for word in arguments if re.search(r"=.*[,(]", word)}
     command = _Command(run, line, resumed is not None, swept_keys, launch, os.getpid())
 
@@ -139,7 +157,7 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
         return command(composed)
 
     ConfigStore.instance().store(name="schema", node=Config)
-    SweepCallback.started, SweepCallback.launch = None, launch
+    SweepCallback.started, SweepCallback.launch, SweepCallback.typed = None, launch, sys.argv[1:]
     with interruption.handled():
         try:
             run_hydra(task, _tidy_arguments(arguments))
@@ -164,6 +182,15 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
 
 def _is_local(settings: Any) -> bool:
     return settings.launcher._target_.rpartition(".")[2] in LOCAL_LAUNCHERS
+
+
+def _direction(settings: Any) -> str | None:
+    direction = settings.sweeper.get("direction")
+    if OmegaConf.is_list(direction):
+        if len(direction) != 1:
+            raise InputError("hydra.sweeper.direction takes one value, since a job has one objective.")
+        direction = direction[0]
+    return None if direction is None else str(getattr(direction, "name", direction))
 
 
 def _tidy_arguments(arguments: list[str]) -> list[str]:

@@ -28,6 +28,10 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
         section.check()
     for group in COMPONENTS:
         node = tree.get(group)
+        if node is None:
+            raise InputError(
+                f"No {group} is set. Give it a class in your YAML file: `{group}: {{_target_: my.Class}}`."
+            )
         if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
             raise InputError(
                 f"{group} must be a YAML file with a _target_, not {node!r}. "
@@ -38,12 +42,19 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
         check_choice(f"{part}.impl", impl, IMPLS)
     if isinstance(lr := config.optimizer.get("lr"), int | float):
         check_range("optimizer.lr", lr, at_least=0)
+    elif lr is None:  # It stands for the optimizer's own default.
+        config.optimizer = {key: value for key, value in config.optimizer.items() if key != "lr"}
+    if config.logger is not None and not (isinstance(config.logger, dict) and "_target_" in config.logger):
+        raise InputError(
+            f"logger must be a YAML file with a _target_, as in logger=tensorboard, not {config.logger!r}."
+        )
     return config
 
 
 def check_something_is_checked(tree: Mapping[str, Any]) -> None:
     pairs = find_pairs(tree)
-    if "checked" not in pairs.values() and (tree["impl"] == "checked" or tree["check"]["settles"]):
+    is_checked = "checked" in (*pairs.values(), tree["trainer"]["compile"])
+    if not is_checked and (tree["impl"] == "checked" or tree["check"]["settles"]):
         reason = f"each pair has another impl ({', '.join(pairs)})" if pairs else "no part of this run is a pair"
         raise InputError(f"impl=checked has nothing to check: {reason}.")
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any, get_args
 
@@ -16,6 +16,7 @@ from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError
 
 PAIR_TARGET = "fastexp.pair"
+HYDRAS_KEYS = ("_target_", "_partial_", "_args_")
 
 
 @dataclass(frozen=True)
@@ -31,13 +32,18 @@ class Component:
         """Of a pair that is made of two classes. For anything else, there are none."""
         if self.node["_target_"] != PAIR_TARGET:
             return {}
-        for name in self._arguments.keys() - {"impl", *get_args(Side)}:
-            raise unknown_key(f"{self.key}.{name}", ["impl", *get_args(Side)])
         if "impl" not in self.node or not all(_is_component(self.node.get(side)) for side in get_args(Side)):
             raise InputError(
                 f"{self.key}: a pair needs `impl: ${{impl}}`, and a _target_ under `reference` and `optimized`."
             )
-        return {side: Component(f"{self.key}.{side}", self.node[side]).given(self.facts) for side in get_args(Side)}
+        shared = {name: value for name, value in self._arguments.items() if name not in ("impl", *get_args(Side))}
+        for side in get_args(Side):
+            for name in shared.keys() & self.node[side].keys():
+                raise InputError(f"{self.key}.{name} is for both sides, but {self.key}.{side}.{name} is set too.")
+        return {
+            side: Component(f"{self.key}.{side}", {**self.node[side], **shared}).given(self.facts)
+            for side in get_args(Side)
+        }
 
     @cached_property
     def target(self) -> Callable[..., Any]:
@@ -70,6 +76,8 @@ class Component:
             return inspect.signature(self.target, eval_str=True)
         except (NameError, AttributeError, TypeError):  # An annotation that exists only for type checkers.
             return inspect.signature(self.target)
+        except ValueError:  # A built-in function, or a class from C.
+            return inspect.signature(lambda *args, **kwargs: None)
 
     @property
     def is_checked(self) -> bool:
@@ -80,7 +88,8 @@ class Component:
         """The required arguments that neither the config nor the facts give."""
         if self.sides:
             return [name for side in self.sides.values() for name in side.missing]
-        required = (name for name, parameter in self.parameters.items() if parameter.default is Parameter.empty)
+        by_name = list(self.parameters.items())[len(self.node.get("_args_", ())) :]
+        required = (name for name, parameter in by_name if parameter.default is Parameter.empty)
         return [name for name in required if name not in self.node and name not in self.facts]
 
     def given(self, facts: Mapping[str, Any]) -> "Component":
@@ -114,23 +123,27 @@ class Component:
                 optional = [key for key, other in self.parameters.items() if other.default is not Parameter.empty]
                 settable = [key for key in self.parameters if key in self.node or key in optional]
                 raise unknown_key(f"{self.key}.{name}", settable)
-            if _is_component(value):
-                Component(f"{self.key}.{name}", value).check(pairs)
-            elif parameter is not None and name != "impl" and value is not parameter.default:
+            is_plain = not _is_component(value) and name != "impl"
+            if is_plain and parameter is not None and value is not parameter.default:
                 check_type(f"{self.key}.{name}", value, parameter.annotation)
+            _map_components(f"{self.key}.{name}", value, lambda inner: inner.check(pairs))
 
     def build(self, checked_as: Side = "optimized") -> Any:
         """A component never sees `impl="checked"`: it gets `checked_as` instead."""
         if self.sides:
-            return self.sides[self._build_value("impl", self.node["impl"], checked_as)].build(checked_as)
-        if self.missing:
+            return self.sides[checked_as if self.node["impl"] == "checked" else self.node["impl"]].build(checked_as)
+        is_bound = self.node.get("_partial_") or (self.missing and self._may_be_a_function)
+        if self.missing and not is_bound:
             raise InputError(
                 f"{self.key}: {self.node['_target_']} needs {', '.join(self.missing)}, which neither the config nor "
                 f"the dataset gives. Set +{self.key}.{self.missing[0]}=VALUE."
             )
         arguments = {name: self._build_value(name, value, checked_as) for name, value in self._arguments.items()}
+        args = self._build_value("_args_", self.node.get("_args_", []), checked_as)
+        if is_bound:
+            return partial(self.target, *args, **self.facts, **arguments)
         try:
-            return self.target(**self.facts, **arguments)
+            return self.target(*args, **self.facts, **arguments)
         except ArgumentError as error:
             raise InputError(f"{self.key}.{error}") from error
         except InputError:
@@ -140,14 +153,34 @@ class Component:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in self.node.items() if name != "_target_"}
+        return {name: value for name, value in self.node.items() if name not in HYDRAS_KEYS}
+
+    @property
+    def _may_be_a_function(self) -> bool:
+        """A loss or an argument, such as a `collate_fn`, can be a function to call later with what it still lacks."""
+        own_key = self.key.removesuffix(".reference").removesuffix(".optimized")
+        return not inspect.isclass(self.target) and (own_key == "loss" or "." in own_key)
 
     def _build_value(self, name: str, value: Any, checked_as: Side) -> Any:
-        if _is_component(value):
-            return Component(f"{self.key}.{name}", value).build(checked_as)
-        if isinstance(value, Mapping):
-            return {key: self._build_value(key, item, checked_as) for key, item in value.items()}
-        return checked_as if name == "impl" and value == "checked" else value
+        if _is_component(value) and name in getattr(self.target, "lazy_arguments", ()):
+            return partial(Component(f"{self.key}.{name}", value).build, checked_as)
+        if name == "impl" and value == "checked":
+            return checked_as
+        if isinstance(value, Mapping) and not _is_component(value):
+            inner = replace(self, key=f"{self.key}.{name}")
+            return {key: inner._build_value(key, item, checked_as) for key, item in value.items()}
+        return _map_components(f"{self.key}.{name}", value, lambda inner: inner.build(checked_as))
+
+
+def _map_components(key: str, value: Any, change: Callable[[Component], Any]) -> Any:
+    """The value, with `change` applied to the outermost components in it."""
+    if _is_component(value):
+        return change(Component(key, value))
+    if isinstance(value, Mapping):
+        return {name: _map_components(f"{key}.{name}", item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_components(f"{key}.{k}", item, change) for k, item in enumerate(value)]
+    return value
 
 
 def _is_component(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Jobs that a launcher runs in other processes on this machine, and how they stop together with their command."""
+"""Jobs that a launcher runs in other processes: how they stop together with their command, or are requeued."""
 
 import os
 import signal
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fastexp.support.signals import interruption, is_alive
+from fastexp.support.signals import REQUEUE_SIGNAL, interruption, is_alive
 
 POLL_S = 0.2
+LAST_SIGNAL_S = 60
 _busy = threading.Lock()
 _watching = threading.Event()
 
@@ -40,3 +41,19 @@ def following(command_pid: int, stop: Path) -> Iterator[None]:
         threading.Thread(target=watch, daemon=True).start()
     with suppress(KeyboardInterrupt), interruption.handled(), _busy:
         yield
+
+
+@contextmanager
+def requeueing() -> Iterator[None]:
+    """submitit requeues a job, and exits, as soon as it gets its signal. Here the job saves a checkpoint first."""
+    requeue = signal.getsignal(REQUEUE_SIGNAL) if REQUEUE_SIGNAL else None
+    interruption.received.clear()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if callable(requeue) and REQUEUE_SIGNAL not in interruption.received:
+            time.sleep(LAST_SIGNAL_S)  # Slurm sends SIGTERM both to cancel and to preempt. What follows tells which.
+        raise
+    finally:
+        if callable(requeue) and REQUEUE_SIGNAL in interruption.received:
+            requeue(REQUEUE_SIGNAL, None)

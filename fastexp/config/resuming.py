@@ -28,9 +28,8 @@ from fastexp.support.config_keys import (
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
 
-LIMITS = ("trainer.max_steps", "trainer.max_epochs")
-FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS)
-FREE_SECTION = "compare."
+LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.patience")
+FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS, "compare", "logger")
 DEFAULTS = flatten({key: value for key, value in asdict(Config()).items() if key not in COMPONENTS})
 RESUMED = "resumed"
 
@@ -79,10 +78,13 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
     return None
 
 
-def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], launch: str) -> tuple[Path, bool]:
+def place_in_sweep(
+    own: Path, config: Mapping[str, Any], swept_keys: set[str], launch: str, number: int | None = None
+) -> tuple[Path, bool]:
     """A job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose.
 
     A grid that has grown numbers its jobs anew. A key that `resume` lets change sets jobs apart only if it is swept.
+    A job that has been requeued finds its own folder, by its launch and its `number`.
     """
     settings, matches = flatten(resolved(config)), {}
     alike = _earlier_jobs(own.parent, launch).get(_fixed_part(settings), {})
@@ -91,7 +93,9 @@ def place_in_sweep(own: Path, config: Mapping[str, Any], swept_keys: set[str], l
         if forbidden_change(changed) or any(key in swept_keys or is_data_path(key) for key in changed):
             continue
         with suppress(InputError, FileNotFoundError):  # With a damaged record, the job runs again in its folder.
-            if folder.read_result().get("launch") == launch:
+            if (result := folder.read_result()).get("launch") == launch:
+                if number is not None and result.get("job_number") == number:
+                    return folder.path, True
                 continue
         matches[folder.path] = len(changed)
     if matches:
@@ -131,4 +135,4 @@ def _fixed_part(settings: Mapping[str, Any]) -> str:
 
 
 def _may_change(key: str, value: Any) -> bool:
-    return key in (*LIMITS, *FREE_KEYS) or key.startswith(FREE_SECTION) or is_data_path(key, value)
+    return key in (*LIMITS, *FREE_KEYS) or key.partition(".")[0] in FREE_KEYS or is_data_path(key, value)

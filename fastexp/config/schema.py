@@ -22,9 +22,11 @@ class TrainerConfig:
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = 10.0
     average_best: int = 1
+    patience: int | None = None
     device: str = "auto"
     precision: str = "float32"
     tf32: bool = False
+    compile: bool | str = False
     threads: int | None = None
     workers: int = 0
     ranks: int = 1
@@ -40,12 +42,14 @@ class TrainerConfig:
 
     def check(self) -> None:
         counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
-        for key in (*counts, "checkpoint_every", "average_best", "accumulate", "profile_steps"):
+        for key in (*counts, "checkpoint_every", "average_best", "patience", "accumulate", "profile_steps"):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
         check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
         check_choice("trainer.precision", self.precision, ("float32", "bfloat16", "float16"))
+        if self.compile not in (False, True, "checked"):
+            raise InputError(f"trainer.compile must be true, false or checked, not {self.compile!r}.")
         check_device("trainer.device", self.device)
         check_range("trainer.checkpoint_minutes", self.checkpoint_minutes, above=0)
         check_range("trainer.ranks", self.ranks, at_least=1, at_most=4096)
@@ -103,10 +107,11 @@ class Config:
     # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
     dataset: Any = MISSING
     task: Any = MISSING
-    model: Any = MISSING
+    model: Any = None
     sampler: Any = MISSING
     loss: Any = MISSING
     optimizer: Any = MISSING
+    logger: Any = None
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     check: CheckConfig = field(default_factory=CheckConfig)

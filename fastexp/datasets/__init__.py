@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from fastexp.datasets.clips.task import ClipsTask
     from fastexp.datasets.criteo.dataset import CriteoDataset
     from fastexp.datasets.criteo.task import CriteoTask
+    from fastexp.datasets.from_torch.dataset import TorchDataset
+    from fastexp.datasets.from_torch.task import TorchTask
     from fastexp.datasets.seld.dataset import SeldDataset
     from fastexp.datasets.seld.task import SeldTask
     from fastexp.datasets.stored import RawFiles, StoredDataset
@@ -33,6 +35,8 @@ __all__ = [
     "Store",
     "StoreWriter",
     "StoredDataset",
+    "TorchDataset",
+    "TorchTask",
     "TranslationDataset",
     "TranslationTask",
 ]
@@ -53,6 +57,8 @@ __getattr__ = lazy_exports(
         "Store": "..storage.store",
         "StoreWriter": "..storage.writer",
         "StoredDataset": ".stored",
+        "TorchDataset": ".from_torch.dataset",
+        "TorchTask": ".from_torch.task",
         "TranslationDataset": ".translation.dataset",
         "TranslationTask": ".translation.task",
     },

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
 from fastexp.config.schema import Config, TrainerConfig
 from fastexp.engine import checkpoints
+from fastexp.engine.compiling import compile_model
+from fastexp.engine.data import Position, global_batches, read_by_index
 from fastexp.engine.device import Device
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.parity.running.state import CallableModule
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 
 else:
     TaskModule = nn.Module
+
+EXAMINED_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -51,19 +56,19 @@ def check_parts(config: Config) -> str:
     for component in components.values():
         component.check(pairs)
     _warn_of_pairs_left_behind(config, components)
+    if config.logger:
+        Component("logger", config.logger).check(pairs)
     if components["task"].is_checked:
         raise InputError("task.impl cannot be checked. Make a pair of the task's model or its loss instead.")
 
-    if config.trainer.accumulate > 1 and getattr(components["task"].target, "couples_rows", False):
-        raise InputError(
-            "trainer.accumulate must be 1 for this dataset: its loss compares the rows of a batch with each other, "
-            "so the batch cannot be trained in parts. Use trainer.ranks, or a smaller batch."
-        )
+    _check_accumulation(components["task"].target, config)
 
     heads = components["task"].target.heads  # type: ignore[attr-defined]
     offered = getattr(components["dataset"].target, "split_facts", SPLIT_FACTS)
-    _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
     _check_fit(components["sampler"], lambda sampler: set(sampler.missing) & set(SPLIT_FACTS) <= set(offered))
+    if not heads:
+        return ""
+    _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
     head = str(getattr(components["loss"].target, "head", heads[0]))
     _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
     if getattr(components["task"].target, "sparse_gradients", False):
@@ -78,7 +83,9 @@ def build_parts(
 ) -> Parts:
     checkpoints.check_info(dataset.info)
     train = dataset.open("train")
-    facts = {**dataset.info, "head": head, "seed": config.seed, "pretrained": config.init_from is not None}
+    facts = {**dataset.info, "seed": config.seed}
+    if head:  # Any other model may mean something else by these names.
+        facts |= {"head": head, "pretrained": config.init_from is not None}
     offered = getattr(dataset, "split_facts", SPLIT_FACTS)
     asked = Component("sampler", config.sampler).parameters  # Labels may be too many to read unless they are needed.
     split_facts = {name: getattr(train, name) for name in offered if name in asked and hasattr(train, name)}
@@ -91,10 +98,19 @@ def build_parts(
     }
     sampler = build_seeded(components["sampler"], config.seed)
     loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
-    _check_is_mean(loss, components["loss"], config)
     total_steps = _planned_steps(config.trainer, len(sampler))
     facts |= {"model": model, "loss": loss, "total_steps": total_steps}
     task = Component("task", config.task).given(facts).build().to(device.where)
+    _check_accumulation(task, config)
+    if not task.couples_rows:
+        _check_is_mean(loss, components["loss"], config)
+    task.train()  # A pretrained model may arrive in evaluation mode.
+    if examine := getattr(task, "examine", None):
+        first = islice(global_batches(sampler, len(train), config.seed, Position()), EXAMINED_BATCHES)
+        n_parts = config.trainer.ranks * config.trainer.accumulate
+        examine(lambda rows: device.move(read_by_index(train, rows)), [batch.indices for batch in first], n_parts)
+    if config.trainer.compile:
+        compile_model(model)
     optimizers = task.optimizers(lambda parameters: build_optimizer(components["optimizer"], parameters))
     return Parts(components, dataset, prepared, train, head, sampler, task, optimizers, total_steps)
 
@@ -128,11 +144,19 @@ def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component])
                 log.warning(f"impl={config.impl} does not reach the {part}, which has {part}.impl={impl}.")
 
 
+def _check_accumulation(task: Any, config: Config) -> None:
+    if config.trainer.accumulate > 1 and getattr(task, "couples_rows", False):
+        raise InputError(
+            "trainer.accumulate must be 1 for this dataset: its loss compares the rows of a batch with each other, "
+            "so the batch cannot be trained in parts. Use trainer.ranks, or a smaller batch."
+        )
+
+
 def _check_is_mean(loss: nn.Module, component: Component, config: Config) -> None:
     """Tasks weight each micro-batch's loss as a mean, which would divide a sum by the number of micro-batches."""
     is_sum = "sum" in (getattr(loss, "reduction", None), component.node.get("reduction"))
     is_cut = config.trainer.accumulate > 1 or config.trainer.ranks > 1
-    if is_sum and is_cut and not getattr(Component("task", config.task).target, "couples_rows", False):
+    if is_sum and is_cut:
         raise InputError(
             "The loss has reduction=sum, so the update would depend on trainer.accumulate and trainer.ranks. "
             "Use reduction=mean, or leave both of those at 1."

@@ -74,7 +74,7 @@ class DeviceBatch(NamedTuple):
 
     whole: GlobalBatch
     micro_batches: list[MicroBatch]
-    counts: Mapping[str, int]
+    counts: Mapping[str, float]
 
 
 def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -> Iterator[GlobalBatch]:
@@ -145,6 +145,12 @@ def read_for_evaluation(split: Split, indices: NDArray[np.int64]) -> Any:
     return split.read(indices, row_seeds(0, Stream.EVALUATION, int(indices[0]), len(indices)))
 
 
+def read_by_index(split: Split, indices: NDArray[np.int64]) -> Any:
+    """A row's augmentation follows from its index, so that it is the same in any batch."""
+    seed_generators(0, Stream.EVALUATION, int(indices[0]))
+    return split.read(indices, np.concatenate([row_seeds(0, Stream.EVALUATION, int(index), 1) for index in indices]))
+
+
 @dataclass
 class Reader(Dataset[Any]):
     """Reads this rank's micro-batches, in the training process or in a DataLoader's workers."""
@@ -202,7 +208,7 @@ class Feed(Iterator[DeviceBatch]):
     No thread does this, since reading a batch seeds the global generators.
     """
 
-    def __init__(self, items: Iterator[Any], count: Callable[[Any], Mapping[str, int]], device: Device) -> None:
+    def __init__(self, items: Iterator[Any], count: Callable[[Any], Mapping[str, float]], device: Device) -> None:
         self._items, self._count, self._device = items, count, device
         self._copies = torch.cuda.Stream() if device.is_cuda else None
         self._ready: DeviceBatch | Exception | None = None

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastexp.kernels.sparse import is_table_gradient, merged
 from fastexp.support.errors import RankLost
 from fastexp.support.machine import Member
 from fastexp.support.trees import map_leaves
@@ -21,15 +20,15 @@ T = TypeVar("T")
 PREPARING_TIMEOUT, TRAINING_TIMEOUT = timedelta(days=7), timedelta(hours=1)
 """For a rank that lives but does not answer. A dead one is noticed at once, by its closed connections."""
 BUCKET_ELEMENTS = 1 << 23
-DENSE = -1
 
 
 class Ranks:
     def __init__(self, member: Member) -> None:
         self.rank, self.count = member.rank, member.n_ranks
         self.is_first = member.rank == 0
-        self._for_objects: Any = None
-        self._for_tensors: Any = None
+        self._host_group: Any = None
+        self.tensor_group: Any = None
+        self._keys: dict[Any, None] = {}
         if self.count > 1 and not dist.is_initialized():
             if member.rendezvous.startswith("file:") and sys.platform == "linux":  # All are on this machine.
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -37,10 +36,10 @@ class Ranks:
 
     def start_training(self, device: torch.device) -> None:
         if self.count > 1:
-            with _noticing_loss():
-                self._for_objects = self._for_tensors = dist.new_group(timeout=TRAINING_TIMEOUT, backend="gloo")
+            with noticing_loss():
+                self._host_group = self.tensor_group = dist.new_group(timeout=TRAINING_TIMEOUT, backend="gloo")
                 if device.type == "cuda":
-                    self._for_tensors = dist.new_group(timeout=TRAINING_TIMEOUT, backend="nccl")
+                    self.tensor_group = dist.new_group(timeout=TRAINING_TIMEOUT, backend="nccl")
 
     def wait(self) -> None:
         self.gather(None)
@@ -54,38 +53,42 @@ class Ranks:
         """Every rank's value, in the order of the ranks."""
         values = [value] * self.count
         if self.count > 1:
-            with _noticing_loss():
-                dist.all_gather_object(values, value, self._for_objects)
+            with noticing_loss():
+                dist.all_gather_object(values, value, self._host_group)
         return values
 
     def from_first(self, value: Any) -> Any:
         return self.gather(value if self.is_first else None)[0]
 
-    def totals(self, own: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Each key's numbers, summed over the ranks."""
-        totals: Counter[Any] = Counter()
-        for values in self.gather(own):
-            totals.update(values)
-        return dict(totals)
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Every rank's numbers, of which all have equally many. It is quick enough for every step."""
+        table = torch.tensor([numbers] * (self.count + 1), dtype=torch.float64)
+        with noticing_loss():
+            dist.all_gather(list(table[:-1]), table[-1], self._host_group)
+        return table[:-1].tolist()
+
+    def totals(self, own: Mapping[Any, float]) -> dict[Any, Any]:
+        """Each key's numbers, summed in the order of the ranks. Keys are sent only when some rank has a new one."""
+        while True:
+            has_new_key = not own.keys() <= self._keys.keys()
+            values, has = [own.get(key, 0) for key in self._keys], [key in own for key in self._keys]
+            news, *sums = map(sum, zip(*self.gather_numbers([has_new_key, *values, *has]), strict=True))
+            if not news:
+                return {key: sums[k] for k, key in enumerate(self._keys) if sums[len(values) + k]}
+            self._keys |= {key: None for keys in self.gather(list(own)) for key in keys}
 
     def gather_rows(self, rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """Every rank's rows, of which rank k has sizes[k]."""
         padded = rows.new_zeros((self.count + 1, max(*sizes, 1), *rows.shape[1:]))
         padded[-1, : len(rows)] = rows
-        with _noticing_loss():
-            dist.all_gather(list(padded[:-1]), padded[-1], self._for_tensors)
+        with noticing_loss():
+            dist.all_gather(list(padded[:-1]), padded[-1], self.tensor_group)
         return [part[:size] for part, size in zip(padded, sizes, strict=False)]
-
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
-        """In place, and in an order that never changes, so that a resumed run rounds as an unbroken one does."""
-        for flat in _flattened(tensors if self.count > 1 else ()):
-            with _noticing_loss():
-                dist.all_reduce(flat, group=self._for_tensors)
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for flat in _flattened(tensors if self.count > 1 else ()):
-            with _noticing_loss():
-                dist.broadcast(flat, 0, self._for_tensors)
+            with noticing_loss():
+                dist.broadcast(flat, 0, self.tensor_group)
 
 
 def _flattened(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -102,36 +105,14 @@ def _flattened(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 @contextmanager
-def _noticing_loss() -> Iterator[None]:
+def noticing_loss() -> Iterator[None]:
+    """Tell the end of another rank from a fault of this one."""
     try:
         yield
     except RuntimeError as error:
         if any(words in str(error).lower() for words in ("by peer", "connection closed", "broken pipe")):
             raise RankLost from error
         raise
-
-
-def sum_gradients(parameters: Sequence[nn.Parameter], ranks: Ranks) -> None:
-    """Sparse gradients are all-gathered as indices and values. A parameter that no rank has used gets no gradient."""
-    for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = merged(parameter.grad) if is_table_gradient(parameter.grad) else parameter.grad.to_dense()
-    own = [None if p.grad is None else p.grad._nnz() if p.grad.is_sparse else DENSE for p in parameters]
-    dense = []
-    for parameter, *kinds in zip(parameters, *ranks.gather(own), strict=True):
-        if DENSE in kinds:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            dense.append(parameter.grad)
-        elif any(kind is not None for kind in kinds):
-            parameter.grad = _joined_rows(parameter, [kind or 0 for kind in kinds], ranks)
-    ranks.add_up(dense)
-
-
-def _joined_rows(table: Tensor, sizes: list[int], ranks: Ranks) -> Tensor:
-    nothing = table.new_empty(0, dtype=torch.int64), table.detach()[:0]
-    own = nothing if table.grad is None else (table.grad._indices()[0], table.grad._values())
-    rows, values = (torch.cat(ranks.gather_rows(part, sizes)) for part in own)
-    return torch.sparse_coo_tensor(rows[None], values, table.shape, check_invariants=False)
 
 
 @contextmanager

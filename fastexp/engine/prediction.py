@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from omegaconf import OmegaConf
-from yaml import YAMLError
+from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.checks import unknown_key
 from fastexp.config.component import Component
@@ -20,24 +21,52 @@ from fastexp.support.errors import InputError
 def predict(
     checkpoint: Path, source: Path, output: Path, overrides: Sequence[str], device: str, batch_size: int | None
 ) -> None:
-    task = load_task(checkpoint, Device.named(device), overrides)
+    saved = _load(checkpoint)
+    task = _build_task(saved, Device.named(device), overrides)
     with torch.no_grad():
-        task.predict(source, output, batch_size)
+        if dataset := saved["config"].get("dataset"):
+            split = Component("dataset", dataset).build().open_input(_described(source))
+            task.predict_split(split, output, batch_size)  # type: ignore[operator]
+        else:
+            task.predict(source, output, batch_size)
 
 
 def load_task(checkpoint: Path, device: Device, overrides: Sequence[str] = ()) -> TaskModule:
     """The task with its trained model and without its loss. `overrides` are like "task.merge_repeats=true"."""
-    saved = checkpoints.load(checkpoint)
-    if "weights" not in saved:
+    return _build_task(_load(checkpoint), device, overrides)
+
+
+def _load(checkpoint: Path) -> dict[str, Any]:
+    if "weights" not in (saved := checkpoints.load(checkpoint)):
         raise InputError(f"{checkpoint} is not a checkpoint.")
+    return saved
+
+
+def _described(source: Path) -> Any:
+    """A function that builds what a YAML file describes. Any other file stays a path."""
+    if source.suffix not in (".yaml", ".yml"):
+        return source
+    try:
+        node: Any = OmegaConf.to_container(OmegaConf.load(source), resolve=True)
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        raise InputError(f"Cannot read {source}: {' '.join(str(error).split())}") from error
+    if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
+        raise InputError(f"{source} must name a Dataset, as in `{{_target_: my_data.Images, split: test}}`.")
+    (component := Component(source.name, node)).check([])
+    return component.build
+
+
+def _build_task(saved: dict[str, Any], device: Device, overrides: Sequence[str]) -> TaskModule:
     if wrong := [override for override in overrides if not override.startswith("task.") or "=" not in override]:
         raise InputError(f"Only the task's keys can change after training, as task.KEY=VALUE; not {wrong[0]}.")
     try:
         changes: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
-    except (YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"Cannot read the values of {' '.join(overrides)}.") from error
     config = saved["config"]
-    facts = {**saved["info"], "head": saved["head"], "seed": config["seed"]}
+    facts = {**saved["info"], "seed": config["seed"]}
+    if saved["head"]:
+        facts["head"] = saved["head"]
     component = Component("task", config["task"] | changes.get("task", {}))
     # The constructor may have gained keys since the checkpoint was saved.
     settable = {*config["task"], *component.parameters.keys() - {*facts, "model", "loss", "total_steps"}}

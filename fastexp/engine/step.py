@@ -3,6 +3,7 @@
 torch's own clipping refuses sparse gradients, and its GradScaler would make the host wait for the GPU a second time.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -11,13 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastexp.config.schema import Config, ScheduleConfig
 from fastexp.engine.build import Parts
 from fastexp.engine.checking.checks import Checks
 from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition
 from fastexp.engine.device import Device, read_scalars
-from fastexp.engine.distributed import Ranks, joining_rows, sum_gradients
+from fastexp.engine.distributed import Ranks, joining_rows
+from fastexp.engine.gradients import GradientSum
 from fastexp.engine.recording.timing import Stopwatch, time_loss
 from fastexp.engine.seeds import Stream, seed_generators
 from fastexp.kernels.sparse import is_table_gradient, merged, totals_among_zeros
@@ -44,6 +47,10 @@ class Stepper:
         self.partition = Partition(ranks.rank, ranks.count, self.config.trainer.accumulate, task.couples_rows)
         self.loss_scale = LossScale() if self.device.precision == "float16" else None
         self._parameters = list(task.parameters())
+        self._sum = GradientSum(self._parameters, ranks, is_checked=bool(self.checks)) if ranks.count > 1 else None
+        self._needs_closure = list(map(_needs_closure, self.parts.optimizers))
+        if self.loss_scale and any(self._needs_closure):
+            raise InputError("An optimizer that needs a closure cannot scale its loss. Use trainer.precision=bfloat16.")
         self._peak_lrs = [group["lr"] for group in self._groups()]
         self._loss = task.get_submodule("loss")
         self._loss.register_forward_hook(_check_loss_is_scalar)
@@ -61,12 +68,6 @@ class Stepper:
                 counts = self.ranks.totals(counts)
 
         numbers = self._backpropagate(batch, counts, scale)
-        if self.ranks.count > 1:
-            with phase("backward"):
-                sum_gradients(self._parameters, self.ranks)
-                self.ranks.copy_from_first(self.parts.task.buffers())
-                numbers = self.ranks.totals(dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)))
-
         with phase("optimizer"):
             norm = gradient_norm(self._parameters)
             with phase("data"):
@@ -79,30 +80,40 @@ class Stepper:
                 self.parts.task.zero_grad()
             else:
                 _stop_unless_finite(values, step)
-                self._update(values["grad_norm"], scale)
+                self._update(values, scale, lambda: self._backpropagate(batch, counts, scale)[None])
 
         values["lr"] = lr
         if self.loss_scale:
             values["loss_scale"] = scale
-        if skipped := {name.removeprefix(SKIPPED): n for name, n in counts.items() if name.startswith(SKIPPED) and n}:
+        if skipped := {key.removeprefix(SKIPPED): int(n) for key, n in counts.items() if key.startswith(SKIPPED) and n}:
             values["skipped"] = skipped
         return values | {"stats": stats}
 
-    def _backpropagate(self, batch: DeviceBatch, counts: Mapping[str, int], scale: float) -> Numbers:
+    def _backpropagate(self, batch: DeviceBatch, counts: Mapping[str, float], scale: float) -> Numbers:
         """Each term's sum is divided by its count in the global batch, so the micro-batches' gradients add up."""
         n_rows, numbers = len(batch.whole.indices), Numbers()
         for part in batch.micro_batches:
             with self.watch.phase("forward"), self.device.autocast():
                 sums, stats = self._forward(batch.whole, part)
-                first, *others = (_scalar(total) / max(counts[term], 1) for term, total in sums.items())
+                first, *others = (_scalar(total) / (counts[term] or 1) for term, total in sums.items())
                 loss = sum(others, first)
             with self.watch.phase("backward"):
-                (loss * scale if self.loss_scale else loss).backward()
+                scaled = loss * scale if self.loss_scale else loss
+                if self._sum:
+                    self._sum.backward(scaled, is_last=part is batch.micro_batches[-1])
+                else:
+                    scaled.backward()
             if len(part.rows) == n_rows:
-                return Numbers({None: loss}) | dict(stats)
+                numbers = Numbers({None: loss}) | dict(stats)
+                break
             weighted = {name: value * (len(part.rows) / n_rows) for name, value in stats.items()}
             for name, value in (Numbers({None: loss}) | weighted).items():
                 numbers[name] = numbers.get(name, 0.0) + (value.detach() if isinstance(value, Tensor) else value)
+        if self._sum:
+            with self.watch.phase("backward"):
+                self._sum.finish()
+                self.ranks.copy_from_first(self.parts.task.buffers())
+                numbers = self.ranks.totals(dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)))
         return numbers
 
     def _forward(self, whole: GlobalBatch, part: MicroBatch) -> StepOutput:
@@ -121,18 +132,40 @@ class Stepper:
             group["lr"] = peak * factor
         return float(self._peak_lrs[0] * factor)
 
-    def _update(self, norm: float, scale: float) -> None:
+    def _update(self, values: Mapping[str, float], scale: float, backpropagate: Callable[[], Tensor | float]) -> None:
+        known = [values["loss"]]
+
+        def closure() -> float:
+            """For L-BFGS and its like. Their first call asks for the loss and the gradients that are there already."""
+            if known:
+                return known.pop()
+            self.parts.task.zero_grad()
+            loss, norm = read_scalars([backpropagate(), gradient_norm(self._parameters)])
+            self._clip(norm, scale)
+            return loss
+
+        self._clip(values["grad_norm"], scale)
+        if self.checks:
+            self.checks.check_updates()
+        for optimizer, needs_closure in zip(self.parts.optimizers, self._needs_closure, strict=True):
+            if needs_closure:
+                optimizer.step(closure)
+            else:
+                optimizer.step()
+            optimizer.zero_grad()
+
+    def _clip(self, norm: float, scale: float) -> None:
         limit = self.config.trainer.clip_norm
         clipping = limit / norm if limit is not None and norm > limit else 1
         scale_gradients(self._parameters, clipping / scale)
-        if self.checks:
-            self.checks.check_updates()
-        for optimizer in self.parts.optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.parts.optimizers for group in optimizer.param_groups]
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:

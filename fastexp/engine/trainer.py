@@ -17,7 +17,7 @@ from fastexp.engine.data import Feed, GlobalBatch, Position, Reader, global_batc
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.evaluation import Evaluation, Evaluator
-from fastexp.engine.recording.monitors import profiling
+from fastexp.engine.recording.profiling import profiling
 from fastexp.engine.recording.recorder import Recorder
 from fastexp.engine.recording.timing import Stopwatch
 from fastexp.engine.step import LossScale, Stepper
@@ -50,6 +50,9 @@ class Trainer:
         self.position = Position()
         self.best: list[tuple[float, int]] = []
         """The score and step of the best validations, from the very best. A tie goes to the later step."""
+        self.n_stale = 0
+        """The validations since the monitored metric last improved."""
+        self.has_stopped_early = False
         self.tuned: dict[str, Any] = {}
         self._is_validated, self._is_validating = True, False
         self._saved_at = time.monotonic()
@@ -58,9 +61,12 @@ class Trainer:
         """Train up to the configured limit."""
         if self._is_validating:  # The run was resumed from the checkpoint that precedes a validation.
             self.validate()
-        self.fit(self.planned_batches(), self.parts.total_steps - self.position.step)
+        if not self.has_stopped_early:
+            self.fit(self.planned_batches(), self.parts.total_steps - self.position.step)
         if not self._is_validated:
             self.validate()
+        if self.has_stopped_early:
+            log.info(f"Stopping early, since the last {self.n_stale} validation(s) brought no improvement")
 
     def batches(self) -> Iterator[GlobalBatch]:
         return global_batches(self.parts.sampler, len(self.parts.train), self.config.seed, self.position)
@@ -90,6 +96,8 @@ class Trainer:
                     profile.step()
                 if saves:
                     self._validate_or_save(batch.whole)
+                    if self.has_stopped_early:
+                        break
 
     def _validate_or_save(self, batch: GlobalBatch) -> None:
         settings, self._is_validated = self.config.trainer, False
@@ -97,7 +105,7 @@ class Trainer:
         if settings.checkpoint_minutes:
             is_overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
         if self.ranks.count > 1:  # Each rank has its own clock and signals, and all must decide alike.
-            stops, is_overdue = map(any, zip(*self.ranks.gather((stops, is_overdue)), strict=True))
+            stops, is_overdue = map(any, zip(*self.ranks.gather_numbers([stops, is_overdue]), strict=True))
         validates = batch.step % settings.validate_every == 0 if settings.validate_every else batch.ends_epoch
         if validates:
             self.validate()
@@ -113,12 +121,16 @@ class Trainer:
         if scores := self._evaluate("val"):
             step, n_kept = self.position.step, self.config.trainer.average_best
             entry = self._merit(scores), step
+            self.n_stale = 0 if not self.best or entry[0] > self.best[0][0] else self.n_stale + 1
             self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
             self.recorder.validation(step, scores, is_best=entry == self.best[0])
             if entry == self.best[0]:
                 self._save_weights(self.folder.checkpoint_file("best"))
             if n_kept > 1 and entry in self.best:
                 self._save_weights(self.folder.kept_checkpoint_file(step))
+        if patience := self.config.trainer.patience:
+            has_steps_left = self.position.step < self.parts.total_steps
+            self.has_stopped_early = self.ranks.from_first(self.n_stale) >= patience and has_steps_left
         self._is_validated, self._is_validating = True, False
 
     def finish(self, *, has_test: bool) -> None:
@@ -181,10 +193,13 @@ class Trainer:
 
     def weights_dict(self) -> dict[str, Any]:
         """What prediction needs. Every checkpoint holds it."""
+        config = {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed}
+        if hasattr(self.parts.dataset, "open_input"):
+            config["dataset"] = self.config.dataset
         return {
             **self.position._asdict(),
             "weights": self.task.state_dict(),
-            "config": {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed},
+            "config": config,
             "head": self.parts.head,
             "info": self.parts.dataset.info,
         }
@@ -202,7 +217,7 @@ class Trainer:
             "total_steps": self.parts.total_steps,
             "fingerprint": self.parts.prepared.fingerprint,
             "validates": self._is_validating,
-            "recorder": {**self.recorder.state_dict(), "best": self.best},
+            "recorder": {**self.recorder.state_dict(), "best": self.best, "n_stale": self.n_stale},
         }
 
     def load_state_dict(self, saved: dict[str, Any], *, with_records: bool = True) -> None:
@@ -220,7 +235,7 @@ class Trainer:
             self.checks.catch_up(self.position.step, saved["checks"] if with_records else None)
         if with_records:
             self.recorder.load_state_dict(saved["recorder"])
-            self.best = saved["recorder"]["best"]
+            self.best, self.n_stale = saved["recorder"]["best"], saved["recorder"].get("n_stale", 0)
             self._is_validated, self._is_validating = False, bool(saved.get("validates"))
 
     def save(self) -> None:

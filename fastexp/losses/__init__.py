@@ -6,6 +6,7 @@ from fastexp.losses.axe import AXELoss, axe_alignment, axe_loss
 from fastexp.losses.bce import BCELoss
 from fastexp.losses.cross_entropy import CrossEntropyLoss, cross_entropy_loss
 from fastexp.losses.ctc import CTCLoss, ctc_alignment, ctc_can_align, ctc_loss
+from fastexp.losses.from_model import LossFromModel
 from fastexp.losses.oaxe import OaXELoss, oaxe_alignment, oaxe_loss
 from fastexp.losses.sed_doa import SedDoaLoss
 from fastexp.losses.supcon import SupConLoss, supcon_loss
@@ -18,6 +19,7 @@ __all__ = [
     "BCELoss",
     "CTCLoss",
     "CrossEntropyLoss",
+    "LossFromModel",
     "OaXELoss",
     "SedDoaLoss",
     "SupConLoss",

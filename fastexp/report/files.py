@@ -10,7 +10,7 @@ from fastexp.report.terminal import show
 from fastexp.support.files import atomic_write
 
 
-def publish(report: Report, folder: Path) -> None:
+def publish(report: Report, folder: Path, last_words: str = "") -> None:
     """Write the report's files, and show it."""
     try:
         report.write(folder)
@@ -20,4 +20,4 @@ def publish(report: Report, folder: Path) -> None:
     except OSError:
         show(report)
         raise
-    show(report, f"The report is {folder / 'report.html'}")
+    show(report, f"The report is {folder / 'report.html'}\n{last_words}".rstrip())

@@ -33,8 +33,8 @@ def differing_parts(a: Run, b: Run) -> list[str]:
 
 
 def _references(run: Run) -> tuple[int, int, bool]:
-    impls = list(run.impls.values())
-    return impls.count("reference"), -impls.count("checked"), run.config["impl"] == "reference"
+    sides, impls = list(run.sides.values()), list(run.impls.values())
+    return sides.count("reference"), -impls.count("checked"), run.config["impl"] == "reference"
 
 
 def _across_commits(group: list[Run]) -> list[tuple[Run, Run]]:

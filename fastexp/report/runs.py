@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.result import Result, is_same_data
+from fastexp.result import Result, has_same_files, is_same_data
 from fastexp.run_folder import STEP_PHASES, Curves, RunFolder
 from fastexp.support.config_keys import (
+    COMPILE_KEY,
+    COMPILED_MODEL,
     MACHINE_KEYS,
     RECORDING_KEYS,
     comparable_text,
@@ -19,7 +21,7 @@ from fastexp.support.config_keys import (
     is_data_path,
 )
 
-INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare")
+INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare", "logger")
 """They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
 MAX_WARMUP_STEPS = 5
 
@@ -80,17 +82,20 @@ class Run:
 
     @cached_property
     def impls(self) -> dict[str, str]:
-        return find_pairs(self.config)
+        """A compiled model counts as the optimized side of one more pair."""
+        side = {True: "optimized", "checked": "checked"}.get(self.config["trainer"].get("compile"))
+        return find_pairs(self.config) | ({COMPILED_MODEL: side} if side else {})
 
     @cached_property
     def sides(self) -> dict[str, str]:
         """Which side of each pair trained."""
-        return {part: "reference" if impl == "reference" else "optimized" for part, impl in self.impls.items()}
+        trained = {part: "reference" if impl == "reference" else "optimized" for part, impl in self.impls.items()}
+        return trained | {COMPILED_MODEL: trained.get(COMPILED_MODEL, "reference")}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Everything that must be equal for two runs to be compared, but for their data."""
-        ignored = {*MACHINE_KEYS, *INCIDENTAL_KEYS}
+        ignored = {*MACHINE_KEYS, *INCIDENTAL_KEYS, COMPILE_KEY}
         return {
             key: value
             for key, value in flatten(self.config).items()
@@ -110,10 +115,10 @@ class Run:
 
     @cached_property
     def phase_times(self) -> NDArray[np.float64]:
-        """(steps, STEP_PHASES) seconds, without the first steps, which compile kernels and warm caches."""
+        """(steps, STEP_PHASES) seconds, without those that compile, or the first, which warm the caches."""
         warmup = min(max(self.n_steps // 5, 1), MAX_WARMUP_STEPS)
         cold = [start + k for start in (0, *self.resumed_from) for k in range(warmup) if start + k < self.n_steps]
-        return np.delete(self.curves.time_s, cold, axis=0)
+        return np.delete(self.curves.time_s, [*cold, *np.flatnonzero(self.curves.compiled)], axis=0)
 
     @property
     def step_s(self) -> float:
@@ -135,7 +140,7 @@ class Run:
         loss = self.result.get("loss_share")
         model = shares["forward"] + shares["backward"] - (loss or 0)
         by_part = {"sampler": shares["data"], "dataset": shares["data"], "optimizer": shares["optimizer"]}
-        return {**by_part, "loss": loss, "model": model}.get(part)
+        return {**by_part, "loss": loss, "model": model, COMPILED_MODEL: model}.get(part)
 
 
 def differences(a: Run, b: Run) -> list[str]:
@@ -156,6 +161,8 @@ def differences(a: Run, b: Run) -> list[str]:
 def same_data(a: Run, b: Run) -> bool:
     if a.fingerprint and b.fingerprint:
         inputs = a.data["inputs"]
+        if inputs is None and any(side != b.sides.get(part) for part, side in a.sides.items() if "dataset." in part):
+            return has_same_files(a.data, b.data)  # Whether the two sides' items are alike is for a check to say.
         return is_same_data(a.data, b.data) or (inputs is not None and inputs == b.data["inputs"])
     return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run
 from fastexp.run_folder import RunFolder
+from fastexp.support.config_keys import COMPILE_KEY, COMPILED_MODEL
 
 STEPS_PAST_DRIFT = 100
 STEPS_WITHOUT_DRIFT = 10
@@ -27,7 +28,10 @@ class Settlement:
     @classmethod
     def plan(cls, baseline: Run, candidate: Run, drift_step: int | None) -> "Settlement":
         """The start of the run, and then its trained weights. After a drift, the whole run if that fits the budget."""
-        changes: dict[str, str | int] = {f"{part}.impl": "checked" for part in checkable_parts(baseline, candidate)}
+        keys = (
+            COMPILE_KEY if part == COMPILED_MODEL else f"{part}.impl" for part in checkable_parts(baseline, candidate)
+        )
+        changes: dict[str, str | int] = dict.fromkeys(keys, "checked")
         changes["check.settles"] = str(candidate.folder.path)
         if candidate.config["check"]["every"] > 1:
             changes["check.every"] = 1

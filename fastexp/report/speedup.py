@@ -30,7 +30,7 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
     """From (baseline, candidate) pairs that differ in their seeds, or from one. None if there are too few steps.
 
     Ratios of times are taken as log-normal: the median is their geometric mean, and the interval is Student's. The
-    steps of one pair are summed in a few blocks first, because the noise of neighbours is correlated, and because a
+    steps of one pair are averaged in a few blocks first, because the noise of neighbours is correlated, and because a
     cost that comes once an epoch must count.
     """
     from scipy.special import stdtrit
@@ -43,7 +43,7 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
         times = list(
             map(list, zip(*(np.array_split(side, min(n_steps, MAX_BLOCKS)) for side in times[0]), strict=True))
         )
-    logs = np.log([baseline.sum() / candidate.sum() for baseline, candidate in times])
+    logs = np.log([baseline.mean() / candidate.mean() for baseline, candidate in times])
     margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
     margin += np.log(BETWEEN_PROCESSES) * (len(pairs) == 1)
     median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()

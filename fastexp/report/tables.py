@@ -89,9 +89,11 @@ def costs(report: Report) -> Table:
         means = 1e3 * run.phase_times.mean(0) if len(run.phase_times) else None
         times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
         peaks = ["" if by_run[run] is None else f"{by_run[run]:,.0f}" for by_run in memories.values()]
-        preparing = "{time_s:.1f} s, {peak_rss_mb:,.0f} MiB".format(**run.result["prepare"] or {})
+        cost = run.result["prepare"] or {}
+        preparing = f"{cost['time_s']:.1f} s, {cost['peak_rss_mb']:,.0f} MiB" if cost.get("peak_rss_mb") else ""
         rows.append([report.names[run], f"{run.result['steps']:,}", *times, *peaks, preparing])
-    return Table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, "preparing"], rows)
+    last = "preparing" if any(row[-1] for row in rows) else ""
+    return Table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, last], rows)
 
 
 def metrics(report: Report) -> Iterator[Table]:

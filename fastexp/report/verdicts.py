@@ -95,13 +95,20 @@ def _first_other_batch(a: Run, b: Run) -> int | None:
     n_steps = min(a.n_steps, b.n_steps)
     if len(others := np.flatnonzero(a.curves.batch[:n_steps] != b.curves.batch[:n_steps])):
         return int(others[0]) + 1
-    return None if a.n_steps == b.n_steps else n_steps + 1
+    shorter = min(a, b, key=lambda run: run.n_steps)
+    return None if a.n_steps == b.n_steps or shorter.result.get("stopped_early") else n_steps + 1
 
 
 def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_checks: bool) -> Verdict:
     """For two finished runs that had the same batches."""
     if baseline.fingerprint != candidate.fingerprint:
-        return _judge_drift(baseline, candidate, 1, checked, "The two stores differ")
+        return _judge_drift(
+            baseline,
+            candidate,
+            1,
+            checked,
+            "The two stores differ" if candidate.data.get("store") else "The two sides' items differ",
+        )
 
     parts = differing_parts(baseline, candidate)
     n_steps = candidate.n_steps
@@ -125,7 +132,7 @@ def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_check
     rtol = _curve_rtol(candidate)
     if drift := _first_drift(baseline, candidate, rtol):
         return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
-    opening = f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{n_steps}"
+    opening = f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{min(baseline.n_steps, n_steps)}"
     return _judge_agreement(baseline, candidate, checked, opening, needs_checks)
 
 

@@ -13,6 +13,8 @@ MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks",
 RECORDING_KEYS = tuple(
     f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
 )
+COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
+"""A config key that is swept like `impl`, and the name of its pair in reports: the eager and the compiled model."""
 
 
 def is_data_path(key: str, value: object = None) -> bool:

@@ -10,9 +10,11 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
+LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+
 
 def is_library(file: str) -> bool:
-    return file.startswith((sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()))
+    return file.startswith(LIBRARY_FOLDERS)
 
 
 def source_files(module: str) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, which both mean: stop, and lose as little as possible."""
+"""Ctrl-C, SIGTERM and submitit's signal, which all mean: stop, and lose as little as possible."""
 
 import os
 import signal
@@ -10,7 +10,9 @@ from types import FrameType
 
 import psutil
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+REQUEUE_SIGNAL = getattr(signal, "SIGUSR2", 0)
+"""Windows has none."""
+STOP_SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, REQUEUE_SIGNAL)))
 PARENT_POLL_S = 0.25
 
 
@@ -21,14 +23,18 @@ class Interruption:
     """
 
     def __init__(self) -> None:
-        self.requested = False
+        self.received: set[int] = set()
         self.pass_on: Callable[[], object] | None = None
         """If it is set, the first signal calls this instead of raising."""
-        self._defers = self._saw_ctrl_c = False
+        self._defers = False
+
+    @property
+    def requested(self) -> bool:
+        return bool(self.received)
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        self.requested = self._saw_ctrl_c = False
+        self.received.clear()
         may_handle = threading.current_thread() is threading.main_thread()
         heeded = [number for number in STOP_SIGNALS if may_handle and signal.getsignal(number) != signal.SIG_IGN]
         before = {number: signal.signal(number, self._handle) for number in heeded}
@@ -51,8 +57,8 @@ class Interruption:
             self._defers = before
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        is_first, insists = not self.requested, number == signal.SIGINT and self._saw_ctrl_c
-        self.requested, self._saw_ctrl_c = True, self._saw_ctrl_c or number == signal.SIGINT
+        is_first, insists = not self.requested, number == signal.SIGINT and number in self.received
+        self.received.add(number)
         if is_first and self.pass_on:
             self.pass_on()
         elif insists or (is_first and not self._defers):

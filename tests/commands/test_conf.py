@@ -6,8 +6,9 @@ from fastexp.config.options import CONF_DIR, built_in_options
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs
 
-DATASETS = list(built_in_options("dataset"))
-GROUPS = sorted({folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()} - {"dataset", "experiment"})
+DATASETS = [name for name in built_in_options("dataset") if name != "torch"]  # It has no data or model of its own.
+TESTED_APART = [("loss", "from_model"), ("optimizer", "torch")]
+GROUPS = sorted({folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()} - {"dataset", "experiment", "logger"})
 SHORT = ["trainer.max_steps=2", "dataset.limit=40"]
 SMALL_DATA = {"seld": ["dataset.demo_scenes=2", "dataset.window_s=1", "trainer.default_batch_size=2"]}
 DO_NOT_FIT = ("does not fit this dataset", "which neither the config nor the dataset gives", "Could not override")
@@ -22,7 +23,9 @@ def test_each_dataset_passes_a_checked_run(cli, dataset):
     assert all(f"val/{name}" in run.result()["metrics"] for name in run.result()["headline_metrics"])
 
 
-@pytest.mark.parametrize(("group", "option"), [(group, name) for group in GROUPS for name in built_in_options(group)])
+@pytest.mark.parametrize(
+    ("group", "option"), [(g, name) for g in GROUPS for name in built_in_options(g) if (g, name) not in TESTED_APART]
+)
 def test_each_option_trains_with_some_dataset_and_agrees_with_its_reference(cli, group, option):
     node = built_in_options(group)[option]
     key = "dataset.features" if group == "features" else group

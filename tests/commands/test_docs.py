@@ -51,11 +51,11 @@ def users_files(page):
 
 @pytest.mark.parametrize("page", ["README", "translation", "criteo", "seld", "clips", "runs", "scaling", "verdicts"])
 def test_a_pages_commands_run(cli, page):
-    """As they stand, but for fewer steps. Those of launchers have tests of their own."""
+    """As they stand, but for fewer steps. Those of launchers and sweepers have tests of their own."""
     text = "".join(blocks("README.md" if page == "README" else f"docs/{page}.md", "sh"))
     for placeholder, name in users_files(page).items():
         text = re.sub(placeholder, name, text)
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"python -m fastexp\.(?!.*launcher)(.*)", text)]
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"python -m fastexp\.(?!.*hydra/)(.*)", text)]
     assert commands
     small = ["trainer.max_steps=2", "trainer.isolate=false", *["dataset.limit=30"] * (page not in ("README", "criteo"))]
     if page in ("runs", "scaling", "verdicts"):

@@ -26,10 +26,11 @@ def test_an_example_imports_only_public_names(file):
     assert {(module, name) for module, name in used if name not in import_module(module).__all__} == set()
 
 
-@pytest.mark.parametrize("page", ["own-dataset", "own-components"])
+@pytest.mark.parametrize("page", ["own-model", "own-dataset", "own-components"])
 def test_the_manuals_commands(cli, page):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")
+    shutil.copytree(ROOT / "docs", "docs")
     lines = re.findall(
         r"^python -m fastexp.train (.*examples/conf.*)", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.M
     )
@@ -37,6 +38,25 @@ def test_the_manuals_commands(cli, page):
     for line in lines:
         words = [word for word in shlex.split(line, comments=True) if "max_steps" not in word]
         cli.train(*words, "trainer.max_steps=3").succeeded()
+
+
+@pytest.mark.parametrize(("experiment", "layer"), [("digits", "second"), ("language_model", "lm_head")])
+def test_a_planted_bug_fails_an_examples_sweep(cli, monkeypatch, experiment, layer):
+    module, name = import_module(f"examples.{experiment}"), {"digits": "Net", "language_model": "llama"}[experiment]
+    make = getattr(module, name)
+
+    def planted(impl):
+        model = make(impl, width=16)
+        if impl == "optimized":
+            model.get_submodule(layer).weight.register_hook(lambda gradient: 1.01 * gradient)
+        return model
+
+    monkeypatch.setattr(module, name, planted)
+    shutil.copytree(ROOT / "docs", "docs")
+    settings = ["--config-dir", ROOT / "examples/conf", f"experiment={experiment}", "trainer.max_steps=2"]
+    pair = cli.train(*settings, "-m", "impl=reference,optimized").pair
+    assert (pair["verdict"], pair["component"]) == ("different", "model")
+    assert f"{layer}.weight" in pair["reason"]
 
 
 def test_the_text_dataset_learns_and_resumes(cli):

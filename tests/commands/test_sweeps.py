@@ -20,7 +20,10 @@ def test_the_built_in_pairs_are_equivalent(cli):
     pair = sweep.pair
     assert (pair["baseline"], pair["candidate"], pair["verdict"]) == ("0", "1", "equivalent")
     assert 0 < pair["speedup"]["low"] <= pair["speedup"]["median"] <= pair["speedup"]["high"]
-    assert all(word in sweep.out for word in ["equivalent", "95% interval", "backward", "data MiB", "val/bleu"])
+    said = " ".join(sweep.out.split())  # Lines may break anywhere.
+    assert [
+        word for word in ["equivalent", "95% interval", "backward", "data MiB", "val/bleu"] if word not in said
+    ] == []
 
 
 def test_the_two_samplers_are_identical(cli):

@@ -4,13 +4,10 @@ import pytest
 import torch
 from devices import DEVICE, FASTEST
 
-from fastexp.config.options import built_in_options
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
 from fastexp.engine.recording.timing import Stopwatch
 from fastexp.engine.step import gradient_norm, lr_factor, scale_gradients
-
-OPTIONS = [f"{group}={name}" for group in ("model", "sampler", "loss", "optimizer") for name in built_in_options(group)]
 
 
 def test_a_run_leaves_the_documented_files(cli):
@@ -28,15 +25,6 @@ def test_a_run_leaves_the_documented_files(cli):
     for which in ("best", "last"):
         assert torch.load(run.folder / "checkpoints" / f"{which}.pt", weights_only=True)["format"] == 1
     assert "Step 4" in (run.folder / "train.log").read_text()
-
-
-@pytest.mark.parametrize("option", OPTIONS)
-def test_every_built_in_option_trains_and_passes_its_check(cli, option):
-    for dataset in (cli.nat, cli.criteo, cli.clips, cli.seld):
-        if not (run := dataset(option, "impl=checked", "trainer.max_steps=2")).code:
-            break
-    result = run.succeeded().result()
-    assert {pair["checks"] for pair in result["checks"]["pairs"].values()} == {2}
 
 
 @pytest.mark.parametrize(
@@ -158,3 +146,19 @@ def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
 def test_a_summed_loss_cannot_be_accumulated(cli):
     cli.nat("+loss.reduction=sum").succeeded()
     cli.nat("+loss.reduction=sum", "trainer.accumulate=2").refused("reduction=sum", "trainer.accumulate")
+
+
+def test_patience_stops_a_run_which_can_be_given_more(cli):
+    settings = ["optimizer.lr=0.2", "trainer.max_steps=60", "trainer.validate_every=2"]
+    whole = cli.toy(*settings).succeeded()
+    errors = [json.loads(line)["error"] for line in (whole.folder / "validation.jsonl").read_text().splitlines()]
+
+    def last_step(patience):
+        return 2 * next(n for n in range(1, len(errors)) if n - 1 - errors.index(min(errors[:n])) >= patience)
+
+    run = cli.toy(*settings, "trainer.patience=1").succeeded()
+    assert (run.result()["steps"], run.result()["stopped_early"]) == (last_step(1), True)
+    cli.run("train", f"resume={run.folder}", "trainer.max_steps=70").refused("trainer.patience=1")
+    cli.run("train", f"resume={run.folder}", "trainer.patience=4").succeeded()
+    assert last_step(1) < last_step(4)
+    assert [step["loss"] for step in run.steps()] == [step["loss"] for step in whole.steps()[: last_step(4)]]

@@ -19,6 +19,7 @@ from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.build import Parts
 from fastexp.engine.checking.comparisons import COMPARISONS, Comparison, ModuleComparison, attributes_of, modes_of
+from fastexp.engine.compiling import compile_model
 from fastexp.engine.data import GlobalBatch
 from fastexp.engine.device import Device
 from fastexp.engine.recording.timing import Stopwatch
@@ -67,6 +68,8 @@ class Checks:
             for group, component in parts.components.items()
             if component.is_checked and (is_first_rank or group in ("loss", "model"))
         }
+        if config.trainer.compile == "checked" and "model" not in self._comparisons:
+            self._comparisons["model"] = ModuleComparison(parts.components["model"], config.seed, self._tolerance)
         n_checks = -(-n_steps // config.check.every)
         self._max_ties = max(TIE_SHARE * n_checks, min(TIES_BY_CHANCE, n_checks / 2))
         self._counts: dict[str, Counter[str]] = {group: Counter() for group in self._comparisons}
@@ -230,6 +233,7 @@ class Checks:
             self._replay_file,
             {
                 "component": {"key": group, "node": component.node, "facts": component.facts},
+                "compiled": group == "model" and bool(self._config.trainer.compile),
                 "seed": self._config.seed,
                 "tolerance": asdict(self._tolerance),
                 "step": self._step,
@@ -270,5 +274,7 @@ def replay(path: str | Path) -> Difference | None:
     component = Component(**saved["component"])
     with generators.forked():
         comparison = COMPARISONS[component.key](component, saved["seed"], Tolerance(**saved["tolerance"]))
+        if saved.get("compiled"):
+            compile_model(comparison.candidate)
         outcome: Outcome = comparison(**saved["inputs"])
     return outcome.difference

@@ -85,7 +85,9 @@ class SamplerComparison(Comparison):
 class DatasetComparison(Comparison):
     def __init__(self, component: Component, seed: int, tolerance: Tolerance) -> None:
         # A pair inside the dataset may build another store. Batches are compared on that of the optimized side.
-        self.reference, candidate = self._datasets = [component.checking_only_itself().build(side) for side in SIDES]
+        has_store = getattr(component.target, "has_store", True)
+        read = component.checking_only_itself() if has_store else component
+        self.reference, candidate = self._datasets = [read.build(side) for side in SIDES]
         self._splits: dict[str, list[Split]] = {}
         self._seed = seed
         self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
@@ -93,7 +95,7 @@ class DatasetComparison(Comparison):
         facts = [{"items": len(split), **dataset.info} for dataset, split in zip(self._datasets, splits, strict=True)]
         self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
         compares_stores = self._tolerance == EXACT or hasattr(candidate, "find_store_difference")
-        if compares_stores and not self._info_difference:
+        if has_store and compares_stores and not self._info_difference:
             sentence = store_difference(component.build("reference"), candidate)
             self._info_difference = Difference(sentence, "value", Place("data", "store")) if sentence else None
 

@@ -48,7 +48,12 @@ def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
 
 def _run(folder: RunFolder, job: Job, run: Runner, **entries: Unpack[Result]) -> Result:
     folder.write_config(job.config)
-    entries |= {"launch": job.launch, "command_line": [*job.command_line], "in_sweep": job.in_sweep}
+    entries |= {
+        "launch": job.launch,
+        "job_number": job.number,
+        "command_line": [*job.command_line],
+        "in_sweep": job.in_sweep,
+    }
     folder.mark_created(**entries | {"versions": versions(), "git_commit": git_commit(), "hardware": hardware()})
     if run(folder):
         folder.end("finished")
@@ -79,7 +84,7 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
             _other_code(before)
         return before
     if before["status"] == "finished":
-        _check_is_raised(job.config["trainer"], changed, before["steps"])
+        _check_is_raised(job.config["trainer"], changed, before)
     for key in changed.keys() & set(ROUNDING_KEYS):
         old, new = changed[key]
         log.warning(f"{key} goes from {old} to {new}, so the rest is not bit for bit an unbroken run's.")
@@ -116,9 +121,11 @@ def _other_code(before: Result) -> dict[str, Any] | None:
     return {"git_commit": commit, "sources": before.get("sources"), "steps": before["steps"], "edited": names}
 
 
-def _check_is_raised(trainer: dict[str, Any], changed: dict[str, tuple[Any, Any]], n_steps: int) -> None:
-    """A run ends at whichever limit comes first, so raising the other one does nothing."""
+def _check_is_raised(trainer: dict[str, Any], changed: dict[str, tuple[Any, Any]], before: Result) -> None:
+    """A run ends at whichever limit comes first, so raising another one does nothing."""
     steps_before = changed.get("trainer.max_steps", [trainer["max_steps"]])[0]
-    binding = "max_steps" if steps_before == n_steps else "max_epochs"
+    binding = "max_steps" if steps_before == before["steps"] else "max_epochs"
+    if before.get("stopped_early"):
+        binding = "patience"
     if f"trainer.{binding}" not in changed and trainer[binding] is not None:
         raise InputError(f"The run ended at trainer.{binding}={trainer[binding]}. Raise that too, or set it to null.")

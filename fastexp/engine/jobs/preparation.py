@@ -1,5 +1,6 @@
 """Preparing the data in a process of its own, so that its time and memory are measured apart from training."""
 
+import os
 from pathlib import Path
 
 from fastexp.config.component import Component
@@ -8,7 +9,7 @@ from fastexp.engine.checking.stores import store_difference
 from fastexp.engine.jobs.processes import Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import find_pairs, flatten, is_data_path
+from fastexp.support.config_keys import find_pairs, flatten
 from fastexp.support.errors import AlreadyReported, InputError
 from fastexp.support.files import digest_file
 from fastexp.support.terminal import log
@@ -71,16 +72,15 @@ def _prepare_apart(stage: Stage, dataset: Dataset, folder: RunFolder, config: Co
 def _record(prepared: Prepared, folder: RunFolder, config: Config) -> None:
     files = {}
     if prepared.inputs is None:  # No digest of its raw files is known, so its fingerprint may leave some out.
-        paths = {
-            key: Path(str(value)) for key, value in flatten(config.dataset, "dataset.").items() if is_data_path(key)
-        }
-        files = {
-            key: digest_file(p) for key, p in paths.items() if p.is_file() and p.stat().st_size <= MAX_DIGESTED_BYTES
-        }
+        texts = {key: value for key, value in flatten(config.dataset, "dataset.").items() if isinstance(value, str)}
+        paths = {key: Path(text) for key, text in texts.items() if os.path.isfile(text)}  # noqa: PTH113 (any text)
+        files = {key: digest_file(path) for key, path in paths.items() if path.stat().st_size <= MAX_DIGESTED_BYTES}
     folder.mark_prepared(prepared, files)
     sizes = ", ".join(f"{size:,} {split}" for split, size in prepared.splits.items())
     origin = "already prepared" if prepared.cached else f"prepared in {prepared.time_s:.1f} s"
-    log.info(f"{'Synthetic demo data' if prepared.synthetic else 'Data'}: {sizes}; {origin}")
+    log.info(
+        f"{'Synthetic demo data' if prepared.synthetic else 'Data'}: {sizes}{f'; {origin}' if prepared.store else ''}"
+    )
     for fact in prepared.facts:
         log.info(fact)
     for note in prepared.notes:

@@ -1,13 +1,17 @@
 """The end of a sweep: the checked jobs that back its verdicts, and the report."""
 
+import math
+from dataclasses import asdict
 from functools import reduce
 from operator import getitem
 
 from fastexp.config.app import Job, Sweep
+from fastexp.config.schema import TrainerConfig
 from fastexp.engine.jobs.launch import launch
 from fastexp.report.files import publish
-from fastexp.report.report import compare_folders
+from fastexp.report.report import Report, compare_folders
 from fastexp.report.settling import Settlement
+from fastexp.result import merit
 from fastexp.support.config_keys import escaped
 from fastexp.support.terminal import log
 
@@ -30,14 +34,32 @@ def conclude(sweep: Sweep) -> bool:
         launch("train", _job(settlement))
     if needed:
         report = compare_folders([sweep.folder], needs_checks=True)
-    publish(report, sweep.folder)
+    best = _best_trial(report) if sweep.is_search else ""
+    publish(report, sweep.folder, best)
     if sweep.n_refused:
         log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
+    if sweep.is_search:  # It expects some of its trials to fail.
+        return bool(best)
     return report.passed and not sweep.n_refused
+
+
+def _best_trial(report: Report) -> str:
+    """A sentence that names it, if any has a score."""
+    scores = {run: score for run in report.runs if math.isfinite(score := merit(run.result))}
+    if not scores:
+        return ""
+    best = max(scores, key=scores.__getitem__)
+    monitor = best.result["monitor"]
+    return (
+        f"The best of {len(scores):,} finished trials is {best.folder.path}, "
+        f"with {monitor} {best.result['metrics'][monitor]:.4g}: {' '.join(best.result['overrides'])}"
+    )
 
 
 def _job(settlement: Settlement) -> Job:
     tree = settlement.candidate.read_saved_config()
+    tree.setdefault("logger", None)
+    tree["trainer"] = asdict(TrainerConfig()) | tree["trainer"]  # An older release's run lacks some keys.
     for key, value in settlement.changes.items():
         *parents, name = key.split(".")
         reduce(getitem, parents, tree)[name] = escaped(value)

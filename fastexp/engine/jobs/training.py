@@ -74,7 +74,7 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
         raise
     finally:
         if ranks.is_first:
-            folder.mark_measured(_measurements(trainer, started, usages or [_usage(trainer, before)]))
+            folder.mark_measured(_measurements(trainer, started, usages or [_usage(trainer, before)], bool(usages)))
 
 
 def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
@@ -105,7 +105,7 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
                 folder.mark_warm_started(digest_file(trained["file"]))
         ranks.copy_from_first(parts.task.parameters())
         checks = None
-        if any(component.is_checked for component in parts.components.values()):
+        if config.trainer.compile == "checked" or any(part.is_checked for part in parts.components.values()):
             n_steps = _n_steps(config, parts.total_steps)
             checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, is_first_rank=ranks.is_first)
         trainer = Trainer(folder, config, parts, device, ranks, checks, watch)
@@ -128,7 +128,10 @@ def _settle(trainer: Trainer, candidate: RunFolder) -> None:
     until, last = trainer.config.check.until, candidate.checkpoint_file("last")
     if until and not last.exists():
         raise InputError(f"check.settles: there is no checkpoint {last}. Unset check.until to check the whole run.")
-    trainer.fit(islice(trainer.planned_batches(), until), until or trainer.parts.total_steps, saves=False)
+    n_steps = until or trainer.parts.total_steps
+    if candidate.result_file.exists() and (result := candidate.read_result()).get("stopped_early"):
+        n_steps = min(n_steps, result["steps"])
+    trainer.fit(islice(trainer.planned_batches(), n_steps), n_steps, saves=False)
     if until:  # Some bugs show only once the model has learned something.
         trainer.load_state_dict(checkpoints.load(last), with_records=False)
     with trainer.watch.phase("validation"):
@@ -156,11 +159,12 @@ def _other_load(usages: list[Usage]) -> float | None:
     return max(first.processor.busy - own, 0) / first.processor.total
 
 
-def _measurements(trainer: Trainer, started: float, usages: list[Usage]) -> Result:
-    recorded, ended = trainer.recorder.close(), time.time()
+def _measurements(trainer: Trainer, started: float, usages: list[Usage], finished: bool) -> Result:
+    recorded, ended = trainer.recorder.close(finished=finished), time.time()
     phases = {name: seconds for name, seconds in trainer.watch.totals.items() if name != LOSS_SPAN}
     measured: Result = {
         "best_step": trainer.best[0][1] if trainer.best else None,
+        "stopped_early": trainer.has_stopped_early,
         "tuned": {f"task.{key}": value for key, value in trainer.tuned.items()},
         "checks": trainer.checks.summary() if trainer.checks else None,
         "time_s": phases | {"total": ended - started},

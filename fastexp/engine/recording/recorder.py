@@ -4,21 +4,27 @@ import os
 from collections import Counter, deque
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine.build import Parts
+from fastexp.engine.compiling import n_compiled_graphs
 from fastexp.engine.data import GlobalBatch
 from fastexp.engine.evaluation import Evaluation
-from fastexp.engine.recording.monitors import Board
 from fastexp.engine.recording.timing import LOSS_SPAN, Stopwatch
+from fastexp.protocols import Logger
 from fastexp.result import Result
 from fastexp.run_folder import STEP_PHASES, RunFolder
+from fastexp.support.config_keys import flatten
 from fastexp.support.files import naming, to_json
 from fastexp.support.memory import MemoryTrace, PeakMemory
 from fastexp.support.terminal import log
+
+TENSORBOARD = {"_target_": "fastexp.loggers.TensorBoardLogger"}
 
 
 class Recorder:
@@ -28,6 +34,7 @@ class Recorder:
         self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
         self._memory, self._trace = PeakMemory(), MemoryTrace()
         self._steps = self._own_steps = self._timed_samples = 0
+        self._n_graphs = n_compiled_graphs()
         self._timed_s = self._loss_s = self._around_loss_s = 0.0
         self._untimed: deque[dict[str, Any]] = deque()
         self._metrics: dict[str, float] = {}
@@ -35,28 +42,44 @@ class Recorder:
         self._digests: dict[str, str] = {}
         self._files: dict[Path, BinaryIO] = {}
         self._skipped: Counter[str] = Counter()
-        self._headline_metrics = list(parts.task.headline_metrics or [parts.task.monitor.metric])
 
     @property
     def peak_rss_mb(self) -> float:
         return self._memory.peak_rss_mb
 
+    @property
+    def _headline_metrics(self) -> list[str]:
+        """A task may know them only once it has seen its model's output."""
+        return list(self._parts.task.headline_metrics or [self._parts.task.monitor.metric])
+
     @cached_property
-    def _board(self) -> Board | None:
-        wanted = self._writes and self._config.trainer.tensorboard
-        return Board(self._folder.path / "tensorboard", self._steps + 1) if wanted else None
+    def _loggers(self) -> list[Logger]:
+        """Built at first use, when the step to resume from is known. A sweep's checked job is no run to track."""
+        config = self._config
+        if not self._writes or config.check.settles:
+            return []
+        nodes = [config.logger] if config.logger else []
+        if config.trainer.tensorboard and TENSORBOARD not in nodes:
+            nodes.append(TENSORBOARD)
+        facts = {"folder": self._folder.path, "config": flatten(asdict(config)), "first_step": self._steps + 1}
+        return [Component("logger", node).given(facts).build() for node in nodes]
+
+    def _track(self, group: str, step: int, values: Mapping[str, Any]) -> None:
+        for logger in self._loggers:
+            logger.log(step, {f"{group}/{key}": x for key, x in flatten(values).items() if isinstance(x, int | float)})
 
     def step(self, batch: GlobalBatch, values: Mapping[str, Any]) -> None:
         """On a GPU its line is written a step later, once its times are known."""
         where = {"step": batch.step, "epoch": batch.epoch + 1}
         self._untimed.append({**where, **values, "batch": batch.digest, "samples": len(batch.indices)})
+        if (n_graphs := n_compiled_graphs()) > self._n_graphs:
+            self._untimed[-1]["compiled"], self._n_graphs = True, n_graphs
         for what, count in values.get("skipped", {}).items():
             if what not in self._skipped:
                 log.warning(f"From step {batch.step:,}, training skips some {what}.")
             self._skipped[what] += count
         self._trace.sample()
-        if self._board:
-            self._board.add("train", batch.step, values)
+        self._track("train", batch.step, values)
         self._watch.end_lap()
         self._write_steps(wait=False)
         if self._config.trainer.workers:
@@ -70,8 +93,9 @@ class Recorder:
             if self._own_steps == 1:  # The first step imports and compiles, so it counts only while it is the only one.
                 self._timed_samples, self._timed_s, self._loss_s, self._around_loss_s = 0, 0.0, 0.0, 0.0
             self._steps, self._own_steps = self._steps + 1, self._own_steps + 1
-            self._timed_samples += record["samples"]
-            self._timed_s += sum(times.values())
+            if self._own_steps == 1 or "compiled" not in record:
+                self._timed_samples += record["samples"]
+                self._timed_s += sum(times.values())
             if LOSS_SPAN in lap:
                 self._loss_s += lap[LOSS_SPAN]
                 self._around_loss_s += sum(times.values())
@@ -80,8 +104,8 @@ class Recorder:
 
     def validation(self, step: int, scores: Evaluation, *, is_best: bool) -> None:
         self._append(self._folder.validation_file, {"step": step, **scores.values})
-        if self._board:
-            self._board.add("val", step, scores.values)
+        self._track("val", step, scores.values)
+        self._n_graphs = n_compiled_graphs()
         if is_best:
             self.keep(f"Step {step:,}", "val", scores, remark="  (best)")
         else:
@@ -93,6 +117,8 @@ class Recorder:
         self._metrics |= {f"{split}/{name}": value for name, value in scores.values.items()}
         self._signatures |= scores.signatures
         self._digests[split] = scores.digest
+        if split != "val":
+            self._track(split, self._steps, scores.values)
 
     def flush(self) -> None:
         """Before a checkpoint. After a power cut, the records must reach as far as it does."""
@@ -110,12 +136,12 @@ class Recorder:
         self._steps, self._skipped = saved["steps"], Counter(saved["skipped"])
         self._metrics, self._signatures, self._digests = saved["metrics"], saved["signatures"], saved.get("digests", {})
 
-    def close(self) -> Result:
+    def close(self, *, finished: bool) -> Result:
         """Write what is left, and return this recorder's entries of the result."""
         self._watch.end_lap()
         self._write_steps(wait=True)
-        if board := vars(self).get("_board"):
-            board.close()
+        for logger in vars(self).get("_loggers", []):
+            logger.close(finished)
         while self._files:
             with suppress(OSError):  # A full disk has been reported by the write that it stopped.
                 self._files.popitem()[1].close()
@@ -129,6 +155,7 @@ class Recorder:
             "metrics": self._metrics,
             "headline_metrics": self._headline_metrics,
             "monitor": f"val/{task.monitor.metric}",
+            "maximizes": task.monitor.maximize,
             "signatures": self._signatures,
             "evaluation_digests": self._digests,
             "skipped": dict(self._skipped),

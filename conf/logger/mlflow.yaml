@@ -1,0 +1,3 @@
+_target_: fastexp.loggers.MLflowLogger
+experiment: fastexp
+tracking_uri: null

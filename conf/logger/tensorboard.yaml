@@ -1,0 +1,1 @@
+_target_: fastexp.loggers.TensorBoardLogger

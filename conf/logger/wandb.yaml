@@ -1,0 +1,4 @@
+_target_: fastexp.loggers.WandbLogger
+project: fastexp
+entity: null
+mode: offline

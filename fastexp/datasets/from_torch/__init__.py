@@ -1,0 +1,1 @@
+"""`dataset=torch`: any map-style Datasets, with any model and any loss."""

@@ -1,0 +1,132 @@
+"""The dataset that wraps a user's own torch Datasets."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_128
+
+from fastexp.datasets.from_torch.arrays import read_inputs
+from fastexp.datasets.from_torch.calls import describe
+from fastexp.datasets.from_torch.items import Items, seed_all
+from fastexp.parity import Tolerance
+from fastexp.parity.values import as_bytes
+from fastexp.protocols import Prepared
+from fastexp.support.errors import InputError
+
+SAMPLED_ITEMS, SAMPLED_BYTES, REREAD_ITEMS = 2048, 1 << 24, 8
+PRIME = 2_654_435_761
+"""Its multiples visit all items of a split, spread over the whole of it."""
+FIXED_SEED = 0x9E3779B97F4A7C15
+
+
+class TorchDataset:
+    """Trains on any map-style torch Datasets, whose items are (input, target) or dicts. It is `dataset=torch`.
+
+    Args:
+        train, val, test: Each a Dataset, or a function without arguments that makes one. `test` is optional. Each is
+            made with the global generators freshly seeded, so that the same `random_split` gives the same parts.
+        collate_fn: Turns a list of items into a batch. None is torch's `default_collate`.
+        labels, lengths: For the balanced and the token-budget sampler: a value for each training item, or the name of
+            the Dataset's attribute that has them. None takes `labels`, `targets` or `lengths`, or reads every item.
+    """
+
+    split_facts = ("labels", "lengths")
+    lazy_arguments = ("train", "val", "test")
+    has_store = False
+    tolerance = Tolerance()
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        collate_fn: Any = None,
+        labels: Any = None,
+        lengths: Any = None,
+    ) -> None:
+        given = {"train": train, "val": val, "test": test}
+        for split, source in given.items():
+            if (source is None and split != "test") or isinstance(source, str | Mapping):
+                raise InputError(
+                    f"dataset.{split} must name a Dataset, as in `{split}: {{_target_: my_data.Images}}`, "
+                    f"but it is {describe(source)}."
+                )
+        if collate_fn is not None and not callable(collate_fn):
+            raise InputError(
+                "dataset.collate_fn must name a function, as in `collate_fn: {_target_: my_data.collate}`, "
+                f"but it is {describe(collate_fn)}."
+            )
+        self._sources = {split: source for split, source in given.items() if source is not None}
+        self._collate: Callable[[list[Any]], Any] | None = collate_fn
+        self._facts = {"labels": labels, "lengths": lengths}
+        self._splits: dict[str, Items] = {}
+        self.info: dict[str, Any] = {}
+
+    def is_prepared(self) -> bool:
+        """Return true, since there is no store to build."""
+        return True
+
+    def prepare(self) -> Prepared:
+        """Describe the data. Its fingerprint covers each split's length, and up to 2,048 items or 16 MiB of it."""
+        return self._prepared
+
+    def open(self, split: str) -> Items:
+        """Return the split "train", "val" or "test"."""
+        if split not in self._splits:
+            self._splits[split] = Items(f"dataset.{split}", _made(self._sources[split]), self._collate, self._facts)
+        return self._splits[split]
+
+    def open_input(self, source: Any) -> Items:
+        """Return the items to predict for: a Dataset's, or the rows of an array file, which skip `collate_fn`."""
+        if isinstance(source, Path):
+            return Items(source.name, read_inputs(source), has_targets=False)
+        return Items("INPUT", _made(source), self._collate, has_targets=False)
+
+    @cached_property
+    def _prepared(self) -> Prepared:
+        digest, notes = xxh3_128(), []
+        for items in map(self.open, self._sources):
+            digest.update(f"{items.key} {len(items)}".encode())
+            if _sample_digest(items, REREAD_ITEMS) == _sample_digest(items, REREAD_ITEMS):
+                digest.update(_sample_digest(items, SAMPLED_ITEMS))
+            else:
+                notes.append(
+                    f"{items.key} gives other items each time, whatever the seed, so runs cannot be repeated. "
+                    "Draw from the global generators of torch, numpy.random or random, and not from one of its own."
+                )
+        return Prepared(digest.hexdigest(), {split: len(self.open(split)) for split in self._sources}, notes=notes)
+
+
+def _made(source: Any) -> Any:
+    if not callable(source) or hasattr(type(source), "__getitem__"):
+        return source
+    seed_all(FIXED_SEED)
+    return source()
+
+
+def _sample_digest(items: Items, n_items: int) -> bytes:
+    digest, n_bytes = xxh3_128(), 0
+    for k in range(min(n_items, len(items))):
+        for piece in _content(items.fetch([k * PRIME % len(items)], [(k + 1) * FIXED_SEED % 2**64])):
+            digest.update(piece)
+            n_bytes += len(piece)
+        if n_bytes > SAMPLED_BYTES:
+            break
+    return digest.digest()
+
+
+def _content(value: Any) -> Iterator[bytes | memoryview]:
+    if isinstance(value, torch.Tensor):
+        yield as_bytes(value.detach().to_dense())
+    elif isinstance(value, str | bytes | int | float | Path) or (type(value) is list and {*map(type, value)} == {int}):
+        yield ascii(value).encode()
+    elif isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _content(part)
+    elif hasattr(value, "__array_interface__"):  # Also an image of Pillow's.
+        array = np.asarray(value)
+        yield from _content(array.tolist()) if array.dtype.hasobject else [array.tobytes()]

@@ -1,0 +1,202 @@
+"""Reading batches from a map-style Dataset, with each item's augmentation seeded by its place in the run."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import IterableDataset, default_collate
+
+from fastexp.datasets.from_torch.calls import TARGET_KEYS, describe
+from fastexp.support.errors import InputError, describe_fault
+from fastexp.support.terminal import progress
+
+FORMS = "(input, target), or a dict of the model's keyword arguments"
+INDEX_SEED = 0
+
+
+class Batch(NamedTuple):
+    data: Any
+    """As the collate function has made it."""
+    n_rows: int
+
+
+class GlobalGenerator(NamedTuple):
+    seed: Callable[[int], object]
+    state: Callable[[], object]
+
+
+def _numpy_state() -> object:
+    _, words, *place = np.random.get_state()
+    return words[0], place
+
+
+# torch and NumPy would draw the same numbers from the same 32 bits.
+GENERATORS = {
+    "torch": GlobalGenerator(torch.default_generator.manual_seed, lambda: torch.get_rng_state().numpy().tobytes()),
+    "numpy": GlobalGenerator(lambda seed: np.random.seed(seed >> 32), _numpy_state),
+    "python": GlobalGenerator(random.seed, random.getstate),
+}
+
+
+def seed_all(seed: int) -> None:
+    for generator in GENERATORS.values():
+        generator.seed(seed)
+
+
+class Items:
+    """A split. `key` names it in messages, and `facts` has the `labels` and `lengths` that the config gives."""
+
+    def __init__(
+        self,
+        key: str,
+        source: Any,
+        collate: Callable[[list[Any]], Any] | None = None,
+        facts: Mapping[str, Any] | None = None,
+        *,
+        has_targets: bool = True,
+    ) -> None:
+        if isinstance(source, IterableDataset) or not all(hasattr(type(source), m) for m in ("__len__", "__getitem__")):
+            raise InputError(
+                f"{key} is {describe(source)}, which cannot be indexed. It must be a map-style Dataset, "
+                "with __len__ and __getitem__, so that batches can be chosen and a run can resume."
+            )
+        if not len(source):
+            raise InputError(f"{key} is empty.")
+        self.key, self.source = key, source
+        self._collate, self._facts, self._has_targets = collate, facts or {}, has_targets
+        self._used: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Batch:
+        items = self.fetch(indices.tolist(), seeds.tolist())
+        if self._collate:
+            seed_all(int(seeds[0]) ^ (2**64 - 1))
+            data = self._collate(items)
+        else:
+            data = self._stack(indices, items)
+        if (
+            self._has_targets
+            and not isinstance(data, Mapping)
+            and not (isinstance(data, tuple | list) and len(data) == 2)
+        ):
+            item = f"{self.key}[{indices[0]}] is {describe(items[0])}"
+            if self._collate:
+                raise InputError(f"dataset.collate_fn returned {describe(data)}, but a batch must be {FORMS}. {item}.")
+            raise InputError(f"{item}, but an item must be {FORMS}. Several inputs go in a tuple: ((a, b), target).")
+        return Batch(data, len(items))
+
+    def fetch(self, indices: list[int], seeds: list[int]) -> list[Any]:
+        """As if all global generators were seeded before each item.
+
+        That would take longer than reading a small item. So only those are seeded that the Dataset has been seen to
+        use, and when it draws from another one, the items are read again.
+        """
+        while True:
+            unused = {name: generator.state() for name, generator in GENERATORS.items() if name not in self._used}
+            if self._used:
+                items = [self._get_seeded(index, seed) for index, seed in zip(indices, seeds, strict=True)]
+            else:
+                items = self._get(indices)
+            if not (drawn := {name for name, state in unused.items() if GENERATORS[name].state() != state}):
+                return items
+            self._used |= drawn
+
+    def _get_seeded(self, index: int, seed: int) -> Any:
+        for name in self._used:
+            GENERATORS[name].seed(seed)
+        return self._get([index])[0]
+
+    def _get(self, indices: list[int]) -> list[Any]:
+        items: list[Any] = []
+        get_many = getattr(self.source, "__getitems__", None)
+        try:
+            if get_many is None:
+                items.extend(self.source[index] for index in indices)
+                return items
+            items = get_many(indices)
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:
+            call = f".__getitems__({describe(indices)})" if get_many else f"[{indices[len(items)]}]"
+            raise InputError(f"{self.key}{call} raised {describe_fault(error)}") from error
+        if not isinstance(items, list) or len(items) != len(indices):
+            raise InputError(
+                f"{self.key}.__getitems__ must return a list of {len(indices)} items, not {describe(items)}."
+            )
+        return items
+
+    def _stack(self, indices: NDArray[np.int64], items: list[Any]) -> Any:
+        try:
+            data = default_collate(items)
+        except (TypeError, RuntimeError, KeyError, ValueError, AttributeError) as error:
+            layouts = [describe(item, values=False) for item in items]
+            rows = [0, *[row for row, layout in enumerate(layouts) if layout != layouts[0]][:1]]
+            shown = " and ".join(f"{self.key}[{indices[row]}] is {describe(items[row])}" for row in rows)
+            raise InputError(
+                f"The items cannot be stacked into a batch: {shown}. "
+                "Return tensors or numbers of equal shapes, or set dataset.collate_fn."
+            ) from error
+        for field in items[0].values() if isinstance(items[0], Mapping) else ():
+            if isinstance(field, list) and field and isinstance(field[0], int | float):  # torch would transpose it.
+                raise InputError(
+                    f"{self.key}[{indices[0]}] is {describe(items[0])}, and lists do not stack into a tensor. "
+                    "Return tensors, or set dataset.collate_fn."
+                )
+        return data
+
+    @cached_property
+    def labels(self) -> Any:
+        return self._fact("labels", ("labels", "targets"), _label)
+
+    @cached_property
+    def lengths(self) -> Any:
+        return self._fact("lengths", ("lengths",), _length)
+
+    def _fact(self, name: str, attributes: Sequence[str], of_item: Callable[[Any], Any]) -> Any:
+        """From the config, or else from the Dataset's usual attribute, or else by reading every item."""
+        if (given := self._facts.get(name)) is None:
+            known = (getattr(self.source, attribute, None) for attribute in attributes)
+            whole = next((values for values in known if self._has_one_each(values)), None)
+            return list(self._scan(name, of_item)) if whole is None else whole
+        values = getattr(self.source, given, None) if isinstance(given, str) else given
+        if not self._has_one_each(values):
+            raise InputError(
+                f"dataset.{name} must be {len(self):,} values, or name an attribute of {self.key} that has as many. "
+                f"It is {describe(given)}."
+            )
+        return values
+
+    def _has_one_each(self, values: Any) -> bool:
+        return hasattr(values, "__len__") and not isinstance(values, Mapping | str) and len(values) == len(self)
+
+    def _scan(self, name: str, of_item: Callable[[Any], Any]) -> Iterable[Any]:
+        with progress(f"Reading the {name}", len(self)) as advance:
+            for index in range(len(self)):
+                (item,) = self.fetch([index], [INDEX_SEED])
+                try:
+                    yield of_item(item)
+                except (TypeError, LookupError, ValueError, RuntimeError, StopIteration) as error:
+                    raise InputError(
+                        f"The sampler needs {name}, and {self.key}[{index}] shows none: it is {describe(item)}. "
+                        f"Set dataset.{name}."
+                    ) from error
+                advance(1, "")
+
+
+def _label(item: Any) -> Any:
+    target = item[next(key for key in TARGET_KEYS if key in item)] if isinstance(item, Mapping) else item[1]
+    return target if isinstance(target, str) else np.asarray(target).item()
+
+
+def _length(item: Any) -> int:
+    """Of the input, or of a dict's longest sequence."""
+    inputs = item[0] if isinstance(item, tuple) else item
+    if isinstance(inputs, Mapping):
+        return max(len(value) for value in inputs.values() if np.ndim(value))
+    return len(inputs)

@@ -1,0 +1,204 @@
+"""The task of `dataset=torch`: a model, a loss, and metrics."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fastexp.datasets.from_torch.arrays import check_output, write_outputs
+from fastexp.datasets.from_torch.averaging import Average, Cut, TargetCounter, find_average
+from fastexp.datasets.from_torch.calls import Caller, describe, predictions_in
+from fastexp.datasets.from_torch.items import Batch, Items
+from fastexp.datasets.from_torch.scoring import check_metrics, score_metric
+from fastexp.datasets.task import BaseTask
+from fastexp.losses import LossFromModel
+from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.errors import ArgumentError, InputError, check_range, listing
+from fastexp.support.terminal import log, progress
+from fastexp.support.trees import map_leaves
+
+PROBED_ROWS, PREDICTED_ROWS = 16, 64
+
+
+class Inferred(NamedTuple):
+    loss: float
+    weight: float
+    hits: tuple[int, int] | None
+    """The class labels that were predicted rightly, and all of them."""
+    kept: tuple[Any, Any] | None
+    """The predictions and the target, if there are metrics that need them."""
+
+
+class TorchTask(BaseTask):
+    """Computes `loss(model(input), target)`, or takes the loss that the model returns. It serves `dataset=torch`.
+
+    Args:
+        model, loss: As built from the config.
+        target: The key of the target in a dict. None is the first of labels, label, targets, target and y.
+        average: What the loss is a mean over: "rows"; "targets", without the ignored ones; "next_tokens", which are
+            the targets after the first of each row; or "batch", for a loss that compares rows. "auto" measures it.
+        ignore_index: The target that the loss ignores. None is the loss's own `ignore_index`, or else any negative one.
+        metrics: By name, objects with `update`, `compute` and `reset`, or functions of (predictions, targets).
+        monitor: The metric that picks the best checkpoint: "loss", "accuracy", or one of `metrics`.
+        maximize: Whether higher is better. None asks the metric's `higher_is_better`.
+        eval_batch_size: The rows in a validation or test batch. None is as many as in a training micro-batch.
+    """
+
+    heads = ()
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: nn.Module | None,
+        target: str | None = None,
+        average: Literal["auto"] | Average = "auto",
+        ignore_index: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        monitor: str = "loss",
+        maximize: bool | None = None,
+        eval_batch_size: int | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module, but it is {describe(model)}.")
+        super().__init__(model, loss)
+        check_range("eval_batch_size", eval_batch_size, at_least=1)
+        self._caller, self._metrics = Caller(model, target), check_metrics(metrics or {})
+        self._has_own_loss, self._is_cut = isinstance(loss, LossFromModel), False
+        if average == "batch" and self._has_own_loss:
+            raise ArgumentError("average=batch needs a loss apart from the model, to give it the rows of all ranks.")
+        self._average, self._given_batch_size = average, eval_batch_size
+        self._takes_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
+        self._counter = TargetCounter(
+            getattr(loss, "ignore_index", None) if ignore_index is None else ignore_index,
+            getattr(loss, "weight", None) if self._takes_classes else None,
+        )
+        self.couples_rows = average == "batch"
+        self.monitor = Monitor(monitor, self._is_higher_better(monitor) if maximize is None else maximize)
+
+    def examine(self, read: Callable[[Any], Batch], batches: Sequence[NDArray[np.int64]], n_parts: int) -> None:
+        """Initialise lazy layers, choose the evaluation batch size, and find what the loss is a mean over."""
+        n_rows = max(max(map(len, batches)) // n_parts, 2)
+        self.eval_batch_size, self._is_cut = self._given_batch_size or n_rows, n_parts > 1
+        if any(map(nn.parameter.is_lazy, self.parameters())):
+            with torch.no_grad():
+                self.eval()._run(read(batches[0][:n_rows]))
+            self.train()
+        if self._average != "auto":
+            return
+        probed = [rows[: min(n_rows, PROBED_ROWS)] for rows in batches if len(rows) > 1]
+        cuts = [Cut(read(rows), [read(half) for half in np.array_split(rows, 2)]) for rows in probed]
+        candidates = self._likely_averages()
+        halves = [half for cut in cuts for half in cut.halves]
+        self._average = candidates[0]
+        if self._is_cut or any(
+            len({self._count(kind, half) / half.n_rows for half in halves}) > 1 for kind in candidates
+        ):
+            found = find_average(self, lambda batch: self._run(batch)[0], self._count, cuts, candidates)
+            if self._is_cut and not found:
+                raise InputError(
+                    "With trainer.accumulate or trainer.ranks, the update would change: the gradients of two half "
+                    "batches do not add up to that of the whole. Leave both at 1. Or, if the loss skips a padding id, "
+                    "set task.ignore_index; if it compares rows, task.average=batch; and if it is a mean but something "
+                    "in it is random, task.average=rows, targets or next_tokens."
+                )
+            self._average = found or candidates[0]
+            log.info(f"The loss is taken to be a mean over {self._average.replace('_', ' ')} (task.average)")
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """Return the count of what the loss is a mean over. A whole batch needs none, and so rounds as a plain loop."""
+        return {"loss": self._count(self._average, batch) if self._is_cut else 1}
+
+    def forward(self, batch: Batch, step: int) -> StepOutput:
+        """Run the model and the loss."""
+        if not self._is_cut:
+            return StepOutput({"loss": self._run(batch)[0]}, {})
+        if not (count := self._count(self._average, batch)):  # The mean would be NaN.
+            return StepOutput({"loss": torch.zeros((), device=self.device, requires_grad=True)}, {})
+        return StepOutput({"loss": self._run(batch)[0].float() * count}, {})
+
+    def infer(self, batch: Batch) -> Inferred:
+        """Return the batch's loss and its hits, and its predictions if there are other metrics."""
+        (loss, output), target = self._run(batch), self._caller.split(batch.data)[1]
+        predictions, count = predictions_in(output), self._count(self._average, batch)
+        kept = map_leaves(Tensor, _widened, (predictions, target)) if self._metrics else None
+        return Inferred(float(loss) if count else 0.0, count, self._hits(predictions, target), kept)
+
+    def score(self, inferred: Sequence[Inferred]) -> Scores:
+        """Return the loss, the accuracy if the targets are class labels, and the configured metrics."""
+        total = sum(batch.weight for batch in inferred)
+        values = {"loss": sum(batch.loss * batch.weight for batch in inferred) / total if total else float("nan")}
+        if hits := [batch.hits for batch in inferred if batch.hits]:
+            values["accuracy"] = sum(right for right, _ in hits) / max(sum(n for _, n in hits), 1)
+        for name, metric in self._metrics.items():
+            values |= score_metric(name, metric, [batch.kept for batch in inferred if batch.kept])
+        if self.monitor.metric not in values:
+            raise InputError(f"task.monitor is {self.monitor.metric}, but the metrics are {listing([*values], 20)}.")
+        self.headline_metrics = [name for name in values if "/" not in name or name == self.monitor.metric]
+        return Scores(values, {})
+
+    def predict_split(self, split: Items, output: Path, batch_size: int | None = None) -> None:
+        """Write the model's output for each item to a .npy, .csv or .pt file."""
+        check_output(output)
+        outputs, size = [], batch_size or PREDICTED_ROWS
+        with progress("Predicting", len(split)) as advance:
+            for indices in np.array_split(np.arange(len(split)), range(size, len(split), size)):
+                inputs, _ = self._caller.split(split.read(indices, indices.astype(np.uint64)).data)
+                inputs = map_leaves(Tensor, lambda tensor: tensor.to(self.device), inputs)
+                outputs.append(map_leaves(Tensor, _widened, predictions_in(self._caller.without_target(inputs))))
+                advance(len(indices), "")
+        write_outputs(output, outputs)
+
+    def _run(self, batch: Batch) -> tuple[Tensor, Any]:
+        """The mean loss, and the model's output."""
+        if self._has_own_loss:
+            output = self._caller.with_target(batch.data)
+            return self.loss(output), output
+        inputs, target = self._caller.split(batch.data)
+        if target is None:
+            raise InputError(f"The loss needs a target, and the batch is {describe(batch.data)}. Set task.target.")
+        output = self._caller.without_target(inputs)
+        loss = self.loss(getattr(output, "logits", output), target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError(f"The loss must return its mean as a scalar tensor, but returned {describe(loss)}.")
+        return loss, output
+
+    def _count(self, average: Any, batch: Batch) -> float:
+        return self._counter(average, self._caller.split(batch.data)[1], batch.n_rows)
+
+    def _likely_averages(self) -> list[Average]:
+        """The first decides where the first batches cannot, as when none of them is padded."""
+        names = [type(part).__name__ for part in self.model.modules()]
+        if self._has_own_loss and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
+            return ["next_tokens", "targets", "rows"]
+        return ["targets", "next_tokens", "rows"]
+
+    def _hits(self, predictions: Any, target: Any) -> tuple[int, int] | None:
+        if not isinstance(predictions, Tensor) or not isinstance(target, Tensor):
+            return None
+        if isinstance(self.loss, nn.BCEWithLogitsLoss) and bool((target == target.round()).all()):
+            return int(((predictions > 0) == target.bool()).sum()), target.numel()
+        has_classes = predictions.ndim == target.ndim + 1 and (target.ndim == 1 or self._takes_classes)
+        if not has_classes or target.is_floating_point() or len(predictions) != len(target):
+            return None
+        if target.max() >= predictions.shape[1] or predictions.shape[1] < 2 or self.couples_rows:
+            return None
+        counted = self._counter.counted(target)
+        return int(((predictions.argmax(1) == target) & counted).sum()), int(counted.sum())
+
+    def _is_higher_better(self, monitor: str) -> bool:
+        known = {"loss": False, "accuracy": True}
+        known |= {name: getattr(metric, "higher_is_better", None) for name, metric in self._metrics.items()}  # type: ignore[misc]
+        if (name := monitor.partition("/")[0]) not in known:
+            raise ArgumentError(f"monitor must be one of {listing([*known], 20)}; not {monitor!r}.")
+        if known[name] is None:
+            raise ArgumentError(f"maximize must be set, since {name} does not say whether higher is better.")
+        return known[name]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """On the host, and out of half precision, which NumPy and many metrics lack."""
+    return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else None)
