@@ -54,7 +54,7 @@ trust: .venv/.installed
 .venv-peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore validators iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore transformers validators iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
 	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 \
 		open-metric-learning==4.0.0 pytorch-metric-learning==2.9.0
 	touch $@

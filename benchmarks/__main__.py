@@ -10,8 +10,8 @@ from benchmarks.scorecard import Scorecard
 from fastexp.support.machine import describe_machine
 
 ON_THE_CPU = (
-    *("engine", "axe", "fused", "token_budget", "translation_prepare", "criteo_prepare", "criteo_memory", "dlrm"),
-    *("salsa", "seld_store", "balanced", "triplet", "retrieval", "threads", "checks", "sweeps"),
+    *("engine", "own_model", "axe", "fused", "token_budget", "translation_prepare", "criteo_prepare", "criteo_memory"),
+    *("dlrm", "salsa", "seld_store", "balanced", "triplet", "retrieval", "threads", "checks", "sweeps"),
 )
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 START, END = "<!-- `make bench` writes from here -->\n", "<!-- to here. -->\n"

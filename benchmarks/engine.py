@@ -34,6 +34,8 @@ DATASETS = {
     "clips": ("clips/fsdd/clips.csv", 10),
 }
 """The real data, and the steps of a round."""
+Loop = Callable[[int], None]
+"""Takes so many steps."""
 ROUNDS, STARTS = 31, 5
 BARE_START = "import torch; torch.optim.AdamW([torch.zeros(1, requires_grad=True)])"
 
@@ -66,19 +68,20 @@ def by_hand(trainer: Trainer, batches: Iterable[Sequence[int]], generator: np.ra
         loss.item()
 
 
-def race(dataset: str) -> tuple[list[float], list[float], float]:
+def with_the_same_parts(trainer: Trainer) -> Loop:
+    batches, generator = epochs(copy.deepcopy(trainer.parts.sampler)), np.random.default_rng(0)
+    return lambda n_steps: by_hand(trainer, islice(batches, n_steps), generator)
+
+
+def race(
+    arguments: list[str], n_steps: int, make_loop: Callable[[Trainer], Loop]
+) -> tuple[list[float], list[float], float]:
     """Seconds a step of the engine and by hand, and the engine's share of waiting for data."""
     found: list[list[float]] = []
-    n_steps = DATASETS[dataset][1]
 
     def instead_of_training(trainer: Trainer) -> None:
-        generator = np.random.default_rng(0)
-        ours = trainer.batches()
-        theirs = epochs(copy.deepcopy(trainer.parts.sampler))
-        calls = {
-            "engine": lambda: trainer.fit(islice(ours, n_steps), n_steps),
-            "hand": lambda: by_hand(trainer, islice(theirs, n_steps), generator),
-        }
+        ours, loop = trainer.batches(), make_loop(trainer)
+        calls = {"engine": lambda: trainer.fit(islice(ours, n_steps), n_steps), "hand": lambda: loop(n_steps)}
         with patch.object(Trainer, "validate"):
             found.extend(interleaved_times(calls, ROUNDS, per=n_steps).values())
         trainer.validate()
@@ -87,7 +90,7 @@ def race(dataset: str) -> tuple[list[float], list[float], float]:
         settings = ["trainer.isolate=false", "trainer.max_steps=100000", f"hydra.run.dir='{folder}'"]
         with (
             patch.object(Trainer, "train", instead_of_training),
-            patch("sys.argv", ["train", *overrides(dataset), *settings]),
+            patch("sys.argv", ["train", *arguments, *settings]),
             patch("fastexp.train.show"),
             patch("fastexp.support.terminal.console.quiet", True),
         ):
@@ -117,7 +120,7 @@ def run(card: Scorecard) -> None:
     for dataset in DATASETS:
         with TemporaryDirectory() as folder:  # It warms the caches.
             run_command("train", Path(folder), *overrides(dataset), "trainer.max_steps=1")
-        engine, hand, waiting = in_fresh_process(race, dataset)
+        engine, hand, waiting = in_fresh_process(race, overrides(dataset), DATASETS[dataset][1], with_the_same_parts)
         card.costs(f"A step of `{dataset}`", engine, "a hand-written loop", hand, at_most=1.03)
         if dataset == "criteo":  # Only this step is short enough for the difference to stand out from the noise.
             added = median(ours - theirs for ours, theirs in zip(engine, hand, strict=True))

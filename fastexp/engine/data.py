@@ -221,13 +221,13 @@ class Feed(Iterator[DeviceBatch]):
             torch.cuda.current_stream().wait_stream(self._copies)
         return ready
 
-    def prefetch(self) -> None:
-        """The end of the batches, or a failure, is kept until the step that it belongs to."""
-        if self._copies is not None:
-            try:
-                self._ready = self._fetch()
-            except Exception as error:
-                self._ready = error
+    def prefetch(self) -> DeviceBatch | None:
+        """The next batch. The end of the batches, or a failure, is kept until the step that it belongs to."""
+        try:
+            self._ready = self._ready or self._fetch()
+        except Exception as error:
+            self._ready = error
+        return None if isinstance(self._ready, Exception) else self._ready
 
     def _fetch(self) -> DeviceBatch:
         if isinstance(item := next(self._items), InputError):

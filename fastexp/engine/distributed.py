@@ -3,11 +3,12 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from fastexp.support.machine import Member
 from fastexp.support.trees import map_leaves
 
 T = TypeVar("T")
+GatherNumbers = Callable[[Sequence[float]], list[list[float]]]
 PREPARING_TIMEOUT, TRAINING_TIMEOUT = timedelta(days=7), timedelta(hours=1)
 """For a rank that lives but does not answer. A dead one is noticed at once, by its closed connections."""
 BUCKET_ELEMENTS = 1 << 23
@@ -61,21 +63,25 @@ class Ranks:
         return self.gather(value if self.is_first else None)[0]
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Every rank's numbers, of which all have equally many. It is quick enough for every step."""
+        """Every rank's numbers, of which all have equally many. Nothing is pickled."""
         table = torch.tensor([numbers] * (self.count + 1), dtype=torch.float64)
         with noticing_loss():
             dist.all_gather(list(table[:-1]), table[-1], self._host_group)
         return table[:-1].tolist()
 
-    def totals(self, own: Mapping[Any, float]) -> dict[Any, Any]:
-        """Each key's numbers, summed in the order of the ranks. Keys are sent only when some rank has a new one."""
-        while True:
-            has_new_key = not own.keys() <= self._keys.keys()
-            values, has = [own.get(key, 0) for key in self._keys], [key in own for key in self._keys]
-            news, *sums = map(sum, zip(*self.gather_numbers([has_new_key, *values, *has]), strict=True))
-            if not news:
-                return {key: sums[k] for k, key in enumerate(self._keys) if sums[len(values) + k]}
+    def totals(self, own: Mapping[Any, float], gather: GatherNumbers | None = None) -> dict[Any, float]:
+        """Each key's numbers as float32, summed in the order of the ranks. `gather` is called exactly once.
+
+        The keys themselves are sent only when some rank has a new one.
+        """
+        has_new_key = not own.keys() <= self._keys.keys()
+        values, has = [own.get(key, 0) for key in self._keys], [key in own for key in self._keys]
+        by_rank = (gather or self.gather_numbers)(np.array([has_new_key, *values, *has], np.float32).tolist())
+        news, *sums = map(sum, zip(*by_rank, strict=True))
+        if news:
             self._keys |= {key: None for keys in self.gather(list(own)) for key in keys}
+            return self.totals(own)
+        return {key: sums[k] for k, key in enumerate(self._keys) if sums[len(values) + k]}
 
     def gather_rows(self, rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """Every rank's rows, of which rank k has sizes[k]."""

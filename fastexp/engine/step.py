@@ -41,6 +41,8 @@ class Stepper:
     ranks: Ranks
     checks: Checks | None
     watch: Stopwatch
+    vote: Callable[[], Mapping[str, bool]]
+    """What this rank would do after the step. Each has its own clock and signals, and all must decide alike."""
 
     def __post_init__(self) -> None:
         task, ranks = self.parts.task, self.ranks
@@ -48,6 +50,8 @@ class Stepper:
         self.loss_scale = LossScale() if self.device.precision == "float16" else None
         self._parameters = list(task.parameters())
         self._sum = GradientSum(self._parameters, ranks, is_checked=bool(self.checks)) if ranks.count > 1 else None
+        self._next_counts: Mapping[str, float] = {}
+        self._votes: Mapping[str, float] = {}
         self._needs_closure = list(map(_needs_closure, self.parts.optimizers))
         if self.loss_scale and any(self._needs_closure):
             raise InputError("An optimizer that needs a closure cannot scale its loss. Use trainer.precision=bfloat16.")
@@ -57,21 +61,26 @@ class Stepper:
         if not self.parts.components["loss"].is_checked:
             time_loss(self._loss, self.watch)
 
-    def __call__(self, batch: DeviceBatch, prefetch: Callable[[], None]) -> dict[str, Any]:
+    def __call__(self, batch: DeviceBatch, prefetch: Callable[[], DeviceBatch | None]) -> dict[str, Any]:
         """Take the step, and return what is logged of it."""
         step, counts, phase = batch.whole.step, batch.counts, self.watch.phase
         scale = self.loss_scale.value if self.loss_scale else 1.0
         if self.checks:
             self.checks.check_data(batch.whole)
-        if self.ranks.count > 1:
+        if self._sum:
             with phase("data"):
-                counts = self.ranks.totals(counts)
+                counts = self._next_counts or self.ranks.totals(counts)
 
-        numbers = self._backpropagate(batch, counts, scale)
+        def backpropagate() -> Numbers:
+            numbers = self._backpropagate(batch, counts, scale)
+            return self._sum_over_ranks(self._sum, numbers, prefetch) if self._sum else numbers
+
+        numbers = backpropagate()
         with phase("optimizer"):
             norm = gradient_norm(self._parameters)
-            with phase("data"):
-                prefetch()  # While the GPU works, and before the one wait for it.
+            if self.device.is_cuda:
+                with phase("data"):
+                    prefetch()  # While the GPU works, and before the one wait for it.
             scaled_norm, *read = read_scalars([norm, *numbers.values()])
             stats = dict(zip(numbers, read, strict=True))
             values: dict[str, Any] = {"loss": stats.pop(None), "grad_norm": scaled_norm / scale}
@@ -80,7 +89,7 @@ class Stepper:
                 self.parts.task.zero_grad()
             else:
                 _stop_unless_finite(values, step)
-                self._update(values, scale, lambda: self._backpropagate(batch, counts, scale)[None])
+                self._update(values, scale, lambda: backpropagate()[None])
 
         values["lr"] = lr
         if self.loss_scale:
@@ -104,17 +113,35 @@ class Stepper:
                 else:
                     scaled.backward()
             if len(part.rows) == n_rows:
-                numbers = Numbers({None: loss}) | dict(stats)
-                break
+                return Numbers({None: loss}) | dict(stats)
             weighted = {name: value * (len(part.rows) / n_rows) for name, value in stats.items()}
             for name, value in (Numbers({None: loss}) | weighted).items():
                 numbers[name] = numbers.get(name, 0.0) + (value.detach() if isinstance(value, Tensor) else value)
-        if self._sum:
-            with self.watch.phase("backward"):
-                self._sum.finish()
-                self.ranks.copy_from_first(self.parts.task.buffers())
-                numbers = self.ranks.totals(dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)))
         return numbers
+
+    def _sum_over_ranks(
+        self, gradients: GradientSum, numbers: Numbers, prefetch: Callable[[], DeviceBatch | None]
+    ) -> Numbers:
+        """Finish summing the gradients. With them go the step's numbers, the next step's counts, and the votes."""
+        with self.watch.phase("data"):
+            upcoming = prefetch()
+        with self.watch.phase("backward"):
+            own: dict[str, Mapping[Any, float]] = {
+                "numbers": dict(zip(numbers, read_scalars([*numbers.values()]), strict=True)),
+                "counts": upcoming.counts if upcoming else {},
+                "votes": self.vote(),
+            }
+            totals: dict[str, dict[Any, Any]] = {kind: {} for kind in own}
+            flat = {(kind, key): value for kind, values in own.items() for key, value in values.items()}
+            for (kind, key), total in gradients.finish(flat).items():
+                totals[kind][key] = total
+            self.ranks.copy_from_first(self.parts.task.buffers())
+        self._next_counts, self._votes = totals["counts"], totals["votes"]
+        return totals["numbers"]
+
+    def votes(self) -> Mapping[str, float]:
+        """The results of `vote` after the last step, summed over the ranks."""
+        return self._votes if self._sum else self.vote()
 
     def _forward(self, whole: GlobalBatch, part: MicroBatch) -> StepOutput:
         seed_generators(self.config.seed, Stream.STEP, whole.step, *part.stream)

@@ -43,7 +43,7 @@ class Trainer:
     ) -> None:
         self.folder, self.config, self.parts, self.task = folder, config, parts, parts.task
         self.device, self.ranks, self.checks, self.watch = device, ranks, checks, watch
-        self.take_step = Stepper(config, parts, device, ranks, checks, watch)
+        self.take_step = Stepper(config, parts, device, ranks, checks, watch, self._vote)
         self.evaluator = Evaluator(parts, device, ranks, checks)
         self.recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
 
@@ -101,18 +101,18 @@ class Trainer:
 
     def _validate_or_save(self, batch: GlobalBatch) -> None:
         settings, self._is_validated = self.config.trainer, False
-        stops, is_overdue = interruption.requested, False
-        if settings.checkpoint_minutes:
-            is_overdue = time.monotonic() - self._saved_at > 60 * settings.checkpoint_minutes
-        if self.ranks.count > 1:  # Each rank has its own clock and signals, and all must decide alike.
-            stops, is_overdue = map(any, zip(*self.ranks.gather_numbers([stops, is_overdue]), strict=True))
+        votes = self.take_step.votes()
         validates = batch.step % settings.validate_every == 0 if settings.validate_every else batch.ends_epoch
         if validates:
             self.validate()
-        elif stops or is_overdue or (settings.checkpoint_every and batch.step % settings.checkpoint_every == 0):
+        elif any(votes.values()) or (settings.checkpoint_every and batch.step % settings.checkpoint_every == 0):
             self.save()
-        if stops:
+        if votes["stop"]:
             raise KeyboardInterrupt
+
+    def _vote(self) -> dict[str, bool]:
+        minutes = self.config.trainer.checkpoint_minutes or math.inf
+        return {"stop": interruption.requested, "save": time.monotonic() - self._saved_at > 60 * minutes}
 
     def validate(self) -> None:
         """Score the validation split, and keep the weights if they are the best so far or among those to average."""

@@ -108,7 +108,7 @@ class MemoryTrace:
         self.samples: list[tuple[float, float]] = []
         """Seconds since the start, and MiB."""
         self._process, self._start = psutil.Process(), time.monotonic()
-        self._max_samples, self._interval_s = max_samples, 0.02
+        self._max_samples, self._interval_s = max_samples, 0.1
 
     def sample(self) -> None:
         seconds = time.monotonic() - self._start

@@ -45,7 +45,10 @@ def summed(ranks, steps, *, reentrant=False, is_checked=False):
     for step in steps:
         for part, loss in model.losses(step, ranks.rank):
             total.backward(loss, is_last=part == 1)
-        total.finish()
+        numbers = dict.fromkeys(range(40 * (step == 4)), 1) | {
+            "rank": ranks.rank
+        }  # At last, more than the carrier holds.
+        assert total.finish(numbers) == dict.fromkeys(numbers, 3)
         assert model.table.weight.grad.is_sparse
         found.append(model.take_gradients())
     return found

@@ -99,32 +99,31 @@ class Items:
         """
         while True:
             unused = {name: generator.state() for name, generator in GENERATORS.items() if name not in self._used}
-            if self._used:
-                items = [self._get_seeded(index, seed) for index, seed in zip(indices, seeds, strict=True)]
-            else:
-                items = self._get(indices)
+            items = self._get(indices, seeds)
             if not (drawn := {name for name, state in unused.items() if GENERATORS[name].state() != state}):
                 return items
             self._used |= drawn
 
-    def _get_seeded(self, index: int, seed: int) -> Any:
-        for name in self._used:
-            GENERATORS[name].seed(seed)
-        return self._get([index])[0]
+    def _get(self, indices: list[int], seeds: list[int]) -> list[Any]:
+        source, seeders = self.source, [GENERATORS[name].seed for name in self._used]
+        is_batched = getattr(source, "__getitems__", None) is not None
+        if is_batched and not seeders:
+            return self._get_together(indices)
+        items = []
+        for index, seed in zip(indices, seeds, strict=True):
+            for seeder in seeders:
+                seeder(seed)
+            try:
+                items.append(self._get_together([index])[0] if is_batched else source[index])
+            except Exception as error:
+                raise _explained(f"{self.key}[{index}]", error) from error
+        return items
 
-    def _get(self, indices: list[int]) -> list[Any]:
-        items: list[Any] = []
-        get_many = getattr(self.source, "__getitems__", None)
+    def _get_together(self, indices: list[int]) -> list[Any]:
         try:
-            if get_many is None:
-                items.extend(self.source[index] for index in indices)
-                return items
-            items = get_many(indices)
-        except (InputError, MemoryError):
-            raise
+            items = self.source.__getitems__(indices)
         except Exception as error:
-            call = f".__getitems__({describe(indices)})" if get_many else f"[{indices[len(items)]}]"
-            raise InputError(f"{self.key}{call} raised {describe_fault(error)}") from error
+            raise _explained(f"{self.key}.__getitems__({describe(indices)})", error) from error
         if not isinstance(items, list) or len(items) != len(indices):
             raise InputError(
                 f"{self.key}.__getitems__ must return a list of {len(indices)} items, not {describe(items)}."
@@ -187,6 +186,10 @@ class Items:
                         f"Set dataset.{name}."
                     ) from error
                 advance(1, "")
+
+
+def _explained(call: str, error: Exception) -> InputError:
+    return InputError(str(error) if isinstance(error, InputError) else f"{call} raised {describe_fault(error)}")
 
 
 def _label(item: Any) -> Any:

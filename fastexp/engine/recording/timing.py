@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -57,15 +56,18 @@ class Stopwatch:
         self._spans: list[tuple[str, Any, Any]] = []
         self._laps: deque[list[tuple[str, Any, Any]]] = deque()
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def phase(self, name: str) -> "Stopwatch":
+        """For a `with` statement. A generator would cost several times as much, ten times a step."""
         self._charge()
         self._open.append(name)
-        try:
-            yield
-        finally:
-            self._charge()
-            self._open.pop()
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._charge()
+        self._open.pop()
 
     def iterate(self, name: str, items: Iterable[T]) -> Iterator[T]:
         """The items, with the wait for each charged to a phase."""
