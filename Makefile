@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?=
 
-.PHONY: demo demo-large test test-portable lint bench trust gpu
+.PHONY: demo demo-large test test-slow test-portable lint bench trust gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
@@ -12,7 +12,11 @@ demo-large: .venv/.installed
 
 test: .venv/.triton
 	$(BIN)/python -m compileall -q fastexp  # Under PYTHONDONTWRITEBYTECODE, each job would compile it anew.
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
+
+# The rest, most of which start real processes. CI runs both.
+test-slow: .venv/.triton
+	$(BIN)/python -m pytest -n 2 -m slow
 
 # On Linux, without what only Linux has.
 test-portable: .venv/.installed

@@ -1,4 +1,4 @@
-"""Kill runs of all four datasets at random moments, resume them, and compare each with an unbroken run.
+"""Kill runs of all four datasets and of two examples at random moments, resume them, and compare each with an unbroken run.
 
 A kill goes to the command, to one of its descendants, or to all. It is aimed at preparing, at training or at a save.
 """
@@ -22,11 +22,14 @@ import psutil
 from fastexp.run_folder import RunFolder
 from fastexp.support.signals import is_alive
 
+EXAMPLES = ["--config-dir", "examples/conf"]
 SETTINGS = {
-    "seld": ["trainer.max_steps=40", "model.filters=8", "model.width=32", "dataset.window_s=2"],
-    "criteo": ["trainer.max_steps=150", "dataset.shuffle=true", "trainer.workers=1"],
+    "seld": ["dataset=seld", "trainer.max_steps=40", "model.filters=8", "model.width=32", "dataset.window_s=2"],
+    "criteo": ["dataset=criteo", "trainer.max_steps=150", "dataset.shuffle=true", "trainer.workers=1"],
     "translation": ["trainer.max_steps=50", "dataset.limit=600", "model.dropout=0.1", "model.width=32"],
-    "clips": ["trainer.max_steps=60", "trainer.workers=1"],
+    "clips": ["dataset=clips", "trainer.max_steps=60", "trainer.workers=1"],
+    "digits": [*EXAMPLES, "experiment=digits", "trainer.max_steps=50", "trainer.ranks=3"],
+    "language_model": [*EXAMPLES, "experiment=language_model", "trainer.max_steps=40", "trainer.workers=2"],
 }
 COMMON = ["trainer.threads=1", "trainer.checkpoint_every=3", "trainer.validate_every=20", "trainer.device=cpu"]
 PHASES = ("preparing", "training", "saving", "training", "saving")
@@ -35,7 +38,6 @@ PHASES = ("preparing", "training", "saving", "training", "saving")
 
 def start(dataset: str, scratch: Path) -> "subprocess.Popen[bytes]":
     fresh = [
-        f"dataset={dataset}",
         *SETTINGS[dataset],
         *COMMON,
         f"cache_dir='{scratch}/cache'",
@@ -104,7 +106,8 @@ def main() -> None:
                 unbroken[dataset] = finish(dataset, scratch)
                 for made in ("run", "cache"):
                     shutil.rmtree(scratch / made)
-            for phase in PHASES:
+            has_store = "--config-dir" not in SETTINGS[dataset]
+            for phase in PHASES if has_store else PHASES[1:]:
                 is_time = moment(phase, scratch, chance)
                 kills[phase] += kill(start(dataset, scratch), is_time, chance)
             is_same = finish(dataset, scratch) == unbroken[dataset]

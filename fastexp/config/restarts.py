@@ -36,9 +36,9 @@ def _notes(command: Sequence[str]) -> dict[Path, bool]:
     attempts = {}
     if job := os.environ.get("SLURM_JOB_ID"):
         attempts[f"Slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-    if torchrun_size():
-        if os.environ["RANK"] != "0":
-            return {}
+    if torchrun_size() and os.environ["RANK"] != "0":
+        return {}
+    if torchrun_size() and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         agent = psutil.Process(os.getppid())  # It outlives restarts, and does not count those that other nodes cause.
         attempts[f"torchrun {agent.pid} {agent.create_time()}"] = True
     return {NOTES / digest_json([name, *command]): may_be_repeat for name, may_be_repeat in attempts.items()}

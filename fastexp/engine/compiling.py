@@ -2,7 +2,6 @@
 
 import torch
 from torch import nn
-from torch._dynamo.utils import counters
 
 
 def compile_model(model: nn.Module) -> nn.Module:
@@ -13,8 +12,3 @@ def compile_model(model: nn.Module) -> nn.Module:
     # With Inductor's own generator, dropout would draw other masks than in eager mode, and nothing could be compared.
     vars(model)["forward"] = torch.compile(model.forward, options={"fallback_random": True})
     return model
-
-
-def n_compiled_graphs() -> int:
-    """Of this process so far, also by parts that compile themselves."""
-    return counters["stats"]["unique_graphs"]

@@ -40,6 +40,7 @@ def test_each_option_trains_with_some_dataset_and_agrees_with_its_reference(cli,
 
 
 @pytest.mark.parametrize("experiment", built_in_options("experiment"))
+@pytest.mark.slow
 def test_each_experiment_trains_on_demo_data(cli, experiment):
     recipe = built_in_options("experiment")[experiment]
     (dataset,) = (entry["override /dataset"] for entry in recipe["defaults"] if "override /dataset" in entry)

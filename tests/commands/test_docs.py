@@ -50,6 +50,7 @@ def users_files(page):
 
 
 @pytest.mark.parametrize("page", ["README", "translation", "criteo", "seld", "clips", "runs", "scaling", "verdicts"])
+@pytest.mark.slow
 def test_a_pages_commands_run(cli, page):
     """As they stand, but for fewer steps. Those of launchers and sweepers have tests of their own."""
     text = "".join(blocks("README.md" if page == "README" else f"docs/{page}.md", "sh"))

@@ -27,6 +27,7 @@ def test_an_example_imports_only_public_names(file):
 
 
 @pytest.mark.parametrize("page", ["own-model", "own-dataset", "own-components"])
+@pytest.mark.slow
 def test_the_manuals_commands(cli, page):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")

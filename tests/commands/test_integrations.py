@@ -74,6 +74,7 @@ def test_a_command_that_slurm_repeats_resumes(cli, monkeypatch, sweep):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_job_that_submitit_requeues_saves_and_resumes(cli):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     Path("plan-5-0").write_text("SIGUSR2")  # The job runs in submitit's own process, which so gets the signal.

@@ -25,6 +25,7 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
     data = [f"dataset.path={shared / 'data/translation/multi30k'}", "dataset.limit=500", "dataset.vocab_size=500"]
     settings = ["trainer.max_steps=8", "model.dropout=0.1", f"cache_dir={cli.folder / 'cache'}"]
@@ -44,6 +45,7 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
 
 
 @pytest.mark.skipif(not PEAKS_ARE_OWN, reason="Linux without /proc")
+@pytest.mark.slow
 def test_each_job_has_its_own_peak_memory(cli):
     sweep = cli.nat(
         "-m", "model.ffn_width=20000,16", "trainer.device=cpu", "trainer.max_steps=1", fresh=True
@@ -69,6 +71,7 @@ def test_a_bad_file_is_reported_once_from_the_preparing_process(cli):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_sweep_outlives_a_killed_job(cli):
     killed = ("loss.fault=kill", "loss.at=3", "trainer.device=cpu")  # On a GPU, a step's line comes a step late.
     sweep = cli.toy("-m", "loss.impl=optimized,reference", *killed, fresh=True).refused("SIGKILL")
@@ -79,6 +82,7 @@ def test_a_sweep_outlives_a_killed_job(cli):
 
 @posix_only
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", "interrupted"), ("SIGKILL", "killed")])
+@pytest.mark.slow
 def test_a_job_ends_with_its_command(cli, name, status):
     overrides = ["dataset=toy", "loss.fault=hang", "hydra.run.dir=run"]
     line = [sys.executable, "-m", "fastexp.train", "--config-dir", Path(__file__).parents[1] / "conf", *overrides]
@@ -102,6 +106,7 @@ def test_library_parts_load_neither_hydra_nor_zarr():
 
 
 @posix_only
+@pytest.mark.slow
 def test_ctrl_c_to_the_whole_group_saves_and_a_kill_loses_nothing(cli):
     settings = ["dataset=toy", "trainer.max_steps=400", "trainer.workers=1", "trainer.validate_every=150"]
     first = ["--config-dir", Path(__file__).parents[1] / "conf", *settings, "hydra.run.dir=run"]
@@ -127,6 +132,7 @@ def test_ctrl_c_to_the_whole_group_saves_and_a_kill_loses_nothing(cli):
 
 @posix_only
 @pytest.mark.parametrize(("launcher", "number"), [("joblib", "SIGINT"), ("submitit_local", "SIGKILL")])
+@pytest.mark.slow
 def test_a_launchers_jobs_save_when_their_command_ends_and_then_reach_the_table(cli, launcher, number):
     pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
     arguments = ["--config-dir", Path(__file__).parents[1] / "conf", "-m", "dataset=toy", f"hydra/launcher={launcher}"]

@@ -27,6 +27,7 @@ def test_the_mean_of_the_best_is_kept_unless_it_validates_worse(cli, monkeypatch
     assert run.result()["metrics"]["val/error"] == min(mean_error, 1)
 
 
+@pytest.mark.slow
 def test_every_rank_averages_and_tunes_alike(cli):
     options = [*AVERAGING, "trainer.device=cpu", "task.inputs=cmlm", "loss=cross_entropy", "trainer.max_steps=4"]
     one, two = (cli.nat(*options, f"trainer.ranks={n}", fresh=n > 1).succeeded() for n in (1, 2))

@@ -53,6 +53,7 @@ def test_micro_batches_cover_each_row_once(n_rows, n_ranks, per_rank, couples):
 
 
 @pytest.mark.parametrize("dataset", WITHOUT_NOISE)
+@pytest.mark.slow
 def test_two_ranks_and_accumulation_take_the_steps_of_one(cli, dataset):
     def train(*arguments):
         return getattr(cli, dataset)(*PLAIN, *WITHOUT_NOISE[dataset], *arguments)
@@ -77,6 +78,7 @@ def test_a_dead_rank_ends_the_job_which_resumes_on_another_number(cli):
     assert not processes_in(run.folder)
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun_share_one_checked_run(cli):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

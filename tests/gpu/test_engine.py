@@ -97,6 +97,7 @@ def test_running_out_of_memory_names_the_cure(cli):
 
 @needs_triton
 @pytest.mark.parametrize(("dataset", "part"), [("nat", "loss"), ("criteo", "optimizer")])
+@pytest.mark.slow
 def test_the_kernels_pass_a_checked_run(cli, dataset, part):
     small = ["sampler=sequential", "sampler.batch_size=2", "trainer.max_steps=2"]
     run = getattr(cli, dataset)(*small, f"{part}.backend=triton", f"{part}.impl=checked").succeeded()

@@ -127,6 +127,7 @@ def test_updates_at_real_sizes_and_bit_for_bit_again(make, dim):
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "float16"), (80, "float64"), (90, "bfloat16"), (90, "float32")])
+@pytest.mark.slow
 def test_every_kernel_compiles_as_it_is_launched_and_loads_vectors(capability, dtype, tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), dtype]

@@ -15,6 +15,7 @@ MODELS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_sdpa_passes_and_a_planted_fault_is_named_by_its_block(name, dtype):
     transformers = pytest.importorskip("transformers")
     config, block, activation = MODELS[name]

@@ -26,6 +26,7 @@ def test_scores_are_sacrebleus():
 
 
 @pytest.mark.parametrize(("loss", "least_bleu"), [("axe", 55), ("cross_entropy", 35)])
+@pytest.mark.slow
 def test_it_learns_the_demo_and_predict_gives_the_test_score(cli, loss, least_bleu):
     """Over seeds and versions of torch they reach 61 to 63, and 39 to 42, beyond which cross entropy does not get."""
     model = ["model.width=48", "model.ffn_width=48", "model.encoder_layers=1", "model.decoder_layers=1"]

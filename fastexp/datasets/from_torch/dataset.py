@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 
 from fastexp.datasets.from_torch.arrays import read_inputs
 from fastexp.datasets.from_torch.calls import describe
-from fastexp.datasets.from_torch.items import Items, seed_all
+from fastexp.datasets.from_torch.items import FIXED_SEED, Items, seed_all, seeds_of
 from fastexp.parity import Tolerance
 from fastexp.parity.values import as_bytes
 from fastexp.protocols import Prepared
@@ -20,7 +20,6 @@ from fastexp.support.errors import InputError
 SAMPLED_ITEMS, SAMPLED_BYTES, REREAD_ITEMS = 2048, 1 << 24, 8
 PRIME = 2_654_435_761
 """Its multiples visit all items of a split, spread over the whole of it."""
-FIXED_SEED = 0x9E3779B97F4A7C15
 
 
 class TorchDataset:
@@ -77,7 +76,8 @@ class TorchDataset:
     def open(self, split: str) -> Items:
         """Return the split "train", "val" or "test"."""
         if split not in self._splits:
-            self._splits[split] = Items(f"dataset.{split}", _made(self._sources[split]), self._collate, self._facts)
+            source = _made(self._sources[split])
+            self._splits[split] = Items(f"dataset.{split}", source, self._collate, self._facts, trains=split == "train")
         return self._splits[split]
 
     def open_input(self, source: Any) -> Items:
@@ -111,7 +111,7 @@ def _made(source: Any) -> Any:
 def _sample_digest(items: Items, n_items: int) -> bytes:
     digest, n_bytes = xxh3_128(), 0
     for k in range(min(n_items, len(items))):
-        for piece in _content(items.fetch([k * PRIME % len(items)], [(k + 1) * FIXED_SEED % 2**64])):
+        for piece in _content(items.fetch([k * PRIME % len(items)], seeds_of([k]).tolist())):
             digest.update(piece)
             n_bytes += len(piece)
         if n_bytes > SAMPLED_BYTES:

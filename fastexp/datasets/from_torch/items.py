@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch.utils.data import IterableDataset, default_collate
 
 from fastexp.datasets.from_torch.calls import TARGET_KEYS, describe
@@ -15,7 +15,7 @@ from fastexp.support.errors import InputError, describe_fault
 from fastexp.support.terminal import progress
 
 FORMS = "(input, target), or a dict of the model's keyword arguments"
-INDEX_SEED = 0
+FIXED_SEED = 0x9E3779B97F4A7C15
 
 
 class Batch(NamedTuple):
@@ -47,6 +47,10 @@ def seed_all(seed: int) -> None:
         generator.seed(seed)
 
 
+def seeds_of(indices: ArrayLike) -> NDArray[np.uint64]:
+    return (np.asarray(indices).astype(np.uint64) + 1) * np.uint64(FIXED_SEED)
+
+
 class Items:
     """A split. `key` names it in messages, and `facts` has the `labels` and `lengths` that the config gives."""
 
@@ -58,6 +62,7 @@ class Items:
         facts: Mapping[str, Any] | None = None,
         *,
         has_targets: bool = True,
+        trains: bool = True,
     ) -> None:
         if isinstance(source, IterableDataset) or not all(hasattr(type(source), m) for m in ("__len__", "__getitem__")):
             raise InputError(
@@ -68,12 +73,15 @@ class Items:
             raise InputError(f"{key} is empty.")
         self.key, self.source = key, source
         self._collate, self._facts, self._has_targets = collate, facts or {}, has_targets
+        self._trains = trains
         self._used: set[str] = set()
 
     def __len__(self) -> int:
         return len(self.source)
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Batch:
+        if not self._trains:  # So that the metrics do not depend on the size of the batches.
+            seeds = seeds_of(indices)
         items = self.fetch(indices.tolist(), seeds.tolist())
         if self._collate:
             seed_all(int(seeds[0]) ^ (2**64 - 1))
@@ -177,7 +185,7 @@ class Items:
     def _scan(self, name: str, of_item: Callable[[Any], Any]) -> Iterable[Any]:
         with progress(f"Reading the {name}", len(self)) as advance:
             for index in range(len(self)):
-                (item,) = self.fetch([index], [INDEX_SEED])
+                (item,) = self.fetch([index], [FIXED_SEED])
                 try:
                     yield of_item(item)
                 except (TypeError, LookupError, ValueError, RuntimeError, StopIteration) as error:

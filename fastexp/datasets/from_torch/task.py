@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastexp.datasets.from_torch.arrays import check_output, write_outputs
 from fastexp.datasets.from_torch.averaging import Average, Cut, TargetCounter, find_average
 from fastexp.datasets.from_torch.calls import Caller, describe, predictions_in
-from fastexp.datasets.from_torch.items import Batch, Items
+from fastexp.datasets.from_torch.items import Batch, Items, seeds_of
 from fastexp.datasets.from_torch.scoring import check_metrics, score_metric
 from fastexp.datasets.task import BaseTask
 from fastexp.losses import LossFromModel
@@ -146,7 +146,7 @@ class TorchTask(BaseTask):
         outputs, size = [], batch_size or PREDICTED_ROWS
         with progress("Predicting", len(split)) as advance:
             for indices in np.array_split(np.arange(len(split)), range(size, len(split), size)):
-                inputs, _ = self._caller.split(split.read(indices, indices.astype(np.uint64)).data)
+                inputs, _ = self._caller.split(split.read(indices, seeds_of(indices)).data)
                 inputs = map_leaves(Tensor, lambda tensor: tensor.to(self.device), inputs)
                 outputs.append(map_leaves(Tensor, _widened, predictions_in(self._caller.without_target(inputs))))
                 advance(len(indices), "")

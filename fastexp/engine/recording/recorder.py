@@ -12,10 +12,9 @@ from typing import Any, BinaryIO
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine.build import Parts
-from fastexp.engine.compiling import n_compiled_graphs
 from fastexp.engine.data import GlobalBatch
 from fastexp.engine.evaluation import Evaluation
-from fastexp.engine.recording.timing import LOSS_SPAN, Stopwatch
+from fastexp.engine.recording.timing import LOSS_SPAN, Stopwatch, n_compiled_graphs
 from fastexp.protocols import Logger
 from fastexp.result import Result
 from fastexp.run_folder import STEP_PHASES, RunFolder

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.utils import counters
 
 T = TypeVar("T")
 Lap = dict[str, float]
@@ -106,6 +107,11 @@ class Stopwatch:
         if self._open:
             self._spans.append((self._open[-1], self._since, now))
         self._since = now
+
+
+def n_compiled_graphs() -> int:
+    """Of this process so far. A step in which the number rises says nothing about speed."""
+    return counters["stats"]["unique_graphs"]
 
 
 def time_loss(loss: nn.Module, watch: Stopwatch) -> None:
