@@ -1,4 +1,4 @@
-"""Kill runs of all four datasets and of two examples at random moments, resume them, and compare each with an unbroken run.
+"""Kill runs of the datasets and the examples at random moments, resume them, and compare each with an unbroken run.
 
 A kill goes to the command, to one of its descendants, or to all. It is aimed at preparing, at training or at a save.
 """

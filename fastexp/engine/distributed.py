@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.rendezvous import rendezvous
 
 from fastexp.support.errors import RankLost
 from fastexp.support.machine import Member
@@ -34,7 +35,10 @@ class Ranks:
         if self.count > 1 and not dist.is_initialized():
             if member.rendezvous.startswith("file:") and sys.platform == "linux":  # All are on this machine.
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            dist.init_process_group("gloo", member.rendezvous, PREPARING_TIMEOUT, self.count, self.rank)
+            store, *_ = next(rendezvous(member.rendezvous, self.rank, self.count, timeout=PREPARING_TIMEOUT))
+            store.set_timeout(PREPARING_TIMEOUT)
+            store = dist.PrefixStore(f"attempt {_attempt(store, self.count)}", store)  # type: ignore[attr-defined]
+            dist.init_process_group("gloo", None, PREPARING_TIMEOUT, self.count, self.rank, store)
 
     def start_training(self, device: torch.device) -> None:
         if self.count > 1:
@@ -95,6 +99,13 @@ class Ranks:
         for flat in _flattened(tensors if self.count > 1 else ()):
             with noticing_loss():
                 dist.broadcast(flat, 0, self.tensor_group)
+
+
+def _attempt(store: Any, n_ranks: int) -> int:
+    """torchrun's store outlives a restart, with the dead ranks' addresses. Its nodes may count restarts differently."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(n_ranks):
+        return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    return int(store.add("fastexp/joined", 1) - 1) // n_ranks
 
 
 def _flattened(tensors: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -102,3 +102,17 @@ def test_two_nodes_under_torchrun_share_one_checked_run(cli):
         2,
     )
     assert {pair["checks"] for pair in result["checks"]["pairs"].values()} == {6}
+
+
+@pytest.mark.slow
+def test_a_job_that_torchrun_restarts_resumes(cli):
+    Path("plan-5-1").write_text("SIGKILL")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = ["--master-addr=127.0.0.1", f"--master-port={server.getsockname()[1]}"]
+    line = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *address]
+    job = ["-m", "fastexp.train", "--config-dir", CONF, "dataset=toy", "loss.fault=planned", "trainer.device=cpu"]
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    subprocess.run([*line, *job], env=loopback, timeout=90, check=True)
+    (result,) = (RunFolder(path).read_result() for path in Path("outputs").glob("2*"))
+    unbroken = cli.toy("trainer.ranks=2", "trainer.device=cpu").result()
+    assert (result["resumed_from"], result["weights_sha256"]) == ([3], unbroken["weights_sha256"])
