@@ -105,7 +105,7 @@ def main() -> None:
             if dataset not in unbroken:
                 unbroken[dataset] = finish(dataset, scratch)
                 for made in ("run", "cache"):
-                    shutil.rmtree(scratch / made)
+                    shutil.rmtree(scratch / made, ignore_errors=True)
             has_store = "--config-dir" not in SETTINGS[dataset]
             for phase in PHASES if has_store else PHASES[1:]:
                 is_time = moment(phase, scratch, chance)

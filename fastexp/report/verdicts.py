@@ -13,6 +13,7 @@ import numpy as np
 from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run, differences, edited_between, is_other_code
 from fastexp.report.settling import Settlement, checkable_parts
+from fastexp.support.config_keys import COMPILED_MODEL
 from fastexp.support.errors import listing
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
@@ -55,6 +56,7 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
     parts = differing_parts(baseline, candidate)
     groups = {part.split(".")[0] for part in parts}
     alike = [run for run in runs if run.group == candidate.group and run.checks and not differences(run, candidate)]
+    alike = [run for run in alike if run is baseline or _compiles_alike(run, candidate)]
     checked = [run for run in alike if run is baseline or not edited_between(run, candidate)]
     for run in checked:
         mismatch = run.checks["mismatch"]
@@ -89,6 +91,13 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
         reason = f"The code was edited between the candidate and its checked run ({names}). Repeat the sweep."
         return Verdict("unsettled", reason, step=verdict.step)
     return verdict
+
+
+def _compiles_alike(a: Run, b: Run) -> bool:
+    """A check of a compiled model says nothing of the eager one, nor of the other side compiled."""
+    if COMPILED_MODEL not in a.impls | b.impls:
+        return True
+    return all(a.sides.get(part) == b.sides.get(part) for part in (COMPILED_MODEL, "model"))
 
 
 def _first_other_batch(a: Run, b: Run) -> int | None:

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from own import Bigrams, Net, Points, Sentences, pad
 
-from fastexp.datasets import TorchDataset
+from fastexp.datasets import TorchDataset, TorchTask
+from fastexp.datasets.from_torch.items import Batch
 from fastexp.engine import checkpoints
 from fastexp.engine.seeds import Stream, seed_generators
 
@@ -134,9 +135,17 @@ def test_metrics(own):
     )
 
 
+def test_accuracy_leaves_out_ignored_targets():
+    task = TorchTask(torch.nn.Identity(), torch.nn.CrossEntropyLoss(ignore_index=255), average="targets")
+    logits = F.one_hot(torch.tensor([[[0, 1], [1, 1]]])).movedim(-1, 1).float()
+    targets = torch.tensor([[[0, 0], [255, 1]]]), torch.tensor([[[0, 1], [1, 1]]])
+    assert task.score([task.infer(Batch((logits, target), 1)) for target in targets]).values["accuracy"] == 6 / 7
+
+
 def test_the_samplers_that_need_labels_or_lengths(own):
     balanced = own("sampler=balanced", "sampler.n_labels=3", "sampler.n_instances=2", "loss=triplet", loss=None)
     assert {step["samples"] for step in balanced.succeeded().steps()} == {6}
+    assert list(balanced.result()["metrics"]) == ["val/loss"]
     budget = own("sampler=token_budget", "sampler.max_tokens=20", "sampler.multiple=1", **sentences())
     assert min(step["samples"] for step in budget.succeeded().steps()) <= 2 < max(s["samples"] for s in budget.steps())
 
@@ -193,3 +202,10 @@ def test_compile_is_swept_for_a_verdict(own, monkeypatch, model, verdicts):
     assert sweep.pair["verdict"] in verdicts
     assert [step["step"] for step in sweep.steps("0") if step.get("compiled")] == [1, 3]  # The third batch is smaller.
     torch.compiler.reset()
+
+
+def test_a_fault_of_the_compiler_is_not_laid_on_the_model(own, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, options: lambda x: 1.01 * function(x))
+    model = PAIR | {"_target_": "own.Net", "gap": 1e-7}
+    sweep = own("-m", "trainer.compile=false,true", "impl=reference,optimized", model=model)
+    assert [pair["verdict"] for pair in sweep.pairs] == ["equivalent", "different", "different"]

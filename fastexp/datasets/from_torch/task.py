@@ -22,6 +22,7 @@ from fastexp.support.terminal import log, progress
 from fastexp.support.trees import map_leaves
 
 PROBED_ROWS, PREDICTED_ROWS = 16, 64
+METRIC_LEARNING = ("fastexp.losses.triplet", "fastexp.losses.supcon", "pytorch_metric_learning", "oml")
 
 
 class Inferred(NamedTuple):
@@ -131,7 +132,7 @@ class TorchTask(BaseTask):
         """Return the loss, the accuracy if the targets are class labels, and the configured metrics."""
         total = sum(batch.weight for batch in inferred)
         values = {"loss": sum(batch.loss * batch.weight for batch in inferred) / total if total else float("nan")}
-        if hits := [batch.hits for batch in inferred if batch.hits]:
+        if len(hits := [batch.hits for batch in inferred if batch.hits]) == len(inferred):
             values["accuracy"] = sum(right for right, _ in hits) / max(sum(n for _, n in hits), 1)
         for name, metric in self._metrics.items():
             values |= score_metric(name, metric, [batch.kept for batch in inferred if batch.kept])
@@ -182,12 +183,18 @@ class TorchTask(BaseTask):
         if isinstance(self.loss, nn.BCEWithLogitsLoss) and bool((target == target.round()).all()):
             return int(((predictions > 0) == target.bool()).sum()), target.numel()
         has_classes = predictions.ndim == target.ndim + 1 and (target.ndim == 1 or self._takes_classes)
-        if not has_classes or target.is_floating_point() or len(predictions) != len(target):
-            return None
-        if target.max() >= predictions.shape[1] or predictions.shape[1] < 2 or self.couples_rows:
+        if not has_classes or target.is_floating_point() or len(predictions) != len(target) or self._takes_embeddings:
             return None
         counted = self._counter.counted(target)
+        if predictions.shape[1] < 2 or (target[counted] >= predictions.shape[1]).any():
+            return None
         return int(((predictions.argmax(1) == target) & counted).sum()), int(counted.sum())
+
+    @property
+    def _takes_embeddings(self) -> bool:
+        """They look like logits, but have no accuracy."""
+        is_known = type(self.loss).__module__.startswith(METRIC_LEARNING)
+        return is_known or self.couples_rows
 
     def _is_higher_better(self, monitor: str) -> bool:
         known = {"loss": False, "accuracy": True}
