@@ -113,13 +113,15 @@ class Component:
                 side.check(pairs)
             return
         takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in self._signature.parameters.values())
+        if inspect.isclass(self.target) and hasattr(self.target.__init__, "__wrapped__"):
+            takes_any = True  # The wrapper may take more than it shows, as that of transformers' configs does.
         if self.target.__init__.__qualname__ == "Module.__init__":
             takes_any = False  # A torch module without a constructor of its own, whose **kwargs refuse every key.
         for name, value in self._arguments.items():
             parameter = self.parameters.get(name)
             if parameter is None and not takes_any:
                 if name == "impl":
-                    raise not_a_pair(self.key, pairs)
+                    raise InputError(f"{not_a_pair(self.key, pairs)} Its class is {self.node['_target_']}.")
                 optional = [key for key, other in self.parameters.items() if other.default is not Parameter.empty]
                 settable = [key for key in self.parameters if key in self.node or key in optional]
                 raise unknown_key(f"{self.key}.{name}", settable)

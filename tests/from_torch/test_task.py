@@ -85,7 +85,8 @@ def test_workers_and_resuming_give_the_same_weights(own, cli):
         sentences(over="next_tokens"),
         sentences(over="targets"),
         sentences(over="rows"),
-        sentences(ignored=0) | {"task": {"ignore_index": 0}},
+        sentences(ignored=0),
+        sentences(ignored=0) | {"task": {"ignore_index": 0, "average": "next_tokens"}},
         {
             "items": {"noise": "numpy"},
             "optimizer": SGD,
@@ -102,15 +103,16 @@ def test_accumulation_takes_the_same_steps(own, settings):
     assert cut.result()["metrics"] == pytest.approx(whole.result()["metrics"], rel=1e-5)
 
 
-def test_the_validation_loss_is_that_of_the_whole_split(own):
-    run, model = own("task.eval_batch_size=5", **sentences()), Bigrams()
+@pytest.mark.parametrize("ignored", [-100, 0])
+def test_the_validation_loss_is_that_of_the_whole_split(own, ignored):
+    run, model = own("task.eval_batch_size=5", **sentences(ignored)), Bigrams(ignored=ignored)
     model.load_state_dict(weights(run, "best"))
-    expected = model(**pad([Sentences()[k] for k in range(24)]))["loss"].item()
+    expected = model(**pad([Sentences()[k] for k in range(24)], ignored))["loss"].item()
     assert run.result()["metrics"] == {"val/loss": pytest.approx(expected, rel=1e-6)}
 
 
-@pytest.mark.parametrize("settings", [sentences(ignored=0), {"loss": {"_target_": "own.spread"}}])
-def test_a_loss_that_would_change_with_accumulation_is_refused(own, settings):
+def test_a_loss_that_would_change_with_accumulation_is_refused(own):
+    settings = {"loss": {"_target_": "own.spread"}}
     own(**settings).succeeded()
     own("trainer.accumulate=2", **settings).refused("the update would change", "task.ignore_index")
 

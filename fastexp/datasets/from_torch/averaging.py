@@ -4,7 +4,7 @@ It is measured and not assumed: weighted by the right counts, the gradients of t
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -26,16 +26,21 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TargetCounter:
-    """Without an `ignore_index`, the negative targets are the ignored ones."""
+class Mean:
+    """One way to average a loss. Without an `ignore_index`, the negative targets are the ignored ones."""
 
+    over: Average
     ignore_index: int | None
-    class_weights: Tensor | None
+    class_weights: Tensor | None = field(compare=False)
 
-    def __call__(self, average: Average, target: Any, n_rows: int) -> float:
-        if average in ("rows", "batch") or not isinstance(target, Tensor):
+    def __str__(self) -> str:
+        ignoring = "" if self.ignore_index is None or self.over == "rows" else f" other than {self.ignore_index}"
+        return f"a mean over {self.over.replace('_', ' ')}{ignoring}"
+
+    def count(self, target: Any, n_rows: int) -> float:
+        if self.over in ("rows", "batch") or not isinstance(target, Tensor):
             return n_rows
-        if average == "next_tokens" and target.ndim > 1:
+        if self.over == "next_tokens" and target.ndim > 1:
             target = target[:, 1:]
         if target.is_floating_point():
             return int(target.numel())
@@ -48,13 +53,13 @@ class TargetCounter:
         return target >= 0 if self.ignore_index is None else target != self.ignore_index
 
 
-def find_average(
+def find_mean(
     task: nn.Module,
     mean_loss: Callable[[Any], Tensor],
-    count: Callable[[Average, Any], float],
+    count: Callable[[Mean, Any], float],
     cuts: Sequence[Cut],
-    candidates: Sequence[Average],
-) -> Average | None:
+    candidates: Sequence[Mean],
+) -> Mean | None:
     """The candidate that fits best, the first of those that fit alike, or None. The task is left as it was."""
     weights = [weight for weight in task.parameters() if weight.requires_grad]
     misfits, size = dict.fromkeys(candidates, 0.0), 0.0
@@ -63,18 +68,20 @@ def find_average(
     # cuDNN's recurrent layers have no backward pass in evaluation mode.
     with eager(), torch.backends.cudnn.flags(enabled=False):
         for whole, halves in cuts:
-            counts = {average: [count(average, half) for half in halves] for average in candidates}
-            if not all(map(all, counts.values())):
+            counts = {mean: [count(mean, half) for half in halves] for mean in candidates}
+            if not all(counts[candidates[0]]):
                 continue
             expected, first, second = (_gradient_sample(mean_loss(batch), weights) for batch in (whole, *halves))
             size += float(expected.square().sum())
-            for average, (a, b) in counts.items():
-                misfits[average] += float(((a * first + b * second) / (a + b) - expected).square().sum())
+            for mean, (a, b) in counts.items():
+                # The whole has padding that its halves may lack, and a mean that counts that is not the loss's.
+                for total in (a + b, count(mean, whole)):
+                    misfits[mean] += float(((a * first + b * second) / (total or 1) - expected).square().sum())
     task.train()
     before.restore()
     if not size > 0:
         return None
-    errors = {average: max((misfit / size) ** 0.5, NOISE) for average, misfit in misfits.items()}
+    errors = {mean: max((misfit / size) ** 0.5, NOISE) for mean, misfit in misfits.items()}
     best = min(errors, key=errors.__getitem__)
     is_half = any(weight.element_size() < 4 for weight in weights)
     return best if errors[best] < (HALF_PRECISION_TOLERANCE if is_half else TOLERANCE) else None

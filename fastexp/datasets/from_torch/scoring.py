@@ -35,7 +35,8 @@ def score_metric(name: str, metric: Any, batches: Sequence[tuple[Any, Any]]) -> 
         predictions, target = map(describe, batches[0])
         raise InputError(
             f"task.metrics.{name} failed on predictions like {predictions} and targets like {target}: "
-            f"{describe_fault(error)}"
+            f"{describe_fault(error)}\nA metric gets the model's raw output. If it needs class labels, wrap it in a "
+            "function that takes the argmax."
         ) from error
 
 

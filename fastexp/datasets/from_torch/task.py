@@ -1,6 +1,7 @@
 """The task of `dataset=torch`: a model, a loss, and metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastexp.datasets.from_torch.arrays import check_output, write_outputs
-from fastexp.datasets.from_torch.averaging import Average, Cut, TargetCounter, find_average
+from fastexp.datasets.from_torch.averaging import Average, Cut, Mean, find_mean
 from fastexp.datasets.from_torch.calls import Caller, describe, predictions_in
 from fastexp.datasets.from_torch.items import Batch, Items, seeds_of
 from fastexp.datasets.from_torch.scoring import check_metrics, score_metric
@@ -71,9 +72,10 @@ class TorchTask(BaseTask):
         self._has_own_loss, self._is_cut = isinstance(loss, LossFromModel), False
         if average == "batch" and self._has_own_loss:
             raise ArgumentError("average=batch needs a loss apart from the model, to give it the rows of all ranks.")
-        self._average, self._given_batch_size = average, eval_batch_size
+        self._is_stated, self._given_batch_size = average != "auto", eval_batch_size
         self._takes_classes = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-        self._counter = TargetCounter(
+        self._mean = Mean(
+            "targets" if average == "auto" else average,
             getattr(loss, "ignore_index", None) if ignore_index is None else ignore_index,
             getattr(loss, "weight", None) if self._takes_classes else None,
         )
@@ -88,43 +90,51 @@ class TorchTask(BaseTask):
             with torch.no_grad():
                 self.eval()._run(read(batches[0][:n_rows]))
             self.train()
-        if self._average != "auto":
-            return
-        probed = [rows[: min(n_rows, PROBED_ROWS)] for rows in batches if len(rows) > 1]
-        cuts = [Cut(read(rows), [read(half) for half in np.array_split(rows, 2)]) for rows in probed]
-        candidates = self._likely_averages()
+        if self._is_cut and any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.modules()):
+            log.warning("Batch normalisation sees one micro-batch at a time, so results change with their number.")
+        if not self._is_stated:
+            probed = [rows[: min(n_rows, PROBED_ROWS)] for rows in batches if len(rows) > 1]
+            self._measure_mean([Cut(read(rows), [read(half) for half in np.array_split(rows, 2)]) for rows in probed])
+
+    def _measure_mean(self, cuts: Sequence[Cut]) -> None:
         halves = [half for cut in cuts for half in cut.halves]
-        self._average = candidates[0]
-        if self._is_cut or any(
-            len({self._count(kind, half) / half.n_rows for half in halves}) > 1 for kind in candidates
+        candidates = self._likely_means([self._caller.split(cut.whole.data)[1] for cut in cuts])
+        self._mean = candidates[0]
+        if not self._is_cut and all(
+            len({self._count(m, half) / half.n_rows for half in halves}) < 2 for m in candidates
         ):
-            found = find_average(self, lambda batch: self._run(batch)[0], self._count, cuts, candidates)
-            if self._is_cut and not found:
-                raise InputError(
-                    "With trainer.accumulate or trainer.ranks, the update would change: the gradients of two half "
-                    "batches do not add up to that of the whole. Leave both at 1. Or, if the loss skips a padding id, "
-                    "set task.ignore_index; if it compares rows, task.average=batch; and if it is a mean but something "
-                    "in it is random, task.average=rows, targets or next_tokens."
-                )
-            self._average = found or candidates[0]
-            log.info(f"The loss is taken to be a mean over {self._average.replace('_', ' ')} (task.average)")
+            return  # They would all give the same validation loss.
+        if found := find_mean(self, lambda batch: self._run(batch)[0], self._count, cuts, candidates):
+            self._mean = found
+            log.info(f"The loss is {found} (task.average)")
+        elif self._is_cut:
+            raise InputError(
+                "With trainer.accumulate or trainer.ranks, the update would change: the gradients of two half "
+                "batches do not add up to that of the whole. Leave both at 1. Or, if the loss skips a padding id, "
+                "set task.ignore_index; if it compares rows, task.average=batch; and if it is a mean but something "
+                "in it is random, task.average=rows, targets or next_tokens."
+            )
+        else:
+            log.warning(
+                f"The loss fits no known mean. Validation takes it for {self._mean}; task.average changes that."
+            )
 
     def counts(self, batch: Batch) -> dict[str, float]:
         """Return the count of what the loss is a mean over. A whole batch needs none, and so rounds as a plain loop."""
-        return {"loss": self._count(self._average, batch) if self._is_cut else 1}
+        return {"loss": self._count(self._mean, batch) if self._is_cut else 1}
 
     def forward(self, batch: Batch, step: int) -> StepOutput:
         """Run the model and the loss."""
         if not self._is_cut:
             return StepOutput({"loss": self._run(batch)[0]}, {})
-        if not (count := self._count(self._average, batch)):  # The mean would be NaN.
+        if not (count := self._count(self._mean, batch)):  # The mean would be NaN.
             return StepOutput({"loss": torch.zeros((), device=self.device, requires_grad=True)}, {})
         return StepOutput({"loss": self._run(batch)[0].float() * count}, {})
 
     def infer(self, batch: Batch) -> Inferred:
         """Return the batch's loss and its hits, and its predictions if there are other metrics."""
         (loss, output), target = self._run(batch), self._caller.split(batch.data)[1]
-        predictions, count = predictions_in(output), self._count(self._average, batch)
+        predictions, count = predictions_in(output), self._count(self._mean, batch)
         kept = map_leaves(Tensor, _widened, (predictions, target)) if self._metrics else None
         return Inferred(float(loss) if count else 0.0, count, self._hits(predictions, target), kept)
 
@@ -167,25 +177,33 @@ class TorchTask(BaseTask):
             raise InputError(f"The loss must return its mean as a scalar tensor, but returned {describe(loss)}.")
         return loss, output
 
-    def _count(self, average: Any, batch: Batch) -> float:
-        return self._counter(average, self._caller.split(batch.data)[1], batch.n_rows)
+    def _count(self, mean: Mean, batch: Batch) -> float:
+        return mean.count(self._caller.split(batch.data)[1], batch.n_rows)
 
-    def _likely_averages(self) -> list[Average]:
+    def _likely_means(self, targets: Sequence[Any]) -> list[Mean]:
         """The first decides where the first batches cannot, as when none of them is padded."""
+        overs: list[Average] = ["targets", "next_tokens", "rows"]
         names = [type(part).__name__ for part in self.model.modules()]
         if self._has_own_loss and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
-            return ["next_tokens", "targets", "rows"]
-        return ["targets", "next_tokens", "rows"]
+            overs = ["next_tokens", "targets", "rows"]
+        ignored = [self._mean.ignore_index]
+        ends = [
+            t[:, -1].flatten() for t in targets if isinstance(t, Tensor) and t.ndim > 1 and not t.is_floating_point()
+        ]
+        if ends and ignored == [None]:  # If the loss skips a padding id, that is what most rows end with.
+            ignored.append(int(torch.cat(ends).long().cpu().mode().values))
+        return [replace(self._mean, over=over, ignore_index=index) for index in ignored for over in overs]
 
     def _hits(self, predictions: Any, target: Any) -> tuple[int, int] | None:
         if not isinstance(predictions, Tensor) or not isinstance(target, Tensor):
             return None
-        if isinstance(self.loss, nn.BCEWithLogitsLoss) and bool((target == target.round()).all()):
-            return int(((predictions > 0) == target.bool()).sum()), target.numel()
+        if isinstance(self.loss, nn.BCEWithLogitsLoss | nn.BCELoss) and bool((target == target.round()).all()):
+            threshold = 0.5 if isinstance(self.loss, nn.BCELoss) else 0
+            return int(((predictions > threshold) == target.bool()).sum()), target.numel()
         has_classes = predictions.ndim == target.ndim + 1 and (target.ndim == 1 or self._takes_classes)
         if not has_classes or target.is_floating_point() or len(predictions) != len(target) or self._takes_embeddings:
             return None
-        counted = self._counter.counted(target)
+        counted = self._mean.counted(target)
         if predictions.shape[1] < 2 or (target[counted] >= predictions.shape[1]).any():
             return None
         return int(((predictions.argmax(1) == target) & counted).sum()), int(counted.sum())
