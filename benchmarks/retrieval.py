@@ -49,7 +49,8 @@ def run(card: Scorecard) -> None:
         (scores, ours, memory), (their_scores, theirs, their_memory) = np.transpose(found, (1, 2, 0)).tolist()
         np.testing.assert_allclose(scores, their_scores, atol=1e-5)
         card.faster(f"MAP@R of {N_ROWS:,} embeddings in {n_classes:,} classes", ours, "faiss", theirs, at_least=1)
-        card.memory("", max(memory), "faiss", max(their_memory))
+        if n_classes < 100:  # With short rankings, neither side exceeds the peak of making the data.
+            card.memory("", max(memory), "faiss", max(their_memory))
 
     generator = np.random.default_rng(0)
     targets = generator.integers(2, size=4_000_000)

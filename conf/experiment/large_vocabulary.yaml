@@ -10,7 +10,7 @@ dataset:
   vocab_size: 32000
 
 sampler:
-  max_tokens: 2048
+  max_tokens: 1024
 
 trainer:
   max_steps: 12
