@@ -93,7 +93,7 @@ def test_the_page_in_a_browser(folder, tmp_path_factory):
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     command = [browser, "--headless", *quiet, *as_root, "--dump-dom", (folder / "report.html").as_uri()]
     shown = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
-    assert re.search("<title>(.*)</title>", shown)[1].startswith("fastexp: All 3 pairs")
+    assert re.search("<title>(.*)</title>", shown)[1].startswith("fastexp: All 3 comparisons")
     assert HOSTILE in html.unescape(shown)
     assert (Elements(shown).tags.count("polyline"), "script" in Elements(shown).tags) == (3 * 5, False)
 
