@@ -30,7 +30,7 @@ from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import COMPONENTS, find_pairs
+from fastexp.support.config_keys import COMPONENTS, find_pairs, quoted
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
 from fastexp.support.signals import interruption
@@ -147,8 +147,7 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
     line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
     if not resumed and (earlier := earlier_folder(sys.argv[1:])):
-        quoted = str(earlier).replace("'", r"\'")
-        arguments = [*arguments, f"hydra.run.dir='{quoted}'", f"hydra.sweep.dir='{quoted}'"]
+        arguments = [*arguments, f"hydra.run.dir={quoted(earlier)}", f"hydra.sweep.dir={quoted(earlier)}"]
         resumed = earlier if RunFolder(earlier).config_file.exists() else None
     swept_keys = {word.lstrip("+").partition("=")[0] for word in arguments if re.search(r"=.*[,(]", word)}
     command = _Command(run, line, resumed is not None, swept_keys, launch, os.getpid())

@@ -133,7 +133,7 @@ class Component:
     def build(self, checked_as: Side = "optimized") -> Any:
         """A component never sees `impl="checked"`: it gets `checked_as` instead."""
         if self.sides:
-            return self.sides[checked_as if self.node["impl"] == "checked" else self.node["impl"]].build(checked_as)
+            return self.sides[self._build_value("impl", self.node["impl"], checked_as)].build(checked_as)
         is_bound = self.node.get("_partial_") or (self.missing and self._may_be_a_function)
         if self.missing and not is_bound:
             raise InputError(

@@ -47,7 +47,6 @@ def following(command_pid: int, stop: Path) -> Iterator[None]:
 def requeueing() -> Iterator[None]:
     """submitit requeues a job, and exits, as soon as it gets its signal. Here the job saves a checkpoint first."""
     requeue = signal.getsignal(REQUEUE_SIGNAL) if REQUEUE_SIGNAL else None
-    interruption.received.clear()
     try:
         yield
     except KeyboardInterrupt:

@@ -23,6 +23,7 @@ from fastexp.support.config_keys import (
     differing,
     flatten,
     is_data_path,
+    quoted,
     resolved,
 )
 from fastexp.support.errors import InputError
@@ -55,8 +56,7 @@ def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
             others.append("trainer.threads=null")  # The cores are shared out anew.
     # Hydra gets the job's own keys, and not the folder, whose files could name callbacks or a launcher.
     ConfigStore.instance().store(name=RESUMED, node={"defaults": ["base", "_self_"], **saved})
-    quoted = str(path).replace("'", r"\'")
-    return [*others, f"hydra.run.dir='{quoted}'", "--config-name", RESUMED], path
+    return [*others, f"hydra.run.dir={quoted(path)}", "--config-name", RESUMED], path
 
 
 def changes(folder: RunFolder, config: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:

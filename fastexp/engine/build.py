@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import nn, optim
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
@@ -104,6 +104,7 @@ def build_parts(
     _check_accumulation(task, config)
     if not task.couples_rows:
         _check_is_mean(loss, components["loss"], config)
+    task.get_submodule("loss").register_forward_hook(_check_loss_is_scalar)
     task.train()  # A pretrained model may arrive in evaluation mode.
     if examine := getattr(task, "examine", None):
         first = islice(global_batches(sampler, len(train), config.seed, Position()), EXAMINED_BATCHES)
@@ -161,6 +162,12 @@ def _check_is_mean(loss: nn.Module, component: Component, config: Config) -> Non
             "The loss has reduction=sum, so the update would depend on trainer.accumulate and trainer.ranks. "
             "Use reduction=mean, or leave both of those at 1."
         )
+
+
+def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
+    if not isinstance(output, Tensor) or output.numel() != 1:
+        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
 
 
 def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:

@@ -204,7 +204,7 @@ def _unchanged(item: Any) -> Any:
 class Feed(Iterator[DeviceBatch]):
     """Brings what a `Reader` reads to the device.
 
-    For a GPU, `prefetch` reads the next batch, pins it and copies it on a stream of its own, all during a step.
+    `prefetch` reads the next batch during a step, and for a GPU also pins it and copies it on a stream of its own.
     No thread does this, since reading a batch seeds the global generators.
     """
 

@@ -57,7 +57,6 @@ class Stepper:
             raise InputError("An optimizer that needs a closure cannot scale its loss. Use trainer.precision=bfloat16.")
         self._peak_lrs = [group["lr"] for group in self._groups()]
         self._loss = task.get_submodule("loss")
-        self._loss.register_forward_hook(_check_loss_is_scalar)
         if not self.parts.components["loss"].is_checked:
             time_loss(self._loss, self.watch)
 
@@ -253,12 +252,6 @@ class LossScale:
 
 def _scalar(values: Tensor) -> Tensor:
     return values.sum() if values.ndim else values
-
-
-def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
-    if not isinstance(output, Tensor) or output.numel() != 1:
-        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
 
 
 def _stop_unless_finite(values: dict[str, float], step: int) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run
 from fastexp.run_folder import RunFolder
-from fastexp.support.config_keys import COMPILE_KEY, COMPILED_MODEL
+from fastexp.support.config_keys import COMPILE_KEY, COMPILED_MODEL, quoted
 
 STEPS_PAST_DRIFT = 100
 STEPS_WITHOUT_DRIFT = 10
@@ -65,4 +65,4 @@ def checkable_parts(baseline: Run, candidate: Run) -> list[str]:
 def _for_hydra(value: str | int) -> str:
     text = str(value)
     is_plain = text.isascii() and all(character.isalnum() or character in "/_-." for character in text)
-    return text if is_plain else "'" + text.replace("'", r"\'") + "'"
+    return text if is_plain else quoted(text)

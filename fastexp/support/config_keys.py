@@ -50,6 +50,11 @@ def comparable_text(flat: Mapping[str, Any]) -> str:
     return repr(sorted((key, value) for key, value in plain.items() if value is not None))
 
 
+def quoted(value: object) -> str:
+    """As the value of a Hydra override, whatever characters it has."""
+    return "'" + str(value).replace("'", r"\'") + "'"
+
+
 def escaped(tree: Any) -> Any:
     """Keep OmegaConf from resolving, a second time, a value that holds "${"."""
     return map_leaves(str, lambda text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), tree)

@@ -172,10 +172,7 @@ class TorchTask(BaseTask):
         if target is None:
             raise InputError(f"The loss needs a target, and the batch is {describe(batch.data)}. Set task.target.")
         output = self._caller.without_target(inputs)
-        loss = self.loss(getattr(output, "logits", output), target)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError(f"The loss must return its mean as a scalar tensor, but returned {describe(loss)}.")
-        return loss, output
+        return self.loss(getattr(output, "logits", output), target), output
 
     def _count(self, mean: Mean, batch: Batch) -> float:
         return mean.count(self._caller.split(batch.data)[1], batch.n_rows)
