@@ -42,6 +42,7 @@ class Result(TypedDict, total=False):
     device: str
     numerics: dict[str, Any] | None
     n_parameters: int
+    sampler_equal_in_distribution: bool
     # mark_trained, or mark_mismatch
     weights_sha256: str | None
     checks: dict[str, Any] | None

@@ -198,8 +198,16 @@ class RunFolder:
         self._rewind(step)
         self._update(resumed_from=[*(self.read_result()["resumed_from"] or []), step], metrics={}, weights_sha256=None)
 
-    def mark_training(self, started: float, device: str, numerics: dict[str, Any], n_parameters: int) -> None:
-        self._update(started=started, device=device, numerics=numerics, n_parameters=n_parameters)
+    def mark_training(
+        self, started: float, device: str, numerics: dict[str, Any], n_parameters: int, in_distribution: bool = False
+    ) -> None:
+        self._update(
+            started=started,
+            device=device,
+            numerics=numerics,
+            n_parameters=n_parameters,
+            sampler_equal_in_distribution=in_distribution,
+        )
 
     def mark_trained(self, weights_sha256: str) -> None:
         self._update(weights_sha256=weights_sha256)

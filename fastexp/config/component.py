@@ -16,6 +16,8 @@ from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError
 
 PAIR_TARGET = "fastexp.pair"
+IN_DISTRIBUTION = "equal_in_distribution"
+PAIR_KEYS = ("impl", *get_args(Side), IN_DISTRIBUTION)
 HYDRAS_KEYS = ("_target_", "_partial_", "_args_")
 
 
@@ -36,7 +38,7 @@ class Component:
             raise InputError(
                 f"{self.key}: a pair needs `impl: ${{impl}}`, and a _target_ under `reference` and `optimized`."
             )
-        shared = {name: value for name, value in self._arguments.items() if name not in ("impl", *get_args(Side))}
+        shared = {name: value for name, value in self._arguments.items() if name not in PAIR_KEYS}
         for side in get_args(Side):
             for name in shared.keys() & self.node[side].keys():
                 raise InputError(f"{self.key}.{name} is for both sides, but {self.key}.{side}.{name} is set too.")
@@ -84,6 +86,12 @@ class Component:
         return any(key.split(".")[-1] == "impl" and value == "checked" for key, value in flatten(self.node).items())
 
     @property
+    def is_equal_in_distribution(self) -> bool:
+        """As a pair declares by a key, or a class by an attribute."""
+        declared = self.node.get(IN_DISTRIBUTION) if self.sides else None
+        return bool(getattr(self.target, IN_DISTRIBUTION, False) if declared is None else declared)
+
+    @property
     def missing(self) -> list[str]:
         """The required arguments that neither the config nor the facts give."""
         if self.sides:
@@ -109,6 +117,9 @@ class Component:
     def check(self, pairs: list[str]) -> None:
         """Refuse unknown keys and values of the wrong type. `pairs` are the run's, for the message."""
         if self.sides:
+            check_type(f"{self.key}.{IN_DISTRIBUTION}", self.node.get(IN_DISTRIBUTION, False), bool)
+            if self.node.get(IN_DISTRIBUTION) and self.key != "sampler":
+                raise InputError(f"{self.key}.{IN_DISTRIBUTION} is for samplers alone. Use fastexp.check_distribution.")
             for side in self.sides.values():
                 side.check(pairs)
             return

@@ -81,7 +81,7 @@ def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -
     """The sampler's batches from `start` on, epoch after epoch without end."""
     step = start.step
     for epoch in count(start.epoch):
-        batches = _epoch(sampler, n_items, seed, epoch)
+        batches = epoch_batches(sampler, n_items, seed, epoch)
         upcoming = next(batches, None)
         if upcoming is None:
             raise InputError(f"The sampler gives no batch for the {n_items:,} training items.")
@@ -94,7 +94,7 @@ def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -
                 break
 
 
-def _epoch(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iterator[NDArray[np.int64]]:
+def epoch_batches(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iterator[NDArray[np.int64]]:
     seed_generators(seed, Stream.SAMPLER, epoch, 0)
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(epoch)

@@ -21,6 +21,13 @@ from fastexp.parity.tolerance import EXACT
 from fastexp.parity.values import Values, coarsest, compare_dtypes, find_difference, float_dtypes
 from fastexp.support.errors import describe_fault
 
+WEIGHTS_RAN = {
+    "shared": "with both sides on the candidate's weights",
+    "edited": "with each side on its own weights, since the candidate's are an edited copy",
+    "own": "with each side on its own weights",
+}
+TEST_IT = "fastexp.check_distribution tests that"
+IF_RANDOM = "If both sides are random, use fastexp.check_distribution"
 TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its rounding was allowed for."
 
 
@@ -203,6 +210,6 @@ def _blame_draws(difference: Difference, expected: Trace, found: Trace) -> Diffe
         return difference
     if expected.draws is None or found.draws is None:
         side = "candidate" if expected.draws is None else "reference"
-        return difference.reworded(f"{difference}. Only the {side} draws random numbers")
-    sentence = f"the random draws differ, so the results can at most be equal in distribution: {difference}"
+        return difference.reworded(f"{difference}. Only the {side} draws random numbers. {IF_RANDOM}")
+    sentence = f"the random draws differ, so the results can at most be equal in distribution: {difference}. {TEST_IT}"
     return difference.reworded(sentence, "random")

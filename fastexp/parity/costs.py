@@ -1,16 +1,22 @@
 """The time and the peak memory of two sides' calls, with the backward pass where there is one."""
 
+import cProfile
 import math
 import os
+import re
+import sys
+import sysconfig
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.parity.running.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
@@ -21,7 +27,11 @@ from fastexp.parity.values import consumed
 from fastexp.support.memory import MIB
 from fastexp.support.trees import leaves
 
-WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 5, 1000
+ROLES = ("reference", "candidate")
+WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 6, 1000
+"""Six rounds are the fewest whose extremes are a 95% interval of the median."""
+OWN_ALLOCATORS = re.compile(r"\b_?(polars|pyarrow|duckdb|PIL|jax|tensorflow|onnxruntime|faiss|tokenizers)\b")
+OTHER_PROCESSES = re.compile(r"multiprocessing.popen|subprocess\.py")
 
 
 @dataclass(frozen=True)
@@ -35,18 +45,51 @@ class Costs:
     speedup: float
     speedup_quartiles: tuple[float, float]
     n_rounds: int
+    _: KW_ONLY
+    speedup_interval: tuple[float, float] = (math.nan, math.nan)
+    """A 95% confidence interval of the median."""
+    timed: str = ""
+    """What was timed, such as "cases 1 to 8"."""
+    items_per_s: tuple[float, float] | None = None
+    """For datasets and loaders."""
+    unseen: tuple[str, ...] = ()
+    """The libraries or processes whose memory could not be seen."""
+
+    def rows(self) -> list[list[str]]:
+        times = [f"{x:,.0f} items/s" for x in self.items_per_s] if self.items_per_s else map(time_text, self.seconds)
+        sides = zip(ROLES, times, map(memory_text, self.peak_mb), strict=True)
+        return [["", "speed" if self.items_per_s else "time", "peak memory"], *map(list, sides)]
 
     def table(self) -> str:
-        rows = zip(("reference", "candidate"), self.seconds, self.peak_mb, strict=True)
-        return "\n".join(
-            f"  {role:10}{1e3 * seconds:12.3f} ms"
-            + ("    memory not measured" if math.isnan(mb) else f"{mb:12.2f} MiB")
-            for role, seconds, mb in rows
-        )
+        return aligned(self.rows()[1:])
+
+    def summary(self) -> str:
+        spread = "95% interval {:.2f} to {:.2f}".format(*self.speedup_interval)
+        rounds = f"{self.n_rounds} rounds of {self.timed}" if self.timed else f"{self.n_rounds} rounds"
+        unseen = f" The memory of {' and '.join(self.unseen)} cannot be seen." if self.unseen else ""
+        return f"The candidate is {self.speedup:.2f}x as fast ({spread}, over {rounds}).{unseen}"
 
     def __str__(self) -> str:
-        spread = "quartiles {:.2f} to {:.2f}".format(*self.speedup_quartiles)
-        return f"{self.table()}\nThe candidate is {self.speedup:.2f}x as fast ({spread}, over {self.n_rounds} rounds)."
+        return f"{self.table()}\n{self.summary()}"
+
+
+def time_text(seconds: float) -> str:
+    return f"{1e3 * seconds:,.3f} ms"
+
+
+def memory_text(peak_mb: float) -> str:
+    if math.isnan(peak_mb):
+        return "memory not measured"
+    return f"{peak_mb:,.2f} MiB" if peak_mb >= 0.1 else f"{1024 * peak_mb:.1f} KiB"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)) for row in rows)
+
+
+def case_numbers(n_cases: int) -> str:
+    return "case 1" if n_cases == 1 else f"cases 1 to {n_cases}"
 
 
 def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budget_s: float, *, vary: bool) -> Costs:
@@ -70,10 +113,31 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
             [_peak_mb(_Work(side, slightly_changed(call, paths, seed=-1 - len(rounds)), trial)) for side in sides]
             for call, paths in zip(calls, variable, strict=True)
         ]
+        unseen = [
+            _unseen_memory(_Work(side, slightly_changed(calls[0], variable[0], seed=-1), trial)) for side in sides
+        ]
     times = np.array(rounds[WARMUP_ROUNDS:])
-    low, speedup, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.5, 0.75]).tolist()
-    (before, after), (before_mb, after_mb) = np.median(times, 0).tolist(), np.max(peaks, 0).tolist()
-    return Costs((before, after), (before_mb, after_mb), speedup, (low, high), len(times))
+    ratios = np.sort(times[:, 0] / times[:, 1])
+    low, speedup, high = np.quantile(ratios, [0.25, 0.5, 0.75]).tolist()
+    before, after = np.median(times, 0).tolist()
+    before_mb, after_mb = np.where(list(map(bool, unseen)), math.nan, np.max(peaks, 0)).tolist()
+    return Costs(
+        (before, after),
+        (before_mb, after_mb),
+        speedup,
+        (low, high),
+        len(times),
+        speedup_interval=_median_interval(ratios),
+        timed=case_numbers(len(calls)),
+        unseen=tuple(sorted(unseen[0] | unseen[1])),
+    )
+
+
+def _median_interval(ordered: NDArray[np.float64]) -> tuple[float, float]:
+    """The order statistics that enclose the median with a chance of 95%, whatever the distribution."""
+    n = len(ordered)
+    n_outside = sum(tail <= 2**n / 40 for tail in accumulate(math.comb(n, k) for k in range(n))) - 1
+    return float(ordered[n_outside]), float(ordered[-1 - n_outside])
 
 
 class _Work:
@@ -91,13 +155,14 @@ class _Work:
         self.devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
         self.synchronize()
 
-    def __call__(self) -> None:
+    def __call__(self) -> Any:
         with torch.inference_mode() if self._trial.inference_mode else torch.set_grad_enabled(self._trial.gradients):
             output = consumed(self._function(*self._call.args, **self._call.kwargs))
         if self._sources and (outputs := [leaf for _, leaf in leaves(output) if needs_gradient(leaf)]):
             upstreams = list(map(torch.ones_like, outputs))
             backward_pass(outputs, self._sources, upstreams, is_reentrant=self._is_reentrant)
         self.synchronize()
+        return output
 
     def synchronize(self) -> None:
         for device in self.devices:
@@ -106,10 +171,27 @@ class _Work:
             torch.cuda.synchronize()
 
 
-def _seconds(work: Callable[[], None]) -> float:
+def _seconds(work: _Work) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def _unseen_memory(work: _Work) -> set[str]:
+    """What the call runs whose memory neither torch nor Python counts."""
+    if work.devices or sys.getprofile():  # A second profiler would stop the caller's.
+        return set()
+    profile = cProfile.Profile()
+    output = profile.runcall(work)
+    places = [getattr(entry.code, "co_filename", str(entry.code)) for entry in profile.getstats()]
+    # Only installed code counts, since the user's own folders could have any name.
+    places = [place.rpartition("-packages")[2] for place in places if "-packages" in place or _is_pythons(place)]
+    text = " ".join([*places, *{type(leaf).__module__ for _, leaf in leaves(output)}])
+    return {*OWN_ALLOCATORS.findall(text), *(["other processes"] if OTHER_PROCESSES.search(text) else [])}
+
+
+def _is_pythons(place: str) -> bool:
+    return place.startswith(("<", sysconfig.get_path("stdlib")))
 
 
 def _peak_mb(work: _Work) -> float:

@@ -14,6 +14,7 @@ Kind = Literal[
     "stale",  # The candidate repeats an earlier result for other inputs.
     "unrepeatable",  # A side disagrees with itself.
     "random",  # The sides draw other random numbers.
+    "distribution",  # Over many draws, the sides are not alike.
     "exception",
 ]
 

@@ -1,47 +1,43 @@
 """`check_pair`: whether two callables agree, how much faster one is, and how much memory it saves."""
 
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from itertools import chain
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
 
-from fastexp.parity.comparison import Comparison
+from fastexp.parity.comparison import WEIGHTS_RAN, Comparison
 from fastexp.parity.costs import measure
-from fastexp.parity.difference import Difference
+from fastexp.parity.difference import Difference, Place, Role
 from fastexp.parity.divergence import first_divergence
+from fastexp.parity.exploring.search import Search, shapes_of
+from fastexp.parity.exploring.source import source_of_test
 from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
 from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.loaders import compare_sources, is_source
 from fastexp.parity.result import PairResult
 from fastexp.parity.running import generators
-from fastexp.parity.running.calls import Call, cases, named_inputs, needs_gradient
-from fastexp.parity.running.sides import Side
-from fastexp.parity.running.traces import Trial, quietly
+from fastexp.parity.running.calls import Call, cases, first_and_all, named_inputs, needs_gradient
+from fastexp.parity.running.traces import Trial, quietly, trace
 from fastexp.parity.running.weights import Choice, match_weights
 from fastexp.parity.staleness import find_stale_output
-from fastexp.parity.survey import InputGradients, survey
+from fastexp.parity.survey import InputGradients, check_functions, surveyed
 from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import dtype_name
+from fastexp.parity.values import as_tensor, dtype_name
 from fastexp.parity.variants import Mode, Timelines, Variant, extra_variants, modes
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
 """The first cases are timed and run in every variant. Later ones run once per mode, with the cheap screen first."""
-WEIGHTS_RAN = {
-    "shared": "with both sides on the candidate's weights",
-    "edited": "with each side on its own weights, since the candidate's are an edited copy",
-    "own": "with each side on its own weights",
-}
 STRIDES = ("strided", "expanded")
 """Upstream gradients that every backward pass must accept. An exception in another extra variant is only a note."""
-EXTRA_COMPILATIONS = 64
+EXPLORE_S = 15.0
 
 
 def check_pair(
-    reference: Callable[..., Any],
-    candidate: Callable[..., Any],
+    reference: Any,
+    candidate: Any,
     inputs: Call | tuple[Any, ...] | Iterable[Any],
     *,
     rtol: float | None = None,
@@ -50,6 +46,7 @@ def check_pair(
     weights: Choice = "auto",
     select: Callable[[Any], Any] | None = None,
     precision: torch.dtype | None = None,
+    explore: bool | float = False,
 ) -> PairResult:
     """Test whether two functions or modules compute the same result, and measure the time and memory of each.
 
@@ -57,7 +54,8 @@ def check_pair(
     `torch.no_grad()`, only inference is checked and timed. Modules and inputs are left as they were.
 
     Args:
-        reference: The function or module that you trust. It may be compiled.
+        reference: The function or module that you trust. It may be compiled. A Dataset, a DataLoader or a sampler is
+            compared with another item by item, and takes `()` as its `inputs`.
         candidate: The rewrite, which is called with the same arguments.
         inputs: One test case, or an iterable of cases. A case is a tuple of positional arguments, a `Call`, or a dict
             of keyword arguments.
@@ -68,35 +66,38 @@ def check_pair(
             them, unless the candidate's are a pruned, quantised or otherwise edited copy of the reference's.
         select: Picks the values to compare from each output, such as the positions that are not padding.
         precision: A lower precision that the candidate may use, such as `torch.bfloat16` for a move to autocast.
+        explore: Whether to try inputs derived from the first case too: other sizes, strides and scales, duplicates and
+            padding. True allows 15 seconds for that, and a number so many seconds.
 
     Returns:
         A `PairResult`, which is falsy if the two differ. Print it for an explanation.
     """
-    for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s}.items():
+    for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s, "explore": explore}.items():
         check_range(name, value, at_least=0)
     check_choice("weights", weights, get_args(Choice))
-    for name, function in {"reference": reference, "candidate": candidate, "select": select}.items():
-        if not callable(function) and not (name == "select" and function is None):
-            raise ArgumentError(f"{name} must be a function or a module, not a {type(function).__name__}.")
     if precision is not None and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
         raise ArgumentError(f"precision must be a floating dtype, such as torch.bfloat16, not {precision!r}.")
     declared = getattr(candidate, "tolerance", None)
     tolerance = Tolerance(rtol, atol).otherwise(declared if isinstance(declared, Tolerance) else Tolerance())
 
-    calls = cases(inputs, reference)
-    if (first := next(calls, None)) is None:
-        raise ArgumentError("inputs has no case. For a call without arguments, give the empty tuple.")
+    if is_source(reference) and is_source(candidate):
+        if not isinstance(inputs, tuple) or inputs or explore:
+            raise ArgumentError("Datasets and loaders have no inputs to take or to explore. Give () as the inputs.")
+        check_functions(select=select)
+        return compare_sources((reference, candidate), tolerance, select, precision, time_s)
+
+    check_functions(reference=reference, candidate=candidate, select=select)
+    first, calls = first_and_all(cases(inputs, reference))
     trial = Trial(torch.is_grad_enabled(), inference_mode=torch.is_inference_mode_enabled(), select=select)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(trial.gradients))  # Leaving inference mode turns it on.
-        stack.enter_context(_room_to_compile())
-        sides = Side(reference, named_inputs(first).values()), Side(candidate, named_inputs(first).values())
-        for side in sides:
-            survey(side, first, trial, stack)
-        matched = match_weights(*sides, weights)
-        check = _Check(Comparison(*sides, matched, Judge(tolerance), precision), trial)
-        return check.run(chain([first], calls), time_s)
+    with surveyed((reference, candidate), first, trial) as sides:
+        check = _Check(Comparison(*sides, match_weights(*sides, weights), Judge(tolerance), precision), trial)
+        result = check.run(calls, time_s)
+        if explore and result and (failing := check.explore(first, EXPLORE_S if explore is True else explore)):
+            functions = {"reference": reference, "candidate": candidate} | ({"select": select} if select else {})
+            options = {"rtol": rtol, "atol": atol, "weights": weights, "precision": precision}
+            given = {name: value for name, value in options.items() if value not in (None, "auto")}
+            result.reproduction = source_of_test(functions, failing, given, gradients=trial.gradients)
+    return result
 
 
 class _Check:
@@ -106,7 +107,7 @@ class _Check:
         self._result, self._outcome = PairResult(), Outcome()
         if comparison.weights.relation == "shared":
             comparison.share_weights()
-        self._untouched = comparison.candidate.state
+        self._start = [side.state for side in self._sides]
         self._inputs, self._timelines = InputGradients(self._sides, trial), Timelines(self._sides)
         self._modes = modes(self._sides, trial.gradients)
         self._own = Variant(self._modes[0])
@@ -122,7 +123,7 @@ class _Check:
             call = self._inputs.choose(given)
             if result.n_cases <= THOROUGH_CASES:
                 timed.append(call)
-            outcome = self._check_case(call)
+            outcome = self._check_case(call, is_thorough=result.n_cases <= THOROUGH_CASES)
             self._outcome.absorb(outcome)
             result.n_ties += bool(outcome.tie)
             if outcome.difference:
@@ -141,7 +142,50 @@ class _Check:
         result.notes = list(dict.fromkeys([*self._outcome.notes, *result.notes]))
         return result
 
-    def _check_case(self, call: Call) -> Outcome:
+    def explore(self, example: Call, budget_s: float) -> Call | None:
+        """Add what derived cases show to the result. Returns the smallest that fails, if one does."""
+        result, example = self._result, self._inputs.choose(example)
+        as_given = self._not_finite(example)
+
+        def accepts(call: Call) -> bool:
+            try:
+                return self._not_finite(call) <= as_given
+            except Exception:
+                return False
+
+        def compare(call: Call) -> Difference | None:
+            difference = self._afresh()._check_case(call, is_thorough=False, is_derived=True).difference
+            return None if difference and difference.kind == "unrepeatable" else difference
+
+        with quietly():
+            found = Search(example, accepts, compare).run(budget_s)
+        if found.failure:
+            recipe, call, difference = found.failure
+            (shrunk := self._afresh())._check_case(call, is_thorough=False, is_derived=True)
+            sentence = f"the given cases agree, but not one {recipe}. Shrunk to {shapes_of(call)}, {difference}"
+            result.difference, result.first_divergence = difference.reworded(sentence), shrunk._result.first_divergence
+            result.n_cases, result.resolution, result.notes = result.n_cases + found.n_compared, {}, []
+            return call
+        result.n_cases += found.n_compared
+        result.notes.append(str(found))
+        if not found.n_compared:
+            result.not_compared.append("any derived case")
+        return None
+
+    def _afresh(self) -> "_Check":
+        """Another check, from the state in which this one began."""
+        self._sides[0].state, self._sides[1].state = self._start
+        return _Check(self._comparison, self._trial)
+
+    def _not_finite(self, call: Call) -> set[Role]:
+        """Which of the reference's results have NaN or infinity. A derived case that adds to them counts as refused."""
+        self._sides[0].state = self._start[0]
+        with quietly():
+            run = trace(self._sides[0], call, self._trial)
+        values = run.values | {Place("gradient", name): x for name, x in (run.gradients or {}).items()}
+        return {place.role for place, x in values.items() if (t := as_tensor(x)) is not None and not t.isfinite().all()}
+
+    def _check_case(self, call: Call, *, is_thorough: bool, is_derived: bool = False) -> Outcome:
         weights, total = self._comparison.weights, Outcome()
         if self._trial.gradients and weights.frozen:
             return Outcome(Difference.of_frozen(weights.frozen[0]))
@@ -150,11 +194,12 @@ class _Check:
         if self._trial.gradients:
             self._result.gradients_of = list(dict.fromkeys([*self._result.gradients_of, *names]))
 
-        is_thorough = self._result.n_cases <= THOROUGH_CASES
         variants = list(map(Variant, self._modes))
         if is_thorough:
             differentiates, has_state = self._trial.gradients and bool(names), any(s.has_state for s in self._sides)
             variants += extra_variants(self._modes, differentiates=differentiates, has_state=has_state)
+        elif is_derived:  # An odd size may leave a tail unwritten.
+            variants.append(Variant(self._modes[0], poisoned=True))
         for variant in variants:
             outcome = self._check_variant(call, variant, in_full=is_thorough and not variant.is_extra)
             total.absorb(self._interpret(outcome, call, variant))
@@ -163,7 +208,7 @@ class _Check:
         if is_thorough and not total.changes_inputs:
             self._timelines.start(inference := Variant(Mode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
-                total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._untouched))
+                total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._start[1]))
         return total
 
     def _check_variant(self, call: Call, variant: Variant, *, in_full: bool) -> Outcome:
@@ -249,25 +294,10 @@ class _Check:
         with generators.forked():
             for vary in (True, False):
                 try:
-                    self._result.costs = measure(self._sides, calls, self._trial, time_s, vary=vary)
+                    costs = measure(self._sides, calls, self._trial, time_s, vary=vary)
+                    of_all = f" of {self._result.n_cases:,}" if self._result.n_cases > len(calls) else ""
+                    self._result.costs = replace(costs, timed=costs.timed + of_all)
                     return
                 except Exception as error:
                     reason = describe_fault(error)
         self._result.notes.append(f"Time and memory were not measured, since a repeated call raised {reason}")
-
-
-@contextmanager
-def _room_to_compile() -> Iterator[None]:
-    """Raise dynamo's recompile limit, since each mode recompiles and code past the limit stays eager for good.
-
-    Afterwards the limit stays higher by the number of compilations that the check caused.
-    """
-    if (dynamo := sys.modules.get("torch._dynamo")) is None:
-        yield
-        return
-    limit, frames = dynamo.config.cache_size_limit, dynamo.utils.counters["frames"]
-    n_compiled, dynamo.config.cache_size_limit = frames["total"], limit + EXTRA_COMPILATIONS
-    try:
-        yield
-    finally:
-        dynamo.config.cache_size_limit = limit + max(min(frames["total"] - n_compiled, EXTRA_COMPILATIONS), 0)

@@ -1,14 +1,37 @@
-"""The result of `check_pair`, and its printed form."""
+"""The result of every check: in words, as JSON and as Markdown, and what a test can require of it."""
 
-from dataclasses import KW_ONLY, dataclass, field
+import math
+import textwrap
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from fastexp.parity.costs import Costs
 from fastexp.parity.difference import Difference
+from fastexp.parity.growth import Growth
+from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.files import to_json
+
+ERRORS_OF = {"output": "an output", "gradient": "a gradient", "input": "a changed input", "update": "an update"}
+BIASES_IN = {
+    "overall": "in how often a value occurs",
+    "stretch": "within a stretch of positions",
+    "position": "at a single position",
+}
+MAX_PRINTED_TEST = 3000
+
+
+class Draws(NamedTuple):
+    """How a result was reached that holds in distribution only."""
+
+    n: int
+    """For each side and case."""
+    false_alarm_rate: float
 
 
 @dataclass
 class PairResult:
-    """The result of `check_pair`. It is falsy if the implementations differ, and printing it gives an explanation.
+    """The result of a check. It is falsy if the implementations differ, and printing it gives an explanation.
 
     Attributes:
         difference: None if they agree. Otherwise a message string, with the attributes `kind` (such as "value" or
@@ -18,11 +41,18 @@ class PairResult:
         gradients_of: The inputs and parameters whose gradients were compared.
         notes: Remarks that do not fail the check.
         costs: None if not measured. Otherwise `seconds` per call and `peak_mb` in MiB, each as (reference, candidate),
-            and the median `speedup` with its `speedup_quartiles` over `n_rounds`. After a difference it is no gain.
+            and the median `speedup` with its `speedup_interval` and `speedup_quartiles` over `n_rounds`. After a
+            difference it is no gain.
         first_divergence: The name of the first submodule that differs on equal inputs, or None.
-        resolution: For "output" and "gradient", roughly the smallest relative error that would have been detected.
+        resolution: Roughly the smallest relative error that would have been detected, for "output", "gradient" or
+            "update". From `check_distribution`, the smallest bias, "overall" or in a "stretch", and at one "position".
         conditions: What the result assumes, such as shared weights or a lower precision.
         not_compared: What the check skipped, such as the gradients of parameters that only one module has.
+        unit: What `n_cases` counts: "case", or "item", "batch", "step" or "size".
+        compared: What was compared, in words, if it is not the outputs and `gradients_of`.
+        draws: From `check_distribution`: `n` draws a side, and the `false_alarm_rate`.
+        growth: From `check_scaling`: `sizes`, their `costs`, `time_exponents`, `memory_exponents` and `crossover`.
+        reproduction: If `explore` found the difference, the source of a test that shows it.
     """
 
     difference: Difference | None = None
@@ -36,32 +66,116 @@ class PairResult:
     resolution: dict[str, float] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+    unit: str = "case"
+    compared: str | None = None
+    draws: Draws | None = None
+    growth: Growth | None = None
+    reproduction: str | None = None
 
     def __bool__(self) -> bool:
         return self.difference is None
 
     def __repr__(self) -> str:
-        lines = self._describe_pass() if self.difference is None else self._describe_difference(self.difference)
-        return "\n".join([*lines, *self.notes])
+        lines = self._findings()
+        if costs := self.growth or self.costs:
+            warning = "What each side costs, though they do not compute the same:"
+            lines += [str(costs)] if self else [warning, costs.table()]
+        return "\n".join([*lines, *self.notes, *self._test()])
+
+    def require(self, *, speedup: float | None = None, memory_ratio: float | None = None) -> Self:
+        """Raise an `AssertionError` unless the sides agree and the candidate reaches the targets. Returns the result.
+
+        Args:
+            speedup: The lower end of the speed-up's 95% interval must be at least this.
+            memory_ratio: The candidate's peak memory must be at most this multiple of the reference's.
+        """
+        __tracebackhide__ = True  # pytest then shows the caller's line.
+        check_range("speedup", speedup, above=0)
+        check_range("memory_ratio", memory_ratio, above=0)
+        if not self:
+            raise AssertionError(str(self))
+        if miss := self._missed_target(speedup, memory_ratio):
+            raise AssertionError(f"{miss}\n{self}")
+        return self
+
+    def to_json(self) -> str:
+        """The result as a JSON object: `same`, the printed `text`, and the attributes. NaN becomes null."""
+        record: dict[str, Any] = {item.name: getattr(self, item.name) for item in fields(self)}
+        record |= {
+            "difference": self.difference and {"message": str(self.difference), **self.difference.as_record()},
+            "costs": self.costs and asdict(self.costs),
+            "draws": self.draws and self.draws._asdict(),
+            "growth": self.growth and self.growth.as_record(),
+        }
+        return to_json({"same": bool(self), "text": str(self), **record}, indent=2)
+
+    def to_markdown(self) -> str:
+        """The result as Markdown, for a pull request or a CI job's summary."""
+        costs = self.growth or self.costs
+        verdict = "The same in distribution" if self.draws else "The same"
+        heading = f"### {verdict}{', but only in part' if self.not_compared else ''}" if self else "### Not the same"
+        # As a code block, since it quotes the user's names and values.
+        blocks = [heading, textwrap.indent("\n".join([*self._findings(), *self.notes, *self._test()]), "    ")]
+        if costs:
+            header, *rows = costs.rows()
+            table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["--:"] * len(header), *rows])
+            blocks += [table, costs.summary()] if self else [table]
+        return "\n\n".join(blocks) + "\n"
+
+    def plot(self, path: str | Path | None = None) -> Any:
+        """Return a matplotlib figure of the costs that `check_scaling` measured, and save it to any `path`."""
+        if self.growth is None:
+            raise ArgumentError("Only check_scaling gives a result to plot, and only if it measured time.")
+        figure = self.growth.figure()
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def _missed_target(self, speedup: float | None, memory_ratio: float | None) -> str | None:
+        if self.costs is None:
+            return "Time and memory were not measured." if speedup or memory_ratio else None
+        (low, high), (before, after) = self.costs.speedup_interval, self.costs.peak_mb
+        if speedup and not low >= speedup:
+            advice = " A larger time_s narrows it." if high > speedup else ""
+            return f"A speed-up of {speedup:g}x is required, but its 95% interval is {low:.2f}x to {high:.2f}x.{advice}"
+        if memory_ratio and math.isnan(before + after):
+            return "A memory ratio is required, but memory was not measured."
+        if memory_ratio and after > memory_ratio * before:
+            return f"At most {memory_ratio:g} of the reference's {before:.3g} MiB is required, not {after:.3g} MiB."
+        return None
+
+    def _findings(self) -> list[str]:
+        return self._describe_pass() if self.difference is None else self._describe_difference(self.difference)
 
     def _describe_pass(self) -> list[str]:
-        ties = [f"with {self.n_ties} tie(s)"] if self.n_ties else []
-        verdict = ", ".join([f"The same on {self.n_cases:,} case(s)", *ties, *self.conditions])
+        count = f"{self.n_cases:,} {self.unit}({'es' if self.unit == 'batch' else 's'})"
+        opening = [f"The same on {count}", *([f"with {self.n_ties} tie(s)"] if self.n_ties else [])]
+        if self.draws:
+            opening = [f"The same in distribution on {count}", f"over {self.draws.n:,} draws a side"]
+        verdict = ", ".join([*opening, *self.conditions])
         if self.not_compared:
             verdict += f", but only in part. Not compared: {'; '.join(self.not_compared)}"
         gradients = f"the gradients of {', '.join(self.gradients_of)}" if self.gradients_of else "no gradients"
-        lines = [f"{verdict}. Compared: the outputs, and {gradients}."]
-        names = {"output": "an output", "gradient": "a gradient", "input": "a changed input"}
-        if seen := [f"{size:.0e} of {names[role]}" for role, size in self.resolution.items() if role in names and size]:
-            lines.append(f"An error of about {' or '.join(seen)} would have shown.")
-        return [*lines, *([str(self.costs)] if self.costs else [])]
+        lines = [f"{verdict}. Compared: {self.compared or f'the outputs, and {gradients}'}."]
+        seen = {name: size for name, size in self.resolution.items() if size}
+        if errors := [f"{size:.0e} of {ERRORS_OF[name]}" for name, size in seen.items() if name in ERRORS_OF]:
+            lines.append(f"An error of about {' or '.join(errors)} would have shown.")
+        if biases := [f"{100 * size:.2g}% {BIASES_IN[name]}" for name, size in seen.items() if name in BIASES_IN]:
+            lines.append(f"A bias of about {', or '.join(biases)}, would have shown.")
+        return lines
 
     def _describe_difference(self, difference: str) -> list[str]:
-        lines = [f"{', '.join([f'DIFFERENT, on case {self.n_cases}', *self.conditions])}: {difference}"]
+        where = f"DIFFERENT, on {self.unit} {self.n_cases}" if self.unit in ("case", "step") else "DIFFERENT"
+        lines = [f"{', '.join([where, *self.conditions])}: {difference}"]
         if self.first_divergence:
             lines.append(f"The first submodule that differs on equal inputs is {self.first_divergence}.")
         if worst := getattr(difference, "worst_elements", []):
             lines += ["The worst elements:", *(f"  {line}" for line in worst)]
-        if self.costs:
-            lines += ["What each side costs, though they do not compute the same:", self.costs.table()]
         return lines
+
+    def _test(self) -> list[str]:
+        if self.reproduction is None:
+            return []
+        if len(self.reproduction) > MAX_PRINTED_TEST:
+            return [f"result.reproduction holds a test that shows it ({len(self.reproduction):,} characters)."]
+        return ["This test shows it:", "", self.reproduction]

@@ -1,18 +1,64 @@
-"""What `check_pair` has to find out by calling the sides: their parameters, and which inputs they differentiate."""
+"""What a check has to find out by calling the sides: their parameters, and which inputs they differentiate."""
 
-from contextlib import ExitStack, suppress
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastexp.parity.running.arithmetic import Arithmetic
 from fastexp.parity.running.calls import Call, map_inputs, named_inputs, needs_gradient
 from fastexp.parity.running.sides import Side
 from fastexp.parity.running.traces import Trial, quietly, trace
+from fastexp.support.errors import ArgumentError
+
+EXTRA_COMPILATIONS = 64
 
 
-def survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
+def check_functions(**functions: Any) -> None:
+    """Refuse what cannot be called. Only `select` may be None."""
+    for name, function in functions.items():
+        if isinstance(function, Optimizer):
+            raise ArgumentError(f"{name} is an optimizer. Use fastexp.check_optimizers.")
+        if not callable(function) and not (name == "select" and function is None):
+            raise ArgumentError(f"{name} must be a function or a module, not a {type(function).__name__}.")
+
+
+@contextmanager
+def surveyed(functions: tuple[Any, Any], call: Call, trial: Trial) -> Iterator[tuple[Side, Side]]:
+    """The two sides, ready to be compared. Afterwards their modules are as they were."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(trial.gradients))  # Leaving inference mode turns it on.
+        stack.enter_context(_room_to_compile())
+        reference, candidate = (Side(function, named_inputs(call).values()) for function in functions)
+        for side in (reference, candidate):
+            _survey(side, call, trial, stack)
+        yield reference, candidate
+
+
+@contextmanager
+def _room_to_compile() -> Iterator[None]:
+    """Raise dynamo's recompile limit, since each mode recompiles and code past the limit stays eager for good.
+
+    Afterwards the limit stays higher by the number of compilations that the check caused.
+    """
+    if (dynamo := sys.modules.get("torch._dynamo")) is None:
+        yield
+        return
+    limit, frames = dynamo.config.cache_size_limit, dynamo.utils.counters["frames"]
+    n_compiled, dynamo.config.cache_size_limit = frames["total"], limit + EXTRA_COMPILATIONS
+    try:
+        yield
+    finally:
+        dynamo.config.cache_size_limit = limit + max(min(frames["total"] - n_compiled, EXTRA_COMPILATIONS), 0)
+
+
+def _survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
     """Find the parameters that the side really uses, and have `stack` restore the side's state when it closes."""
     stack.callback(side.state.restore)
     if isinstance(side.function, nn.Module) and not trial.gradients:

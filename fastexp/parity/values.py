@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.parity.difference import Difference, Place, Role
+from fastexp.parity.tables import as_columns, library_of
 from fastexp.parity.tolerance import EXACT, Tolerance
 from fastexp.support.errors import InputError
 from fastexp.support.trees import leaves
@@ -36,6 +37,8 @@ def consumed(tree: Any) -> Any:
         return {key: consumed(value) for key, value in tree.items()}
     if hasattr(tree, "toarray"):  # A SciPy sparse row iterates to itself, so recursion would never end.
         return tree.toarray()
+    if type(tree).__name__ == "LazyFrame":  # Of Polars.
+        return tree.collect()
     if isinstance(tree, Tensor) and tree.is_nested:
         return list(tree.unbind())
     if isinstance(tree, str | bytes | Set | Enum) or hasattr(tree, "__array__"):
@@ -63,6 +66,8 @@ def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
     if isinstance(tree, torch.distributions.Distribution):
         tree = {"type": type(tree).__name__, **_public_attributes(tree)}
     tree = consumed(tree)
+    if not isinstance(tree, Tensor | np.ndarray) and library_of(tree):
+        tree = as_columns(tree)
     tree = _public_attributes(tree) or tree
     if isinstance(tree, Mapping):
         return {key: comparable(value, enclosing) for key, value in tree.items()}
@@ -164,9 +169,9 @@ def match_values(
         x, y = expected[place], found[place]
         a, b = as_tensor(x), as_tensor(y)
         if a is None or b is None:
-            if a is b and np.array_equal(x, y):
-                continue
-            return {}, Difference(f"{place} is {y!r}, but {x!r} {versus}", "value", place, expected=x, found=y)
+            if difference := _compare_objects(place, x, y, versus):
+                return {}, difference
+            continue
         if _is_complex(x) != _is_complex(y):
             a, b = (t if _is_complex(v) else torch.stack([t, 0 * t], -1) for t, v in [(a, x), (b, y)])
         if a.shape != b.shape:
@@ -179,6 +184,24 @@ def match_values(
         elif difference := beyond_tolerance(place, a, b, *EXACT.for_dtype(torch.float64), versus):
             return {}, difference
     return floats, None
+
+
+def _compare_objects(place: Place, x: Any, y: Any, versus: str) -> Difference | None:
+    """For what is not numeric, such as text and dates. Of two arrays, it names the first element that differs."""
+    index = None
+    if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.shape == y.shape and x.size:
+        first, second = x.astype(object), y.astype(object)
+        if x.dtype.kind == y.dtype.kind and x.dtype.kind in "mM":  # As objects, times would depend on their unit.
+            first, second = x, y
+        unequal = np.argwhere((first != second) & ((first == first) | (second == second)))  # NaN equals NaN here.
+        if not len(unequal):
+            return None
+        index = tuple(unequal[0].tolist())
+        x, y = first[index], second[index]
+    elif as_tensor(x) is None and as_tensor(y) is None and np.array_equal(x, y):
+        return None
+    sentence = f"{place}{list(index or ()) or ''} is {y!r}, but {x!r} {versus}"
+    return Difference(sentence, "value", place, index=index, expected=x, found=y)
 
 
 def compare_dtypes(expected: Values, found: Values) -> tuple[Difference | None, list[str]]:

@@ -55,6 +55,7 @@ class Report:
                 "baseline": _relative(pair.baseline, folder),
                 "candidate": _relative(pair.candidate, folder),
                 "verdict": pair.verdict.name,
+                "in_distribution": pair.verdict.in_distribution,
                 "reason": pair.verdict.reason,
                 "component": pair.verdict.component,
                 "step": pair.verdict.step,

@@ -32,7 +32,9 @@ def headline(report: Report) -> str:
         return f"{in_words(report.pairs[0])}{unfinished}"
     counts = Counter(pair.verdict.name for pair in report.pairs)
     if all(pair.verdict.passed for pair in report.pairs):
-        return f"All {len(report.pairs):,} comparisons found the same results.{unfinished}"
+        n_random = sum(pair.verdict.in_distribution for pair in report.pairs)
+        some = f", {n_random:,} of them in distribution" if n_random else ""
+        return f"All {len(report.pairs):,} comparisons found the same results{some}.{unfinished}"
     tally = ", ".join(f"{n:,} {name}" for name, n in counts.most_common())
     return f"Of {len(report.pairs):,} comparisons: {tally}.{unfinished}"
 
@@ -40,6 +42,8 @@ def headline(report: Report) -> str:
 def in_words(pair: Pair) -> str:
     """It claims a gain or a loss only where the interval excludes 1."""
     meaning, s = MEANINGS[pair.verdict.name], pair.speedup
+    if pair.verdict.in_distribution:
+        meaning = "The same in distribution"
     if s is None:
         return f"{meaning}."
     if s.low <= 1 <= s.high:
@@ -73,9 +77,8 @@ def caveats(pairs: Sequence[Pair]) -> list[str]:
     varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
     others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
     lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
-    if any(
-        p.verdict.name == "equivalent" and p.baseline.result["metrics"] != p.candidate.result["metrics"] for p in pairs
-    ):
+    rounded = [p for p in pairs if p.verdict.name == "equivalent" and not p.verdict.in_distribution]
+    if any(p.baseline.result["metrics"] != p.candidate.result["metrics"] for p in rounded):
         lines.append(
             "Equivalent runs can end with different metrics: training amplifies rounding errors, "
             "as it would any tiny change to the weights."

@@ -32,6 +32,8 @@ class Verdict:
     settlement: Settlement | None = None
     command: str = ""
     """The command with which the reason ends, if it advises one."""
+    in_distribution: bool = False
+    """The runs drew other batches, from samplers that are declared to be equal in distribution."""
 
     @property
     def is_comparable(self) -> bool:
@@ -64,6 +66,9 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
             component, step = mismatch["component"], mismatch["step"]
             when = f"in evaluation, after step {step}" if mismatch.get("split") else f"at step {step}"
             reason = f"On equal inputs, the {component} differs {when}: {mismatch['difference']}."
+            if mismatch.get("kind") == "distribution":
+                reason = "The samplers are not equal in distribution. With an epoch's sorted batches as the output, "
+                reason += f"{mismatch['difference']}."
             return Verdict("different", f"{reason} {run.folder.mismatch_file} replays it.", component, step)
 
     for role, run in [("baseline", baseline), ("candidate", candidate)]:
@@ -80,10 +85,12 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
             return Verdict("different", "From the same files, the dataset's sides built other arrays.", "dataset", 1)
 
     if step := _first_other_batch(baseline, candidate):
-        unrepeatable = (
-            "" if "sampler" in groups or is_other_code(baseline, candidate) else ", though both runs have the same one"
-        )
-        return Verdict("different", f"The sampler gave other batches at step {step}{unrepeatable}.", "sampler", step)
+        if "sampler" in groups and candidate.result.get("sampler_equal_in_distribution"):
+            return _judge_distribution(baseline, candidate, checked)
+        aside = "" if is_other_code(baseline, candidate) else ", though both runs have the same one"
+        if "sampler" in groups:
+            aside = ". If its sides need only draw alike, declare the pair equal_in_distribution"
+        return Verdict("different", f"The sampler gave other batches at step {step}{aside}.", "sampler", step)
 
     verdict = _judge_curves(baseline, candidate, checked, needs_checks)
     if verdict.command and (outdated := [run for run in alike if run not in checked]):
@@ -106,6 +113,29 @@ def _first_other_batch(a: Run, b: Run) -> int | None:
         return int(others[0]) + 1
     shorter = min(a, b, key=lambda run: run.n_steps)
     return None if a.n_steps == b.n_steps or shorter.result.get("stopped_early") else n_steps + 1
+
+
+def _judge_distribution(baseline: Run, candidate: Run, checked: list[Run]) -> Verdict:
+    """Runs with other batches have no curves to compare, so everything rests on a checked run."""
+    opening, parts = "The samplers draw other batches, as declared", differing_parts(baseline, candidate)
+    if parts != checkable_parts(baseline, candidate):
+        return Verdict("unsettled", f"{opening}, and a task cannot be checked. Make its model or loss the pair.")
+    attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
+    for run in attempts:
+        if run.finished and (test := run.checks["pairs"]["sampler"].get("distribution")):
+            reason = f"{opening}, and {_describe_distribution(test)}. The curves and metrics were not compared."
+            if parts != ["sampler"]:
+                reason += f" On equal inputs, {describe_checks(run.checks)}."
+            return Verdict("equivalent", reason, in_distribution=True)
+    return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, None))
+
+
+def _describe_distribution(test: dict[str, Any]) -> str:
+    rate = 100 * test["false_alarm_rate"]
+    words = f"{test['n']:,} epochs of each are equal in distribution, at a false-alarm rate of {rate:g}%"
+    if test["resolution"]:
+        words += f". A bias of about {100 * min(test['resolution'].values()):.2g}% would have shown"
+    return "".join([words, *(f". Not compared: {what}" for what in test["not_compared"])])
 
 
 def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_checks: bool) -> Verdict:
@@ -264,7 +294,8 @@ def describe_checks(checks: dict[str, Any]) -> str:
     counts = []
     for part, pair in checks["pairs"].items():
         in_evaluation = f" and {pair['evaluation_checks']} in evaluation" if pair.get("evaluation_checks") else ""
-        counts.append(f"{part}: {pair['checks']} checks{in_evaluation}, {pair['ties']} ties")
+        exactly = f"{pair['checks']} checks{in_evaluation}, {pair['ties']} ties"
+        counts.append(f"{part}: {'in distribution' if 'distribution' in pair else exactly}")
     return f"both sides agree at steps {spans}{sparse} ({'; '.join(counts)})"
 
 

@@ -27,6 +27,7 @@ from fastexp.parity import Tolerance
 from fastexp.parity.difference import Difference
 from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, too_many_ties
 from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.result import PairResult
 from fastexp.parity.running import generators
 from fastexp.parity.running.sides import plain_name
 from fastexp.support.errors import InputError
@@ -146,6 +147,7 @@ class Checks:
                 **{key: counts[key] for key in COUNTS},
                 "resolution": self._resolutions.get(group),
                 "reference_backend": getattr(self._comparisons[group].reference, "backend_used", None),
+                **_distribution_summary(self._comparisons[group].distribution),
             }
             for group, counts in self._counts.items()
         }
@@ -248,6 +250,14 @@ class Checks:
             f"To see it again: fastexp.replay({str(self._replay_file)!r})",
             self.summary(),
         )
+
+
+def _distribution_summary(result: PairResult | None) -> dict[str, Any]:
+    if result is None or result.draws is None:
+        return {}
+    return {
+        "distribution": {**result.draws._asdict(), "resolution": result.resolution, "not_compared": result.not_compared}
+    }
 
 
 def _shared_methods(reference: nn.Module, candidate: nn.Module) -> list[str]:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import dropwhile
+from itertools import count, dropwhile
 from typing import Any, get_args
 
 import numpy as np
@@ -20,23 +20,26 @@ from torch.optim import Optimizer
 from fastexp.config.component import Component
 from fastexp.engine.build import build_optimizer, build_seeded
 from fastexp.engine.checking.stores import store_difference
-from fastexp.engine.data import GlobalBatch, Position, global_batches, read_batch, read_for_evaluation
+from fastexp.engine.data import GlobalBatch, Position, epoch_batches, global_batches, read_batch, read_for_evaluation
 from fastexp.engine.device import Device
 from fastexp.parity import EXACT, Tolerance
 from fastexp.parity.comparison import Comparison as CallComparison
 from fastexp.parity.comparison import equal_buffers
 from fastexp.parity.difference import Difference, Place
+from fastexp.parity.distribution.check import check_distribution
 from fastexp.parity.divergence import first_divergence
 from fastexp.parity.judging.judge import Judge
-from fastexp.parity.judging.outcome import Evidence, Outcome
+from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.optimizers import step_evidence, take_step
+from fastexp.parity.result import PairResult
 from fastexp.parity.running import generators, sides
 from fastexp.parity.running.arithmetic import Arithmetic
 from fastexp.parity.running.calls import Call
 from fastexp.parity.running.state import plain_state, set_plain_state
 from fastexp.parity.running.traces import Trial
 from fastexp.parity.running.weights import match_weights
-from fastexp.parity.values import Values, coarsest, comparable, find_difference, flatten
-from fastexp.protocols import Side, Split
+from fastexp.parity.values import Values, comparable, find_difference
+from fastexp.protocols import Sampler, Side, Split
 from fastexp.support.errors import ArgumentError
 from fastexp.support.trees import map_every_leaf, map_leaves
 
@@ -47,6 +50,8 @@ SIDES: tuple[Side, Side] = get_args(Side)
 
 class Comparison:
     reference: Any = None
+    distribution: PairResult | None = None
+    """Of sides that are declared to be equal in distribution only."""
     __call__: Callable[..., Outcome]
 
     def start_over(self) -> None:
@@ -65,8 +70,15 @@ class SamplerComparison(Comparison):
         self.reference, self._candidate = (build_seeded(component, seed, side) for side in SIDES)
         self._seed = seed
         self._epoch: int | None = None
+        self._in_distribution = component.is_equal_in_distribution
 
     def __call__(self, *, n_items: int, position: tuple[int, int, int]) -> Outcome:
+        if self._in_distribution:
+            if self.distribution is None:
+                reference = _sorted_epochs(self.reference, n_items, self._seed, 0)
+                candidate = _sorted_epochs(self._candidate, n_items, self._seed, 1)
+                self.distribution = check_distribution(reference, candidate, seed=self._seed, time_s=0)
+            return Outcome(self.distribution.difference)
         start = Position(*position)
         if len(self.reference) != len(self._candidate):
             return Outcome(find_difference("its length", len(self.reference), len(self._candidate), EXACT))
@@ -80,6 +92,12 @@ class SamplerComparison(Comparison):
             side = "reference" if expected.ends_epoch else "candidate"
             return Outcome(Difference(f"the epoch ends here only in the {side}", "missing", Place("data", "indices")))
         return Outcome()
+
+
+def _sorted_epochs(sampler: Sampler, n_items: int, seed: int, first: int) -> Callable[[], list[NDArray[np.int64]]]:
+    """Every second epoch, as the engine would draw it. A batch is a set: its order changes no mean over its rows."""
+    epochs = count(first, 2)
+    return lambda: list(map(np.sort, epoch_batches(sampler, n_items, seed, next(epochs))))
 
 
 class DatasetComparison(Comparison):
@@ -271,23 +289,10 @@ class OptimizerComparison(Comparison):
                 group.update(changed | {"lr": group["lr"] * lr_factor})
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            for parameter, gradient in zip(parameters, given, strict=True):
-                parameter.grad = None if gradient is None else gradient.clone()
-            with generators.forked(), arithmetic.applied() if arithmetic else nullcontext():
-                optimizer.step()
-            values: Values = {}
-            for name, parameter, before in zip(names, parameters, start, strict=True):
-                values[Place("update", name)] = parameter.detach() - before
-                values |= flatten("state", f"the state of {name}", optimizer.state[parameter])
-            return values
+            return take_step(optimizer, dict(zip(names, parameters, strict=True)), given, arithmetic)
 
-        # The update is judged, and not the weights, which would dwarf it. But it carries their rounding.
-        floors = {
-            Place("update", n): w.abs() * (torch.finfo(w.dtype).eps / 2) for n, w in zip(names, weights, strict=True)
-        }
         reruns = partial(step, "reference"), partial(step, "optimized")
-        dtype = coarsest(weight.dtype for weight in weights)
-        evidence = Evidence(reruns[0](None), reruns[1](None), *reruns, dtype, floors=floors)
+        evidence = step_evidence(reruns, reruns[0](None), reruns[1](None), dict(zip(names, weights, strict=True)))
         in_full = self._n_calls[names[0]] % FULL_EVERY == 0
         self._n_calls[names[0]] += 1
         return self._judge(evidence, in_full=in_full)

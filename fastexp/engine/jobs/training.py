@@ -56,7 +56,8 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
     log.info(f"Training {n_parameters:,} weights for {n_steps:,} steps on {where}, {config.trainer.threads} threads")
     try:
         if ranks.is_first:
-            folder.mark_training(started, trainer.device.name, trainer.device.numerics, n_parameters)
+            in_distribution = trainer.parts.components["sampler"].is_equal_in_distribution
+            folder.mark_training(started, trainer.device.name, trainer.device.numerics, n_parameters, in_distribution)
         if config.check.settles:
             _settle(trainer, RunFolder(Path(config.check.settles)))
         else:

@@ -197,7 +197,8 @@ def _unrepeatable(evidence: Evidence, *sides: str) -> Difference | None:
         first: Values = evidence.expected if side == "reference" else evidence.found
         floats, difference = match_values(first, getattr(evidence, side)(None), "the first time")
         if difference := difference or _beyond_tolerance(floats, Tolerance(), evidence.dtype, None, "the first time"):
-            return difference.reworded(f"the {side} disagrees with itself: {difference}", "unrepeatable")
+            advice = "If it has a random generator of its own, use fastexp.check_distribution"
+            return difference.reworded(f"the {side} disagrees with itself: {difference}. {advice}", "unrepeatable")
     return None
 
 

@@ -29,6 +29,7 @@ COARSE = 1e-4
 """Where rounding could hide a larger error than this, the formulas are compared in float64."""
 FORMULA_NOISE = 2e-5
 """The share of the measured noise that two equal formulas are allowed in float64."""
+VANISHED = 1e-6
 NUDGE = 1e-9
 MAX_WIDE_INPUT = 1 << 24
 WIDE_BYTES_PER_ELEMENT = 128
@@ -161,6 +162,8 @@ class Measurement:
         rejection = Outcome(describe_worst(place, reference, candidate, badness, extent))
         del badness
         try:
+            if all(map(self._is_a_rounded_zero, failing)):
+                return Outcome(formulas_agree=True)
             if all(map(self._is_only_less_accurate, failing)):
                 outcome = self._compare_formulas(failing)
                 narrowed = self._wide["candidate"][1].requested - self._wide["reference"][1].requested
@@ -175,6 +178,15 @@ class Measurement:
         except Unavailable:
             pass
         return rejection
+
+    def _is_a_rounded_zero(self, place: Place) -> bool:
+        """An exact zero shows no noise. The candidate's value is rounding if it all but vanishes in float64."""
+        reference, candidate = self._floats[place]
+        if reference.any() or not candidate.isfinite().all():
+            return False
+        if self._in_float64("reference")[0][place].any():  # It had underflowed.
+            return False
+        return norm(self._widen("candidate", Widened())[place]) <= VANISHED * norm(candidate)
 
     def _is_only_less_accurate(self, place: Place) -> bool:
         """Another order of additions can lose more digits in float32 than any shaking of the reference shows."""

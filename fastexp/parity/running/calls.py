@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,12 @@ def cases(inputs: Any, reference: Callable[..., Any]) -> Iterator[Call]:
             call = Call(case)
         # A generator cannot be copied for each call, but an iterator over its items can.
         yield Call(*map(_copyable, call.args), **{name: _copyable(value) for name, value in call.kwargs.items()})
+
+
+def first_and_all(calls: Iterator[Call]) -> tuple[Call, Iterator[Call]]:
+    if (first := next(calls, None)) is None:
+        raise ArgumentError("inputs has no case. For a call without arguments, give the empty tuple.")
+    return first, chain([first], calls)
 
 
 def _copyable(value: Any) -> Any:

@@ -28,7 +28,7 @@ class Side:
     def __init__(self, function: Callable[..., Any], arguments: Iterable[Any] = ()) -> None:
         self.function = function
         given = [value for value in arguments if isinstance(value, nn.Module)]
-        self.modules = _outermost([*_modules_behind(function, SEARCH_DEPTH, set()), *given])
+        self.modules = _outermost([*reachable(function, nn.Module), *given])
         if any(nn.parameter.is_lazy(weight) for module in self.modules for weight in module.parameters()):
             raise ArgumentError("reference and candidate must be initialised. Call a lazy module once first.")
         self.captured: list[Tensor] = []
@@ -126,13 +126,19 @@ def _owners(function: Any) -> list[Any]:
     return [] if isinstance(function, FunctionType) else [function]
 
 
-def _modules_behind(value: Any, depth: int, seen: set[int]) -> Iterator[nn.Module]:
-    if isinstance(value, nn.Module):
-        yield value
-    elif depth and id(value) not in seen:
-        seen.add(id(value))
-        for inner in islice(_references(value), SEARCH_WIDTH):
-            yield from _modules_behind(inner, depth - 1, seen)
+def reachable(value: Any, kind: Any) -> Iterator[Any]:
+    """The objects of that kind which a call to the value could use, as far as its closures and attributes show."""
+    seen = set[int]()
+
+    def search(value: Any, depth: int) -> Iterator[Any]:
+        if isinstance(value, kind):
+            yield value
+        elif depth and id(value) not in seen:
+            seen.add(id(value))
+            for inner in islice(_references(value), SEARCH_WIDTH):
+                yield from search(inner, depth - 1)
+
+    return search(value, SEARCH_DEPTH)
 
 
 def _references(value: Any) -> Iterator[Any]:

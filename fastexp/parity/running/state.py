@@ -1,6 +1,7 @@
 """The state of modules and other objects: recording all of it to put it back, and the part that a file can hold."""
 
 import copy
+import math
 import random
 import sys
 from collections import deque
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fastexp.parity.values import same_bits
 
@@ -19,6 +21,7 @@ TORCHS_OWN = frozenset(vars(nn.Module()))
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", "numba", "triton", "pytest", "_pytest"}
 """Their objects, such as loggers and compilers, hold no state of the code under test."""
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 ATOMS = frozenset([int, float, bool, str, bytes, type(None)])
 
 
@@ -42,15 +45,27 @@ class Snapshot:
     Args:
         named: The parameters and buffers among them.
         earlier: A snapshot of the same objects, whose copies are shared for the tensors that have not changed.
+        max_bytes: Tensors and arrays that no longer fit in this are left out.
     """
 
-    def __init__(self, roots: Iterable[Any], named: dict[str, Tensor], earlier: "Snapshot | None" = None) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        named: dict[str, Tensor],
+        earlier: "Snapshot | None" = None,
+        *,
+        max_bytes: float = math.inf,
+    ) -> None:
         self._named = named
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         """By id: the tensor, an alias of its memory, and a copy of its values."""
         self._gradients = [(x, x.grad) for x in named.values() if x.requires_grad and x.is_leaf]
         self._contents: list[tuple[Any, Any]] = []
         for item in mutable_parts(roots):
+            if isinstance(item, np.ndarray) or (isinstance(item, Tensor) and _is_dense(item)):
+                if item.nbytes > max_bytes:
+                    continue
+                max_bytes -= item.nbytes
             if not isinstance(item, Tensor):
                 self._contents.append((item, _contents(item)))
             elif _is_dense(item):
@@ -120,7 +135,7 @@ def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
         if type(item) in ATOMS or id(item) in seen:
             continue
         seen[id(item)] = item
-        if isinstance(item, Tensor | np.ndarray | torch.Generator | np.random.Generator | random.Random | set):
+        if isinstance(item, (Tensor, np.ndarray, set, *GENERATORS)):
             yield item
         elif isinstance(item, nn.Module):
             yield item
@@ -140,7 +155,8 @@ def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
 
 
 def is_users_object(value: Any) -> bool:
-    is_own = isinstance(value, SimpleNamespace) or str(type(value).__module__).partition(".")[0] not in LIBRARIES
+    package = str(type(value).__module__).partition(".")[0]
+    is_own = isinstance(value, SimpleNamespace | DataLoader | Dataset | Sampler) or package not in LIBRARIES
     return is_own and not isinstance(value, ModuleType) and type(getattr(value, "__dict__", None)) is dict
 
 
@@ -155,7 +171,7 @@ def _contents(item: Any) -> Any:
         return item.copy() if item.flags.writeable and not isinstance(item, np.memmap) else None
     if isinstance(item, np.random.Generator):
         return item.bit_generator.state
-    return item.get_state() if isinstance(item, torch.Generator) else item.getstate()
+    return item.getstate() if isinstance(item, random.Random) else item.get_state()
 
 
 def _put_back(item: Any, contents: Any) -> None:
@@ -179,7 +195,7 @@ def _put_back(item: Any, contents: Any) -> None:
     elif isinstance(item, np.random.Generator):
         item.bit_generator.state = contents
     else:
-        (item.set_state if isinstance(item, torch.Generator) else item.setstate)(contents)
+        (item.setstate if isinstance(item, random.Random) else item.set_state)(contents)
 
 
 def _set_memory(tensor: Tensor, memory: Tensor) -> None:

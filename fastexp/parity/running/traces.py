@@ -21,6 +21,7 @@ from fastexp.parity.running.calls import Call, detached, fresh_copy, map_inputs,
 from fastexp.parity.running.sides import Side
 from fastexp.parity.running.state import is_users_object
 from fastexp.parity.running.variations import changed
+from fastexp.parity.tables import library_of
 from fastexp.parity.tolerance import EXACT
 from fastexp.parity.values import Values, comparable, find_difference, flatten
 from fastexp.support.trees import map_every_leaf
@@ -105,10 +106,10 @@ class _Run:
             self._outputs = outputs_of(self._side, self._own, self._trial)
         # Another call or the backward pass may write to them. The results of a rerun are used up at once.
         self.trace.values = {place: kept(leaf, copy=not self._arithmetic) for place, leaf in self._outputs.items()}
-        self._inputs = _contents(self._given)
-        self.trace.mutation = find_difference("input", self._inputs, _contents(self._own), EXACT, "before")
+        self._inputs = contents(self._given)
+        self.trace.mutation = find_difference("input", self._inputs, contents(self._own), EXACT, "before")
         if self.trace.mutation:
-            self._inputs = _contents(detached(fresh_copy(self._own), gradients=False))
+            self._inputs = contents(detached(fresh_copy(self._own), gradients=False))
             self.trace.values |= flatten("input", "input", self._inputs)
 
     def call_again(self) -> None:
@@ -149,7 +150,7 @@ class _Run:
             gradients = differentiate(given)
         if not self._arithmetic:
             self.trace.overwrite = (
-                find_difference("input", self._inputs, _contents(self._own), EXACT, "before")
+                find_difference("input", self._inputs, contents(self._own), EXACT, "before")
                 or find_difference("upstream gradient", upstreams(self._trial.backward), given, EXACT, "before")
                 or (None if self.trace.reuses_output else self._changed_output())
             )
@@ -245,11 +246,11 @@ def kept(leaf: Any, *, copy: bool = True) -> Any:
     return leaf.copy() if copy and isinstance(leaf, np.ndarray) else leaf
 
 
-def _contents(call: Call) -> dict[Any, Any]:
-    """Extract what is checked for mutation: numbers, text, and the public attributes of plain objects."""
+def contents(call: Call) -> dict[Any, Any]:
+    """Extract what is checked for mutation: numbers, text, tables, and the public attributes of plain objects."""
 
     def content(leaf: Any, depth: int = 4) -> Any:
-        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set):
+        if isinstance(leaf, Tensor | np.ndarray | np.generic | int | float | str | set) or library_of(leaf):
             return leaf
         if not depth or isinstance(leaf, nn.Module) or not is_users_object(leaf):
             return None
@@ -257,8 +258,8 @@ def _contents(call: Call) -> dict[Any, Any]:
         public = {name: x for name, x in vars(leaf).items() if not name.startswith("_") and name not in lazy}
         return map_every_leaf(partial(content, depth=depth - 1), public)
 
-    contents: dict[Any, Any] = comparable(map_every_leaf(content, dict(enumerate(call.args)) | call.kwargs))
-    return contents
+    found: dict[Any, Any] = comparable(map_every_leaf(content, dict(enumerate(call.args)) | call.kwargs))
+    return found
 
 
 def autocast_devices() -> list[str]:

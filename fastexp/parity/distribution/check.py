@@ -1,0 +1,236 @@
+"""`check_distribution`: whether two random implementations draw alike."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, get_args
+
+import numpy as np
+import torch
+
+from fastexp.parity.comparison import WEIGHTS_RAN, Comparison
+from fastexp.parity.costs import measure
+from fastexp.parity.difference import Difference
+from fastexp.parity.distribution.draws import Draw, Drawer
+from fastexp.parity.distribution.statistics import Kind
+from fastexp.parity.distribution.tally import Tally
+from fastexp.parity.judging.judge import Judge
+from fastexp.parity.loaders import is_source, items_of, saved_state
+from fastexp.parity.result import Draws, PairResult
+from fastexp.parity.running import generators
+from fastexp.parity.running.calls import Call, cases, first_and_all
+from fastexp.parity.running.traces import Trial
+from fastexp.parity.running.weights import Choice, match_weights
+from fastexp.parity.survey import check_functions, surveyed
+from fastexp.parity.tolerance import Tolerance, rounding_size
+from fastexp.parity.values import coarsest, compare_dtypes, flatten, float_dtypes
+from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault
+
+FEWEST_DRAWS, USUAL_DRAWS, MOST_DRAWS, ELEMENTS = 32, 2000, 60_000, 400_000
+"""By default a side is drawn from until it has given that many elements, but at least the usual number of times."""
+PILOT_DRAWS, PILOT_ELEMENTS, PILOT_S = 512, 1 << 21, 1.0
+LOOKS = ((0.5, 4.0), (1.0, 4.0), (4.0, 16.0))
+"""The tests are made after these multiples of the draws, or these further seconds. The last only follows a doubt."""
+DOUBT = 0.2
+COMPARED = "what always holds of the reference, the marginals, and the dependence between positions"
+TIMED_CASES = 8
+
+
+def check_distribution(
+    reference: Any,
+    candidate: Any,
+    inputs: Call | tuple[Any, ...] | Iterable[Any] = (),
+    *,
+    n_draws: int | None = None,
+    false_alarm_rate: float = 0.001,
+    seed: int = 0,
+    select: Callable[[Any], Any] | None = None,
+    weights: Choice = "auto",
+    time_s: float = 1.0,
+) -> PairResult:
+    """Test whether two random implementations are equal in distribution, and measure the time and memory of each.
+
+    One call is one draw, and must not depend on earlier ones. Gradients are not compared.
+
+    Args:
+        reference, candidate: Functions or modules. Or samplers, loaders or datasets, of which an epoch is one draw.
+        inputs: As for `check_pair`. Each case is tested by itself.
+        n_draws: How often to call each side. None takes 2,000 to 60,000, by the size of the output, or as many as fit
+            in about ten seconds. A doubtful result gets four times as many.
+        false_alarm_rate: The largest chance of reporting a difference between sides that are equal in distribution.
+        seed: Of the draws. With `n_draws`, it makes the result repeatable.
+        select: Maps each output to what matters, such as its sorted rows if their order does not.
+        weights, time_s: As for `check_pair`.
+
+    Returns:
+        A `PairResult`, which is falsy if the two differ. Its `resolution` says how small a bias would have shown.
+    """
+    check_range("n_draws", n_draws, at_least=FEWEST_DRAWS)
+    check_range("false_alarm_rate", false_alarm_rate, above=0, below=1)
+    check_range("seed", seed, at_least=0)
+    check_range("time_s", time_s, at_least=0)
+    check_choice("weights", weights, get_args(Choice))
+    with ExitStack() as stack, generators.forked():
+        functions = _as_function(reference, 0, stack), _as_function(candidate, 1, stack)
+        check_functions(reference=functions[0], candidate=functions[1], select=select)
+        first, others = first_and_all(cases(inputs, functions[0]))
+        calls, trial = list(others), Trial(gradients=False)
+        if (is_source(reference) or is_source(candidate)) and (first.args or first.kwargs):
+            raise ArgumentError("Samplers, loaders and datasets take no inputs.")
+        sides = stack.enter_context(surveyed(functions, first, trial))
+        matched = match_weights(*sides, weights)
+        if matched.relation == "shared":
+            Comparison(*sides, matched, Judge(Tolerance())).share_weights()
+        for side in sides:
+            side.state.restore()
+
+        conditions = [f"at a false-alarm rate of {100 * false_alarm_rate:g}%"]
+        conditions += [WEIGHTS_RAN[matched.relation]] if matched.relation in WEIGHTS_RAN else []
+        result = PairResult(conditions=conditions, compared=COMPARED)
+        for call in calls:
+            result.n_cases += 1
+            drawers = (Drawer(f, call, select, (seed, result.n_cases, k)) for k, f in enumerate(functions))
+            test = _Test(next(drawers), next(drawers), n_draws, false_alarm_rate / len(calls) / len(LOOKS))
+            test.run(result)
+            result.draws = Draws(min(test.n, result.draws.n) if result.draws else test.n, false_alarm_rate)
+            if result.difference:
+                break
+        if time_s and not (result.difference and result.difference.kind == "exception"):
+            # The inputs stay as they are, since probabilities must, and a random result cannot be cached.
+            result.costs = measure(sides, calls[:TIMED_CASES], trial, time_s, vary=False)
+    result.notes, result.not_compared = list(dict.fromkeys(result.notes)), list(dict.fromkeys(result.not_compared))
+    return result
+
+
+def _as_function(side: Any, number: int, stack: ExitStack) -> Any:
+    """A source gives its next epoch at each call. The two sides never get the same one."""
+    if not is_source(side):
+        return side
+    stack.callback(saved_state(side).restore)
+    samplers = [side, getattr(side, "sampler", None), getattr(side, "batch_sampler", None)]
+    epochs = count(number, 2)
+
+    def epoch() -> list[Any]:
+        k = next(epochs)
+        for sampler in samplers:
+            getattr(sampler, "set_epoch", lambda _: None)(k)
+        return list(items_of(side))
+
+    return epoch
+
+
+class _CandidateFailed(Exception):
+    pass
+
+
+@dataclass
+class _Test:
+    """Of one case. `level` is the false-alarm rate of each look."""
+
+    reference: Drawer
+    candidate: Drawer
+    n_draws: int | None
+    level: float
+    n: int = 0
+
+    def run(self, result: PairResult) -> None:
+        pilot = self._pilot()
+        try:
+            self._draw_candidate(8)
+            result.difference = self._other_form(result) or self._compare(pilot, result)
+        except _CandidateFailed as failure:
+            error = failure.args[0]
+            sentence = f"the candidate raised {describe_fault(error)}"
+            result.difference = Difference(sentence, "exception", found=type(error).__name__)
+
+    def _pilot(self) -> list[Draw]:
+        pilot, deadline = self.reference.draw(1), time.monotonic() + PILOT_S
+        size = sum(array.size for array in pilot[0].values())
+        while len(pilot) < FEWEST_DRAWS // 2 or (
+            len(pilot) < min(PILOT_DRAWS, PILOT_ELEMENTS / max(size, 1), self.n_draws or PILOT_DRAWS)
+            and (self.n_draws or time.monotonic() < deadline)
+        ):
+            pilot += self.reference.draw(len(pilot))
+        return pilot
+
+    def _draw_candidate(self, n: int) -> list[Draw]:
+        try:
+            return self.candidate.draw(n)
+        except Exception as error:
+            raise _CandidateFailed(error) from error
+
+    def _other_form(self, result: PairResult) -> Difference | None:
+        """What one draw shows: a change to the inputs, or another dtype."""
+        for name, own, other in [
+            ("reference", self.reference, self.candidate),
+            ("candidate", self.candidate, self.reference),
+        ]:
+            if own.mutation and not other.mutation:
+                return own.mutation.reworded(f"the {name} changes its inputs: afterwards {own.mutation}", "mutation")
+        expected, found = (flatten("output", "output", side.example) for side in (self.reference, self.candidate))
+        difference, notes = compare_dtypes(expected, found)
+        result.notes += notes[:2]
+        return difference
+
+    def _compare(self, pilot: list[Draw], result: PairResult) -> Difference | None:
+        dtypes = float_dtypes([self.reference.example, self.candidate.example])
+        has_floats = any(array.dtype.kind == "f" for draw in pilot for array in draw.values())
+        tally = Tally(pilot, _rounding(coarsest(dtypes or [torch.float64])) if has_floats else 0.0)
+        planned = self.n_draws or int(np.clip(ELEMENTS // max(tally.size, 1), USUAL_DRAWS, MOST_DRAWS))
+        for share, seconds in LOOKS:
+            for n in self._chunks(tally, int(share * planned), seconds):
+                tally.add(self.reference.draw(n), self._draw_candidate(n))
+            self.n, findings = tally.n, tally.findings()
+            if found := next((finding for finding in findings if finding.p < self.level), None):
+                result.notes += _advice(pilot, self._draw_candidate(8), found.kind)
+                return found.difference
+            if share >= 1 and min(finding.p for finding in findings) > DOUBT and not tally.broken_rules():
+                break
+            tally.learn()
+
+        resolution = tally.resolution(self.level)
+        for name, bias in resolution.items():
+            if bias < 1:
+                result.resolution[name] = max(bias, result.resolution.get(name, 0))
+        result.not_compared += [f"events as rare as this: {rule}" for rule in tally.broken_rules()[:1]]
+        if not tally.size:
+            result.not_compared.append("any result, since the reference's output is empty or None")
+        elif _is_constant(pilot):
+            result.not_compared.append("small errors, since the reference is not random, and check_pair would see more")
+        elif min(resolution.values(), default=0) >= 1:
+            result.not_compared.append("any but a gross bias, for which n_draws must be larger or the output smaller")
+        return None
+
+    def _chunks(self, tally: Tally, n_draws: int, seconds: float) -> Iterator[int]:
+        """The numbers of draws to add next. They start small, so that a slow side cannot run far past the time."""
+        deadline, fewest, n = time.monotonic() + seconds, tally.n + FEWEST_DRAWS // 2, 4
+        while tally.n < fewest or (tally.n < n_draws and (self.n_draws or time.monotonic() < deadline)):
+            began = time.monotonic()
+            yield min(n, tally.chunk, max(n_draws, fewest) - tally.n)
+            if self.n_draws or time.monotonic() - began < seconds / 32:
+                n = min(4 * n, tally.chunk)
+
+
+def _rounding(dtype: torch.dtype) -> float:
+    """A float32 result may have been through many operations."""
+    return rounding_size(dtype) * (4 if dtype.itemsize > 2 else 1)
+
+
+def _is_constant(draws: list[Draw]) -> bool:
+    first = draws[0]
+    return all(draw.keys() == first.keys() and all(np.array_equal(draw[k], first[k]) for k in first) for draw in draws)
+
+
+def _are_whole(draw: Draw) -> bool:
+    return all((array == array.round()).all() for array in draw.values() if array.dtype.kind == "f")
+
+
+def _advice(reference: list[Draw], candidate: list[Draw], kind: Kind) -> list[str]:
+    constant = [name for name, draws in {"reference": reference, "candidate": candidate}.items() if _is_constant(draws)]
+    if constant:
+        return [f"The {' and the '.join(constant)} gave the same result at every call, as code with a fixed seed does."]
+    if kind != "overall" and [array.ndim for array in reference[0].values()] == [2] and _are_whole(reference[0]):
+        return ["If the order within a row or a batch does not matter, pass a `select` that sorts each."]
+    return []
