@@ -1,5 +1,6 @@
 """Comparing two sides on one call: what they return, their gradients, and what they change."""
 
+import sys
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,14 +12,15 @@ from torch import Tensor
 from fastexp.parity.difference import Difference, Place
 from fastexp.parity.judging.judge import Judge
 from fastexp.parity.judging.outcome import Evidence, Outcome
-from fastexp.parity.running.arithmetic import Arithmetic, Poisoned, Shaken, tf32_operations
+from fastexp.parity.judging.rule import VANISHED
+from fastexp.parity.running.arithmetic import Arithmetic, Poisoned, Shaken, Widened, tf32_operations
 from fastexp.parity.running.calls import Call, named_inputs
 from fastexp.parity.running.sides import Side
 from fastexp.parity.running.state import Snapshot
 from fastexp.parity.running.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
 from fastexp.parity.running.weights import Named, Weights
 from fastexp.parity.tolerance import EXACT
-from fastexp.parity.values import Values, coarsest, compare_dtypes, find_difference, float_dtypes
+from fastexp.parity.values import Values, as_tensor, coarsest, compare_dtypes, find_difference, float_dtypes, norm
 from fastexp.support.errors import describe_fault
 
 WEIGHTS_RAN = {
@@ -28,6 +30,7 @@ WEIGHTS_RAN = {
 }
 TEST_IT = "fastexp.check_distribution tests that"
 IF_RANDOM = "If both sides are random, use fastexp.check_distribution"
+CLOSE = 0.01
 TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its rounding was allowed for."
 
 
@@ -133,6 +136,25 @@ class Comparison:
             is_random=draws is not None,
             has_equal_weights=self.weights.are_alike,
         )
+
+    def only_round(self, call: Call, trial: Trial) -> bool:
+        """Whether the gaps between the sides vanish in float64, and the candidate's outputs are close as given."""
+
+        def results(side: Side, arithmetic: Arithmetic | None) -> dict[Place, Tensor]:
+            values = self._values(side, trace(side, call, trial, arithmetic), {})
+            return {place: t.double() for place, x in values.items() if (t := as_tensor(x)) is not None}
+
+        try:
+            expected, found = (results(side, None) for side in (self.reference, self.candidate))
+            exact, wide = (results(side, Widened()) for side in (self.reference, self.candidate))
+            gaps = {place: norm(found[place] - expected[place]) for place in expected}
+            return all(
+                gap <= (CLOSE * norm(expected[place]) if place.role == "output" else sys.float_info.max)
+                and norm(wide[place] - exact[place]) <= VANISHED * (gap + norm(exact[place]))
+                for place, gap in gaps.items()
+            )
+        except Exception:  # A side cannot run in float64, so nothing excuses it.
+            return False
 
     def _values(self, side: Side, run: Trace, state: Named) -> Values:
         """Collect the outputs, state and gradients to compare, under the reference's names."""

@@ -157,8 +157,11 @@ class _Check:
             difference = self._afresh()._check_case(call, is_thorough=False, is_derived=True).difference
             return None if difference and difference.kind == "unrepeatable" else difference
 
+        def only_round(call: Call) -> bool:
+            return self._afresh()._comparison.only_round(call, self._trial)
+
         with quietly():
-            found = Search(example, accepts, compare).run(budget_s)
+            found = Search(example, accepts, compare, only_round).run(budget_s)
         if found.failure:
             recipe, call, difference = found.failure
             (shrunk := self._afresh())._check_case(call, is_thorough=False, is_derived=True)

@@ -1,6 +1,7 @@
 """Pairs made in YAML, flipping each pair alone, and the optional views of a run."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,53 @@ def test_two_classes_make_a_pair_and_each_gets_its_own_facts(cli):
     assert fastexp.replay(run.folder / "mismatch.pt").startswith("indices[")
     cli.clips(*own, "sampler=two", "+sampler.reference.size=2").refused("Unknown key sampler.reference.size")
     cli.clips(*own, "sampler=two", "~sampler.optimized").refused("a pair needs")
+
+
+SAMPLERS = """
+import numpy as np
+
+class Shuffled:
+    def __init__(self, n_items, seed, batch_size, how="permutation"):
+        self.n, self.seed, self.size, self.how, self.epoch = n_items, seed, batch_size, how, 0
+
+    def __len__(self):
+        return self.n // self.size
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        chance = np.random.default_rng([self.seed, self.epoch])
+        order = {
+            "permutation": lambda: chance.permutation(self.n),
+            "argsort": lambda: chance.random(self.n).argsort(),
+            "replacement": lambda: chance.integers(self.n, size=self.n),
+        }[self.how]()
+        return iter(order[: self.size * len(self)].reshape(-1, self.size).tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "declared", "verdict", "words"),
+    [
+        ("argsort", True, "equivalent", "epochs of each are equal in distribution"),
+        ("argsort", False, "different", "declare the pair equal_in_distribution"),
+        ("replacement", True, "different", "not equal in distribution"),
+    ],
+)
+def test_samplers_that_draw_other_batches(cli, monkeypatch, how, declared, verdict, words):
+    shutil.copytree(Path(__file__).parents[1] / "conf", "own")
+    Path("drawing.py").write_text(SAMPLERS)
+    monkeypatch.syspath_prepend(cli.folder)
+    sides = f"reference: {{_target_: drawing.Shuffled}}\noptimized: {{_target_: drawing.Shuffled, how: {how}}}\n"
+    own = write_option(
+        "sampler/two", f"_target_: fastexp.pair\nimpl: ${{impl}}\nequal_in_distribution: {declared}\n{sides}"
+    )
+    sweep = cli.toy(*own, "-m", "sampler=two", "impl=reference,optimized", "trainer.max_steps=30")
+    passes = verdict == "equivalent"
+    assert (sweep.pair["verdict"], sweep.pair["in_distribution"], sweep.code) == (verdict, passes, int(not passes))
+    assert words in sweep.pair["reason"]
+    assert ("the same in distribution" in sweep.out) == bool(sweep.pair["speedup"]) == passes
 
 
 def test_a_file_that_a_built_in_name_would_hide_is_refused(cli):

@@ -36,7 +36,7 @@ def test_the_shared_rewrites_get_their_answers(shared):
         "05": "Only the candidate raises a RuntimeError in a second backward pass",
         "14b": "Not compared: the gradient of input[1]",
     }
-    beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)
+    beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)  # test_exploring.py has the first two.
     for name, build in module["CASES"].items():
         if (number := name.partition("_")[0]) in beyond_the_given_inputs + needs_a_compiler:
             continue
@@ -269,7 +269,7 @@ def test_compiled_code_is_checked_and_measured_as_compiled_and_stays_so():
     assert check(reference, compiled, x)
     n_checking = len(runs)
     costs = check_pair(reference, compiled, x, time_s=1e-6).costs
-    assert len(runs) - 2 * n_checking == costs.n_rounds + 3  # Two to warm up, and one for the memory.
+    assert len(runs) - 2 * n_checking == costs.n_rounds + 4  # Two to warm up, and two for the memory.
     runs.clear()
     compiled(x)
     assert runs

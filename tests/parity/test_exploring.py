@@ -1,6 +1,7 @@
 """`explore=True` finds, from one innocent example, the faults that it does not show."""
 
 import runpy
+import time
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastexp import Call, check_pair
+from fastexp import Call, check_pair, losses
 
 explore = partial(check_pair, time_s=0, explore=600)
 
@@ -126,6 +127,64 @@ def test_right_rewrites_pass(reference, candidate, inputs):
         result = explore(reference, candidate, inputs())
     assert result, result
     assert result.n_cases > 20
+
+
+def attention(q, k, v):
+    return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def test_a_gradient_that_is_all_rounding_is_no_alarm_but_an_underflow_is():
+    assert explore(attention, F.scaled_dot_product_attention, tuple(torch.randn(3, 2, 2, 5, 4)), explore=5)
+
+    def norm(x, dtype):
+        return (x.to(dtype).square().mean(1) + 1e-12).sqrt().float()
+
+    with torch.no_grad():
+        result = explore(
+            partial(norm, dtype=torch.float32), partial(norm, dtype=torch.half), (torch.randn(4, 6),), rtol=0.01
+        )
+    assert "scaled by" in result.difference
+
+
+def test_a_size_that_could_take_too_long_is_never_tried(monkeypatch):
+    clock, sizes = [0.0], []
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+
+    def cubic(x):
+        sizes.append(len(x))
+        clock[0] += 1e-8 * len(x) ** 3
+        return x.sum()
+
+    assert "Time ran out before another" in str(explore(cubic, torch.sum, (torch.randn(8),)).require())
+    assert max(sizes) == 257
+
+
+def sentences(n_targets, lengths):
+    return torch.randn(4, 12, 20), torch.randint(1, 20, (4, n_targets)), torch.tensor([12, 10, 11, 12]), lengths
+
+
+def sound_events():
+    target = torch.randn(2, 7, 6, 4, 5)
+    slots = torch.tensor([1, 2, 2, 3, 3, 3])[:, None]
+    target[:, :, :, 0] = torch.randint(4, (2, 7, 1, 5)) == slots
+    return torch.randn(2, 7, 45, requires_grad=True), target
+
+
+@pytest.mark.parametrize(
+    ("loss", "inputs"),
+    [
+        (losses.axe_loss, lambda: sentences(6, torch.tensor([6, 3, 4, 5]))),
+        (losses.ctc_loss, lambda: sentences(6, torch.tensor([6, 3, 4, 5]))),
+        (losses.oaxe_loss, lambda: sentences(12, torch.tensor([12, 10, 11, 12]))),
+        (losses.triplet_loss, lambda: (torch.randn(16, 8), torch.arange(16) // 4)),
+        (partial(losses.triplet_loss, mining="all"), lambda: (torch.randn(16, 8), torch.arange(16) // 4)),
+        (losses.adpit_loss, sound_events),
+        (partial(losses.adpit_loss, backend="torch"), sound_events),
+    ],
+)
+@pytest.mark.slow
+def test_our_own_losses_raise_no_alarm(loss, inputs):
+    assert explore(partial(loss, impl="reference"), loss, inputs(), explore=10).require().n_cases > 10
 
 
 def test_a_module_keeps_its_state_and_says_which_sizes_are_fixed():

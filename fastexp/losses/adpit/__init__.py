@@ -22,7 +22,7 @@ def adpit_loss(
     Args:
         output: (B, T, 9C) floats for T frames and C classes. The last dimension is (track, axis, class) flattened.
         target: (B, T, 6, 4, C): six slots of (active, x, y, z). A single source is in slot 0, two are in slots 1 and 2,
-            and three in slots 3 to 5. It gets no gradient.
+            and three in slots 3 to 5. Whether slot 1, or else slot 3, is active decides which. It gets no gradient.
         impl: "reference" differentiates through all 13 assignments, and "optimized" through only the best.
         backend: The optimized implementation's: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
 

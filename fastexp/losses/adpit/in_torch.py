@@ -3,7 +3,6 @@
 from functools import cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 MAPS = (
@@ -17,9 +16,9 @@ MAPS = (
 def best_targets(tracks: Tensor, slots: Tensor) -> Tensor:
     maps = _maps(tracks.device)
     vectors = slots[:, :, :1] * slots[:, :, 1:]
-    sources = vectors[:, 3:] + F.pad(vectors[:, 1:3], (0, 0, 0, 0, 0, 1))
-    sources[:, 0] += vectors[:, 0]
-    last_source = (slots[:, :, 0].count_nonzero(1) - 1).clamp(0, 2)
+    last_source = torch.where(slots[:, 1, 0] != 0, 1, 2 * (slots[:, 3, 0] != 0))
+    last = last_source[:, None, None]
+    sources = torch.where(last == 0, vectors[:, :3], torch.where(last == 1, vectors[:, 1:4], vectors[:, 3:]))
     distances = (tracks[:, :, None] - sources[:, None]).square().sum(3)  # (frames, track, source, C)
     costs = distances[:, torch.arange(3, device=maps.device), maps].sum(2)
     best = costs.masked_fill(maps.amax(1)[:, None] != last_source[:, None], torch.inf).argmin(1)

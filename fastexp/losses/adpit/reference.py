@@ -11,7 +11,7 @@ SLOTS_BY_SOURCES = {1: (0,), 2: (1, 2), 3: (3, 4, 5)}
 def adpit(tracks: Tensor, slots: Tensor) -> Tensor:
     """Return the loss of (frames, 3, 3, C) outputs and (frames, 6, 4, C) targets."""
     active, vectors = slots[:, :, 0], slots[:, :, :1] * slots[:, :, 1:]
-    n_sources = (active != 0).sum(1).clamp(1, 3)
+    n_sources = torch.where(active[:, 1] != 0, 2, torch.where(active[:, 3] != 0, 3, 1))
     costs = [
         (tracks - vectors[:, taken]).square().mean((1, 2)).where(n_sources == n, torch.inf)
         for n, group in SLOTS_BY_SOURCES.items()

@@ -55,6 +55,10 @@ class Recipe:
     values: tuple[Change, ...] = ()
     layout: Change | None = None
 
+    @property
+    def is_scaled(self) -> bool:
+        return any(change._replace(path=None) in SCALES for change in self.values)
+
     def __str__(self) -> str:
         sizes = [f"size {new} in place of {old}" for old, new in self.sizes.items() if new != old]
         changes = [str(change) for change in (*self.values, self.layout) if change and change.words]

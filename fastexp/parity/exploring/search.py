@@ -16,6 +16,8 @@ from fastexp.parity.values import as_bytes
 from fastexp.support.errors import listing
 
 MIN_SHRINK_S = 5.0
+MAX_LARGE_CASE_S = 10.0
+"""This bounds a large case's memory too, since it takes time to fill."""
 
 
 class Failure(NamedTuple):
@@ -32,13 +34,34 @@ class Exploration:
     n_unreached: int = 0
     fixed_sizes: list[int] = field(default_factory=list)
     """Those for which the reference accepted no other."""
+    inaccurate: Recipe | None = None
+    """The first scaled case that differed by rounding alone, but by more than usual."""
 
     def __str__(self) -> str:
         fixed = f", and every other size for {listing([*map(str, self.fixed_sizes)])}" if self.fixed_sizes else ""
         sentence = (
             f"Exploring derived {self.n_compared} of the cases. The reference refused {self.n_rejected} more{fixed}."
         )
-        return f"{sentence} Time ran out before another {self.n_unreached}." if self.n_unreached else sentence
+        if self.n_unreached:
+            sentence += f" Time ran out before another {self.n_unreached}."
+        if self.inaccurate:
+            sentence += f" They agree only in float64 {self.inaccurate}."
+        return sentence
+
+
+class _Forecast:
+    """How long a much larger case could take, if the code is cubic, from the largest that has run."""
+
+    def __init__(self) -> None:
+        self._largest: dict[int, tuple[int, float]] = {}
+
+    def record(self, recipe: Recipe, seconds: float) -> None:
+        for old, new in recipe.sizes.items():
+            self._largest[old] = max(self._largest.get(old, (old, 0.0)), (new, seconds))
+
+    def seconds(self, recipe: Recipe) -> float:
+        grown = [(new, *self._largest.get(old, (old, 0.0))) for old, new in recipe.sizes.items() if new > 2 * old + 1]
+        return max((seconds * max(new / size, 1) ** 3 for new, size, seconds in grown), default=0.0)
 
 
 class Search:
@@ -47,22 +70,29 @@ class Search:
     Args:
         accepts: Whether the reference gives a proper result for a call. The candidate sees no other.
         compare: How the sides differ on a call, if they do.
+        only_round: Whether the gaps between the sides on a call are all rounding error.
     """
 
     def __init__(
-        self, call: Call, accepts: Callable[[Call], bool], compare: Callable[[Call], Difference | None]
+        self,
+        call: Call,
+        accepts: Callable[[Call], bool],
+        compare: Callable[[Call], Difference | None],
+        only_round: Callable[[Call], bool],
     ) -> None:
-        self._example, self._accepts, self._compare = Example(call), accepts, compare
+        self._example, self._accepts, self._compare, self._only_round = Example(call), accepts, compare, only_round
+        self._found = Exploration()
 
     def run(self, budget_s: float) -> Exploration:
-        found, deadline = Exploration(), time.monotonic() + budget_s
+        found, deadline, forecast = self._found, time.monotonic() + budget_s, _Forecast()
         recipes = self._example.recipes()
         recipes[1:1] = self._with_ignore_index()
         seen, accepted, rejected = {_identity(self._example.call)}, set[int](), set[int]()
-        for k, recipe in enumerate(recipes):
-            if time.monotonic() > deadline:
-                found.n_unreached = len(recipes) - k
-                break
+        for recipe in recipes:
+            began = time.monotonic()
+            if forecast.seconds(recipe) > min(deadline - began, MAX_LARGE_CASE_S):
+                found.n_unreached += 1
+                continue
             if (identity := _identity(call := self._example.make(recipe))) in seen:
                 continue
             seen.add(identity)
@@ -72,11 +102,20 @@ class Search:
                 continue
             found.n_compared += 1
             accepted.update(recipe.sizes)
-            if difference := self._compare(call):
+            if difference := self._difference(recipe, call):
                 found.failure = self._shrink(Failure(recipe, call, difference), max(budget_s, MIN_SHRINK_S))
                 break
+            forecast.record(recipe, time.monotonic() - began)
         found.fixed_sizes = sorted(rejected - accepted - {1})
         return found
+
+    def _difference(self, recipe: Recipe, call: Call) -> Difference | None:
+        """At an extreme scale a gradient may be all rounding error, as that of a saturated softmax is."""
+        difference = self._compare(call)
+        if difference and difference.kind == "value" and recipe.is_scaled and self._only_round(call):
+            self._found.inaccurate = self._found.inaccurate or recipe
+            return None
+        return difference
 
     def _with_ignore_index(self) -> list[Recipe]:
         """-100 is padding where the reference takes it but refuses -1. Elsewhere it would count from the end."""
@@ -91,7 +130,7 @@ class Search:
         def failing(recipe: Recipe) -> Failure | None:
             if time.monotonic() > deadline or not self._accepts(call := self._example.make(recipe)):
                 return None
-            difference = self._compare(call)
+            difference = self._difference(recipe, call)
             return Failure(recipe, call, difference) if difference and difference.kind == kind else None
 
         cause = failure.recipe

@@ -29,6 +29,7 @@ COARSE = 1e-4
 """Where rounding could hide a larger error than this, the formulas are compared in float64."""
 FORMULA_NOISE = 2e-5
 """The share of the measured noise that two equal formulas are allowed in float64."""
+WIDE_ROUNDING = 1e-11
 VANISHED = 1e-6
 NUDGE = 1e-9
 MAX_WIDE_INPUT = 1 << 24
@@ -241,7 +242,9 @@ class Measurement:
     def _formula_test(self, place: Place, exact: Tensors, wide: Tensors) -> Deviation:
         """Test whether the float64 results agree as closely as two float32 results would."""
         size = rounding_size(torch.float32)
-        sigma = Noise(exact[place], size, FORMULA_NOISE * self._noises[place].sigma()).sigma()
+        # Float64 rounds too, and cancellation leaves that in elements that are far smaller than the rest.
+        floor = FORMULA_NOISE * self._noises[place].sigma().double() + WIDE_ROUNDING * _rms(exact[place])
+        sigma = Noise(exact[place], size, floor).sigma()
         return deviation(exact[place], wide[place], sigma, 0.75 * size)
 
     def _could_be_rounding(self, place: Place, exact: Tensors, wide: Tensors) -> bool:
