@@ -28,6 +28,9 @@ class Draws(NamedTuple):
     """For each side and case."""
     false_alarm_rate: float
 
+    def __str__(self) -> str:
+        return f"over {self.n:,} draws a side, at a false-alarm rate of {100 * self.false_alarm_rate:g}%"
+
 
 @dataclass
 class PairResult:
@@ -151,7 +154,7 @@ class PairResult:
         count = f"{self.n_cases:,} {self.unit}({'es' if self.unit == 'batch' else 's'})"
         opening = [f"The same on {count}", *([f"with {self.n_ties} tie(s)"] if self.n_ties else [])]
         if self.draws:
-            opening = [f"The same in distribution on {count}", f"over {self.draws.n:,} draws a side"]
+            opening = [f"The same in distribution on {count}", str(self.draws)]
         verdict = ", ".join([*opening, *self.conditions])
         if self.not_compared:
             verdict += f", but only in part. Not compared: {'; '.join(self.not_compared)}"
@@ -161,7 +164,7 @@ class PairResult:
         if errors := [f"{size:.0e} of {ERRORS_OF[name]}" for name, size in seen.items() if name in ERRORS_OF]:
             lines.append(f"An error of about {' or '.join(errors)} would have shown.")
         if biases := [f"{100 * size:.2g}% {BIASES_IN[name]}" for name, size in seen.items() if name in BIASES_IN]:
-            lines.append(f"A bias of about {', or '.join(biases)}, would have shown.")
+            lines.append(f"These biases would have shown: about {', or '.join(biases)}.")
         return lines
 
     def _describe_difference(self, difference: str) -> list[str]:

@@ -79,6 +79,18 @@ def test_the_examples_of_check_pair(capsys, page):
     assert "The same on" in capsys.readouterr().out
 
 
+def test_the_examples_of_exploring_and_of_the_other_checks(capsys, tmp_path):
+    first, _, exploring, in_a_suite = blocks("docs/check-pair.md", "python")
+    names = {}
+    for block in (first, exploring, in_a_suite.replace("speedup=1.2, ", "")):
+        exec(block, names)
+    names["test_cross_entropy_is_the_same_and_faster"](tmp_path)
+    assert "size 63 in place of 64" in capsys.readouterr().out
+    for block in blocks("docs/other-checks.md", "python")[:2]:
+        exec(block, names)
+    assert "The same on 200 step(s)" in capsys.readouterr().out
+
+
 def test_the_axe_example():
     names = {}
     exec(blocks("docs/translation-losses.md", "python")[0], names)

@@ -86,8 +86,7 @@ def check_distribution(
         for side in sides:
             side.state.restore()
 
-        conditions = [f"at a false-alarm rate of {100 * false_alarm_rate:g}%"]
-        conditions += [WEIGHTS_RAN[matched.relation]] if matched.relation in WEIGHTS_RAN else []
+        conditions = [WEIGHTS_RAN[matched.relation]] if matched.relation in WEIGHTS_RAN else []
         result = PairResult(conditions=conditions, compared=COMPARED)
         for call in calls:
             result.n_cases += 1
