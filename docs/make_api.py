@@ -57,7 +57,7 @@ def signature(name: str, value: Any) -> str:
     parameters = [
         p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"
     ]
-    return f"{name}{inspect.Signature(parameters)}"
+    return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
 
 
 def markdown(docstring: str) -> str:

@@ -64,7 +64,7 @@ def _speed_scale(report: Report) -> Any:
 
 def _phase_bars(report: Report) -> dict[str, tuple[float, list[float]]]:
     """Each run's milliseconds a step, and its phases as percentages of the slowest run's step."""
-    timed = [run for run in report.runs if run.step_s]
+    timed = [run for run in report.runs if len(run.phase_times)]
     slowest = max((run.step_s for run in timed), default=1)
     return {
         report.names[run]: (1e3 * run.step_s, (100 * run.phase_times.mean(0) / slowest).round(2).tolist())

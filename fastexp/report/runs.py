@@ -134,13 +134,32 @@ class Run:
 
     def share_of_step(self, part: str) -> float | None:
         """An upper bound, where a phase also holds other work: the sampler and the dataset share `data`."""
-        if not self.step_s or not self.finished:
+        if not len(self.phase_times) or not self.finished:
             return None
         shares = dict(zip(STEP_PHASES, (self.phase_times.mean(0) / self.step_s).tolist(), strict=True))
         loss = self.result.get("loss_share")
         model = shares["forward"] + shares["backward"] - (loss or 0)
         by_part = {"sampler": shares["data"], "dataset": shares["data"], "optimizer": shares["optimizer"]}
         return {**by_part, "loss": loss, "model": model, COMPILED_MODEL: model}.get(part)
+
+
+@dataclass(frozen=True, eq=False)
+class ScriptRun(Run):
+    """A user's own script, which `fastexp.ab` has run. Its config is its command, and its steps have no phases."""
+
+    step_times: NDArray[np.float64]
+
+    @cached_property
+    def impls(self) -> dict[str, str]:
+        return {}
+
+    @cached_property
+    def phase_times(self) -> NDArray[np.float64]:
+        return np.zeros((0, len(STEP_PHASES)))
+
+    @property
+    def step_s(self) -> float:
+        return float(self.step_times.mean()) if len(self.step_times) else 0.0
 
 
 def differences(a: Run, b: Run) -> list[str]:

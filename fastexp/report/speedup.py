@@ -22,7 +22,7 @@ class Speedup:
     median: float
     low: float
     high: float
-    over: Literal["seeds", "steps"]
+    over: Literal["seeds", "steps", "runs"]
     n: int
 
 
@@ -33,8 +33,6 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
     steps of one pair are averaged in a few blocks first, because the noise of neighbours is correlated, and because a
     cost that comes once an epoch must count.
     """
-    from scipy.special import stdtrit
-
     times = [[run.phase_times.sum(1) for run in pair] for pair in pairs]
     n_steps = min(len(side) for pair in times for side in pair)
     if n_steps < (1 if len(pairs) > 1 else 2):
@@ -43,13 +41,24 @@ def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
         times = list(
             map(list, zip(*(np.array_split(side, min(n_steps, MAX_BLOCKS)) for side in times[0]), strict=True))
         )
-    logs = np.log([baseline.mean() / candidate.mean() for baseline, candidate in times])
-    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs))
-    margin += np.log(BETWEEN_PROCESSES) * (len(pairs) == 1)
-    median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
+    means = [(baseline.mean(), candidate.mean()) for baseline, candidate in times]
     if len(pairs) > 1:
-        return Speedup(median, low, high, "seeds", len(pairs))
-    return Speedup(median, low, high, "steps", n_steps)
+        return Speedup(*_interval(means), "seeds", len(pairs))
+    return Speedup(*_interval(means, BETWEEN_PROCESSES), "steps", n_steps)
+
+
+def speedup_over_runs(times: Sequence[tuple[float, float]]) -> Speedup | None:
+    """From the (baseline, candidate) step times of runs that took turns."""
+    return Speedup(*_interval(times), "runs", len(times)) if len(times) > 1 else None
+
+
+def _interval(times: Sequence[tuple[float, float]], widening: float = 1.0) -> tuple[float, float, float]:
+    from scipy.special import stdtrit
+
+    logs = np.log([baseline / candidate for baseline, candidate in times])
+    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs)) + np.log(widening)
+    median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
+    return median, low, high
 
 
 def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from fastexp.report.pairing import differing_parts
 from fastexp.report.report import Pair, Report
-from fastexp.report.runs import Run
+from fastexp.report.runs import Run, ScriptRun
 from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
 from fastexp.report.tables import Table, data_memory, memory
 from fastexp.report.verdicts import describe_checks
@@ -57,7 +57,7 @@ def in_full(pair: Pair) -> str:
     sentence = f"{pair.verdict.name}: {words[0].lower()}{words[1:]}"
     if s := pair.speedup:
         sentence += f" (speed-up {s.low:.2f}x to {s.high:.2f}x, a 95% interval over {s.n:,} {s.over})"
-    elif pair.verdict.passed:
+    elif pair.verdict.passed and not isinstance(pair.candidate, ScriptRun):
         sentence += ", with too few steps to time"
     if pair.verdict.is_comparable and memory(pair):
         sentence += f". Peak memory changes by {memory(pair)}"
@@ -77,6 +77,7 @@ def caveats(pairs: Sequence[Pair]) -> list[str]:
     varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
     others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
     lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
+    lines = lines if varied or others else []
     rounded = [p for p in pairs if p.verdict.name == "equivalent" and not p.verdict.in_distribution]
     if any(p.baseline.result["metrics"] != p.candidate.result["metrics"] for p in rounded):
         lines.append(
@@ -96,7 +97,10 @@ def remarks(report: Report) -> list[str]:
     if any(run.data.get("synthetic") for run in report.runs):
         lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
     for run, name in report.names.items():
-        if not run.finished and not (report.pairs and run.result["status"] == "missing"):
+        is_in_a_verdict = run.result["status"] == "missing" or any(
+            p.verdict.reason == run.result["error"] for p in report.pairs
+        )
+        if not run.finished and not (report.pairs and is_in_a_verdict):
             lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
         elif run.checks:
             lines.append(f"{name}: {describe_checks(run.checks)}.")
@@ -113,6 +117,10 @@ def remarks(report: Report) -> list[str]:
 
 def setting(run: Run) -> str:
     """The data, the model and the batch, on which any speed-up depends."""
+    if isinstance(run, ScriptRun):
+        return (
+            f"{run.folder.path.name}: {run.config['command']}, which trains {run.result['n_parameters']:,} parameters."
+        )
     sentences = []
     if run.data:
         sizes = ", ".join(f"{size:,} {split}" for split, size in run.data["splits"].items())

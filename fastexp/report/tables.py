@@ -34,7 +34,7 @@ def verdicts(report: Report) -> Table:
 
 def speedup(pair: Pair) -> str:
     if pair.speedup is None:
-        return "too few steps" if pair.verdict.passed else "-"
+        return "not timed" if pair.verdict.passed else "-"
     s = pair.speedup
     return f"{s.median:.2f}x ({s.low:.2f} to {s.high:.2f}, over {s.n:,} {s.over})"
 
@@ -86,8 +86,11 @@ def costs(report: Report) -> Table:
     memories = {title: by_run for title, by_run in sizes.items() if any(by_run.values())}
     rows = []
     for run in runs:
-        means = 1e3 * run.phase_times.mean(0) if len(run.phase_times) else None
-        times = [""] * (len(phases) + 1) if means is None else [f"{ms:.1f}" for ms in (means.sum(), *means[phases])]
+        times = [""] * (len(phases) + 1)
+        if run.step_s:
+            times = [
+                f"{1e3 * seconds:.1f}" for seconds in (run.step_s, *(run.phase_times[:, k].mean() for k in phases))
+            ]
         peaks = ["" if by_run[run] is None else f"{by_run[run]:,.0f}" for by_run in memories.values()]
         cost = run.result["prepare"] or {}
         preparing = f"{cost['time_s']:.1f} s, {cost['peak_rss_mb']:,.0f} MiB" if cost.get("peak_rss_mb") else ""

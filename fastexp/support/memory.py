@@ -14,15 +14,23 @@ PROC_STATUS = Path("/proc/self/status")
 
 def own_peak_rss_mb() -> float:
     """The most resident memory that this process has held since it started."""
-    if PROC_STATUS.exists():  # On Linux, ru_maxrss would start from the size of the parent.
-        for line in PROC_STATUS.read_bytes().splitlines():
-            if line.startswith(b"VmHWM:"):
-                return int(line.split()[1]) / 1024
+    if peak := _peak_on_linux(PROC_STATUS):  # There, ru_maxrss would start from the size of the parent.
+        return peak
     if sys.platform == "win32":
         return float(psutil.Process().memory_info().peak_wset) / MIB
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (MIB if sys.platform == "darwin" else 1024)
+
+
+def peak_rss_mb(pid: int) -> float:
+    """Of another process. Only Linux tells its peak, so elsewhere this is what it holds now."""
+    return _peak_on_linux(Path(f"/proc/{pid}/status")) or psutil.Process(pid).memory_info().rss / MIB
+
+
+def _peak_on_linux(status: Path) -> float | None:
+    lines = status.read_bytes().splitlines() if status.exists() else []
+    return next((int(line.split()[1]) / 1024 for line in lines if line.startswith(b"VmHWM:")), None)
 
 
 class PeakMemory:

@@ -1,0 +1,1 @@
+"""Ordinary training scripts that know nothing of fastexp. Each takes a seed, and the names of some changes."""

@@ -1,0 +1,95 @@
+"""How often `fastexp.ab` gives a wrong verdict on a change to a training script, or names the wrong stage."""
+
+import argparse
+import shlex
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fastexp.ab.checking import check
+from fastexp.ab.processes import Script, workspace
+from fastexp.report.verdicts import Verdict
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+class Case(NamedTuple):
+    script: str
+    change: str
+    stage: str | None = None
+    """Where a wrong change must be found. None for a right one."""
+    both: str = ""
+    """The changes that A has too."""
+    n_steps: int = 12
+
+    def command(self, seed: int, changes: str) -> str:
+        launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2"] if "ranks" in changes else []
+        return shlex.join([sys.executable, *launcher, str(SCRIPTS / f"{self.script}.py"), str(seed), *changes.split()])
+
+    def run(self, seed: int, logs: Path) -> Verdict:
+        a, b = self.command(seed, self.both), self.command(seed, f"{self.both} {self.change}")
+        with workspace(logs, 600) as space:
+            return check((Script("A", a, logs), Script("B", b, logs)), space, self.n_steps, torch.float64)[0]
+
+
+TUNING = [
+    Case("language", "sdpa fused", n_steps=200),
+    Case("language", "compile"),
+    Case("language", "compiled_loss compiled_update"),
+    Case("language", "accumulate log_probabilities scaler"),
+    Case("language", "checkpoint renamed split two_optimizers"),
+    Case("language", "ranks"),
+    Case("language", "bfloat16"),
+    Case("images", "channels_last workers", n_steps=200),
+    Case("images", "channels_last", both="large", n_steps=30),
+    Case("images", "by_hand"),
+    Case("language", "order", "data"),
+    Case("language", "shifted", "data"),
+    Case("language", "mask", "forward"),
+    Case("language", "scale", "forward", both="bfloat16"),
+    Case("language", "tanh", "forward"),
+    Case("language", "dropout", "forward"),
+    Case("language", "accumulate undivided", "loss"),
+    Case("language", "accumulate mean_of_means", "loss"),
+    Case("images", "smoothing", "loss"),
+    Case("language", "not_zeroed", "gradient", both="two_optimizers"),
+    Case("language", "ranks unsynchronised", "gradient"),
+    Case("language", "unclipped", "clipping"),
+    Case("language", "still_scaled", "clipping", both="scaler"),
+    Case("language", "unclipped_later", "clipping", n_steps=130),
+    Case("language", "scheduler_twice", "update"),
+    Case("language", "beta2", "settings"),
+    Case("language", "no_decay", "update"),
+    Case("language", "no_decay", "settings", both="warming"),
+    Case("images", "by_hand faster", "update"),
+    Case("language", "dropout_on", "evaluation", both="dropout"),
+    Case("images", "momentum", "evaluation"),
+]
+HELD_OUT: list[Case] = []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tuning", action="store_true", help="the cases to which the limits were fitted")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", default="", help="the cases whose changes contain this")
+    arguments, counts = parser.parse_args(), Counter[str]()
+    torch.set_num_threads(1)
+    for seed in arguments.seeds:
+        for case in (case for case in (TUNING if arguments.tuning else HELD_OUT) if arguments.only in case.change):
+            with tempfile.TemporaryDirectory() as logs:
+                verdict = case.run(seed, Path(logs))
+            outcome = f"{'wrong' if case.stage else 'right'} and {'passed' if verdict.passed else verdict.name}"
+            outcome += " at another stage" if case.stage and verdict.component not in (case.stage, None) else ""
+            counts[outcome] += 1
+            print(f"{outcome}: {case.script} {seed} {case.change}. {verdict.reason}", flush=True)
+    print(*(f"{n:4} {outcome}" for outcome, n in sorted(counts.items())), sep="\n")
+    sys.exit(bool(counts["wrong and passed"] or counts["right and different"] > 1))
+
+
+if __name__ == "__main__":
+    main()

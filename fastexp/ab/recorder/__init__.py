@@ -1,0 +1,1 @@
+"""The part that runs inside the user's processes. It imports only torch and the standard library."""
