@@ -36,14 +36,15 @@ class Overlay:
             "open": self._os_open,
             "mkdir": self._mkdir,
             "listdir": self._listdir,
-            **dict.fromkeys(("stat", "lstat", "access", "readlink"), self._look),
-            **dict.fromkeys(("chmod", "utime", "truncate"), self._edit),
+            **dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), self._look),
+            **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), self._edit),
             **dict.fromkeys(("rename", "replace"), self._rename),
             **dict.fromkeys(("link", "symlink"), self._link),
             **dict.fromkeys(("unlink", "remove", "rmdir"), self._remove),
         }
         for name, patch in patches.items():
-            _replace(os, name, patch)
+            if hasattr(os, name):
+                _replace(os, name, patch)
         _replace(shutil, "rmtree", self._remove)
 
     def patch_torch(self, torch: Any) -> None:
