@@ -24,7 +24,7 @@ class Case(NamedTuple):
     """Where a wrong change must be found. None for a right one."""
     both: str = ""
     """The changes that A has too."""
-    n_steps: int = 12
+    n_steps: int = 30
 
     def command(self, seed: int, changes: str) -> str:
         launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2"] if "ranks" in changes else []
@@ -69,7 +69,49 @@ TUNING = [
     Case("language", "dropout_on", "evaluation", both="dropout"),
     Case("images", "momentum", "evaluation"),
 ]
-HELD_OUT: list[Case] = []
+HELD_OUT = [
+    Case("forecasts", "unfolded"),
+    Case("forecasts", "silu_by_hand"),
+    Case("forecasts", "reentrant"),
+    Case("forecasts", "fused_norm"),
+    Case("forecasts", "unrolled"),
+    Case("forecasts", "clip_by_hand"),
+    Case("forecasts", "foreach zeros"),
+    Case("forecasts", "reversed_rows"),
+    Case("forecasts", "huber_by_hand"),
+    Case("forecasts", "lerp inference_mode"),
+    Case("forecasts", "half_inputs", "data"),
+    Case("forecasts", "peeking", "forward"),
+    Case("forecasts", "epsilon", "forward"),
+    Case("forecasts", "squared", "loss"),
+    Case("forecasts", "detached_norm", "gradient"),
+    Case("forecasts", "unrolled truncated", "gradient"),
+    Case("forecasts", "clip_each", "clipping"),
+    Case("forecasts", "forgotten", "update"),
+    Case("forecasts", "centered", "update"),
+    Case("forecasts", "schedule_early", "update"),
+    Case("forecasts", "average_rate", "update"),
+    Case("forecasts", "other_scale", "evaluation"),
+    Case("rankings", "dense"),
+    Case("rankings", "in_place renumbered"),
+    Case("rankings", "bag"),
+    Case("rankings", "distances"),
+    Case("rankings", "broadcast"),
+    Case("rankings", "fused"),
+    Case("rankings", "workers"),
+    Case("rankings", "logsumexp"),
+    Case("rankings", "autograd"),
+    Case("rankings", "other_order"),
+    Case("rankings", "small_start", "initialisation"),
+    Case("rankings", "drop_last", "data"),
+    Case("rankings", "bag padding_counted", "forward"),
+    Case("rankings", "temperature", "forward"),
+    Case("rankings", "fixed_divisor", "loss"),
+    Case("rankings", "detached_tower", "gradient"),
+    Case("rankings", "accumulator", "update"),
+    Case("rankings", "nesterov", "update"),
+    Case("rankings", "momentum_reset", "update"),
+]
 
 
 def main() -> None:

@@ -180,11 +180,6 @@ class Rule:
     def _judge_evaluation(self, step: Measured) -> Verdict | None:
         if buffer := self._worst(step, "buffer"):
             return _different(step, "evaluation", f"the buffer {buffer.subject}, which evaluation uses, {buffer}")
-        outputs = {
-            place: gap
-            for place, gap in step.of("output", "evaluation").items()
-            if place.name not in self._trained or (place.name, place.number) in self._agreeing
-        }
         if step.unequal("input", "evaluation"):
             self.notes["Some evaluation was not compared, since A and B evaluate on other rows or shapes."] = None
             return None
@@ -193,11 +188,14 @@ class Rule:
                 return _different(step, "evaluation", "training agrees, but evaluation gets other inputs")
             self.notes["Some evaluation was not compared, since other loader workers give it other inputs."] = None
             return None
-        if output := _worst(outputs, {place: self._limit * self._noise(place, gap) for place, gap in outputs.items()}):
-            sentence = f"training agrees, but in evaluation {_output_name(output.place)} {output}"
-            return self._judge_draws(step, "evaluation") or _different(step, "evaluation", sentence)
-        self.n_evaluations += bool(outputs)
-        return None
+        if (output := self._worst(step, "output", "evaluation")) is None:
+            self.n_evaluations += bool(step.of("output", "evaluation"))
+            return None
+        if output.place.name in self._trained and (output.place.name, output.place.number) not in self._agreeing:
+            self.notes["Evaluation's outputs differ, but may be in another form, since training's do not match."] = None
+            return None
+        sentence = f"training agrees, but in evaluation {_output_name(output.place)} {output}"
+        return self._judge_draws(step, "evaluation") or _different(step, "evaluation", sentence)
 
     @property
     def _limit(self) -> float:

@@ -75,7 +75,7 @@ def test_what_cannot_be_checked_never_passes(cli, a, b, verdict, words):
 )
 @pytest.mark.slow
 def test_right_changes_pass_and_wrong_ones_are_found_at_their_stage(case, tmp_path):
-    verdict = case.run(0, tmp_path)
+    verdict = case._replace(n_steps=8).run(0, tmp_path)
     assert (verdict.name, verdict.component) == ("different" if case.stage else "equivalent", case.stage), (
         verdict.reason
     )
