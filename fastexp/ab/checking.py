@@ -22,7 +22,7 @@ MOST_STEPS, FEWEST_STEPS, BUDGET_S = 200, 20, 120.0
 """Unless the user says how many steps to check."""
 AS_WRITTEN_SHARE, AS_WRITTEN_STEPS = 0.25, 5
 MOST_BLIND = 0.2
-INITIAL_SIGMAS = 6.0
+INITIAL_SIGMAS, FEWEST_VALUES = 6.0, 4
 
 
 @dataclass
@@ -151,33 +151,25 @@ class _Pass:
         for name, names in zip("AB", lone, strict=True):
             if names:
                 return Verdict("different", f"Only {name} has and trains {listing(names, 4)}.", "gradient", number)
-        for link, expected, given in found.met:
-            if sentence := self._other_start(link, expected, given):
-                return Verdict("different", f"When {link} is first used, {sentence}.", "initialisation", number)
-        return None
+        return next(filter(None, (self._judge_start(number, *met) for met in found.met)), None)
 
-    def _other_start(self, link: Link, expected: Tensor, found: Tensor) -> str | None:
-        """Other draws from the same distribution are no difference, since making layers in another order gives them."""
-        if torch.equal(expected, found.to(expected.dtype)) and expected.dtype == found.dtype:
+    def _judge_start(self, number: int, link: Link, expected: Tensor, found: Tensor) -> Verdict | None:
+        """Other draws from the same distribution are no difference, if B makes its layers in another way."""
+        lockstep = self._lockstep
+        if expected.dtype == found.dtype and torch.equal(expected, found):
             return None
         self._rule.is_exact = False
-        rtol = max(1e-4, torch.finfo(self._lockstep.precision).eps)
-        a, b = (x.flatten().double() if not x.is_complex() else x.flatten().abs().double() for x in (expected, found))
-        if (error := float((a - b).norm())) <= rtol * a.norm():
+        a, b = ((x.abs() if x.is_complex() else x).flatten().double() for x in (expected, found))
+        if (a - b).norm() <= max(1e-4, torch.finfo(lockstep.precision).eps) * a.norm():
             return None
-        spreads, margin = (a.std(correction=0), b.std(correction=0)), INITIAL_SIGMAS / math.sqrt(len(a))
-        is_constant = len(a) > 1 and not min(spreads)
-        if (
-            is_constant
-            or (len(a) > 1 and abs(a.mean() - b.mean()) > margin * math.hypot(*spreads))
-            or (abs((spreads[1] / spreads[0]).log()) > 2 * margin)
-        ):
-            return (
-                f"its mean and spread are {b.mean():.3g} and {spreads[1]:.3g} in B, "
-                f"but {a.mean():.3g} and {spreads[0]:.3g} in A"
-            )
-        if margin < 0.5 and torch.corrcoef(torch.stack([a, b]))[0, 1] > 0.5:
-            return f"B's is an altered copy of A's, off by {error / a.norm():.2g} of its norm"
+        sentence = _why_no_redraw(a, b)
+        if not sentence and not lockstep.may_draw_other_weights:
+            sentence = "its values differ, though both scripts have drawn the same random numbers"
+        if sentence:
+            return Verdict("different", f"When {link} is first seen, {sentence}.", "initialisation", number)
+        if any(fixed & {*names} for fixed, names in zip(lockstep.fixed, link.names, strict=True)):
+            sentence = f"{link} is frozen or loaded, but has other values in B. Load the same ones in both"
+            return Verdict("unsettled", f"{sentence}.", "initialisation", number)
         self._redrawn.append(str(link))
         return None
 
@@ -207,6 +199,13 @@ class _Pass:
                 f"At {rule.n_blind:,} of {n_steps:,} steps, A's gradient is not finite, or its own reruns are too far "
                 "from it to show any fault. Seed every generator that it makes, such as np.random.default_rng().",
             )
+        if 2 * rule.n_lost > n_steps:
+            return Verdict(
+                "unsettled",
+                f"At {rule.n_lost:,} of {n_steps:,} steps, B's update is off by more than half its size. Rounding the "
+                f"weights to {dtype_name(self._lockstep.weights_dtype)} explains that, but B may not learn as A does.",
+                "update",
+            )
         if not rule.resolutions:
             return Verdict("unsettled", f"In {n_steps:,} step(s), A never had a gradient other than zero.")
         steps = f"all {n_steps:,} steps" if self._has_ended else f"the first {n_steps:,} steps"
@@ -227,8 +226,25 @@ class _Pass:
         rule, sentences = self._rule, []
         if rule.n_evaluations:
             sentences.append(f"Evaluation agrees {rule.n_evaluations:,} time(s).")
+        if 2 * rule.n_swamped > rule.n_steps:
+            sentences.append("The updates are too small beside their rounding to show a fault.")
         if self._redrawn:
             sentences.append(f"B draws other initial values for {listing(self._redrawn, 2)}, and was given A's.")
         seen = {"evaluation": rule.n_evaluations, "clipping": self._has_clipped, "later steps": self._has_ended}
         unseen = [name for name, was_seen in seen.items() if not was_seen]
         return [*sentences, *list(rule.notes)[:6], *([f"Not seen: {', '.join(unseen)}."] if unseen else [])]
+
+
+def _why_no_redraw(a: Tensor, b: Tensor) -> str | None:
+    """Why two flat tensors are not independent draws from one distribution."""
+    if len(a) < FEWEST_VALUES:  # Too few to tell. But no layer draws its bias beyond 1, or as a round number.
+        is_chosen = any(x.abs().max() >= 1 or torch.allclose(x, x.round(decimals=3), 1e-6, 0) for x in (a, b))
+        return f"it starts with {b[0]:.4g} in B, but {a[0]:.4g} in A" if is_chosen else None
+    spread_a, spread_b, margin = a.std(), b.std(), INITIAL_SIGMAS / math.sqrt(len(a))
+    has_other_mean = abs(a.mean() - b.mean()) > margin * math.hypot(spread_a, spread_b)
+    if has_other_mean or not abs((spread_b / spread_a).log()) <= 2 * margin:
+        ours, theirs = (f"{x.mean():.3g} and {x.std():.3g}" for x in (a, b))
+        return f"its mean and spread are {theirs} in B, but {ours} in A"
+    if margin < 0.5 and torch.corrcoef(torch.stack([a, b]))[0, 1] > 0.5:
+        return f"B's is an altered copy of A's, off by {(a - b).norm() / a.norm():.2g} of its norm"
+    return None

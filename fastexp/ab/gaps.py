@@ -112,15 +112,18 @@ def _sketches(ranks: Ranks, names: dict[str, str]) -> Values:
             # Ranks often all evaluate on the same rows.
             if key[0] == "training" or not any(torch.equal(rows, other) for other in parts[place(key)]):
                 parts[place(key)].append(rows)
-    return {where: torch.cat(rows).sort(0).values for where, rows in parts.items()} | {
-        Place("loss"): torch.tensor([_loss(ranks)], dtype=torch.float64).nan_to_num(0, 0, 0)
-    }
+    values = {where: torch.cat(rows).sort(0).values for where, rows in parts.items()}
+    if (loss := _loss(ranks)) and math.isfinite(loss):
+        values[Place("loss")] = torch.tensor([loss], dtype=torch.float64)
+    return values
 
 
 def _measure_tensors(measured: Measured, found: Round, lockstep: Lockstep) -> None:
     layout, eps = lockstep.layout, torch.finfo(lockstep.precision).eps
     expected, given = _tensors(found.a[0], 0, layout), _tensors(found.b[0], 1, layout)
-    places = [place for place in {**expected, **given} if _is_comparable(place, expected, given)]
+    changed = {*found.a[0]["changed_buffers"], *found.b[0]["changed_buffers"]}  # The others are constants.
+    places = [place for place in {**expected, **given} if place.kind != "buffer" or place.name in changed]
+    places = [place for place in places if _is_comparable(place, expected, given)]
     for place in places:
         expected.setdefault(place, torch.zeros_like(given[place]) if place in given else torch.zeros(()))
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastexp.ab.layout import Layout, Link
+from fastexp.ab.layout import Layout, Link, Side
 from fastexp.ab.processes import Running, Script, Workspace
 from fastexp.ab.recorder.messages import Message, Step, Tensors
 from fastexp.parity.values import coarsest
@@ -50,6 +50,9 @@ class Lockstep(ExitStack):
         self.precision = precision
         self.weights_dtype = torch.float64
         """The coarsest on either side."""
+        self.fixed: tuple[set[str], set[str]] = set(), set()
+        """A's and B's parameters that are frozen or were loaded."""
+        self._starts: list[tuple[int, list[str]] | None] = [None, None]
         self._met: list[tuple[Link, Tensor, Tensor]] = []
         how, threads = "" if in_float32 else " as written", usable_cores(N_RUNS)
         self._a, self._b, *self._probes = (
@@ -61,6 +64,11 @@ class Lockstep(ExitStack):
     def shake(self) -> float:
         eps = torch.finfo(self.precision).eps
         return eps * COARSE_ULPS if self.precision.itemsize >= 4 else eps
+
+    @property
+    def may_draw_other_weights(self) -> bool:
+        """Whether B has made other layers, in another order, or from another state of the generator."""
+        return self._starts[0] != self._starts[1]
 
     def __iter__(self) -> Iterator[Round]:
         while True:
@@ -83,13 +91,13 @@ class Lockstep(ExitStack):
     def _answer_a(self, message: Message) -> Message:
         if message["kind"] == "weights":
             self.weights |= message["tensors"]
-            self._meet(0, message["tensors"])
+            self._meet(0, message)
         return {}
 
     def _answer_b(self, message: Message, gradients: Tensors, new: Tensors) -> Message:
         layout = self.layout
         if message["kind"] == "weights":
-            self._meet(1, message["tensors"])
+            self._meet(1, message)
             return {"tensors": layout.for_b(self.weights, layout.touching(1, message["tensors"]))}
         if message["kind"] == "gradients":
             links = [link for link in layout.touching(1, {*message["names"]}) if {*link.names[0]} <= gradients.keys()]
@@ -106,11 +114,14 @@ class Lockstep(ExitStack):
             tensors = new
         return {"tensors": tensors, "shake": sign * self.shake}
 
-    def _meet(self, side: int, weights: Tensors) -> None:
+    def _meet(self, side: Side, message: Message) -> None:
+        weights = message["tensors"]
+        self.fixed[side].update(message["fixed"])
+        self._starts[side] = self._starts[side] or (message["random_state"], list(weights))
         floats = [weight.dtype for weight in weights.values() if weight.is_floating_point()]
         self.weights_dtype = coarsest([self.weights_dtype, *floats])
         self.precision = coarsest([self.precision, self.weights_dtype])
-        self._met += self.layout.meet(1 if side else 0, weights)
+        self._met += self.layout.meet(side, weights)
 
 
 def _collect(run: Running, answer: Callable[[Message], Message]) -> tuple[Ranks, bool]:

@@ -44,6 +44,8 @@ class Rule:
         self.is_half = False
         """Whether the probes' moves are those of half precision."""
         self.n_steps = self.n_blind = self.n_evaluations = 0
+        self.n_swamped = self.n_lost = 0
+        """Steps whose update is below what rounding could explain, and those in which most of B's is off."""
         self.resolutions = deque[float](maxlen=1000)
         self.is_exact = True
         self.notes: dict[str, None] = {}
@@ -73,7 +75,11 @@ class Rule:
                 self.n_blind += 1
             elif size:
                 self.resolutions.append(allowed / size)
-        if step.of("gradient") or step.of("update"):
+        if updates := step.of("update"):
+            size = _total(gap.size for gap in updates.values())
+            self.n_swamped += UPDATE_LIMIT * _total(self._noise(place, gap) for place, gap in updates.items()) > size
+            self.n_lost += _total(gap.error for gap in updates.values()) > size / 2
+        if step.of("gradient") or updates:
             self.n_steps += 1
         verdict = self._judge_gradients(step) or self._judge_update(step) or self._judge_evaluation(step)
         # Evaluation came before the step. If it draws on one side only, it shifts all later draws on that side.
@@ -181,7 +187,7 @@ class Rule:
         if buffer := self._worst(step, "buffer"):
             return _different(step, "evaluation", f"the buffer {buffer.subject}, which evaluation uses, {buffer}")
         if step.unequal("input", "evaluation"):
-            self.notes["Some evaluation was not compared, since A and B evaluate on other rows or shapes."] = None
+            self.notes["Some evaluation was not compared, since only one side does it, or on other rows."] = None
             return None
         if self._worst(step, "input", "evaluation"):
             if step.n_workers[0] == step.n_workers[1]:

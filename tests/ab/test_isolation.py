@@ -36,8 +36,12 @@ with tempfile.NamedTemporaryFile("w", dir="kept", delete=False) as file:
 os.replace(file.name, "kept/model")
 assert open("kept/model").read() == "theirs"
 os.remove("kept/model")
-os.remove("kept/model")
+assert not os.path.exists("kept/model")
+assert [path.name for path in pathlib.Path("kept").glob("*")] == ["log"]
 shutil.rmtree("kept")
+shutil.rmtree("kept", ignore_errors=True)
+os.mkdir("kept")
+assert os.listdir("kept") == []
 with tempfile.TemporaryDirectory() as folder:
     os.makedirs(f"{folder}/x/y")
 assert not os.path.exists(folder)

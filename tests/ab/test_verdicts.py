@@ -15,15 +15,23 @@ from fastexp.ab.rule import Rule
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
 
 SCRIPT = """
-import sys, numpy as np, torch
+import copy, sys, numpy as np, torch
+from torch import nn
 change = sys.argv[1]
-model = torch.nn.Linear(8, 2)
+torch.rand(int(change == "frozen"))
+norm = nn.BatchNorm1d(8, momentum=0.1 * (change != "stuck"))
+model = nn.Sequential(nn.Linear(8, 8), norm, nn.PReLU(init=0.3 if change == "slope" else 0.25))
+model[0].requires_grad_(change != "frozen")
+average = copy.deepcopy(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=change == "foreach")
 for step in range(8):
     x = torch.tensor(np.random.default_rng().random((4, 8), np.float32)) if change == "unseeded" else torch.randn(4, 8)
     optimizer.zero_grad()
     optimizer.step(lambda: model(x).square().mean().backward())
+    average[0].weight.data.lerp_(model[0].weight.data, 0.9 if change == "average" else 0.1)
     torch.save(model.state_dict(), "model.pt")
+torch.jit.script(model).save("model.pt")
+torch.jit.load("model.pt")
 assert change != "crash"
 """
 
@@ -53,10 +61,14 @@ def test_a_pass_is_timed_and_reported_and_writes_nothing_else(cli):
         ("", "", "unsettled", "No training step was seen in A and B"),
         ("plain", "crash", "incomparable", "B failed with status 1"),
         ("unseeded", "unseeded", "unsettled", "Seed every generator"),
+        ("plain", "frozen", "unsettled", "0.weight is frozen or loaded"),
+        ("plain", "slope", "different", "it starts with 0.3 in B"),
+        ("plain", "stuck", "different", "1.running_"),
+        ("plain", "average", "different", "the update of model2.0.weight"),
     ],
 )
 @pytest.mark.slow
-def test_what_cannot_be_checked_never_passes(cli, a, b, verdict, words):
+def test_what_the_gradients_do_not_show_never_passes(cli, a, b, verdict, words):
     outcome, pair = compare(cli, a, b, "--rounds", "0")
     assert (outcome.code, pair["verdict"]) == (1, verdict)
     assert words in pair["reason"]

@@ -5,12 +5,11 @@ that stay empty are removed at the end.
 """
 
 import builtins
-import errno
 import hashlib
 import io
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
 from typing import Any
@@ -21,12 +20,13 @@ MADE_FOLDERS = "made"
 """In the scratch folder: a link to each folder that a run has made."""
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
-_open, _lstat, _mkdir, _listdir, _unlink = open, os.lstat, os.mkdir, os.listdir, os.unlink
+_open, _lstat, _mkdir, _scandir = open, os.lstat, os.mkdir, os.scandir
 
 
 class Overlay:
     def __init__(self, settings: Settings) -> None:
         self._root, self._made = f"{settings.own}/files", f"{settings.scratch}/{MADE_FOLDERS}"
+        self._deleted = f"{settings.own}/deleted"
         self._open_folders = tuple(f"{folder}/" for folder in ("/dev", "/proc", settings.scratch, *settings.caches))
         self._checkout = f"{settings.moved[1]}/" if settings.moved else ()  # It links to the user's files.
 
@@ -36,6 +36,7 @@ class Overlay:
             "open": self._os_open,
             "mkdir": self._mkdir,
             "listdir": self._listdir,
+            "scandir": self._scandir,
             **dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), self._look),
             **dict.fromkeys(("chmod", "chown", "utime", "truncate", "setxattr"), self._edit),
             **dict.fromkeys(("rename", "replace"), self._rename),
@@ -48,38 +49,57 @@ class Overlay:
         _replace(shutil, "rmtree", self._remove)
 
     def patch_torch(self, torch: Any) -> None:
-        def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(obj, self.to_write(f), *args, **kwargs)
-
-        _replace(torch.serialization, "save", save)
-        torch.save = torch.serialization.save
+        """Its compiled code opens these files."""
+        self._redirect(torch._C.PyTorchFileWriter, "__init__", 1, self.to_write)
+        self._redirect(torch._C.PyTorchFileReader, "__init__", 1, self.to_read)
+        self._redirect(torch._C.ScriptModule, "save", 1, self.to_write)
+        self._redirect(torch._C, "import_ir_module", 1, self.to_read)
+        if torch.distributed.is_available():
+            self._redirect(torch.distributed.FileStore, "__init__", 1, self.to_write)
 
     def patch_safetensors(self, safetensors: Any) -> None:
-        def save(original: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(tensors, self.to_write(filename), *args, **kwargs)
-
-        def load(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            return original(self.to_read(filename), *args, **kwargs)
-
-        _replace(safetensors, "serialize_file", save)
-        _replace(safetensors, "safe_open", load)
+        self._redirect(safetensors, "serialize_file", 1, self.to_write)
+        self._redirect(safetensors, "safe_open", 0, self.to_read)
 
     def to_read(self, path: Any) -> Any:
-        copy = self._copy_of(path)
-        if copy and _exists(copy):
+        """A path that does not exist, for what this run has deleted or another has made."""
+        if not (copy := self._copy_of(path)):
+            return path
+        if _exists(copy):
             return path if _is_folder(copy) and _exists(path) else copy
-        # Another run's new folder must not be seen, so this gives a path that does not exist.
-        return copy if copy and _exists(self._mark_of(path)) else path
+        return copy if self._is_hidden(path) else path
 
     def to_write(self, path: Any, *, keeps_content: bool = False) -> Any:
         copy = self._copy_of(path)
         if not copy or not _exists(os.path.dirname(os.path.abspath(path))):
             return path
         _make_folders(os.path.dirname(copy))
-        if keeps_content and not _exists(copy) and _exists(path):
+        if keeps_content and not _exists(copy) and _exists(self.to_read(path)):
             with _open(path, "rb") as source, _open(copy, "wb") as target:
                 shutil.copyfileobj(source, target)
         return copy
+
+    def _redirect(self, owner: Any, name: str, position: int, redirect: Callable[[Any], Any]) -> None:
+        def patch(original: Any, *args: Any, **kwargs: Any) -> Any:
+            args = tuple(redirect(value) if k == position else value for k, value in enumerate(args))
+            named = {key: redirect(kwargs[key]) for key in ("filename", "file_name") if key in kwargs}
+            return original(*args, **kwargs | named)
+
+        _replace(owner, name, patch)
+
+    def _is_hidden(self, path: Any) -> bool:
+        full = os.path.abspath(os.fsdecode(path))
+        if _exists(_mark(self._made, full)):
+            return True
+        while _exists(self._deleted) and full != "/":
+            if _exists(_mark(self._deleted, full)):
+                return True
+            full = os.path.dirname(full)
+        return False
+
+    def _hide(self, path: Any) -> None:
+        if _exists(path):
+            _make_folders(_mark(self._deleted, path))
 
     def _copy_of(self, path: Any) -> str | None:
         if not isinstance(path, str | bytes | os.PathLike):
@@ -87,9 +107,6 @@ class Overlay:
         full = os.path.abspath(os.fsdecode(path))
         is_open = f"{full}/".startswith(self._open_folders) and not full.startswith(self._checkout)
         return None if is_open or "/__pycache__" in full else self._root + full
-
-    def _mark_of(self, path: Any) -> str:
-        return f"{self._made}/{hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()}"
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("opener"):  # An opener calls os.open itself.
@@ -111,26 +128,40 @@ class Overlay:
             return None
         return original(self.to_write(path, keeps_content=True), *args, **kwargs)
 
-    def _listdir(self, original: Any, path: Any = ".") -> list[Any]:
-        if isinstance(path, bytes) or not (copy := self._copy_of(path)) or not _is_folder(copy):
-            return list(original(path))
-        return list(dict.fromkeys([*(original(path) if _exists(path) else []), *_listdir(copy)]))
+    def _listdir(self, original: Any, path: Any = ".") -> Any:
+        if isinstance(path, bytes) or not self._copy_of(path):
+            return original(path)
+        with self._scandir(_scandir, path) as entries:
+            return [entry.name for entry in entries]
+
+    def _scandir(self, original: Any, path: Any = ".") -> Any:
+        copy = None if isinstance(path, bytes) else self._copy_of(path)
+        if not copy or not (_is_folder(copy) or _exists(self._deleted)):
+            return original(self.to_read(path))
+        real = {entry.name: entry for entry in original(self.to_read(path)) if self.to_read(entry.path) == entry.path}
+        own = {entry.name: entry for entry in original(copy)} if _is_folder(copy) else {}
+        return _Entries((own | real).values())
 
     def _mkdir(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not (copy := self._copy_of(path)) or kwargs.get("dir_fd") is not None or _exists(self.to_read(path)):
             original(path, *args, **kwargs)
             return
-        with suppress(FileExistsError):
-            os.symlink(os.path.abspath(path), self._mark_of(path))
-        with suppress(FileExistsError):
-            original(path, *args, **kwargs)
+        if not _exists(path):
+            with suppress(FileExistsError):
+                os.symlink(os.path.abspath(path), _mark(self._made, path))
+            with suppress(FileExistsError):
+                original(path, *args, **kwargs)
         _make_folders(copy)
 
     def _rename(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        if self._copy_of(src) and _is_folder(src):
-            _make_folders(self._copy_of(src) or "")
+        is_folder = _is_folder(src)
+        if self._copy_of(dst) and is_folder:
             os.makedirs(dst, exist_ok=True)
-        original(self.to_write(src, keeps_content=True), self.to_write(dst), **kwargs)
+        if is_folder and (copy := self._copy_of(src)):
+            _make_folders(copy)
+        original(self.to_write(src, keeps_content=not is_folder), self.to_write(dst), **kwargs)
+        if self._copy_of(src):
+            self._hide(src)
 
     def _link(self, original: Any, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         # A link to one of the user's files would let a later write through, so it leads to a copy.
@@ -141,10 +172,31 @@ class Overlay:
     def _remove(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("dir_fd") is not None or not (copy := self._copy_of(path)):
             original(path, *args, **kwargs)
-        elif _exists(copy):
+            return
+        if _exists(copy) or not _exists(self.to_read(path)):  # If it is missing, this raises as it should.
             original(copy, *args, **kwargs)
-        elif not _exists(path) and not any(args) and not kwargs.get("ignore_errors"):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+        self._hide(path)
+
+
+class _Entries:
+    """As os.scandir returns them."""
+
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> "_Entries":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._entries)
+
+    def close(self, *_: object) -> None: ...
+
+    __enter__, __exit__ = __iter__, close
+
+
+def _mark(folder: str, path: Any) -> str:
+    return f"{folder}/{hashlib.sha256(os.fsencode(os.path.abspath(path))).hexdigest()}"
 
 
 def _replace(owner: Any, name: str, patch: Callable[..., Any]) -> None:

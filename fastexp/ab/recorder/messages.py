@@ -19,7 +19,7 @@ class Step(TypedDict):
     rank: int
     n_ranks: int
     loss: float
-    """Summed over the backward passes, without a GradScaler's scale."""
+    """Summed over the backward passes, without a GradScaler's scale. 0 if there was none."""
     unclipped: Tensors
     """After the backward passes, or as they went into torch's clipping."""
     gradients: Tensors
@@ -29,7 +29,8 @@ class Step(TypedDict):
     weights: Tensors
     """Their new values, from the side that leads."""
     buffers: Tensors
-    """The small ones that changed."""
+    """The small ones."""
+    changed_buffers: list[str]
     settings: dict[str, dict[str, Any]]
     """Of each parameter's group in its optimizer. Empty if the update was by hand."""
     sketches: dict[SketchKey, Tensor]
@@ -48,6 +49,9 @@ class Message(TypedDict, total=False):
     kind: Literal["weights", "gradients", "step", "end", "times", "refusal"]
     tensors: Tensors
     """The weights of parameters that are new. In an answer, A's weights or gradients."""
+    fixed: list[str]
+    """Those of the new parameters that are frozen or were loaded, and so are no random start."""
+    random_state: int
     names: list[str]
     """Of the parameters whose gradients an optimizer is about to use."""
     shake: float

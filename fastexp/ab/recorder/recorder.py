@@ -49,14 +49,17 @@ class Recorder(StepHooks):
         super().__init__(settings)
         self._weights, self._precision, self._seen = Weights(), Precision(settings.in_float32), _Seen()
         self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()  # In the order of their making.
+        self._loaded: set[int] = set()
         self._n_workers, self._place = 0, (0, 1)
 
     def install(self) -> None:
         super().install()
         self._precision.install()
+        self._weights.watch_new_modules()
         watch_modules(self._before_forward)
         watch_clipping(self._before_clipping, self._after_clipping)
         replace(Optimizer, "add_param_group", self._add_param_group)
+        replace(nn.Module, "load_state_dict", self._load_state_dict)
         replace(DataLoader, "__iter__", self._iterate_loader)
         torch._inductor.config.fallback_random = True  # Compiled dropout then draws what eager dropout does.
         atexit.register(self._end_script)
@@ -81,7 +84,7 @@ class Recorder(StepHooks):
 
     def before_backward(self, tensors: Any) -> None:
         self._end_step_if_updated()
-        self._meet(p for optimizer in self._optimizers.values() for p in _parameters_of(optimizer))
+        self._meet_all()
         for loss in [tensors] if isinstance(tensors, Tensor) else tensors:
             if isinstance(loss, Tensor) and loss.numel() == 1:
                 self._seen.loss += loss.item() / self._precision.scale
@@ -100,11 +103,14 @@ class Recorder(StepHooks):
         self._seen.clipped = self._gradients(self._weights.parameters.values())
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self._meet_all()
         self._meet(_parameters_of(optimizer))
         self._note_place()
         scale = float(getattr(optimizer, "grad_scale", None) or 1)  # A fused optimizer unscales for itself.
         gradients = self._gradients(_parameters_of(optimizer), scale)
         self._seen.gradients |= gradients
+        if not self._seen.has_backward:  # They come from torch.autograd.grad.
+            self._seen.unclipped = gradients | self._seen.unclipped
         for group in optimizer.param_groups:
             settings = {key: _plain(group[key]) for key in SETTINGS if key in group}
             self._seen.settings |= {self._weights.names[id(p)]: settings for p in group["params"] if p.grad is not None}
@@ -130,13 +136,22 @@ class Recorder(StepHooks):
             if p.grad is not None
         }
 
+    def _meet_all(self) -> None:
+        if not self._seen.has_backward and not self._seen.has_update:
+            self._meet(p for optimizer in self._optimizers.values() for p in _parameters_of(optimizer))
+            self._meet(self._weights.of_all_modules())
+
     def _meet(self, parameters: Iterable[Tensor]) -> None:
         if not (met := self._weights.meet(parameters)):
             return
         if reason := self._refusal(met):
             self.channel.ask({"kind": "refusal", "reason": reason})
         self._precision.look_at_tf32()
-        answer = self.channel.ask({"kind": "weights", "tensors": {name: on_host(x) for name, x in met.items()}})
+        tensors = {name: on_host(weight) for name, weight in met.items()}
+        fixed = [name for name, weight in met.items() if not weight.requires_grad or id(weight) in self._loaded]
+        answer = self.channel.ask(
+            {"kind": "weights", "tensors": tensors, "fixed": fixed, "random_state": random_state()}
+        )
         self._weights.overwrite(answer)
 
     def _refusal(self, met: Tensors) -> str | None:
@@ -161,7 +176,7 @@ class Recorder(StepHooks):
 
     def _report(self, kind: Literal["step", "end"]) -> None:
         seen, self._seen = self._seen, _Seen()
-        updates = self._weights.take_updates()
+        updates, (buffers, changed_buffers) = self._weights.take_updates(), self._weights.take_buffers()
         # A parameter that is updated by hand has the gradient of the last backward pass, or of any clipping.
         by_hand = {name: x for name, x in (seen.clipped or seen.unclipped).items() if name in updates}
         step = Step(
@@ -172,7 +187,8 @@ class Recorder(StepHooks):
             gradients=by_hand | seen.gradients,
             updates=updates,
             weights={name: on_host(self._weights.parameters[name]) for name in updates if self.settings.leads},
-            buffers=self._weights.take_buffers(),
+            buffers=buffers,
+            changed_buffers=changed_buffers,
             settings=seen.settings,
             sketches=seen.sketches.joined(),
             draws=seen.draws,
@@ -187,6 +203,11 @@ class Recorder(StepHooks):
     def _add_param_group(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._optimizers[id(optimizer)] = optimizer
+
+    def _load_state_dict(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        keys = original(module, *args, **kwargs)
+        self._loaded |= {id(weight) for name, weight in module.named_parameters() if name not in keys.missing_keys}
+        return keys
 
     def _iterate_loader(self, original: Any, loader: DataLoader[Any]) -> Any:
         self._n_workers = max(self._n_workers, loader.num_workers)

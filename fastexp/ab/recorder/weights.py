@@ -1,8 +1,10 @@
 """A script's parameters: finding and naming them, seeing what changed, and overwriting them."""
 
-import gc
 import re
+import weakref
 from collections.abc import Iterable
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +25,32 @@ class Weights:
         self._models: dict[str, nn.Module] = {}
         self._buffers_before: Tensors = {}
         self._generator = torch.Generator().manual_seed(0)
+        self._modules = weakref.WeakValueDictionary[int, nn.Module]()
+
+    def watch_new_modules(self) -> None:
+        """A framework may call only a model's parts, compiled code hides all calls, and nobody calls an average."""
+
+        def watch(original: Any) -> Any:
+            @wraps(original)
+            def made(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+                original(module, *args, **kwargs)
+                if not torch.compiler.is_compiling():
+                    self._modules[id(module)] = module
+
+            return made
+
+        for name in ("__init__", "__setstate__"):
+            setattr(nn.Module, name, watch(getattr(nn.Module, name)))
+
+    def of_all_modules(self) -> list[Tensor]:
+        weights = (weight for module in list(self._modules.values()) for weight in module._parameters.values())
+        return [weight for weight in weights if type(weight) is nn.Parameter and not weight.is_meta]
 
     def meet(self, parameters: Iterable[Tensor]) -> Tensors:
         """Take on those that are new, with all others of the outermost modules that hold them. Returns them."""
         if not (unknown := [p for p in parameters if id(p) not in self.names and not is_lazy(p)]):
             return {}
-        models, met = _outermost_modules(), {}
+        models, met = self._outermost_modules(), {}
         for parameter in unknown:
             if id(parameter) in self.names:
                 continue
@@ -56,11 +78,12 @@ class Weights:
                 self._before[name] = weight.detach().clone()
         return updates
 
-    def take_buffers(self) -> Tensors:
-        """Those that have changed since the last call."""
+    def take_buffers(self) -> tuple[Tensors, list[str]]:
+        """The small ones, and the names of those that have changed since the last call."""
         now, before = {name: x.detach().clone() for name, x in self._buffers().items()}, self._buffers_before
         self._buffers_before = now
-        return {name: on_host(x) for name, x in now.items() if name in before and _differ(x, before[name])}
+        changed = [name for name, x in now.items() if name in before and _differ(x, before[name])]
+        return {name: on_host(x) for name, x in now.items()}, changed
 
     def overwrite(self, answer: Message) -> None:
         for name, value in answer.get("tensors", {}).items():
@@ -81,6 +104,11 @@ class Weights:
             return value
         signs = torch.randint(2, value.shape, generator=self._generator, dtype=torch.int8, device="cpu") * 2 - 1
         return value + value * signs * answer["shake"]
+
+    def _outermost_modules(self) -> list[nn.Module]:
+        modules = list(self._modules.values())
+        inner = {id(child) for module in modules for child in module._modules.values()}
+        return [module for module in modules if id(module) not in inner]
 
     def _named(self, model: nn.Module) -> Tensors:
         prefix = next((known for known, other in self._models.items() if other is model), None)
@@ -106,10 +134,3 @@ def on_host(tensor: Tensor, *, widened: bool = False) -> Tensor:
 
 def _differ(now: Tensor, before: Tensor) -> bool:
     return not torch.equal(now.detach(), before.to(now.device, now.dtype))
-
-
-def _outermost_modules() -> list[nn.Module]:
-    """A framework may call only a model's parts, and compiled code hides all calls. So they are searched for."""
-    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module) and "_modules" in vars(x)]
-    inner = {id(child) for module in modules for child in module._modules.values()}
-    return [module for module in modules if id(module) not in inner]
