@@ -61,6 +61,7 @@ def _compare(arguments: argparse.Namespace, folder: Path) -> bool:
     from fastexp.ab.timing import time_in_turns
     from fastexp.report.files import publish
     from fastexp.report.report import COMPARISON_FILE
+    from fastexp.report.verdicts import Verdict
 
     torch.set_num_threads(1)  # The scripts need the cores.
     (folder / COMPARISON_FILE).unlink(missing_ok=True)  # An earlier verdict must not outlive an interruption.
@@ -72,14 +73,14 @@ def _compare(arguments: argparse.Namespace, folder: Path) -> bool:
             for name, line in commands.items()
         )
         verdict, sides = check((a, b), space, arguments.steps, getattr(torch, arguments.precision or "float64"))
-        rounds, flags = [], []
+        rounds = []
         try:
             if verdict.is_comparable and len(sides[0].ticks) > 1:
                 rounds = time_in_turns((a, b), sides, space, arguments.rounds)
         except Failed as failure:
             sides[failure.script is b].error = str(failure)
-            flags = ["Nothing was timed, since a run failed."]
-    publish(report := as_report((a, b), sides, verdict, rounds, flags, folder), folder)
+            verdict = Verdict("incomparable", f"{failure} Before that: {verdict.reason}")
+    publish(report := as_report((a, b), sides, verdict, rounds, folder), folder)
     return report.passed
 
 

@@ -23,12 +23,11 @@ def as_report(
     sides: tuple[Side, Side],
     verdict: Verdict,
     rounds: list[tuple[Timed, Timed]],
-    flags: list[str],
     folder: Path,
 ) -> Report:
     a, b = (_as_run(scripts[k], sides[k], [timed[k] for timed in rounds], folder) for k in (0, 1))
     speedup = speedup_over_runs([(first.step_times.mean(), second.step_times.mean()) for first, second in rounds])
-    return Report([a, b], [Pair(a, b, verdict, speedup, flags)])
+    return Report([a, b], [Pair(a, b, verdict, speedup, [])])
 
 
 def _as_run(script: Script, side: Side, timed: list[Timed], folder: Path) -> ScriptRun:

@@ -14,7 +14,7 @@ from fastexp.ab.recorder.messages import Message
 from fastexp.support.memory import MIB, peak_rss_mb
 from fastexp.support.terminal import progress
 
-MOST_STEPS, FEWEST_STEPS, WARMUP_STEPS = 60, 10, 3
+MOST_STEPS, FEWEST_STEPS, WARMUP_STEPS = 60, 8, 3
 
 
 class Timed(NamedTuple):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 def start() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036  # Python would ignore an exception, and run the script unguarded.
+        sys.exit("fastexp.ab needs scripts to run in Python 3.11 or later, unlike " + sys.executable)
     here = Path(__file__).parent
     # Under another name, since the script's environment may have no fastexp, or another release of it.
     spec = importlib.util.spec_from_file_location("fastexp_recorder", here.parent / "recorder" / "__init__.py")
