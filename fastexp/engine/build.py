@@ -104,7 +104,7 @@ def build_parts(
     _check_accumulation(task, config)
     if not task.couples_rows:
         _check_is_mean(loss, components["loss"], config)
-    task.get_submodule("loss").register_forward_hook(_check_loss_is_scalar)
+    _check_first_loss_is_scalar(task.get_submodule("loss"))
     task.train()  # A pretrained model may arrive in evaluation mode.
     if examine := getattr(task, "examine", None):
         first = islice(global_batches(sampler, len(train), config.seed, Position()), EXAMINED_BATCHES)
@@ -164,10 +164,14 @@ def _check_is_mean(loss: nn.Module, component: Component, config: Config) -> Non
         )
 
 
-def _check_loss_is_scalar(module: nn.Module, inputs: Any, output: Any) -> None:
-    if not isinstance(output, Tensor) or output.numel() != 1:
-        found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
-        raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
+def _check_first_loss_is_scalar(loss: nn.Module) -> None:
+    def check(module: nn.Module, inputs: Any, output: Any) -> None:
+        hook.remove()
+        if not isinstance(output, Tensor) or output.numel() != 1:
+            found = f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+            raise InputError(f"The loss must return its mean as a scalar tensor, but returned {found}.")
+
+    hook = loss.register_forward_hook(check)
 
 
 def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:

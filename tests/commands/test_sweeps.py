@@ -51,13 +51,19 @@ def test_curves_that_agree_are_backed_by_a_short_checked_job(cli):
     assert sweep.result("1/settle")["checks"]["pairs"]["model"]["evaluation_checks"] == 2
 
 
-@pytest.mark.parametrize("lr", [1e-3, 1e-6])
-def test_weight_decay_that_no_curve_shows_is_different(cli, lr):
+def test_weight_decay_that_float32_rounds_away_fails_its_check(cli):
+    """On some processors the two runs are then equal bit for bit, so only a checked run can tell."""
+    adamw = ["optimizer=toy", "optimizer._target_=toy.AdamW", "optimizer.lr=1e-6", "optimizer.impl=checked"]
+    cli.nat(*adamw).succeeded()
+    cli.nat(*adamw, "optimizer.fault=true").refused("the update of model.", "another formula")
+
+
+def test_weight_decay_that_no_curve_shows_is_different(cli):
     adamw = [
         "-m",
         "optimizer=toy",
         "optimizer._target_=toy.AdamW",
-        f"optimizer.lr={lr}",
+        "optimizer.lr=1e-3",
         "optimizer.impl=reference,optimized",
     ]
     assert cli.nat(*adamw).succeeded().pair["verdict"] in ("identical", "equivalent")

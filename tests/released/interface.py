@@ -25,7 +25,8 @@ def arguments(value):
         return
     for place, parameter in enumerate(parameters):
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+            shown = parameter.default.__name__ if inspect.isfunction(parameter.default) else repr(parameter.default)
+            default = "" if parameter.default is parameter.empty else f"={shown}"
             yield f"{'' if parameter.kind is parameter.KEYWORD_ONLY else f'{place}: '}{parameter.name}{default}"
 
 
