@@ -3,7 +3,9 @@
 import gzip
 import shutil
 import sys
+from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,6 +78,28 @@ def _scramble(values: NDArray[np.int64]) -> NDArray[np.uint32]:
     return (x ^ x >> 16).astype(np.uint32)
 
 
+def as_table(days: list[Path], folder: Path, suffix: str = ".csv") -> list[Path]:
+    """As another company's log: with a header, fractional values, and ids that are strings of 10 to 18 bytes."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    folder.mkdir(exist_ok=True)
+    for day in (day for day in days if not (folder / f"{day.name}{suffix}").exists()):
+        raw = _read_day(day)
+        dense = [pc.multiply(raw[name].cast(pa.float64()), 0.75) for name in DENSE]
+        prefixes = cycle(["u-", "item_", "campaign: "])
+        ids = [pc.binary_join_element_wise(prefix, raw[name], "") for prefix, name in zip(prefixes, IDS, strict=False)]
+        table, partial = pa.table([raw["label"], *dense, *ids], names=raw.column_names), folder / ".partial"
+        if suffix == ".csv":
+            pyarrow.csv.write_csv(table, partial, pyarrow.csv.WriteOptions(quoting_style="none"))
+        else:
+            pyarrow.parquet.write_table(table, partial)
+        partial.rename(folder / f"{day.name}{suffix}")
+    return sorted(folder.glob(f"*{suffix}"))
+
+
 def as_gzip(days: list[Path], folder: Path) -> list[Path]:
     folder.mkdir(exist_ok=True)
     for day in (day for day in days if not (folder / f"{day.name}.gz").exists()):
@@ -87,19 +111,23 @@ def as_gzip(days: list[Path], folder: Path) -> list[Path]:
 
 def as_parquet(days: list[Path], folder: Path) -> list[Path]:
     """With Snappy, 32-bit integers and hex strings."""
-    import pyarrow as pa
-    import pyarrow.csv
     import pyarrow.parquet
 
     folder.mkdir(exist_ok=True)
-    types = {"label": pa.int32(), **dict.fromkeys(DENSE, pa.int32()), **dict.fromkeys(IDS, pa.string())}
     for day in (day for day in days if not (folder / f"{day.name}.parquet").exists()):
-        table = pyarrow.csv.read_csv(
-            day,
-            pyarrow.csv.ReadOptions(column_names=list(types)),
-            pyarrow.csv.ParseOptions(delimiter="\t"),
-            pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""]),
-        )
-        pyarrow.parquet.write_table(table, partial := folder / ".partial")
+        pyarrow.parquet.write_table(_read_day(day), partial := folder / ".partial")
         partial.rename(folder / f"{day.name}.parquet")
     return sorted(folder.glob("*.parquet"))
+
+
+def _read_day(day: Path) -> Any:
+    import pyarrow as pa
+    import pyarrow.csv
+
+    types = {"label": pa.int32(), **dict.fromkeys(DENSE, pa.int32()), **dict.fromkeys(IDS, pa.string())}
+    return pyarrow.csv.read_csv(
+        day,
+        pyarrow.csv.ReadOptions(column_names=list(types)),
+        pyarrow.csv.ParseOptions(delimiter="\t"),
+        pyarrow.csv.ConvertOptions(column_types=types, strings_can_be_null=True, null_values=[""]),
+    )

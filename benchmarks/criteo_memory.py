@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.criteo_data import MADE_UP_DAYS, write_days
+from benchmarks.criteo_data import MADE_UP_DAYS, as_table, write_days
+from benchmarks.criteo_peers import DENSE, IDS
 from benchmarks.harness import run_command
 from benchmarks.scorecard import Scorecard, main
 
@@ -48,6 +49,12 @@ def run(card: Scorecard) -> None:
     few, many = map(peaks, folders)
     for stage in few:
         card.memory(f"{stage.capitalize()} {MANY_ROWS:,} rows", many[stage], "a tenth of them", few[stage], at_most=1.2)
+    keys = "dataset.label=label", f"dataset.dense=[{','.join(DENSE)}]", f"dataset.categorical=[{','.join(IDS)}]"
+    tables = [as_table(sorted(folder.glob("day_*")), folder.with_suffix(".table"))[0].parent for folder in folders]
+    _, small, large = (
+        with_empty_cache("prepare", table, *keys)["prepare"]["peak_rss_mb"] for table in tables[:1] + tables
+    )
+    card.memory(f"Preparing {MANY_ROWS:,} rows with string ids", large, "a tenth of them", small, at_most=1.2)
     card.figure("Each distinct id that is kept", bytes_per_id(MADE_UP_DAYS, threshold=1), " bytes")
 
 

@@ -6,6 +6,7 @@ Each writes `ids.npy`, or torchrec's own files, into `out`.
 import contextlib
 import io
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,24 @@ def with_polars(days: list[Path], out: Path, threshold: int) -> None:
         .collect(engine="streaming")
         .lazy()
     )
+    _remap_and_save(table, out, threshold)
+
+
+def table_with_polars(days: list[Path], out: Path, threshold: int, *, categorical: bool) -> None:
+    """For ids that are any strings. Polars may hold them as they are, or as its `Categorical`."""
+    import polars as pl
+
+    kind = pl.Categorical if categorical else pl.String
+    schema = {"label": pl.Int8, **dict.fromkeys(DENSE, pl.Float32), **dict.fromkeys(IDS, kind)}
+    rows = pl.scan_parquet(days).cast(schema) if days[0].suffix == ".parquet" else pl.scan_csv(days, schema=schema)
+    ids = pl.col(IDS).to_physical().fill_null(2**32 - 1) if categorical else pl.col(IDS).fill_null("")
+    table = rows.with_columns(pl.col(DENSE).fill_null(0).clip(0).log1p(), ids).collect(engine="streaming")
+    _remap_and_save(table.lazy(), out, threshold)
+
+
+def _remap_and_save(table: Any, out: Path, threshold: int) -> None:
+    import polars as pl
+
     columns = []
     for name in IDS:
         kept = table.group_by(name, maintain_order=True).len().filter(pl.col("len") >= threshold)

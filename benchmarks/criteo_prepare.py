@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks import criteo_peers as peers
-from benchmarks.criteo_data import MADE_UP_DAYS, as_gzip, as_parquet, write_days
+from benchmarks.criteo_data import MADE_UP_DAYS, as_gzip, as_parquet, as_table, write_days
 from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import CriteoDataset
 from fastexp.datasets.criteo.in_numba.shuffle import shuffle
@@ -29,9 +30,9 @@ N_ROWS = N_DAYS * DAY_ROWS
 MANY_IDS_DAY_ROWS, ROUNDS = 800_000, 3
 
 
-def with_fastexp(folder: Path, out: Path, *, shuffle: bool = False) -> CriteoDataset:
+def with_fastexp(folder: Path, out: Path, **options: Any) -> CriteoDataset:
     """With an empty cache, and every row for training, so that it does all that the peers do."""
-    dataset = CriteoDataset(folder, split=[1, 0, 0], frequency_threshold=THRESHOLD, shuffle=shuffle, cache_dir=out)
+    dataset = CriteoDataset(folder, split=[1, 0, 0], frequency_threshold=THRESHOLD, cache_dir=out, **options)
     dataset.prepare()
     return dataset
 
@@ -134,6 +135,25 @@ def as_downloaded(card: Scorecard, scratch: Path) -> None:
         card.faster(f"The same rows from {name}", ours, "Polars", polars, at_least=3)
 
 
+def as_other_tables(card: Scorecard, scratch: Path) -> None:
+    plain = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS)
+    expected = with_fastexp(plain[0].parent, scratch / "cache").store["ids"].read()
+    for name, suffix in {"CSV": ".csv", "Parquet": ".parquet"}.items():
+        days = as_table(plain, MADE_UP_DAYS / f"table-{name}", suffix)
+        keys = {"label": "label", "dense": peers.DENSE, "categorical": peers.IDS}
+        ours = partial(with_fastexp, days[0].parent, **keys)
+        rivals = [partial(peers.table_with_polars, days, threshold=THRESHOLD, categorical=x) for x in (False, True)]
+        store = ours(scratch / name).store
+        np.testing.assert_array_equal(store["ids"].read(), expected)
+        for rival in rivals:
+            rival(scratch)
+            np.testing.assert_array_equal(np.load(scratch / "ids.npy"), expected)
+            np.testing.assert_allclose(np.load(scratch / "dense.npy"), store["dense"].read(), rtol=1e-6)
+        own, *theirs = timed({"fastexp": ours, "strings": rivals[0], "categories": rivals[1]}, scratch, ROUNDS).values()
+        title = f"The same rows with string ids and fractions, read by name from {name}"
+        card.faster(title, own, "Polars, the faster of two ways", min(theirs, key=sum), at_least=1.5)
+
+
 def serial_share(card: Scorecard, scratch: Path) -> None:
     """The processor time of the main thread, and of one file's reader, against that of all threads."""
     days, readers, make = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS), [], _Spooler.find_or_make
@@ -170,7 +190,7 @@ def n_distinct(dataset: CriteoDataset) -> str:
 
 def run(card: Scorecard) -> None:
     MADE_UP_DAYS.mkdir(parents=True, exist_ok=True)
-    for case in (with_kaggles_ids, as_downloaded, serial_share, with_many_ids):
+    for case in (with_kaggles_ids, as_downloaded, as_other_tables, serial_share, with_many_ids):
         with TemporaryDirectory(dir=MADE_UP_DAYS) as scratch:
             case(card, Path(scratch))
 

@@ -13,6 +13,10 @@ dataset:
   path: null
   store: null
   limit: null
+  label: null
+  dense: null
+  categorical: null
+  decimal: null
   split: null
   frequency_threshold: 3
   id_modulus: null

@@ -1,7 +1,15 @@
-"""Audio features, as (channels, frames, columns) float32. None of them needs torch."""
+"""Audio features, as (channels, frames, columns) float32, and indices for categorical ids. None needs torch."""
+
+from typing import TYPE_CHECKING
 
 from fastexp.features.mel import LogMel, MelGcc, MelIntensity
 from fastexp.features.salsa import Salsa, salsa
 from fastexp.features.salsa_lite import SalsaLite
+from fastexp.support.lazy import lazy_exports
 
-__all__ = ["LogMel", "MelGcc", "MelIntensity", "Salsa", "SalsaLite", "salsa"]
+if TYPE_CHECKING:
+    from fastexp.features.ids.vocabulary import IdVocabulary
+
+__all__ = ["IdVocabulary", "LogMel", "MelGcc", "MelIntensity", "Salsa", "SalsaLite", "salsa"]
+
+__getattr__ = lazy_exports(__name__, {"IdVocabulary": ".ids.vocabulary"})

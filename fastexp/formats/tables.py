@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -103,13 +103,21 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _quoted_rows(path: Path, separator: str) -> Iterator[Row]:
     lines = (part for line in _lines(path) for part in (LONE_CR.split(line) if "\r" in line else [line]))
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True), 1
+    return split_rows(lines, path, separator, skip_spaces=separator != "\t")
+
+
+def split_rows(
+    lines: Iterable[str], path: Path, separator: str, *, first_line: int = 1, skip_spaces: bool = False
+) -> Iterator[Row]:
+    """Cut lines of CSV into cells, and refuse quotes that do not match."""
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=skip_spaces, strict=True), first_line
     try:
         for cells in reader:
-            if reader.line_num > start and _holds_rows(cells, separator):
-                raise csv.Error(f"a quote opens here, and takes in the rows up to line {reader.line_num}")
+            last = first_line + reader.line_num - 1
+            if last > start and _holds_rows(cells, separator):
+                raise csv.Error(f"a quote opens here, and takes in the rows up to line {last}")
             yield Row(start, cells)
-            start = reader.line_num + 1
+            start = last + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: its quotes do not match ({error}).") from error
 

@@ -51,7 +51,7 @@ def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
     with open_bytes(path) as file:
         for number, line in enumerate(_raw_lines(file, path), 1):
             if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
-                text = _decode(line, path, number)
+                text = decode_line(line, path, number)
                 yield text.strip() if strip else text
 
 
@@ -102,7 +102,7 @@ def _raw_lines(file: io.BufferedIOBase, path: Path) -> Iterator[bytes]:
         raise InputError(f"{path}, after line {n_lines}: {error}.") from error
 
 
-def _decode(line: bytes, path: Path, number: int) -> str:
+def decode_line(line: bytes, path: Path, number: int) -> str:
     if number == 1 and is_archive(line):
         raise archive_error(path)
     if number == 1 and line.startswith(UTF16_BOMS):

@@ -93,3 +93,12 @@ def prefetch(table: NDArray[Any], row: int, offset: int = 0) -> None:
 def prefetch_row(table: NDArray[Any], row: int) -> None:
     for offset in range(0, min(table.strides[0], MAX_PREFETCH_BYTES), CACHE_LINE_BYTES):
         prefetch(table, row, offset)
+
+
+@kernel
+def word_at(text: NDArray[np.uint8], at: Any) -> Any:
+    """Load eight bytes as a little-endian word. If `at` is unsigned, that is one instruction."""
+    word = np.uint64(0)
+    for k in range(8):
+        word |= np.uint64(text[at + np.uint64(k)]) << np.uint64(8 * k)
+    return word

@@ -33,7 +33,7 @@ class RowWriter:
         folder.mkdir(parents=True)
         self._folder, self._row_shape = folder, row_shape
         self._dtype = np.dtype(dtype).newbyteorder("<")
-        self._chunk_rows = max(CHUNK_BYTES // (self._dtype.itemsize * math.prod(row_shape)), 1)
+        self._chunk_rows = max(CHUNK_BYTES // (self._dtype.itemsize * max(math.prod(row_shape), 1)), 1)
         self._n_rows = 0
         self._hasher = xxhash.xxh3_128()
         self._digests: list[str] = []
@@ -139,7 +139,7 @@ class StoreWriter:
                 name,
                 shape=layout.shape,
                 dtype=layout.dtype,
-                chunks=(layout.chunk_rows, *layout.shape[1:]),
+                chunks=(layout.chunk_rows, *(max(size, 1) for size in layout.shape[1:])),  # A row may be empty.
                 compressors=None,
                 chunk_key_encoding=FLAT_KEYS,
             )

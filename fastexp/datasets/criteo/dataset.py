@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from fastexp.datasets.criteo import reference
+from fastexp.datasets.criteo.arguments import checked_columns, checked_split, checked_thresholds, refuse_for_tables
 from fastexp.datasets.criteo.demo import write_demo
 from fastexp.datasets.criteo.export import export_store
-from fastexp.datasets.criteo.inputs.sources import find_sources, split_by_names, unlabelled
+from fastexp.datasets.criteo.inputs.columns import OtherLayout
+from fastexp.datasets.criteo.inputs.days import find_days, first_table, split_by_names
+from fastexp.datasets.criteo.inputs.proposal import proposing_keys
+from fastexp.datasets.criteo.inputs.sources import Source, unlabelled
 from fastexp.datasets.criteo.output import Output
-from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, NO_LABEL, Leniency
-from fastexp.datasets.criteo.settings import DenseTransform, Encoding, Settings, are_fractions, check_split
+from fastexp.datasets.criteo.rows import N_IDS, NO_LABEL, Leniency
+from fastexp.datasets.criteo.settings import Decimal, DenseTransform, Encoding, Settings, are_fractions, check_split
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
 from fastexp.storage import cache
@@ -26,20 +32,27 @@ if TYPE_CHECKING:
 
 
 class CriteoDataset(StoredDataset):
-    """Criteo click logs, with log-transformed dense features and ids mapped to embedding indices.
+    """Click logs, Criteo's or any other, with log-transformed dense features and ids mapped to embedding indices.
 
-    A batch has `labels` (B,) float32, `dense` (B, 13) float32 and `ids` (B, 26) int64. `limit`, `store`, `cache_dir`
-    and `threads` are the arguments of `StoredDataset`.
+    A batch has `labels` (B,) float32, `dense` (B, n_dense) float32 and `ids` (B, n_ids) int64. `limit`, `store`,
+    `cache_dir` and `threads` are the arguments of `StoredDataset`.
 
     Args:
-        path: One text, Parquet or torchrec npy file, or a folder with one per day. None uses synthetic demo data.
+        path: One text, Parquet or torchrec npy file, or a folder with a file, or a folder of parts, for each day.
+            None uses synthetic demo data.
+        label: The name of the column of 0s and 1s. With it, any delimited or Parquet table is read by name. Without
+            it, the layout is Criteo's: 13 integers and 26 hex ids.
+        dense: The names of the columns of numbers.
+        categorical: The names of the columns of ids, which are any strings or integers.
+        decimal: Whether numbers in such a table's text have a decimal "point" or "comma". None guesses.
         split: Fractions of the rows, or numbers of days, for training, validation and test. None trains on all days
             but the last, which is halved into validation and test. It splits a single file 8:1:1.
         frequency_threshold: Ids that occur less often in the training rows share index 1. One value, or one per column.
         id_modulus: Raw ids are first reduced modulo this, which caps the size of each embedding table.
         remap: Whether ids are mapped to contiguous indices. False keeps the raw ids and ignores the threshold.
-        dense_transform: "log1p" is log(1 + max(x, 0)), "log_plus_3" is log(max(x + 3, 1)), and "torchrec" is
-            log(x - the file's minimum + 2). None means "torchrec" if `compat` is set, and otherwise "log1p".
+        dense_transform: "log1p" is log(1 + max(x, 0)), "log_plus_3" is log(max(x + 3, 1)), "torchrec" is
+            log(x - the day's minimum + 2), "signed_log" is sign(x) log(1 + |x|), and "none" is x. None means "none" if
+            the values seem transformed already, "torchrec" if `compat` is set, and otherwise "log1p".
         separate_missing: If true, a missing id gets index 0 and a missing dense value -1. Otherwise both are read as 0.
         shuffle: Whether the training rows are stored in a random order.
         shuffle_seed: The seed of that order.
@@ -57,6 +70,10 @@ class CriteoDataset(StoredDataset):
         self,
         path: str | Path | None = None,
         *,
+        label: str | int | None = None,
+        dense: Sequence[str | int] | None = None,
+        categorical: Sequence[str | int] | None = None,
+        decimal: Decimal | None = None,
         split: Sequence[float] | None = None,
         frequency_threshold: int | Sequence[int] = 3,
         id_modulus: int | None = None,
@@ -82,12 +99,19 @@ class CriteoDataset(StoredDataset):
         check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
         if separate_missing and (compat or not remap):
             raise ArgumentError("separate_missing cannot be combined with remap=false or compat=torchrec.")
+        self._columns = checked_columns(label, dense, categorical, decimal)
+        if self._columns:
+            refuse_for_tables(id_modulus=id_modulus, remap=remap, compat=compat, dense_transform=dense_transform)
+        self._lacks_keys = self._columns is None and (label, dense, categorical) != (None, None, None)
         self.impl, self._demo_rows = impl, demo_rows
-        self._thresholds = _thresholds(frequency_threshold)
+        n_ids = len(self._columns.categorical) if self._columns else N_IDS
+        if store is not None and not isinstance(frequency_threshold, int):  # The store knows its columns.
+            n_ids = len(frequency_threshold)
+        self._thresholds = checked_thresholds(frequency_threshold, n_ids)
         self._leniency = Leniency(empty_label_is_zero=compat is not None, skip_bad_rows=skip_bad_rows)
         self.backend_used = "python" if impl == "reference" else "numba"
         settings = {
-            "split": _checked_split(split),
+            "split": checked_split(split),
             "frequency_threshold": frequency_threshold if isinstance(frequency_threshold, int) else [*self._thresholds],
             "id_modulus": id_modulus,
             "remap": remap,
@@ -98,6 +122,8 @@ class CriteoDataset(StoredDataset):
             "skip_bad_rows": skip_bad_rows,
             "compat": compat,
         }
+        if self._columns:  # Keys that are unset stay out, so that released stores are still found.
+            settings |= json.loads(json.dumps(asdict(self._columns)))
         super().__init__(
             path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl, threads=threads
         )
@@ -106,7 +132,11 @@ class CriteoDataset(StoredDataset):
     def info(self) -> dict[str, Any]:
         """The `table_sizes`, `n_dense`, `encoding` and `vocabulary` that the model and the task are built with."""
         stored = self.store.manifest["info"]
-        facts = {"table_sizes": stored["table_sizes"], "encoding": stored["encoding"], "n_dense": N_DENSE}
+        facts = {
+            "table_sizes": stored["table_sizes"],
+            "encoding": stored["encoding"],
+            "n_dense": self.store["dense"].shape[1],
+        }
         return {**facts, "vocabulary": self.store["vocabulary/ids"].read()}
 
     def open(self, split: str) -> CriteoSplit:
@@ -138,58 +168,88 @@ class CriteoDataset(StoredDataset):
 
     def find_files(self, path: Path) -> RawFiles:
         """List the click logs at `path`, in day order."""
-        # torchrec also converts Kaggle's unlabelled test.txt, so compat allows a single unlabelled file.
-        days, notes = find_sources(path, allow_unlabelled=self.settings["compat"] is not None)
-        check_split(self.settings["split"], len(days))
-        roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.paths)}
-        return RawFiles(roles, notes, found=days)
+        given = self.settings
+        with proposing_keys():
+            if self._lacks_keys:
+                raise OtherLayout(
+                    first_table(path) or path, "Set dataset.label, and dataset.dense or dataset.categorical."
+                )
+            days, notes = find_days(
+                path,
+                self._columns,
+                allow_unlabelled=given["compat"] is not None,  # torchrec also converts Kaggle's unlabelled test.txt.
+                skips_bad_rows=given["skip_bad_rows"],
+                parts_are_days=given["split"] is not None and not are_fractions(given["split"]),
+            )
+        check_split(given["split"], len(days))
+        roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.files)}
+        # Released stores ignored the key for such files, and must not be found.
+        overrides = given["dense_transform"] and any(part.transformed for part in days[0].parts)
+        return RawFiles(roles, notes, "dense_transform applies" if overrides else None, found=days)
 
     def read_ahead(self, files: RawFiles) -> float:
-        """Parse the files into the cache, and return the seconds spent. The reference only checks that they fit."""
+        """Parse Criteo's files into the cache, and return the seconds spent. The reference checks that they fit."""
+        sources = [part for day in files.found for part in day.parts]
         if self.impl == "reference":
-            reference.check_fits_in_memory(files.found, self.limit)
+            reference.check_fits_in_memory(sources, self.limit)
             return 0.0
         from fastexp.datasets.criteo.in_numba import pipeline, spool  # Reference runs must not load numba.
 
-        pipeline.compile_kernels(with_shuffle=self.settings["shuffle"])
+        pipeline.compile_kernels(with_shuffle=self.settings["shuffle"], for_tables=self._columns is not None)
+        if self._columns:
+            return 0.0
         start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
-        self._spools = spool.spool_all(files.found, self._leniency, folder, self.digests, self.threads)
+        with proposing_keys():
+            self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         """Write the vocabulary and the encoded rows to `store`, and return the number of rows in each split."""
         given, days = self.settings, files.found
-        transform: Any = None if days[0].transformed else given["dense_transform"] or given["compat"] or "log1p"
+        sources = [part for day in days for part in day.parts]
         settings = Settings(
-            Encoding(transform, given["separate_missing"], given["id_modulus"], given["remap"]),
+            self._encoding(sources, store.facts),
             self._thresholds,
             given["split"] or split_by_names(days),
             given["shuffle_seed"] if given["shuffle"] else None,
             like_torchrec=given["compat"] is not None,
             limit=self.limit,
+            files_per_day=tuple(len(day.parts) for day in days),
         )
-        output = Output(store, settings)
+        output = Output(store, settings, days)
         if self.impl == "reference":
-            return reference.prepare(output, days, settings, self._leniency)
+            with proposing_keys():
+                return reference.prepare(output, sources, settings, self._leniency)
         from fastexp.datasets.criteo.in_numba import pipeline
 
-        return pipeline.prepare(output, days, self._spools, settings, store.folder, self.threads)
+        if self._columns:
+            how = self._leniency, self.digests, store.folder, self.threads
+            return pipeline.prepare_tables(output, sources, settings, *how)
+        return pipeline.prepare(output, sources, self._spools, settings, store.folder, self.threads)
 
+    def _encoding(self, sources: Sequence[Source], facts: list[str]) -> Encoding:
+        """Settle the dense transform, and add to `facts` what was guessed."""
+        given, chosen = self.settings, self.settings["dense_transform"]
+        seem_transformed = any(source.transformed for source in sources)
+        if self._columns and self._columns.dense and chosen is None:
+            from fastexp.datasets.criteo.inputs.table import look_transformed  # Criteo's own text needs no Arrow.
 
-def _thresholds(given: int | Sequence[int]) -> tuple[int, ...]:
-    values = (given,) * N_IDS if isinstance(given, int) else tuple(given)
-    if len(values) != N_IDS or any(type(value) is not int or not 0 <= value < 2**32 for value in values):
-        raise ArgumentError(f"frequency_threshold must be a whole number from 0, or {N_IDS} of them; not {given}.")
-    return values
-
-
-def _checked_split(split: Sequence[float] | None) -> list[float] | None:
-    if split is None:
-        return None
-    is_valid = len(split) == 3 and all(isinstance(part, int | float) and part >= 0 for part in split) and split[0] > 0
-    if not is_valid or not (are_fractions(split) or all(isinstance(part, int) for part in split)):
-        raise ArgumentError(
-            f"split must be three fractions that add up to 1, or three numbers of days, for training (above 0), "
-            f"validation and test; not {list(split)}."
+            seem_transformed = look_transformed(sources)
+            if not seem_transformed:
+                facts.append("The dense values seem raw, so they get log1p. dataset.dense_transform=none keeps them.")
+        # torchrec's npy files are transformed by definition, and its transform is for integers.
+        if seem_transformed and chosen not in (None, "none") and (len(sources[0].paths) > 1 or chosen == "torchrec"):
+            facts.append(
+                f"The dense values are already transformed, so dataset.dense_transform={chosen} is not applied."
+            )
+            chosen = "none"
+        if seem_transformed and chosen is None:
+            facts.append(
+                "The dense values seem already transformed, and are kept. dataset.dense_transform overrides that."
+            )
+            chosen = "none"
+        transform: Any = None if chosen == "none" else chosen or given["compat"] or "log1p"
+        against_guess = self._columns is None and seem_transformed != (transform is None)
+        return Encoding(
+            transform, given["separate_missing"], given["id_modulus"], given["remap"], self._columns, against_guess
         )
-    return [float(part) for part in split] if are_fractions(split) else list(split)

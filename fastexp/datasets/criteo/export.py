@@ -1,5 +1,6 @@
 """Export a store as the npy files that torchrec's loader reads, and its vocabulary as CSV."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +9,16 @@ from numpy.typing import DTypeLike
 
 from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES
 from fastexp.datasets.criteo.rows import FIRST_ID, FIRST_INDEX
+from fastexp.datasets.criteo.settings import Encoding
+from fastexp.formats.tables import as_text
 from fastexp.storage.reader import RowReader
 from fastexp.storage.store import Store
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
 BLOCK_ROWS = 1 << 15
+NEEDS_QUOTES = re.compile(r'[",\r\n]')
+NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
 
 def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
@@ -21,6 +26,8 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
     origin, settings, info = (store.manifest[key] for key in ("origin", "settings", "info"))
     # torchrec's shuffle saves the ids of training days as int32. Do the same, unless an id would overflow.
     narrows = settings["compat"] and settings["shuffle"] and max(info["table_sizes"]) <= 2**31
+    if all(stem.startswith("day=") for stem in stems):  # torchrec's loader takes no dates.
+        stems = [f"day_{number}" for number in range(len(stems))]
     start = 0
     with progress("Exporting rows", sum(origin["rows"])) as advance:
         for stem, n_rows in zip(stems, origin["rows"], strict=True):
@@ -45,20 +52,32 @@ def _write_npy(path: Path, array: RowReader, rows: range, dtype: DTypeLike) -> N
             file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         )
         for start in rows[::BLOCK_ROWS]:
-            file.write(array.read(start, min(start + BLOCK_ROWS, rows.stop)).astype(dtype).data)
+            file.write(array.read(start, min(start + BLOCK_ROWS, rows.stop)).astype(dtype).ravel().data)
 
 
 def _write_vocabulary(path: Path, store: Store) -> None:
-    ids, counts = store["vocabulary/ids"], store["vocabulary/counts"]
+    info, ids, counts = store.manifest["info"], store["vocabulary/ids"].read(), store["vocabulary/counts"]
+    if columns := Encoding.from_json(info["encoding"]).columns:
+        from fastexp.features.ids.strings import unpack  # Criteo's own text needs no Arrow.
+
+        ids = unpack(ids)
+    names, spell = (
+        (map(_as_cell, columns.categorical), _as_cell) if columns else (STANDARD_NAMES[FIRST_ID:], "{:08x}".format)
+    )
     first = 0
     with atomic_write(path) as file:
         file.write(b"column,raw_id,index,count\n")
-        for name, size in zip(STANDARD_NAMES[FIRST_ID:], store.manifest["info"]["table_sizes"], strict=True):
-            stop = first + size - FIRST_INDEX
-            for start in range(first, stop, BLOCK_ROWS):
-                block = zip(
-                    *(a.read(start, min(start + BLOCK_ROWS, stop)).tolist() for a in (ids, counts)), strict=True
-                )
+        for name, size in zip(names, info["table_sizes"], strict=True):
+            for start in range(first, first + size - FIRST_INDEX, BLOCK_ROWS):
+                stop = min(start + BLOCK_ROWS, first + size - FIRST_INDEX)
+                block = zip(map(spell, ids[start:stop].tolist()), counts.read(start, stop).tolist(), strict=True)
                 numbered = enumerate(block, FIRST_INDEX + start - first)
-                file.write("".join(f"{name},{raw:08x},{index},{count}\n" for index, (raw, count) in numbered).encode())
-            first = stop
+                file.write("".join(f"{name},{raw},{index},{count}\n" for index, (raw, count) in numbered).encode())
+            first += size - FIRST_INDEX
+
+
+def _as_cell(text: str) -> str:
+    """An apostrophe goes before a formula, and before another apostrophe, so that dropping one gives the id back."""
+    if not NEGATIVE_NUMBER.fullmatch(text):
+        text = f"'{text}" if text.startswith("'") else str(as_text(text))
+    return '"{}"'.format(text.replace('"', '""')) if NEEDS_QUOTES.search(text) else text

@@ -1,22 +1,24 @@
 """Writing a Criteo store. The reference and the optimized implementation both use this.
 
-`labels` (N,), `dense` (N, 13) and `ids` (N, 26) hold the splits one after the other. `vocabulary/ids` and
-`vocabulary/counts` hold each column's kept raw ids in the order of their indices, column after column.
+`labels` (N,), `dense` (N, n_dense) and `ids` (N, n_ids) hold the splits one after the other. `vocabulary/ids` and
+`vocabulary/counts` hold each column's kept raw ids in the order of their indices, column after column. For a table,
+`vocabulary/ids` is their text, as `features.ids.strings.pack` joins it.
 """
 
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.datasets.criteo.inputs.arrays import MAX_LOG
+from fastexp.datasets.criteo.inputs.days import Day
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.rows import FIRST_INDEX, N_DENSE, N_IDS, UNKNOWN_INDEX, Rows, Tally
-from fastexp.datasets.criteo.settings import Plan, Settings
+from fastexp.datasets.criteo.rows import FIRST_INDEX, UNKNOWN_INDEX, Rows, Tally
+from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS, n_held_out
 from fastexp.storage.background import Run
 from fastexp.storage.writer import StoreWriter
@@ -24,21 +26,21 @@ from fastexp.support.errors import InputError, listing
 
 
 class ColumnVocabulary(NamedTuple):
-    ids: NDArray[np.uint32]
+    ids: Any  # uint32, or for a table Arrow's strings
     counts: NDArray[np.uint32]  # saturating at 2³² − 1
     n_distinct: int  # before the frequency threshold is applied
 
 
 class Output:
-    def __init__(self, store: StoreWriter, settings: Settings) -> None:
-        self._store, self._settings = store, settings
+    def __init__(self, store: StoreWriter, settings: Settings, days: Sequence[Day]) -> None:
+        self._store, self._settings, self._days = store, settings, days
         self._arrays = (
             store.array("labels", np.int8),
-            store.array("dense", np.float32, (N_DENSE,)),
-            store.array("ids", np.uint32, (N_IDS,)),
+            store.array("dense", np.float32, (settings.encoding.n_dense,)),
+            store.array("ids", np.uint32, (settings.encoding.n_ids,)),
         )
         self._unknown: Counter[str] = Counter()
-        self._largest_ids = np.zeros(N_IDS, np.uint32)
+        self._largest_ids = np.zeros(settings.encoding.n_ids, np.uint32)
         self._lock = Lock()
 
     def append(self, split: str, rows: Rows, run: Run = operator.call) -> None:
@@ -67,30 +69,27 @@ class Output:
             files = ", ".join(f"{s.path} has {tally.rows:,}" for s, tally in zip(sources, tallies, strict=True))
             raise InputError(" ".join([f"There are no rows to train on: {files}.", *store.notes]))
 
-        for name in ("ids", "counts"):
-            array = store.array(f"vocabulary/{name}", np.uint32)
-            for column in vocabulary:
-                array.append(getattr(column, name))
+        self._write_vocabulary(vocabulary)
+        store.notes += _doubts_of_dense(tallies, encoding)
         if encoding.remap:
             table_sizes = [FIRST_INDEX + len(column.ids) for column in vocabulary]
             n_distinct = store.origin["n_distinct"] = sum(column.n_distinct for column in vocabulary)
-            unknown = (f"{self._unknown[s] / (N_IDS * size):.1%} of {s}" for s, size in sizes.items() if size)
+            unknown = (f"{self._unknown[s] / max(encoding.n_ids * n, 1):.1%} of {s}" for s, n in sizes.items() if n)
             store.facts.append(
                 f"The tables keep {sum(table_sizes):,} rows, for {n_distinct:,} distinct ids. "
                 f"Rare or unknown ids: {', '.join(unknown)}."
             )
         else:
             table_sizes = [encoding.id_modulus or largest + 1 for largest in self._largest_ids.tolist()]
-        if encoding.dense_transform is None:
-            store.facts.append("The dense values are already transformed, and are kept as they are.")
 
-        if len(sources) > 1:
-            used = {split: [sources[file].path.name for file, _ in plan.pieces(split)] for split in SPLITS}
+        day_of = [day for day, files in enumerate(plan.days) for _ in files]
+        if len(self._days) > 1:
+            used = {s: [*{self._days[day_of[file]].path.name: None for file, _ in plan.pieces(s)}] for s in SPLITS}
             store.facts.append("; ".join(f"{split}: {listing(names)}" for split, names in used.items() if names) + ".")
-        day_rows = [0] * len(sources)
+        day_rows = [0] * len(self._days)
         for file, rows in (piece for split in SPLITS for piece in plan.pieces(split)):
-            day_rows[file] += len(rows)
-        store.origin.update(stems=[source.stem for source in sources], rows=day_rows, train_rows=sizes["train"])
+            day_rows[day_of[file]] += len(rows)
+        store.origin.update(stems=[day.stem for day in self._days], rows=day_rows, train_rows=sizes["train"])
         if not sizes["val"] and sizes["train"] > 1:
             sizes["val"] = n_held_out(sizes["train"])
             sizes["train"] -= sizes["val"]
@@ -98,8 +97,33 @@ class Output:
                 f"No rows are set aside for validation, so the last {sizes['val']:,} training rows are held out. "
                 "The vocabulary has seen them."
             )
-        store.info.update(table_sizes=table_sizes, encoding=asdict(encoding), sizes=sizes)
+        store.info.update(table_sizes=table_sizes, encoding=encoding.to_json(), sizes=sizes)
         return {split: size for split, size in sizes.items() if size}
+
+    def _write_vocabulary(self, vocabulary: Sequence[ColumnVocabulary]) -> None:
+        columns = self._settings.encoding.columns
+        ids = self._store.array("vocabulary/ids", np.uint8 if columns else np.uint32)
+        counts = self._store.array("vocabulary/counts", np.uint32)
+        for k, column in enumerate(vocabulary):
+            counts.append(column.counts)
+            if columns is None:
+                ids.append(column.ids)
+                continue
+            from fastexp.features.ids.strings import pack, suspects  # Criteo's own text needs no Arrow.
+
+            ids.append(pack(column.ids))
+            self._store.notes += [f"The column {columns.categorical[k]} {doubt}" for doubt in suspects(column.ids)]
+
+
+def _doubts_of_dense(tallies: Sequence[Tally], encoding: Encoding) -> list[str]:
+    n_negative, maximum = sum(tally.negative for tally in tallies), max(tally.maximum for tally in tallies)
+    if encoding.dense_transform == "log1p" and n_negative:
+        return [f"{n_negative:,} negative dense value(s) read as 0. dataset.dense_transform=signed_log keeps them."]
+    if encoding.dense_transform is None and maximum > MAX_LOG:
+        return [
+            f"Dense values of up to {maximum:g} go to the model as they are. dataset.dense_transform can take logs."
+        ]
+    return []
 
 
 def describe_tally(source: Source, tally: Tally) -> list[str]:

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
 from fastexp.datasets.criteo.inputs.chunks import read_chunks
+from fastexp.datasets.criteo.inputs.header import TableLayout
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row, bare
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
@@ -25,9 +26,7 @@ from fastexp.datasets.criteo.rows import (
     MAX_DENSE,
     MISSING_DENSE,
     MISSING_INDEX,
-    N_DENSE,
     N_FIELDS,
-    N_IDS,
     NO_LABEL,
     UNKNOWN_INDEX,
     Leniency,
@@ -44,13 +43,13 @@ from fastexp.support.terminal import progress
 # "1.0" is accepted, but not "1.000", which could mean a thousand.
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
 HEX_ID = re.compile(rb"[0-9a-fA-F]{1,8}")
-MEMORY_PER_ROW = 2500
+MEMORY_PER_CELL, MEMORY_PER_TABLE_CELL = 62, 110
 
 
 class Row(NamedTuple):
     label: int
     dense: Sequence[float | None]
-    ids: Sequence[int | None]
+    ids: Sequence[int | str | None]
 
 
 class BadLine(Exception):
@@ -59,34 +58,38 @@ class BadLine(Exception):
 
 def prepare(output: Output, sources: Sequence[Source], settings: Settings, leniency: Leniency) -> dict[str, int]:
     files, tallies, plan = _read_files(sources, settings, leniency)
-    shifts = [settings.encoding.dense_shift(tally.minimum) for tally in tallies]
+    shifts = list(map(settings.encoding.dense_shift, plan.day_minima(tallies)))
     splits = {
         split: [(files[file][k], shifts[file]) for file, rows in plan.pieces(split) for k in rows] for split in SPLITS
     }
 
     vocabulary: list[ColumnVocabulary] = []
-    indices: list[dict[int, int]] = []
+    indices: list[dict[int | str, int]] = []
     if settings.encoding.remap:
         for column, threshold in enumerate(settings.thresholds):
             keys = (_key(row.ids[column], settings.encoding) for split in plan.fitted for row, _ in splits[split])
             counts = Counter(key for key in keys if key is not None)  # Ordered by first appearance.
             kept = {key: count for key, count in counts.items() if count >= threshold}
             indices.append({key: FIRST_INDEX + place for place, key in enumerate(kept)})
-            ids, kept_counts = np.array(list(kept), np.uint32), np.array(list(kept.values()), np.uint32)
-            vocabulary.append(ColumnVocabulary(ids, kept_counts, len(counts)))
+            ids = _as_array(list(kept), settings.encoding)
+            vocabulary.append(ColumnVocabulary(ids, np.array(list(kept.values()), np.uint32), len(counts)))
 
     if settings.shuffle_seed is not None:
         order = _permutation(len(splits["train"]), settings.shuffle_seed, settings.like_torchrec)
         splits["train"] = [splits["train"][k] for k in order]
+    has_floats = any(source.has_floats for source in sources)
     for split, rows in splits.items():
-        output.append(split, _encode(rows, settings.encoding, indices))
+        output.append(split, _encode(rows, settings.encoding, indices, has_floats))
     return output.finish(sources, tallies, plan, vocabulary)
 
 
 def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
     n_rows = sum(map(_estimate_rows, sources))
     n_rows = min(n_rows, len(SPLITS) * (limit or n_rows))
-    if (needed := n_rows * MEMORY_PER_ROW) > (available := psutil.virtual_memory().available):
+    layout = sources[0].layout
+    is_table = isinstance(layout, TableLayout)
+    per_row = MEMORY_PER_TABLE_CELL * (max(layout.roles) + 4) if is_table else MEMORY_PER_CELL * N_FIELDS
+    if (needed := n_rows * per_row) > (available := psutil.virtual_memory().available):
         raise InputError(
             f"The reference would hold about {n_rows:,} rows in {needed / 2**30:,.1f} GiB, but only "
             f"{available / 2**30:,.1f} are free. Compare on fewer rows with dataset.limit."
@@ -95,7 +98,7 @@ def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
 
 def _estimate_rows(source: Source) -> int:
     """Extrapolate from the number of lines in the first chunk and the bytes that they take on disk."""
-    if isinstance(source.layout, ArrayLayout):
+    if isinstance(source.layout, ArrayLayout) or (isinstance(source.layout, TableLayout) and not source.layout.text):
         return source.layout.n_rows
     sizes: list[int] = []
     sample = next(read_chunks(source.path, observe=lambda block: sizes.append(len(block))))
@@ -133,6 +136,9 @@ def read_rows(
     if isinstance(layout, ArrayLayout):
         for block in read_arrays(source.paths, layout, leniency, tally):
             yield from as_rows(block)
+        return
+    if isinstance(layout, TableLayout):
+        yield from _table_rows(source, layout, leniency, tally)
         return
 
     for number, line, terminated in _lines(source, layout):
@@ -176,6 +182,15 @@ def as_rows(block: RawRows) -> Iterator[Row]:
     for label, dense, ids, missing in zip(*(column.tolist() for column in columns), strict=True):
         values = [None if x == MISSING_DENSE or math.isnan(x) else x for x in dense]
         yield Row(label, values, [None if missing >> k & 1 else raw for k, raw in enumerate(ids)])
+
+
+def _table_rows(source: Source, layout: TableLayout, leniency: Leniency, tally: Tally) -> Iterator[Row]:
+    from fastexp.datasets.criteo.inputs.table import read_table  # Criteo's own text needs no Arrow.
+
+    for block in read_table(source.path, layout, leniency, tally):
+        columns = (column.to_pylist() for column in block.ids)
+        for label, dense, *ids in zip(block.labels.tolist(), block.dense.tolist(), *columns, strict=True):
+            yield Row(label, [None if math.isnan(x) else x for x in dense], [raw or None for raw in ids])
 
 
 def _lines(source: Source, layout: TextLayout) -> Iterator[tuple[int, bytes, bool]]:
@@ -227,10 +242,20 @@ def parse_line(line: bytes, terminated: bool, layout: TextLayout, empty_label_is
     return Row(label, values[FIRST_DENSE:FIRST_ID], values[FIRST_ID:])
 
 
-def _key(raw: int | None, encoding: Encoding) -> int | None:
-    if raw is None:
-        return None if encoding.separate_missing else 0
-    return raw % encoding.id_modulus if encoding.id_modulus else raw
+def _key(raw: Any, encoding: Encoding) -> Any:
+    if raw is not None:
+        return raw % encoding.id_modulus if encoding.id_modulus else raw
+    if encoding.separate_missing:
+        return None
+    return "" if encoding.columns else 0
+
+
+def _as_array(ids: list[Any], encoding: Encoding) -> Any:
+    if encoding.columns is None:
+        return np.array(ids, np.uint32)
+    import pyarrow as pa
+
+    return pa.array(ids, pa.large_string())
 
 
 def _permutation(n_rows: int, seed: int, like_torchrec: bool) -> list[int]:
@@ -240,18 +265,20 @@ def _permutation(n_rows: int, seed: int, like_torchrec: bool) -> list[int]:
     return sorted(range(n_rows), key=keys.__getitem__)
 
 
-def _encode(rows: list[tuple[Row, int]], encoding: Encoding, indices: list[dict[int, int]]) -> Rows:
-    def index(column: int, raw: int | None) -> int:
+def _encode(rows: list[tuple[Row, int]], encoding: Encoding, indices: list[dict[Any, int]], has_floats: bool) -> Rows:
+    def index(column: int, raw: int | str | None) -> Any:
         if (key := _key(raw, encoding)) is None:
             return MISSING_INDEX
         return indices[column].get(key, UNKNOWN_INDEX) if encoding.remap else key
 
-    if encoding.dense_transform is None:
-        dense = np.array([[x or 0 for x in row.dense] for row, _ in rows], np.float32)
-    else:
-        dense = np.log(np.array([[max((x or 0) + shift, 1) for x in row.dense] for row, shift in rows], np.float32))
+    dense = np.array([[x or 0 for x in row.dense] for row, _ in rows], np.float64).reshape(len(rows), encoding.n_dense)
+    if encoding.dense_transform == "signed_log":
+        dense = np.sign(dense) * np.log1p(np.abs(dense))
+    elif encoding.dense_transform is not None:
+        shifted = np.maximum(dense + np.array([shift for _, shift in rows])[:, None], 1)
+        dense = np.log(shifted if has_floats else shifted.astype(np.float32))  # For integers, as torchrec does.
     if encoding.separate_missing and rows:
-        dense[np.array([[x is None for x in row.dense] for row, _ in rows])] = SEPARATE_MISSING_DENSE
+        dense[np.array([[x is None for x in row.dense] for row, _ in rows], bool)] = SEPARATE_MISSING_DENSE
     labels = np.array([row.label for row, _ in rows], np.int8)
     ids = np.array([[index(column, raw) for column, raw in enumerate(row.ids)] for row, _ in rows], np.uint32)
-    return Rows(labels, dense.reshape(-1, N_DENSE), ids.reshape(-1, N_IDS))
+    return Rows(labels, dense.astype(np.float32), ids.reshape(len(rows), encoding.n_ids))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-N_DENSE, N_IDS = 13, 26
+N_DENSE, N_IDS = 13, 26  # in Criteo's own layout
 
 # A field's role is its position in the standard row: the label, then the dense values, then the ids.
 LABEL, FIRST_DENSE, FIRST_ID, N_FIELDS = 0, 1, 1 + N_DENSE, 1 + N_DENSE + N_IDS
@@ -21,9 +21,11 @@ MISSING_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
 
 
 class RawRows(NamedTuple):
+    """A table's ids are codes from an `Interner`. There, 0 is the missing id alone, and `missing_ids` is not used."""
+
     labels: NDArray[np.int8]  # (n,)
-    dense: NDArray[Any]  # (n, 13) int32 with MISSING_DENSE, or float32 with NaN if already transformed
-    ids: NDArray[np.uint32]  # (26, n), so that each column is contiguous; 0 where missing
+    dense: NDArray[Any]  # (n, n_dense) int32 with MISSING_DENSE, or float32 with NaN
+    ids: NDArray[np.uint32]  # (n_ids, n), so that each column is contiguous; 0 where missing
     missing_ids: NDArray[np.uint32]  # (n,) with bit k set where id k is missing
 
     def select(self, rows: slice | NDArray[np.bool_]) -> "RawRows":
@@ -32,8 +34,8 @@ class RawRows(NamedTuple):
 
 class Rows(NamedTuple):
     labels: NDArray[np.int8]  # (n,)
-    dense: NDArray[np.float32]  # (n, 13)
-    ids: NDArray[np.uint32]  # (n, 26)
+    dense: NDArray[np.float32]  # (n, n_dense)
+    ids: NDArray[np.uint32]  # (n, n_ids)
 
 
 class Leniency(NamedTuple):
@@ -50,4 +52,15 @@ class Tally:
     trimmed: int = 0
     bad: int = 0
     first_bad: str | None = None
-    minimum: int = MAX_DENSE  # the smallest dense value, with missing ones counted as 0
+    minimum: int = MAX_DENSE  # the smallest dense value, with missing ones counted as 0. For Criteo's integers only.
+    maximum: float = 0.0  # the largest one. For tables only, as is the next.
+    negative: int = 0
+
+    def add(self, later: "Tally") -> None:
+        self.rows += later.rows
+        self.blank += later.blank
+        self.trimmed += later.trimmed
+        self.bad += later.bad
+        self.negative += later.negative
+        self.first_bad = self.first_bad or later.first_bad
+        self.minimum, self.maximum = min(self.minimum, later.minimum), max(self.maximum, later.maximum)

@@ -1,30 +1,69 @@
 """How rows are encoded, and how they are assigned to splits."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from itertools import accumulate, pairwise
-from typing import Literal
+from typing import Any, Literal
 
+from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Tally
 from fastexp.datasets.splits import SPLITS
 from fastexp.support.errors import InputError
 
-DenseTransform = Literal["log1p", "log_plus_3", "torchrec"]
+DenseTransform = Literal["log1p", "log_plus_3", "torchrec", "signed_log", "none"]
+Decimal = Literal["point", "comma"]
 DEFAULT_FRACTIONS = (0.8, 0.1, 0.1)
-SEPARATE_MISSING_DENSE = -1.0  # No transform gives a negative value.
+SEPARATE_MISSING_DENSE = -1.0  # Only `signed_log` and `none` can give a negative value too.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user has said of a table that is not in Criteo's layout."""
+
+    label: str
+    dense: tuple[str, ...]
+    categorical: tuple[str, ...]
+    decimal: Decimal | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.label, *self.dense, *self.categorical
 
 
 @dataclass(frozen=True)
 class Encoding:
     """The settings that, with the vocabulary, encode new rows the same way as the training rows."""
 
-    dense_transform: DenseTransform | None  # None if the files' dense values are already transformed
+    dense_transform: DenseTransform | None  # None keeps the dense values as they are
     separate_missing: bool
     id_modulus: int | None
     remap: bool
+    columns: Columns | None = None
+    against_guess: bool = False  # whether Criteo's files are transformed though they seem so already, or the reverse
 
-    def dense_shift(self, file_minimum: int) -> int:
-        """Return `shift` such that the dense transform is log(max(x + shift, 1))."""
-        return {"log1p": 1, "log_plus_3": 3, "torchrec": 2 - file_minimum, None: 0}[self.dense_transform]
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Encoding":
+        if (named := saved.get("columns")) is None:
+            return cls(**saved)
+        columns = Columns(named["label"], tuple(named["dense"]), tuple(named["categorical"]), named["decimal"])
+        return cls(**{**saved, "columns": columns})
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the optional fields that are unset, which would change the fingerprints of released stores."""
+        return {
+            name: value for name, value in asdict(self).items() if value or name not in ("columns", "against_guess")
+        }
+
+    @property
+    def n_dense(self) -> int:
+        return len(self.columns.dense) if self.columns else N_DENSE
+
+    @property
+    def n_ids(self) -> int:
+        return len(self.columns.categorical) if self.columns else N_IDS
+
+    def dense_shift(self, day_minimum: int) -> int:
+        """Return `shift` such that the dense transform, if it has that form, is log(max(x + shift, 1))."""
+        return {"log_plus_3": 3, "torchrec": 2 - day_minimum}.get(self.dense_transform or "", 1)
 
 
 @dataclass(frozen=True)
@@ -35,18 +74,26 @@ class Settings:
     shuffle_seed: int | None  # None for no shuffle
     like_torchrec: bool
     limit: int | None
+    files_per_day: tuple[int, ...]
 
 
 class Plan:
-    """Assigns the rows of the concatenated files to splits."""
+    """Assigns the rows of the concatenated files to splits. A day is one file, or several parts."""
 
     def __init__(self, file_rows: Sequence[int], settings: Settings) -> None:
         self._file_starts = [0, *accumulate(file_rows)]
-        bounds = _split_bounds(self._file_starts, settings.split)
+        first_files = [0, *accumulate(settings.files_per_day)]
+        self.days = [range(*ends) for ends in pairwise(first_files)]  # the files of each
+        bounds = _split_bounds([self._file_starts[file] for file in first_files], settings.split)
         self.rows = {
             split: range(*ends)[: settings.limit] for split, ends in zip(SPLITS, pairwise(bounds), strict=True)
         }
         self.fitted = SPLITS if settings.like_torchrec else SPLITS[:1]  # the splits whose ids are counted
+
+    def day_minima(self, tallies: Sequence[Tally]) -> list[int]:
+        """Return, for each file, the smallest dense value of its day."""
+        minima = [min(tallies[file].minimum for file in day) for day in self.days]
+        return [minimum for minimum, day in zip(minima, self.days, strict=True) for _ in day]
 
     def pieces(self, split: str) -> Iterator[tuple[int, range]]:
         """Yield (file index, rows of that file) for each file that contributes to the split."""
@@ -56,22 +103,20 @@ class Plan:
                 yield file, piece
 
 
-def check_split(split: Sequence[float] | None, n_files: int) -> None:
-    if split is not None and not are_fractions(split) and sum(split) != n_files:
-        raise InputError(
-            f"dataset.split is {list(split)}: fractions must add up to 1, and days to the {n_files} found."
-        )
+def check_split(split: Sequence[float] | None, n_days: int) -> None:
+    if split is not None and not are_fractions(split) and sum(split) != n_days:
+        raise InputError(f"dataset.split is {list(split)}: fractions must add up to 1, and days to the {n_days} found.")
 
 
 def are_fractions(split: Sequence[float]) -> bool:
     return abs(sum(split) - 1) < 1e-6
 
 
-def _split_bounds(file_starts: list[int], split: Sequence[float] | None) -> list[int]:
-    total = file_starts[-1]
-    if split is None and len(file_starts) > 2:  # The last day is halved, as in published results.
-        return [0, file_starts[-2], (file_starts[-2] + total + 1) // 2, total]
+def _split_bounds(day_starts: list[int], split: Sequence[float] | None) -> list[int]:
+    total = day_starts[-1]
+    if split is None and len(day_starts) > 2:  # The last day is halved, as in published results.
+        return [0, day_starts[-2], (day_starts[-2] + total + 1) // 2, total]
     train, val, _ = split = split or DEFAULT_FRACTIONS
     if are_fractions(split):
         return [0, round(total * train), round(total * (train + val)) if split[2] else total, total]
-    return [0, file_starts[int(train)], file_starts[int(train + val)], total]
+    return [0, day_starts[int(train)], day_starts[int(train + val)], total]

@@ -12,13 +12,13 @@ from fastexp.datasets.splits import rows_of
 from fastexp.storage.blocks import BlockCache
 from fastexp.storage.store import Store
 
-CACHED_BLOCKS = 64  # 41 MB: two windows of `block_shuffle`, since a batch can span both.
+CACHED_BLOCKS = 64  # 41 MB of Criteo's rows: two windows of `block_shuffle`, since a batch can span both.
 
 
 class CriteoBatch(NamedTuple):
     labels: Tensor  # (B,) float32
-    dense: Tensor  # (B, 13) float32
-    ids: Tensor  # (B, 26) int64
+    dense: Tensor  # (B, n_dense) float32
+    ids: Tensor  # (B, n_ids) int64
 
     @classmethod
     def of(cls, rows: Rows) -> "CriteoBatch":

@@ -1,9 +1,7 @@
 """Training, scoring and running a click model."""
 
 import math
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
-from fastexp.datasets.criteo.inputs.sources import Source, open_source
+from fastexp.datasets.criteo.inputs.sources import open_source
 from fastexp.datasets.criteo.output import describe_tally
-from fastexp.datasets.criteo.rows import FIRST_INDEX, IGNORED, LABEL, Leniency, RawRows, Rows, Tally
+from fastexp.datasets.criteo.rows import Tally
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.datasets.criteo.split import CriteoBatch
 from fastexp.datasets.task import BaseTask
 from fastexp.metrics import log_loss, roc_auc
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
@@ -29,11 +25,11 @@ class CriteoTask(BaseTask):
     """Click-through prediction: trains a model on `CriteoDataset`, and scores it by AUC and log loss.
 
     Args:
-        model: Maps `dense` (B, 13) float32 and `ids` (B, 26) int64 to logits (B,), as `DLRM` does.
+        model: Maps `dense` (B, n_dense) float32 and `ids` (B, n_ids) int64 to logits (B,), as `DLRM` does.
         loss: Maps logits (B,) and labels (B,) to their mean loss. None when only predicting.
-        table_sizes: The number of rows in each of the 26 embedding tables.
+        table_sizes: The number of rows in each embedding table.
         encoding: The dataset's `info["encoding"]`: the settings with which `predict` encodes raw rows.
-        vocabulary: (n_ids,) uint32, the raw ids that have their own index, column after column in index order.
+        vocabulary: The dataset's `info["vocabulary"]`: the raw ids that have their own index, column after column.
     """
 
     heads = ("logit",)
@@ -50,11 +46,11 @@ class CriteoTask(BaseTask):
         *,
         table_sizes: Sequence[int],
         encoding: dict[str, Any],
-        vocabulary: NDArray[np.uint32],
+        vocabulary: NDArray[Any],
     ) -> None:
         super().__init__(model, loss)
-        self.table_sizes = np.array(table_sizes)
-        self.encoding = Encoding(**encoding)
+        self.table_sizes = np.array(table_sizes, np.int64)
+        self.encoding = Encoding.from_json(encoding)
         self.vocabulary = vocabulary
 
     def counts(self, batch: CriteoBatch) -> dict[str, int]:
@@ -90,10 +86,12 @@ class CriteoTask(BaseTask):
             output: The CSV file to write, with the single column `probability`.
             batch_size: The most rows in one forward pass. None uses `eval_batch_size`.
         """
-        day, tally, size = open_source(source), Tally(), batch_size or self.eval_batch_size
+        from fastexp.datasets.criteo.in_numba.new_rows import encode_file  # Reference runs must not load numba.
+
+        day, tally, size = open_source(source, self.encoding.columns), Tally(), batch_size or self.eval_batch_size
         with atomic_write(output) as file, progress("Scoring rows", None) as advance:
             file.write(b"probability\n")
-            for rows in self._encoded(day, tally):
+            for rows in encode_file(day, self.encoding, self.vocabulary, self.table_sizes, tally):
                 _, *inputs = CriteoBatch.of(rows)
                 for dense, ids in zip(*(tensor.to(self.device).split(size) for tensor in inputs), strict=True):
                     probabilities = self.model(dense, ids).cpu().double().sigmoid().tolist()
@@ -102,42 +100,3 @@ class CriteoTask(BaseTask):
         for note in describe_tally(day, tally):
             log.warning(note)
         log.info(f"Wrote {tally.rows:,} probabilities to {output}")
-
-    def _encoded(self, day: Source, tally: Tally) -> Iterator[Rows]:
-        from fastexp.datasets.criteo.in_numba.encoder import Encoder  # Reference runs must not load numba.
-
-        if day.transformed != (self.encoding.dense_transform is None):
-            forms = ["raw", "already transformed"]
-            raise InputError(
-                f"{day.path} has {forms[day.transformed]} dense values, but the model was trained on files "
-                f"with {forms[not day.transformed]} ones."
-            )
-        whole = Tally()
-        if self.encoding.dense_transform == "torchrec":  # This transform needs the file's minimum first.
-            for _ in _read(day, whole):
-                pass
-        columns = np.split(self.vocabulary, (self.table_sizes - FIRST_INDEX).cumsum()[:-1])
-        encoder = Encoder(self.encoding, columns if self.encoding.remap else [])
-        start = 0
-        for raw in _read(day, tally):
-            rows = encoder.encode(raw, whole.minimum)
-            for row, column in np.argwhere(rows.ids >= self.table_sizes)[:1]:
-                raise InputError(
-                    f"{day.path}, row {start + row + 1}, C{column + 1}: the id {rows.ids[row, column]} is outside the "
-                    "embedding table. The model was trained with dataset.remap=false and no dataset.id_modulus."
-                )
-            start += len(rows.labels)
-            yield rows
-
-
-def _read(day: Source, tally: Tally) -> Iterator[RawRows]:
-    """Parse the file without skipping bad rows, since the predictions must line up with the input."""
-    from fastexp.datasets.criteo.in_numba.parser import parse_text
-
-    roles = tuple(IGNORED if role == LABEL else role for role in day.layout.roles)  # Labels may be placeholders.
-    day, leniency = replace(day, layout=replace(day.layout, roles=roles)), Leniency()
-    if isinstance(day.layout, ArrayLayout):
-        yield from read_arrays(day.paths, day.layout, leniency, tally)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        yield from parse_text(day, leniency, tally, pool, ahead=2)

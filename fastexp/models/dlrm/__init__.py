@@ -23,7 +23,7 @@ class DLRM(nn.Module):
 
     Args:
         table_sizes: The number of rows in the embedding table of each id column.
-        n_dense: The number of dense features.
+        n_dense: The number of dense features. With none, one learned vector takes the place of the bottom MLP.
         embedding_dim: The width of every embedding, and of the bottom MLP's output.
         bottom: The hidden widths of the bottom MLP.
         top: The hidden widths of the top MLP.
@@ -51,9 +51,11 @@ class DLRM(nn.Module):
                 raise ArgumentError(f"{name} must be positive integers, not {list(sizes)}.")
         _check_fits_in_memory(sum(table_sizes), embedding_dim)
 
-        self.bottom = _mlp([n_dense, *bottom, embedding_dim])
+        self.bottom = _mlp([n_dense, *bottom, embedding_dim]) if n_dense else _Constant(embedding_dim)
         self.top = _mlp([embedding_dim + len(table_sizes) * (len(table_sizes) + 1) // 2, *top, 1])[:-1]
-        self.sparse = (SeparateTables if impl == "reference" else JoinedTables)(table_sizes, embedding_dim)
+        self.sparse = (JoinedTables if impl == "optimized" and len(table_sizes) else SeparateTables)(
+            table_sizes, embedding_dim
+        )
         with torch.no_grad():
             for table in self.sparse.state_dict().values():
                 table.uniform_(-(len(table) ** -0.5), len(table) ** -0.5)
@@ -79,6 +81,17 @@ class DLRM(nn.Module):
     def as_reference(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Map weights or gradients, by name, to the reference's names and shapes, for `impl=checked` to compare."""
         return self.sparse.split(tensors, "sparse.") if isinstance(self.sparse, JoinedTables) else tensors
+
+
+class _Constant(nn.Module):
+    """Its dot products with the embeddings give each id a linear term."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.empty(dim).uniform_(-(dim**-0.5), dim**-0.5))
+
+    def forward(self, dense: Tensor) -> Tensor:
+        return self.vector.repeat(len(dense), 1)
 
 
 def _mlp(widths: list[int]) -> nn.Sequential:

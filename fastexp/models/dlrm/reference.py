@@ -18,7 +18,7 @@ class SeparateTables(nn.Module):
     def forward(self, embedded: Tensor, ids: Tensor) -> Tensor:
         """Concatenate `embedded`, (B, D), with the pairwise dot products among it and the selected embedding rows."""
         rows = [table(column) for table, column in zip(self.tables, ids.T, strict=True)]
-        vectors = torch.stack([embedded.to(rows[0].dtype), *rows], dim=1)
+        vectors = torch.stack([embedded.to(rows[0].dtype) if rows else embedded, *rows], dim=1)
         dots = vectors @ vectors.transpose(1, 2)
         first, second = torch.triu_indices(dots.shape[1], dots.shape[2], offset=1, device=dots.device)
         return torch.cat([vectors[:, 0], dots[:, first, second]], dim=1)

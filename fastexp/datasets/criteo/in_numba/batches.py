@@ -12,7 +12,7 @@ import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.in_numba.fields import INVALID, Text, hex_id, hex_word, word_at
+from fastexp.datasets.criteo.in_numba.fields import INVALID, Text, hex_id, hex_word
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, checked_rows, parquet_batches, table_of
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import (
@@ -29,7 +29,7 @@ from fastexp.datasets.criteo.rows import (
     Tally,
 )
 from fastexp.datasets.parallel import ordered_map
-from fastexp.kernels.jit import kernel
+from fastexp.kernels.jit import kernel, word_at
 
 BATCH_ROWS = 30_000
 """No power of two, at which a column's values would all fall into the same sets of the cache."""

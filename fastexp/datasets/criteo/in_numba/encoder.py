@@ -1,13 +1,14 @@
 """Encoding raw rows as model inputs, for both preparation and prediction."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.in_numba import tables
 from fastexp.datasets.criteo.in_numba.tables import Words
-from fastexp.datasets.criteo.rows import FIRST_INDEX, MISSING_DENSE, MISSING_INDEX, N_IDS, UNKNOWN_INDEX, RawRows, Rows
+from fastexp.datasets.criteo.rows import FIRST_INDEX, MISSING_DENSE, MISSING_INDEX, UNKNOWN_INDEX, RawRows, Rows
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding
 from fastexp.kernels.jit import kernel
 
@@ -22,19 +23,25 @@ class Encoder:
         self._encoding = encoding
         self._tables = [_index_table(ids) for ids in vocabulary]
 
-    def encode(self, rows: RawRows, file_minimum: int) -> Rows:
-        return Rows(rows.labels, self._dense(rows, file_minimum), self._ids(rows))
+    def encode(self, rows: RawRows, day_minimum: int) -> Rows:
+        return Rows(rows.labels, self._dense(rows, day_minimum), self._ids(rows))
 
-    def _dense(self, rows: RawRows, file_minimum: int) -> NDArray[np.float32]:
-        separate = self._encoding.separate_missing
-        if self._encoding.dense_transform is None:  # Adding 0 turns -0 into 0.
-            filled = np.nan_to_num(rows.dense, nan=SEPARATE_MISSING_DENSE if separate else 0)
-            return np.asarray(filled + 0, np.float32)
-        dense = np.empty(rows.dense.shape, np.float32)
-        _shift(rows.dense.ravel(), self._encoding.dense_shift(file_minimum), dense.ravel())
-        np.log(dense, out=dense)  # torchrec uses NumPy's float32 log. Other logs differ in the last bit.
-        if separate:
-            dense[rows.dense == MISSING_DENSE] = SEPARATE_MISSING_DENSE
+    def _dense(self, rows: RawRows, day_minimum: int) -> NDArray[np.float32]:
+        transform, shift = self._encoding.dense_transform, self._encoding.dense_shift(day_minimum)
+        are_floats = rows.dense.dtype.kind == "f"
+        if not are_floats and transform not in (None, "signed_log"):
+            dense = np.empty(rows.dense.shape, np.float32)
+            _shift(rows.dense.ravel(), shift, dense.ravel())
+            np.log(dense, out=dense)  # torchrec uses NumPy's float32 log. Other logs differ in the last bit.
+        else:
+            _fill(rows.dense.ravel(), are_floats, (values := np.empty(rows.dense.shape)).ravel())
+            if transform == "signed_log":
+                values = np.copysign(np.log1p(np.abs(values)), values)
+            elif transform is not None:
+                np.log(np.maximum(np.add(values, shift, out=values), 1, out=values), out=values)
+            dense = values.astype(np.float32)
+        if self._encoding.separate_missing:
+            dense[np.isnan(rows.dense) if are_floats else rows.dense == MISSING_DENSE] = SEPARATE_MISSING_DENSE
         return dense
 
     def _ids(self, rows: RawRows) -> Words:
@@ -43,7 +50,7 @@ class Encoder:
         for column, table in enumerate(self._tables):
             tables.look_up(table, keys[column], UNKNOWN_INDEX, columns[column])
             if self._encoding.separate_missing:
-                columns[column, rows.missing_ids & (1 << column) != 0] = MISSING_INDEX
+                columns[column, are_missing(keys[column], rows.missing_ids, column, self._encoding)] = MISSING_INDEX
         ids = np.empty(columns.shape[::-1], np.uint32)
         _transpose(columns, ids)
         return ids
@@ -51,6 +58,10 @@ class Encoder:
 
 def apply_modulus(ids: Words, encoding: Encoding) -> Words:
     return ids % np.uint32(encoding.id_modulus) if encoding.id_modulus else ids
+
+
+def are_missing(ids: Words, missing_ids: Words, column: int, encoding: Encoding) -> NDArray[np.bool_]:
+    return np.equal(ids, 0) if encoding.columns else np.not_equal(missing_ids & (1 << column), 0)
 
 
 def _index_table(ids: Words) -> Words:
@@ -67,7 +78,14 @@ def _shift(values: NDArray[np.int32], shift: int, shifted: NDArray[np.float32]) 
 
 
 @kernel
+def _fill(values: NDArray[Any], are_floats: bool, filled: NDArray[np.float64]) -> None:
+    for k in range(len(values)):
+        is_missing = np.isnan(values[k]) if are_floats else values[k] == MISSING_DENSE
+        filled[k] = 0.0 if is_missing else values[k] + 0.0  # Adding 0 turns -0 into 0.
+
+
+@kernel
 def _transpose(columns: Words, rows: Words) -> None:
     for row in range(len(rows)):
-        for column in range(N_IDS):
+        for column in range(len(columns)):
             rows[row, column] = columns[column, row]

@@ -24,15 +24,6 @@ Text = NDArray[np.uint8]
 
 
 @kernel
-def word_at(text: Text, at: Any) -> Any:
-    """Load eight bytes as a little-endian word."""
-    word = u64(0)
-    for k in range(8):
-        word |= u64(text[at + u64(k)]) << u64(8 * k)
-    return word
-
-
-@kernel
 def _within(word: Any, low: int, high: int) -> Any:
     """Set the top bit of each byte in [low, high]. A 7-bit value plus 128 - x carries into that bit iff it is >= x."""
     seven = word & ~TOP_BITS

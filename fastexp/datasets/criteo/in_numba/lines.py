@@ -24,7 +24,6 @@ from fastexp.datasets.criteo.in_numba.fields import (
     hex_id,
     hex_word,
     number,
-    word_at,
 )
 from fastexp.datasets.criteo.inputs.chunks import NEWLINE
 from fastexp.datasets.criteo.inputs.text import Problem
@@ -41,7 +40,7 @@ from fastexp.datasets.criteo.rows import (
     NO_LABEL,
     RawRows,
 )
-from fastexp.kernels.jit import kernel
+from fastexp.kernels.jit import kernel, word_at
 
 PLAIN_LINE_REACH = 9 * N_FIELDS + 8  # how many bytes past a line's start `_plain_line` may read
 

@@ -42,11 +42,7 @@ def parse_text(
         lines += report.lines
         if chunk.failure:
             raise layout.unreadable(source.path, lines + 1, chunk)
-        tally.rows += report.rows
-        tally.blank += report.blank
-        tally.trimmed += report.trimmed
-        tally.bad += report.bad
-        tally.minimum = min(tally.minimum, report.minimum)
+        tally.add(Tally(report.rows, report.blank, report.trimmed, report.bad, minimum=report.minimum))
         if report.rows:
             yield rows
 

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from io import FileIO
 from pathlib import Path
 from threading import Event
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from fastexp.datasets.criteo.in_numba.batches import parse_parquet
 from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
+from fastexp.datasets.criteo.inputs.header import TableLayout
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
 from fastexp.storage.background import in_background, write_at
@@ -30,10 +31,27 @@ from fastexp.support.files import digest_json
 from fastexp.support.memory import keep_freed_memory
 from fastexp.support.terminal import log, progress
 
+if TYPE_CHECKING:
+    from fastexp.datasets.criteo.in_numba.codes import Coder
+
 FORMAT = 1
-WORDS_PER_ROW = N_DENSE + N_IDS + 1
-ROW_BYTES = 4 * WORDS_PER_ROW + 1
 MB = 1 << 20
+
+
+class Shape(NamedTuple):
+    n_dense: int
+    n_ids: int
+    has_floats: bool
+
+    @classmethod
+    def of(cls, source: Source) -> "Shape":
+        if isinstance(source.layout, TableLayout):
+            return cls(len(source.layout.columns.dense), len(source.layout.columns.categorical), True)
+        return cls(N_DENSE, N_IDS, source.has_floats)
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * (self.n_dense + self.n_ids + 1) + 1
 
 
 class Piece(NamedTuple):
@@ -45,21 +63,21 @@ class Piece(NamedTuple):
     rows: slice
 
     def read(self) -> RawRows:
-        n = self.block_rows
+        n, shape = self.block_rows, self.spool.shape
         with FileIO(self.spool.path) as file:
-            data = _fill(file, self.offset, np.empty(n * ROW_BYTES, np.uint8))
-        words = data[: 4 * WORDS_PER_ROW * n].view("<u4")
-        dense = words[: N_DENSE * n].view("<f4" if self.spool.transformed else "<i4").reshape(n, N_DENSE)
-        ids = words[N_DENSE * n : -n].reshape(N_IDS, n)
+            data = _fill(file, self.offset, np.empty(n * shape.row_bytes, np.uint8))
+        words = data[:-n].view("<u4")
+        dense = words[: shape.n_dense * n].view("<f4" if shape.has_floats else "<i4").reshape(n, shape.n_dense)
+        ids = words[shape.n_dense * n : -n].reshape(shape.n_ids, n)
         return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:]).select(self.rows)
 
 
 def read_ids(pieces: Sequence[Piece], column: int) -> NDArray[np.uint32]:
-    """Read one column's ids from pieces of one spool. `column=N_IDS` reads `missing_ids` instead."""
+    """Read one column's ids from pieces of one spool. After the last column comes `missing_ids`."""
     ids, at = np.empty(sum(piece.rows.stop - piece.rows.start for piece in pieces), "<u4"), 0
     with FileIO(pieces[0].spool.path) as file:
-        for _, offset, block_rows, rows in pieces:
-            place = offset + 4 * ((N_DENSE + column) * block_rows + rows.start)
+        for spool, offset, block_rows, rows in pieces:
+            place = offset + 4 * ((spool.shape.n_dense + column) * block_rows + rows.start)
             at += len(_fill(file, place, ids[at : at + rows.stop - rows.start]))
     return ids
 
@@ -76,21 +94,30 @@ class Spool:
     path: Path
     block_rows: list[int]
     tally: Tally
-    transformed: bool
+    shape: Shape
     earlier_s: float = 0.0  # the seconds that parsing took, if an earlier job did it
 
     def pieces(self, rows: range) -> Iterator[Piece]:
         start = 0
         for n in self.block_rows:
             if start < rows.stop and start + n > rows.start:
-                yield Piece(self, start * ROW_BYTES, n, slice(max(rows.start - start, 0), min(rows.stop - start, n)))
+                own = slice(max(rows.start - start, 0), min(rows.stop - start, n))
+                yield Piece(self, start * self.shape.row_bytes, n, own)
             start += n
 
 
 def spool_all(
-    sources: Sequence[Source], leniency: Leniency, folder: Path, digests: Digests, threads: int
+    sources: Sequence[Source],
+    leniency: Leniency,
+    folder: Path,
+    digests: Digests,
+    threads: int,
+    coder: "Coder | None" = None,
 ) -> list[Spool]:
-    """Return a spool for each source. Decompression is serial, so several files are read at once, into one pool."""
+    """Return a spool for each source. Decompression is serial, so several files are read at once, into one pool.
+
+    Tables need a `coder`. Their spools mean nothing without it, so `folder` must then be a fresh one.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     n_readers = min(threads, len(sources))
@@ -99,7 +126,8 @@ def spool_all(
         ThreadPoolExecutor(threads) as parsers,
         ThreadPoolExecutor(n_readers) as readers,
     ):
-        spooler = _Spooler(leniency, folder, digests, parsers, threads // n_readers + 1, n_readers, advance, Event())
+        ahead = threads // n_readers + 1
+        spooler = _Spooler(leniency, folder, digests, coder, parsers, ahead, n_readers, advance, Event())
         try:
             spools = list(readers.map(spooler.find_or_make, sources))
         except KeyboardInterrupt:  # Only Ctrl-C stops the other files. After a bad row, they finish and are cached.
@@ -115,6 +143,7 @@ class _Spooler:
     leniency: Leniency
     folder: Path
     digests: Digests
+    coder: "Coder | None"
     parsers: Executor
     ahead: int
     n_readers: int
@@ -139,7 +168,7 @@ class _Spooler:
     def _find(self, source: Source) -> Spool | None:
         path = self._path(source)
         if kept := read_receipt(path.with_suffix(".json")):
-            return Spool(path, kept["block_rows"], Tally(**kept["tally"]), source.transformed, kept["time_s"])
+            return Spool(path, kept["block_rows"], Tally(**kept["tally"]), Shape.of(source), kept["time_s"])
         return None
 
     def _make(self, source: Source, partial: Path) -> Spool:
@@ -156,30 +185,35 @@ class _Spooler:
                 for block in blocks:
                     hasher.update(block)
                 block_rows.append(len(rows.labels))
-                offset += ROW_BYTES * len(rows.labels)
+                offset += sum(array.nbytes for array in arrays)
         path = partial.replace(self._path(source))
         time_s = (time.perf_counter() - started) / self.n_readers
         write_receipt(
             path.with_suffix(".json"), {path: hasher.hexdigest()}, time_s, block_rows=block_rows, tally=asdict(tally)
         )
-        return Spool(path, block_rows, tally, source.transformed)
+        return Spool(path, block_rows, tally, Shape.of(source))
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
-        if isinstance(source.layout, ArrayLayout):
-            if len(source.paths) == 1:
-                yield from parse_parquet(source, self.leniency, tally, self.parsers, self.ahead)
-            else:
-                yield from read_arrays(source.paths, source.layout, self.leniency, tally)
-            self.advance(source.n_bytes // MB, source.path.name)
-            return
-        n_bytes = 0
-        with self.digests.reading(source.path) as hasher:
+        n_bytes, how = 0, (self.leniency, tally, self.parsers, self.ahead)
 
-            def observe(data: memoryview) -> None:
-                nonlocal n_bytes
-                hasher.update(data)
-                if whole := (n_bytes + len(data)) // MB - n_bytes // MB:
-                    self.advance(whole, source.path.name)
-                n_bytes += len(data)
+        def observe(data: memoryview) -> None:
+            nonlocal n_bytes
+            if whole := (n_bytes + len(data)) // MB - n_bytes // MB:
+                self.advance(whole, source.path.name)
+            n_bytes += len(data)
 
-            yield from parse_text(source, self.leniency, tally, self.parsers, self.ahead, observe)
+        if self.coder:
+            yield from self.coder.parse(source, *how, observe)
+        elif not isinstance(source.layout, ArrayLayout):
+            with self.digests.reading(source.path) as hasher:
+
+                def hash_too(data: memoryview) -> None:
+                    hasher.update(data)
+                    observe(data)
+
+                yield from parse_text(source, *how, hash_too)
+        elif len(source.paths) == 1:
+            yield from parse_parquet(source, *how)
+        else:
+            yield from read_arrays(source.paths, source.layout, self.leniency, tally)
+        self.advance(source.n_bytes // MB - n_bytes // MB, source.path.name)

@@ -6,11 +6,10 @@ from itertools import groupby
 import numpy as np
 
 from fastexp.datasets.criteo.in_numba import tables
-from fastexp.datasets.criteo.in_numba.encoder import apply_modulus
+from fastexp.datasets.criteo.in_numba.encoder import apply_modulus, are_missing
 from fastexp.datasets.criteo.in_numba.spool import Piece, read_ids
 from fastexp.datasets.criteo.in_numba.tables import Words
 from fastexp.datasets.criteo.output import ColumnVocabulary
-from fastexp.datasets.criteo.rows import N_IDS
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.datasets.parallel import batched
 
@@ -27,7 +26,7 @@ def fit_column(pieces: Iterable[Piece], column: int, threshold: int, encoding: E
     for some in (run for _, own in groupby(pieces, lambda piece: piece.spool.path) for run in batched(own, AT_ONCE)):
         keys = apply_modulus(read_ids(some, column), encoding)
         if encoding.separate_missing:
-            keys = keys[read_ids(some, N_IDS) & (1 << column) == 0]
+            keys = keys[~are_missing(keys, read_ids(some, encoding.n_ids), column, encoding)]
         if (capacity := tables.capacity_for(n_distinct + len(keys), MAX_LOAD)) > len(table):
             table, smaller = np.zeros((capacity, 2), np.uint32), table
             tables.insert(table, smaller)

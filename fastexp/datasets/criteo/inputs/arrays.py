@@ -30,6 +30,7 @@ BLOCK_ROWS = 1 << 14
 MAX_LOG = 64
 DICTIONARY_BYTES = 2
 """A column that takes fewer bytes a value has few distinct ones, and is quicker to read as a dictionary."""
+NUMERIC_TYPES = ("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")
 PARQUET_MAGIC, NPY_MAGIC = b"PAR1", b"\x93NUMPY"
 
 HEX_VALUES = np.full(256, np.inf)
@@ -111,16 +112,32 @@ def _to_rows(table: Table, layout: ArrayLayout) -> RawRows:
     )
 
 
-def sniff_parquet(path: Path) -> ArrayLayout | None:
-    """Detect the layout. Dense values count as transformed if the first block has a fraction and none above MAX_LOG."""
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
+
+
+def parquet_schema(path: Path) -> tuple[tuple[str, ...], list[Any], int]:
+    """Return the columns' names and types, and the number of rows."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         with pq.ParquetFile(path) as file:
-            names, kinds, n_rows = tuple(file.schema_arrow.names), file.schema_arrow.types, file.metadata.num_rows
+            return tuple(file.schema_arrow.names), file.schema_arrow.types, file.metadata.num_rows
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path}: the Parquet file is cut short or damaged ({error}).") from error
+
+
+def are_transformed(dense: NDArray[Any]) -> bool:
+    """Guess from the first block: logarithms and normalised values have fractions, and are small."""
+    return bool((dense > np.floor(dense)).any() and not (dense > MAX_LOG).any())
+
+
+def sniff_parquet(path: Path) -> ArrayLayout | None:
+    import pyarrow as pa
+
+    names, kinds, n_rows = parquet_schema(path)
     if (roles := roles_of(names, path)) is None:
         return None
     layout = ArrayLayout(roles, names, False, n_rows)
@@ -129,7 +146,7 @@ def sniff_parquet(path: Path) -> ArrayLayout | None:
     ):
         return layout
     dense = next(_parquet_tables(path, layout), np.empty((N_FIELDS, 0)))[FIRST_DENSE:FIRST_ID]
-    return ArrayLayout(roles, names, bool((dense > np.floor(dense)).any() and not (dense > MAX_LOG).any()), n_rows)
+    return ArrayLayout(roles, names, are_transformed(dense), n_rows)
 
 
 def parquet_batches(path: Path, roles: Sequence[int], n_rows: int, *, in_parallel: bool) -> Iterator[dict[int, Any]]:
@@ -177,7 +194,7 @@ def _as_floats(column: Any, *, is_id: bool, where: str) -> NDArray[np.float64]:
         column = column.dictionary_decode()
     kind = str(column.type)
     if not kind.startswith(("string", "large_string", "binary", "large_binary")):
-        if not kind.startswith(("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")):
+        if not kind.startswith(NUMERIC_TYPES):
             raise InputError(f"{where}: its type is {kind}, but it must hold plain numbers or text.")
         if is_id and column.type in (pa.float16(), pa.float32()):
             raise InputError(f"{where}: the ids are {column.type}, which has rounded them. Write them as integers.")

@@ -17,13 +17,14 @@ from functools import cached_property
 from pathlib import Path
 
 from fastexp.datasets.criteo.inputs.chunks import MAX_LINE_BYTES, Chunk, read_chunks
-from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, roles_of
+from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, OtherLayout, roles_of
 from fastexp.datasets.criteo.rows import FIRST_ID, IGNORED, LABEL, N_DENSE, N_FIELDS
 from fastexp.formats.tables import MAX_TITLE_LINES, SAMPLE_LINES, SEPARATORS, find_separator
 from fastexp.formats.text import CR_ALONE, UTF16_BOMS, is_archive, utf16_error
 from fastexp.support.errors import InputError
 
 NUMBER_LIKE, ID_LIKE = re.compile(r"[-+]?[0-9.]+"), re.compile(r"[0-9a-fA-F]{1,16}")
+REPAIR = "Repair it. In training, dataset.skip_bad_rows=true skips such rows."
 
 
 class Problem(IntEnum):
@@ -79,11 +80,12 @@ class TextLayout:
 
 def bad_row(path: Path, description: str, *, is_typical: bool) -> InputError:
     if is_typical:
-        return InputError(
+        return OtherLayout(
+            path,
             f"{path}, {description}. Most of its first rows are bad too, so it seems to have another layout than "
-            "Criteo's raw logs: a label of 0 or 1, 13 integers and 26 ids of up to 8 hex digits."
+            "Criteo's raw logs: a label of 0 or 1, 13 integers and 26 ids of up to 8 hex digits.",
         )
-    return InputError(f"{path}, {description}. Repair it. In training, dataset.skip_bad_rows=true skips such rows.")
+    return InputError(f"{path}, {description}. {REPAIR}")
 
 
 def bare(field: bytes) -> bytes:

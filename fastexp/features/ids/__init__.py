@@ -1,0 +1,1 @@
+"""Contiguous indices for categorical ids."""

@@ -1,0 +1,179 @@
+"""A compiled hash table that numbers strings. It compares them whole, so two strings never share a number.
+
+The arena holds each string as 64-bit words: its length and code in the first, then its bytes, padded with zeros.
+A slot holds 32 bits of the string's hash and its place in the arena, so a look-up misses the cache twice at most.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy import uint64 as u64
+from numpy.typing import NDArray
+
+from fastexp.features.ids.strings import Strings, buffers_of, from_buffers
+from fastexp.kernels.jit import kernel, prefetch, word_at
+from fastexp.support.errors import InputError
+
+ABSENT = 2**32 - 1
+MAX_LOAD, MAX_WORDS, MAX_AT_ONCE = 0.5, 2**32, 1 << 16
+AHEAD = 16
+GOLDEN, LOW_HALF, HALF = u64(0x9E3779B97F4A7C15), u64(2**32 - 1), u64(32)
+
+Text = NDArray[np.uint8]
+Offsets = NDArray[np.int64]
+Words = NDArray[np.uint64]
+Codes = NDArray[np.uint32]
+
+
+class Interner:
+    """Gives strings the codes 0, 1, 2, … in order of first appearance. Only `find` may run on several threads."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros(2, np.uint64)
+        self._arena, self._n_words = np.zeros(1, np.uint64), 1  # A place of 0 marks an empty slot.
+        self._places, self._n_codes = np.empty(0, np.uint32), 0
+
+    def __len__(self) -> int:
+        return self._n_codes
+
+    def add(self, strings: Strings) -> Codes:
+        """Return each string's code, which is a new one if need be."""
+        return self._codes(strings, adds=True)
+
+    def find(self, strings: Strings) -> Codes:
+        """Return each string's code, or `ABSENT`."""
+        return self._codes(strings, adds=False)
+
+    def strings(self, codes: NDArray[np.integer]) -> Strings:
+        places = self._places[codes]
+        offsets = np.concatenate([[0], (self._arena[places] >> HALF).cumsum(dtype=np.int64)])
+        _spell(self._arena.view(np.uint8), places, offsets, text := np.empty(offsets[-1], np.uint8))
+        return from_buffers(text, offsets)
+
+    def _codes(self, strings: Strings, *, adds: bool) -> Codes:
+        codes = np.empty(len(strings), np.uint32)
+        for start in range(0, len(strings), MAX_AT_ONCE):
+            text, offsets = buffers_of(strings[start : start + MAX_AT_ONCE])
+            text, own = np.concatenate([text, np.zeros(8, np.uint8)]), codes[start : start + MAX_AT_ONCE]
+            if adds:
+                self._make_room(len(own), 2 * len(own) + len(text) // 8)
+            _hash(text, offsets, own)
+            self._n_codes, self._n_words = _probe(
+                self._slots, self._arena, self._places, self._n_codes, self._n_words, text, offsets, own, adds
+            )
+        return codes
+
+    def _make_room(self, n_codes: int, n_words: int) -> None:
+        if self._n_words + n_words > MAX_WORDS:
+            raise InputError(f"The distinct ids of one column exceed the limit of {MAX_WORDS >> 27} GiB.")
+        self._arena = _with_room(self._arena, self._n_words, n_words)
+        self._places = _with_room(self._places, self._n_codes, n_codes)
+        if (needed := int((self._n_codes + n_codes) / MAX_LOAD)) > len(self._slots):
+            smaller, self._slots = self._slots, np.zeros(1 << min(needed.bit_length(), 32), np.uint64)
+            _move(smaller, self._slots)
+
+
+def _with_room(array: NDArray[Any], n_used: int, n_more: int) -> NDArray[Any]:
+    if n_used + n_more <= len(array):
+        return array
+    larger = np.empty(2 * (n_used + n_more), array.dtype)  # Pages take no memory until they are written.
+    larger[:n_used] = array[:n_used]
+    return larger
+
+
+@kernel
+def _word(text: Text, at: Any, stop: Any) -> Any:
+    """Load up to eight bytes before `stop`, padded with zeros. The text must go on for eight bytes after that."""
+    return word_at(text, at) & u64(2**64 - 1) >> u64(8) * (u64(8) - min(stop - at, u64(8)))
+
+
+@kernel
+def _home(slots: Words, hashed: Any) -> Any:
+    return u64(hashed) >> u64(32 - trailing_zeros(len(slots)))
+
+
+@kernel
+def _hash(text: Text, offsets: Offsets, hashes: Codes) -> None:
+    for k in range(len(hashes)):
+        at, stop = u64(offsets[k]), u64(offsets[k + 1])
+        hashed = stop - at
+        while at < stop:
+            hashed = (hashed ^ _word(text, at, stop)) * GOLDEN
+            hashed ^= hashed >> HALF
+            at += u64(8)
+        hashes[k] = hashed * GOLDEN >> HALF
+
+
+@kernel
+def _holds(arena: Words, place: Any, text: Text, at: Any, stop: Any) -> bool:
+    if arena[place] >> HALF != stop - at:
+        return False
+    while at < stop:
+        place += u64(1)
+        if arena[place] != _word(text, at, stop):
+            return False
+        at += u64(8)
+    return True
+
+
+@kernel
+def _slot(slots: Words, arena: Words, hashed: Any, text: Text, at: Any, stop: Any) -> Any:
+    """Return the string's slot, or the empty one where it belongs."""
+    slot = _home(slots, hashed)
+    while slots[slot]:
+        if slots[slot] >> HALF == hashed and _holds(arena, slots[slot] & LOW_HALF, text, at, stop):
+            break
+        slot = (slot + u64(1)) & u64(len(slots) - 1)
+    return slot
+
+
+@kernel
+def _probe(
+    slots: Words,
+    arena: Words,
+    places: Codes,
+    n_codes: int,
+    n_words: int,
+    text: Text,
+    offsets: Offsets,
+    codes: Codes,
+    adds: bool,
+) -> tuple[int, int]:
+    """Replace the hashes in `codes` with codes. Return the new numbers of codes and of the arena's words."""
+    last = len(codes) - 1
+    for k in range(len(codes)):
+        prefetch(slots, _home(slots, codes[u64(min(k + 2 * AHEAD, last))]))
+        prefetch(arena, slots[_home(slots, codes[u64(min(k + AHEAD, last))])] & LOW_HALF)
+        hashed, at, stop = u64(codes[k]), u64(offsets[k]), u64(offsets[k + 1])
+        slot = _slot(slots, arena, hashed, text, at, stop)
+        if slots[slot]:
+            codes[k] = arena[slots[slot] & LOW_HALF] & LOW_HALF
+        elif not adds:
+            codes[k] = ABSENT
+        else:
+            slots[slot], arena[n_words] = hashed << HALF | u64(n_words), (stop - at) << HALF | u64(n_codes)
+            codes[k], places[n_codes] = n_codes, n_words
+            n_codes, n_words = n_codes + 1, n_words + 1
+            for start in range(offsets[k], offsets[k + 1], 8):
+                arena[n_words] = _word(text, u64(start), stop)
+                n_words += 1
+    return n_codes, n_words
+
+
+@kernel
+def _move(old: Words, slots: Words) -> None:
+    for entry in old:
+        if entry:
+            slot = _home(slots, entry >> HALF)
+            while slots[slot]:
+                slot = (slot + u64(1)) & u64(len(slots) - 1)
+            slots[slot] = entry
+
+
+@kernel
+def _spell(arena: Text, places: Codes, offsets: Offsets, text: Text) -> None:
+    for k in range(len(places)):
+        first = 8 * (np.int64(places[k]) + 1)
+        for at in range(offsets[k + 1] - offsets[k]):
+            text[offsets[k] + at] = arena[first + at]

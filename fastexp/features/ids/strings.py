@@ -1,0 +1,79 @@
+"""Ids as text. An integer is its decimal digits, so that 17 in Parquet and 17 in a CSV file are one id."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fastexp.support.errors import InputError
+
+Strings = Any
+"""An Arrow array of `string` or `large_string`. A missing id is the empty string, or a null of no length."""
+END = 0xFF  # No UTF-8 text holds this byte.
+EXACT_BELOW = {"halffloat": 2**11, "float": 2**24, "double": 2**53}
+
+
+def as_strings(column: Any, where: str) -> Strings:
+    """Convert an Arrow array of any plain type. `where` starts the message if that would merge distinct ids."""
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if pa.types.is_dictionary(column.type):
+        column = as_strings(column.dictionary, where).take(column.indices)
+    elif pa.types.is_floating(column.type):
+        column = _from_floats(column, where)
+    try:
+        return pc.fill_null(column if column.type == pa.string() else column.cast(pa.large_string()), "")
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"{where}: ids must be UTF-8 text or numbers, but these are {column.type}.") from error
+
+
+def _from_floats(column: Any, where: str) -> Strings:
+    """pandas turns integers into floats as soon as one is missing."""
+    values = np.asarray(column.cast(pa.float64()))
+    if (np.abs(values) >= EXACT_BELOW[str(column.type)]).any():
+        raise InputError(
+            f"{where}: the ids are floats, and so large that they have been rounded. "
+            "Read and write them as integers or as text."
+        )
+    is_whole = values == np.floor(values)
+    whole = pa.array(np.where(is_whole, values, 0).astype(np.int64), mask=np.isnan(values)).cast(pa.string())
+    return pc.if_else(is_whole | np.isnan(values), whole, column.cast(pa.string()))
+
+
+def suspects(ids: Strings) -> list[str]:
+    """Say, to follow the name of their column, where a program has plainly respelled these distinct ids."""
+    text, _ = buffers_of(ids)
+    if ord(".") not in text and ord("+") not in text:
+        return []
+    rounded = ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))[:1].to_pylist()
+    whole = pc.utf8_slice_codeunits(ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]+\.0$")), 0, -2)
+    twice = whole.filter(pc.is_in(whole, ids))[:1].to_pylist() if len(whole) else []
+    return [
+        *(f"holds ids such as {x}. A spreadsheet may have rounded them, and so merged distinct ids." for x in rounded),
+        *(f"holds both {x} and {x}.0, which are different ids. Save the files with one spelling." for x in twice),
+    ]
+
+
+def buffers_of(strings: Strings) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Return the bytes, and the n + 1 offsets into them."""
+    _, offsets, text = strings.buffers()
+    offsets = np.frombuffer(offsets, np.int32 if strings.type == pa.string() else np.int64)
+    offsets = offsets[strings.offset : strings.offset + len(strings) + 1].astype(np.int64)
+    return np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def from_buffers(text: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Strings:
+    return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+def pack(strings: Strings) -> NDArray[np.uint8]:
+    """Join the strings into one array for a store or a checkpoint, each followed by `END`."""
+    text, offsets = buffers_of(strings)
+    return np.insert(text, offsets[1:], END)
+
+
+def unpack(packed: NDArray[np.uint8]) -> Strings:
+    ends = np.flatnonzero(packed == END)
+    return from_buffers(packed[packed != END], np.concatenate([[0], ends - np.arange(len(ends))]))
