@@ -78,8 +78,8 @@ def _scramble(values: NDArray[np.int64]) -> NDArray[np.uint32]:
     return (x ^ x >> 16).astype(np.uint32)
 
 
-def as_table(days: list[Path], folder: Path, suffix: str = ".csv") -> list[Path]:
-    """As another company's log: with a header, fractional values, and ids that are strings of 10 to 18 bytes."""
+def as_table(days: list[Path], folder: Path, suffix: str = ".csv", *, long_ids: bool = True) -> list[Path]:
+    """As another company's log: with a header, fractional values, and ids that are strings of 9, or 10 to 18, bytes."""
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.csv
@@ -89,7 +89,7 @@ def as_table(days: list[Path], folder: Path, suffix: str = ".csv") -> list[Path]
     for day in (day for day in days if not (folder / f"{day.name}{suffix}").exists()):
         raw = _read_day(day)
         dense = [pc.multiply(raw[name].cast(pa.float64()), 0.75) for name in DENSE]
-        prefixes = cycle(["u-", "item_", "campaign: "])
+        prefixes = cycle(["u-", "item_", "campaign: "] if long_ids else ["u"])
         ids = [pc.binary_join_element_wise(prefix, raw[name], "") for prefix, name in zip(prefixes, IDS, strict=False)]
         table, partial = pa.table([raw["label"], *dense, *ids], names=raw.column_names), folder / ".partial"
         if suffix == ".csv":

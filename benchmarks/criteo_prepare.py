@@ -138,10 +138,11 @@ def as_downloaded(card: Scorecard, scratch: Path) -> None:
 def as_other_tables(card: Scorecard, scratch: Path) -> None:
     plain = write_days(MADE_UP_DAYS / "full", N_DAYS, DAY_ROWS)
     expected = with_fastexp(plain[0].parent, scratch / "cache").store["ids"].read()
-    for name, suffix in {"CSV": ".csv", "Parquet": ".parquet"}.items():
-        days = as_table(plain, MADE_UP_DAYS / f"table-{name}", suffix)
-        keys = {"label": "label", "dense": peers.DENSE, "categorical": peers.IDS}
-        ours = partial(with_fastexp, days[0].parent, **keys)
+    for form, long_ids in [("CSV", False), ("CSV", True), ("Parquet", True)]:
+        name = f"{form}, with fractions and ids of {'10 to 18' if long_ids else '9'} bytes"
+        days = as_table(plain, MADE_UP_DAYS / f"table-{form}-{long_ids}", f".{form.lower()}", long_ids=long_ids)
+        keys: dict[str, Any] = {"label": "label", "dense": peers.DENSE, "categorical": peers.IDS}
+        ours: Callable[[Path], CriteoDataset] = partial(with_fastexp, days[0].parent, **keys)
         rivals = [partial(peers.table_with_polars, days, threshold=THRESHOLD, categorical=x) for x in (False, True)]
         store = ours(scratch / name).store
         np.testing.assert_array_equal(store["ids"].read(), expected)
@@ -150,7 +151,7 @@ def as_other_tables(card: Scorecard, scratch: Path) -> None:
             np.testing.assert_array_equal(np.load(scratch / "ids.npy"), expected)
             np.testing.assert_allclose(np.load(scratch / "dense.npy"), store["dense"].read(), rtol=1e-6)
         own, *theirs = timed({"fastexp": ours, "strings": rivals[0], "categories": rivals[1]}, scratch, ROUNDS).values()
-        title = f"The same rows with string ids and fractions, read by name from {name}"
+        title = f"The same rows, read by name from {name}"
         card.faster(title, own, "Polars, the faster of two ways", min(theirs, key=sum), at_least=1.5)
 
 

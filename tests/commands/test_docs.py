@@ -45,6 +45,7 @@ def users_files(page):
         rows = [f"{file.absolute()},{file.parent.name}" for file in sorted(Path("FOLDER").rglob(f"*{first.suffix}"))]
         Path("FSDD").mkdir()
         Path("FSDD/clips.csv").write_text("\n".join(["path,label", *rows]))
+    Path("clicks.csv").write_text("clicked,price,user,city\n" + '1,99.5,u1,"Paris, TX"\n0,3,u2,Oslo\n' * 100)
     Path("input.de").write_text("eins\nzwei\n")
     return {r"\b(\w*FOLDER\w*|days)\b(\.\.\.)?": "FOLDER", r"\b(train|test)\.txt|INPUT": str(first)}
 
@@ -114,6 +115,14 @@ def test_the_fairseq_criterion_against_a_stand_in(monkeypatch):
     _, _, log = (criterion := names["AXECriterion"]()).forward(lambda *_: outputs, sample)
     criterion.reduce_metrics([log, log])
     torch.testing.assert_close(logged["loss"], 0.1 * torch.tensor(4.0).log())
+
+
+def test_the_example_of_id_remapping(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(*blocks("docs/criteo.md", "python"), names)
+    assert names["indices"].tolist() == [[2, 3], [1, 2]]
+    assert names["sizes"] == [3, 4]
 
 
 def test_the_audio_examples():

@@ -84,7 +84,7 @@ def test_predict_takes_any_format_and_doubts_other_spellings(cli):
     assert "knows none of this file's ids in b." in scores(cli, run, "floats.csv")[1]
     write("short.csv", "xa", [row[1:3] for row in rows])
     cli.run("predict", run.folder, "short.csv", "--output", "out").refused("has no column b")
-    given = cli.criteo(f"dataset.store={run.result()['prepare']['store']}").succeeded()
+    given = cli.criteo(f"dataset.store={run.result()['data']['store']}").succeeded()
     assert given.result()["weights_sha256"] == run.result()["weights_sha256"]
 
 

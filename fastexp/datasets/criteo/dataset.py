@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -196,9 +197,11 @@ class CriteoDataset(StoredDataset):
         from fastexp.datasets.criteo.in_numba import pipeline, spool  # Reference runs must not load numba.
 
         pipeline.compile_kernels(with_shuffle=self.settings["shuffle"], for_tables=self._columns is not None)
-        if self._columns:
-            return 0.0
         start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
+        if self._columns:  # A table's spools lie in the store's folder, whose name needs the digests.
+            with ThreadPoolExecutor(self.threads) as pool:
+                list(pool.map(self.digests.of, files.by_role.values()))
+            return time.perf_counter() - start
         with proposing_keys():
             self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)

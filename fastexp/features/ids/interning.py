@@ -17,7 +17,7 @@ from fastexp.support.errors import InputError
 
 ABSENT = 2**32 - 1
 MAX_LOAD, MAX_WORDS, MAX_AT_ONCE = 0.5, 2**32, 1 << 16
-AHEAD = 16
+CACHED_CODES, AHEAD = 1 << 10, 16  # With more codes, each string's slot and words are prefetched.
 GOLDEN, LOW_HALF, HALF = u64(0x9E3779B97F4A7C15), u64(2**32 - 1), u64(32)
 
 Text = NDArray[np.uint8]
@@ -27,7 +27,7 @@ Codes = NDArray[np.uint32]
 
 
 class Interner:
-    """Gives strings the codes 0, 1, 2, … in order of first appearance. Only `find` may run on several threads."""
+    """Gives strings the codes 0, 1, 2, … as it meets them. Only `find` may run on several threads."""
 
     def __init__(self) -> None:
         self._slots = np.zeros(2, np.uint64)
@@ -52,10 +52,12 @@ class Interner:
         return from_buffers(text, offsets)
 
     def _codes(self, strings: Strings, *, adds: bool) -> Codes:
+        if hasattr(strings, "dictionary"):
+            return self._codes(strings.dictionary, adds=adds).take(np.asarray(strings.indices))
         codes = np.empty(len(strings), np.uint32)
         for start in range(0, len(strings), MAX_AT_ONCE):
             text, offsets = buffers_of(strings[start : start + MAX_AT_ONCE])
-            text, own = np.concatenate([text, np.zeros(8, np.uint8)]), codes[start : start + MAX_AT_ONCE]
+            own = codes[start : start + MAX_AT_ONCE]
             if adds:
                 self._make_room(len(own), 2 * len(own) + len(text) // 8)
             _hash(text, offsets, own)
@@ -83,9 +85,15 @@ def _with_room(array: NDArray[Any], n_used: int, n_more: int) -> NDArray[Any]:
 
 
 @kernel
-def _word(text: Text, at: Any, stop: Any) -> Any:
-    """Load up to eight bytes before `stop`, padded with zeros. The text must go on for eight bytes after that."""
-    return word_at(text, at) & u64(2**64 - 1) >> u64(8) * (u64(8) - min(stop - at, u64(8)))
+def _last_word(text: Text, at: Any, stop: Any) -> Any:
+    """Load the 0 to 8 bytes before `stop`, padded with zeros. Bytes before `at` may be read, but none after `stop`."""
+    if stop >= u64(8):
+        half_shift = u64(4) * (u64(8) - (stop - at))  # A shift by all 64 bits is undefined.
+        return word_at(text, stop - u64(8)) >> half_shift >> half_shift
+    word = u64(0)
+    for k in range(stop - at):
+        word |= u64(text[at + u64(k)]) << u64(8) * u64(k)
+    return word
 
 
 @kernel
@@ -98,23 +106,28 @@ def _hash(text: Text, offsets: Offsets, hashes: Codes) -> None:
     for k in range(len(hashes)):
         at, stop = u64(offsets[k]), u64(offsets[k + 1])
         hashed = stop - at
-        while at < stop:
-            hashed = (hashed ^ _word(text, at, stop)) * GOLDEN
-            hashed ^= hashed >> HALF
+        while at + u64(8) < stop:
+            hashed = _mix(hashed ^ word_at(text, at))
             at += u64(8)
-        hashes[k] = hashed * GOLDEN >> HALF
+        hashes[k] = _mix(hashed ^ _last_word(text, at, stop)) * GOLDEN >> HALF
+
+
+@kernel
+def _mix(word: Any) -> Any:
+    word *= GOLDEN
+    return word ^ word >> HALF
 
 
 @kernel
 def _holds(arena: Words, place: Any, text: Text, at: Any, stop: Any) -> bool:
     if arena[place] >> HALF != stop - at:
         return False
-    while at < stop:
+    differences = u64(0)
+    while at + u64(8) < stop:
         place += u64(1)
-        if arena[place] != _word(text, at, stop):
-            return False
+        differences |= arena[place] ^ word_at(text, at)
         at += u64(8)
-    return True
+    return bool(differences | arena[place + u64(1)] ^ _last_word(text, at, stop) == 0)
 
 
 @kernel
@@ -143,8 +156,9 @@ def _probe(
     """Replace the hashes in `codes` with codes. Return the new numbers of codes and of the arena's words."""
     last = len(codes) - 1
     for k in range(len(codes)):
-        prefetch(slots, _home(slots, codes[u64(min(k + 2 * AHEAD, last))]))
-        prefetch(arena, slots[_home(slots, codes[u64(min(k + AHEAD, last))])] & LOW_HALF)
+        if n_codes > CACHED_CODES:
+            prefetch(slots, _home(slots, codes[u64(min(k + 2 * AHEAD, last))]))
+            prefetch(arena, slots[_home(slots, codes[u64(min(k + AHEAD, last))])] & LOW_HALF)
         hashed, at, stop = u64(codes[k]), u64(offsets[k]), u64(offsets[k + 1])
         slot = _slot(slots, arena, hashed, text, at, stop)
         if slots[slot]:
@@ -155,9 +169,12 @@ def _probe(
             slots[slot], arena[n_words] = hashed << HALF | u64(n_words), (stop - at) << HALF | u64(n_codes)
             codes[k], places[n_codes] = n_codes, n_words
             n_codes, n_words = n_codes + 1, n_words + 1
-            for start in range(offsets[k], offsets[k + 1], 8):
-                arena[n_words] = _word(text, u64(start), stop)
+            while at + u64(8) < stop:
+                arena[n_words] = word_at(text, at)
+                at += u64(8)
                 n_words += 1
+            arena[n_words] = _last_word(text, at, stop)
+            n_words += 1
     return n_codes, n_words
 
 

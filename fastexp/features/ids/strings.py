@@ -10,23 +10,41 @@ from numpy.typing import NDArray
 from fastexp.support.errors import InputError
 
 Strings = Any
-"""An Arrow array of `string` or `large_string`. A missing id is the empty string, or a null of no length."""
+"""An Arrow array of `string` or `large_string`, without nulls. A missing id is the empty string."""
 END = 0xFF  # No UTF-8 text holds this byte.
 EXACT_BELOW = {"halffloat": 2**11, "float": 2**24, "double": 2**53}
 
 
 def as_strings(column: Any, where: str) -> Strings:
-    """Convert an Arrow array of any plain type. `where` starts the message if that would merge distinct ids."""
+    """Convert an Arrow array of any plain type. `where` starts the message if that would merge distinct ids.
+
+    A dictionary array with many repeats stays one, of strings, so that each is hashed once.
+    """
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
-        column = as_strings(column.dictionary, where).take(column.indices)
-    elif pa.types.is_floating(column.type):
+        if 2 * len(column.dictionary) > len(column):
+            return as_strings(column.dictionary_decode(), where)
+        words = as_strings(column.dictionary, where)
+        indices = pc.fill_null(column.indices.cast(pa.int32()), len(words))
+        return pa.DictionaryArray.from_arrays(
+            indices, pa.concat_arrays([words, pa.array([""], words.type)]), safe=False
+        )
+    if pa.types.is_floating(column.type):
         column = _from_floats(column, where)
     try:
-        return pc.fill_null(column if column.type == pa.string() else column.cast(pa.large_string()), "")
+        return _without_nulls(column if column.type == pa.string() else column.cast(pa.large_string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         raise InputError(f"{where}: ids must be UTF-8 text or numbers, but these are {column.type}.") from error
+
+
+def _without_nulls(strings: Any) -> Strings:
+    """A null nearly always spans no bytes. Then it is the empty string already, and nothing need be copied."""
+    if not strings.null_count:
+        return strings
+    bare = pa.Array.from_buffers(strings.type, len(strings), [None, *strings.buffers()[1:]], offset=strings.offset)
+    spans_bytes = pc.any(pc.and_(strings.is_null(), pc.greater(pc.binary_length(bare), 0))).as_py()
+    return pc.fill_null(strings, "") if spans_bytes else bare
 
 
 def _from_floats(column: Any, where: str) -> Strings:
@@ -61,7 +79,9 @@ def buffers_of(strings: Strings) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     _, offsets, text = strings.buffers()
     offsets = np.frombuffer(offsets, np.int32 if strings.type == pa.string() else np.int64)
     offsets = offsets[strings.offset : strings.offset + len(strings) + 1].astype(np.int64)
-    return np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+    own = np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]]
+    own.flags.writeable = False  # Some buffers are and some are not, and numba would compile for both.
+    return own, offsets - offsets[0]
 
 
 def from_buffers(text: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Strings:

@@ -176,6 +176,7 @@ def _as_array(values: Any) -> NDArray[Any]:
 
 
 def _strings(column: Any, name: object) -> Strings:
+    """Never a dictionary array, whose order is not that of first appearance."""
     if hasattr(column, "to_arrow"):  # Polars
         column = column.to_arrow()
     if not isinstance(column, pa.Array | pa.ChunkedArray):
@@ -184,7 +185,8 @@ def _strings(column: Any, name: object) -> Strings:
             column = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):  # Integers beyond int64, or among strings.
             column = _from_objects(values, name)
-    return as_strings(column, f"Column {name}")
+    strings = as_strings(column, f"Column {name}")
+    return strings.dictionary_decode() if pa.types.is_dictionary(strings.type) else strings
 
 
 def _from_objects(values: Iterable[Any], name: object) -> Any:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from fastexp.datasets.criteo.in_numba.encoder import Encoder
 from fastexp.datasets.criteo.in_numba.parser import parse_text
 from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
-from fastexp.datasets.criteo.inputs.header import TableLayout
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import FIRST_INDEX, IGNORED, LABEL, Leniency, RawRows, Rows, Tally
 from fastexp.datasets.criteo.settings import Encoding
@@ -27,7 +26,8 @@ def encode_file(
     source: Source, encoding: Encoding, vocabulary: NDArray[Any], table_sizes: NDArray[np.int64], tally: Tally
 ) -> Iterator[Rows]:
     """No bad row is skipped, since the predictions must line up with the input."""
-    source = replace(source, layout=_without_label(source.layout))
+    roles = tuple(IGNORED if role == LABEL else role for role in source.layout.roles)  # Labels may be placeholders.
+    source = replace(source, layout=replace(source.layout, roles=roles))
     bounds = [0, *(table_sizes - FIRST_INDEX).cumsum().tolist()]
     if encoding.columns:
         return _encode_table(source, encoding, vocabulary, bounds, tally)
@@ -76,14 +76,6 @@ def _encode_table(
         yield encoder.encode(raw, 0)
     if names := [encoding.columns.categorical[k] for k in np.flatnonzero(has_new & ~has_known) if codes[k].any()]:
         log.warning(f"The model knows none of this file's ids in {listing(names)}. Are they spelled as in training?")
-
-
-def _without_label(layout: Any) -> Any:
-    """Labels may be placeholders."""
-    roles = tuple(IGNORED if role == LABEL else role for role in layout.roles)
-    if isinstance(layout, TableLayout) and layout.text:
-        layout = replace(layout, text=replace(layout.text, roles=roles))
-    return replace(layout, roles=roles)
 
 
 def _read(source: Source, tally: Tally, coder: "Coder | None" = None) -> Iterator[RawRows]:

@@ -6,7 +6,6 @@ line is plainly one row. Any other piece is cut by Python's strict parser, which
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,12 +16,14 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.inputs.chunks import MAX_LINE_BYTES, NEWLINE, read_chunks
+from fastexp.datasets.criteo.inputs.header import TableLayout
 from fastexp.datasets.criteo.inputs.text import TextLayout
 from fastexp.datasets.criteo.rows import IGNORED
 from fastexp.formats.tables import split_rows
 from fastexp.formats.text import decode_line
 
 QUOTE, CR = b'"\r'
+CACHED_BYTES = 1 << 19  # Text is worked on in parts that stay in a core's cache.
 
 
 class Piece(NamedTuple):
@@ -44,15 +45,19 @@ def read_pieces(path: Path, layout: TextLayout, observe: Callable[[Any], object]
     line, rest = layout.skip_lines + 1, np.empty(0, np.uint8)
     for chunk in read_chunks(path, layout.skip_bytes, observe):
         text = np.concatenate([rest, chunk.text]) if len(rest) else chunk.text
-        n_quotes = int(np.count_nonzero(text == QUOTE))
+        n_quotes = _count(text, QUOTE)
         text, rest = np.split(text, [_last_open_row(text) if n_quotes % 2 else len(text)])
-        if n_lines := int(np.count_nonzero(text == NEWLINE)):
+        if n_lines := _count(text, NEWLINE):
             yield Piece(text, line, n_lines, n_quotes > 0)
             line += n_lines
         if chunk.failure:
             raise layout.unreadable(path, line, chunk)
     if len(rest):
-        yield Piece(rest, line, int(np.count_nonzero(rest == NEWLINE)), True)
+        yield Piece(rest, line, _count(rest, NEWLINE), True)
+
+
+def _count(text: NDArray[np.uint8], byte: int) -> int:
+    return sum(int(np.count_nonzero(text[k : k + CACHED_BYTES] == byte)) for k in range(0, len(text), CACHED_BYTES))
 
 
 def _last_open_row(text: NDArray[np.uint8]) -> int:
@@ -63,31 +68,33 @@ def _last_open_row(text: NDArray[np.uint8]) -> int:
     return start + int(ends[-1]) + 1 if len(ends) else len(text) if start else 0
 
 
-def split_cells(piece: Piece, path: Path, layout: TextLayout) -> Cells:
-    return _with_arrow(piece, layout) or _with_python(piece, path, layout)
+def split_cells(piece: Piece, path: Path, layout: TableLayout) -> Cells:
+    """The label and the dense values come as floats if Arrow can read them all, and otherwise as text."""
+    assert layout.text
+    if _is_text(piece.text) and (not piece.has_quotes or _has_plain_quotes(piece.text, layout.text.delimiter[0])):
+        for numbers in (pa.float64(), pa.string()):
+            if cells := _with_arrow(piece, layout, layout.text.delimiter.decode(), numbers):
+                return cells
+    return _with_python(piece, path, layout, layout.text.delimiter.decode())
 
 
-def _with_arrow(piece: Piece, layout: TextLayout) -> Cells | None:
-    if not _is_text(piece.text) or (piece.has_quotes and not _has_plain_quotes(piece.text, layout.delimiter[0])):
-        return None
-    roles = {str(place): role for place, role in enumerate(layout.roles) if role != IGNORED}
+def _with_arrow(piece: Piece, layout: TableLayout, separator: str, numbers: Any) -> Cells | None:
+    names = list(map(str, range(len(layout.roles))))
+    roles = {name: role for name, role in zip(names, layout.roles, strict=True) if role != IGNORED}
+    types = {name: numbers if role <= len(layout.columns.dense) else pa.string() for name, role in roles.items()}
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(piece.text)),
-            pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=len(piece.text) + 1, column_names=list(map(str, range(len(layout.roles))))
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.delimiter.decode(), quote_char='"' if piece.has_quotes else False
-            ),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=CACHED_BYTES, column_names=names),
+            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=piece.has_quotes),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
-                column_types=dict.fromkeys(roles, pa.string()),
+                column_types=types,
                 null_values=[""],
-                strings_can_be_null=True,
+                decimal_point="," if layout.decimal_comma else ".",
                 include_columns=list(roles),
             ),
-        )
+        ).combine_chunks()
     except pa.ArrowInvalid:
         return None
     if len(table) != piece.n_lines or _has_empty_row(table.columns):
@@ -114,17 +121,20 @@ def _has_plain_quotes(text: NDArray[np.uint8], separator: int) -> bool:
 
 
 def _has_empty_row(columns: Sequence[Any]) -> bool:
-    if not all(column.null_count for column in columns):
-        return False
-    return bool(pc.any(reduce(pc.and_, map(pc.is_null, columns))).as_py())
+    is_empty = True
+    for column in columns:
+        is_empty = pc.and_(is_empty, pc.equal(column, "") if column.type == pa.string() else pc.is_null(column))
+        if not pc.any(is_empty).as_py():
+            return False
+    return True
 
 
-def _with_python(piece: Piece, path: Path, layout: TextLayout) -> Cells:
+def _with_python(piece: Piece, path: Path, layout: TableLayout, separator: str) -> Cells:
     lines = (
         decode_line(line, path, number) for number, line in enumerate(io.BytesIO(piece.text.data), piece.first_line)
     )
     rows, misfits, n_blank = [], [], 0
-    for row in split_rows(lines, path, layout.delimiter.decode(), first_line=piece.first_line):
+    for row in split_rows(lines, path, separator, first_line=piece.first_line):
         if not any(map(str.strip, row.cells)) and not len(row.cells) == len(layout.roles) == 1:
             n_blank += 1
         elif len(row.cells) != len(layout.roles):
@@ -132,7 +142,7 @@ def _with_python(piece: Piece, path: Path, layout: TextLayout) -> Cells:
         else:
             rows.append(row)
     by_role = {
-        role: pa.array([row.cells[place] or None for row in rows], pa.string())
+        role: pa.array([row.cells[place] for row in rows], pa.string())
         for place, role in enumerate(layout.roles)
         if role != IGNORED
     }

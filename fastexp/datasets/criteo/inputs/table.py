@@ -66,8 +66,7 @@ def read_blocks(path: Path, layout: TableLayout, observe: Callable[[Any], object
 def convert(block: Piece | Cells, path: Path, layout: TableLayout, leniency: Leniency) -> tuple[TableRows, Tally]:
     """Return the block's good rows, and its statistics."""
     if isinstance(block, Piece):
-        assert layout.text
-        block = split_cells(block, path, layout.text)
+        block = split_cells(block, path, layout)
     columns, first_id = layout.columns, FIRST_DENSE + len(layout.columns.dense)
     places = [f"{path}, column {name}" for name in columns.names]
     values = np.full((first_id, len(block.numbers)), NO_LABEL, np.float64)
@@ -102,11 +101,12 @@ def _numbers(column: Any, decimal_comma: bool, where: str) -> NDArray[np.float64
         if not str(column.type).startswith(arrays.NUMERIC_TYPES):
             raise InputError(f"{where}: its type is {column.type}, but it must hold plain numbers.")
         return np.asarray(column.cast(pa.float64(), safe=False))
+    column = column.cast(pa.string())
     if decimal_comma:
         column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
     with suppress(pa.ArrowInvalid):
-        return np.asarray(column.cast(pa.float64()))
-    text = pc.utf8_lower(pc.utf8_trim_whitespace(pc.fill_null(column.cast(pa.string()), "")))
+        return np.asarray(pc.if_else(pc.equal(column, ""), None, column).cast(pa.float64()))
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(pc.fill_null(column, "")))
     words = pc.fill_null(pa.array(WORDS.values()).take(pc.index_in(text, pa.array(WORDS))), "inf")
     return np.asarray(pc.if_else(pc.match_substring_regex(text, NUMBER), pc.ascii_ltrim(text, "+"), words).cast("f8"))
 
@@ -116,11 +116,11 @@ def _first_fault(cells: Cells, is_bad: NDArray[np.bool_], layout: TableLayout) -
     faults = [(line, f"line {line}: it has {n} fields instead of {width}") for line, n in cells.misfits[:1]]
     for row, role in np.argwhere(is_bad.T)[:1].tolist():
         place, value = layout.roles.index(role), cells.by_role[role][row].as_py()
-        shown = repr(value[:40] if isinstance(value, str) else value)
+        shown = repr(value[:40]) if isinstance(value, str) else str(value).removesuffix(".0")
         if role != LABEL:
             fault = f"{shown} is not a finite number with a decimal {'comma' if layout.decimal_comma else 'point'}"
         else:
-            fault = "the label is empty" if value is None else f"the label must be 0 or 1, not {shown}"
+            fault = "the label is empty" if value in (None, "") else f"the label must be 0 or 1, not {shown}"
         number = cells.numbers[row]
         faults.append((number, f"{unit} {number}, column {place + 1} ({layout.names[place]}): {fault}"))
     return min(faults)[1]
