@@ -207,8 +207,17 @@ def test_what_is_skipped_or_suspect_is_named(make):
         "'cheap' is not a finite number with a decimal point.",
         "The column item holds ids such as 1.00001E+18. "
         "A spreadsheet may have rounded them, and so merged distinct ids.",
-        "The column item holds both 17 and 17.0, which are different ids. Save the files with one spelling.",
+        "The column item holds both '17' and '17.0', which are different ids. Save the files with one spelling.",
     ]
+
+
+@pytest.mark.parametrize("padded", [" Paris", "Paris ", "Paris\N{NO-BREAK SPACE}"])
+def test_ids_that_differ_by_spaces_stay_apart_and_are_named(make, padded):
+    dataset = make(as_csv([["1", "Paris"], ["0", padded]] * 9, "yx"), label="y", categorical=["x"])
+    assert dataset.prepare().notes == [
+        f"The column x holds both 'Paris' and {padded!r}, which are different ids. Save the files with one spelling."
+    ]
+    assert arrays(dataset)[2][:2, 0].tolist() == [2, 3]
 
 
 def lines(*rows):

@@ -63,15 +63,24 @@ def _from_floats(column: Any, where: str) -> Strings:
 def suspects(ids: Strings) -> list[str]:
     """Say, to follow the name of their column, where a program has plainly respelled these distinct ids."""
     text, _ = buffers_of(ids)
-    if ord(".") not in text and ord("+") not in text:
-        return []
-    rounded = ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))[:1].to_pylist()
-    whole = pc.utf8_slice_codeunits(ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]+\.0$")), 0, -2)
-    twice = whole.filter(pc.is_in(whole, ids))[:1].to_pylist() if len(whole) else []
-    return [
-        *(f"holds ids such as {x}. A spreadsheet may have rounded them, and so merged distinct ids." for x in rounded),
-        *(f"holds both {x} and {x}.0, which are different ids. Save the files with one spelling." for x in twice),
-    ]
+    notes = []
+    if ord("+") in text:
+        rounded = ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))
+        if len(rounded):
+            notes.append(
+                f"holds ids such as {rounded[0]}. A spreadsheet may have rounded them, and so merged distinct ids."
+            )
+    plain = pc.utf8_trim_whitespace(ids)
+    if ord(".") in text:
+        plain = pc.replace_substring_regex(plain, r"^(-?[0-9]+)\.0$", r"\1")
+    is_respelled = pc.not_equal(plain, ids)
+    respelled, plain = ids.filter(is_respelled), plain.filter(is_respelled)
+    if len(plain) and (k := pc.index(pc.is_in(plain, ids), True).as_py()) >= 0:
+        notes.append(
+            f"holds both {plain[k].as_py()!r} and {respelled[k].as_py()!r}, which are different ids. "
+            "Save the files with one spelling."
+        )
+    return notes
 
 
 def buffers_of(strings: Strings) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
