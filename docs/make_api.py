@@ -35,7 +35,11 @@ def methods(owner: type) -> dict[str, Any]:
     """The documented public methods and properties that a class defines, or inherits from a private base."""
     public = {id(getattr(module, name)) for module in public_modules() for name in module.__all__}
     bases = [base for base in owner.__mro__[1:] if base.__module__.startswith("fastexp") and id(base) not in public]
-    members = {name: member for base in (*reversed(bases), owner) for name, member in vars(base).items()}
+    members = {
+        name: getattr(member, "__func__", member)  # The function behind a class method
+        for base in (*reversed(bases), owner)
+        for name, member in vars(base).items()
+    }
     return {
         name: member
         for name, member in members.items()
@@ -55,7 +59,9 @@ def signature(name: str, value: Any) -> str:
     if inspect.isclass(value) and value.__init__ is nn.Module.__init__:
         return f"{name}()"
     parameters = [
-        p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values() if p.name != "self"
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(value).parameters.values()
+        if p.name not in ("self", "cls")
     ]
     return re.sub(r"<function (\w+) at \w+>", r"\1", f"{name}{inspect.Signature(parameters)}")
 

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -94,6 +95,16 @@ def test_its_indices_are_the_datasets(make):
     )
 
 
+def test_equal_values_are_one_id_in_any_type():
+    numbers = IdVocabulary.fit([Decimal("170.00"), Decimal("1.50"), Decimal("0.00"), Decimal("1.05")])
+    assert numbers.transform([170, 1.5, 0, 1.05, 17]).tolist() == [2, 3, 4, 5, 1]
+    times = pd.Series(pd.to_datetime(["2024-01-31 09:00:00.0", "2024-01-31 09:00:00.5"], utc=True))
+    fitted = IdVocabulary.fit(times.dt.as_unit("ns"))
+    assert fitted.transform(times.dt.as_unit("ms").dt.tz_convert("Europe/Oslo")).tolist() == [2, 3]
+    assert fitted.transform(["2024-01-31 09:00:00Z", "2024-01-31 09:00:00.5Z"]).tolist() == [2, 3]
+    assert IdVocabulary.fit(pa.array([1], pa.duration("s"))).transform(pa.array([1000], pa.duration("ms"))) == [2]
+
+
 def test_it_survives_saving_and_pickling_and_takes_columns_by_name(tmp_path):
     fitted = IdVocabulary.fit(COLUMNS, threshold=[9, 2])
     fitted.save(path := tmp_path / "ids.parquet")
@@ -119,6 +130,8 @@ def test_it_survives_saving_and_pickling_and_takes_columns_by_name(tmp_path):
         (lambda: IdVocabulary.fit({"a": [1], "b": [1, 2]}), "differ in length"),
         (lambda: IdVocabulary.fit(COLUMNS).transform([1, 2]), r"has 1 column\(s\), but the vocabulary has 2"),
         (lambda: IdVocabulary.fit(COLUMNS).transform({"user": [1], "Item": [2]}), "no column item"),
+        (lambda: IdVocabulary.fit([{"user": 1}, {"user": 2}]), r"Column user must have the shape \(N,\)"),
+        (lambda: IdVocabulary.fit(pd.DataFrame([[1, 2]], columns=["a", "a"])), "distinct names"),
         (lambda: IdVocabulary([[1, "1"]]).transform([1]), "an id twice"),
     ],
 )

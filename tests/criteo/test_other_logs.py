@@ -97,6 +97,20 @@ def test_the_recipe_for_criteo_x1_runs(cli):
     assert "train: train.csv; val: valid.csv; test: test.csv." in run.err
 
 
+@pytest.mark.parametrize(
+    ("keys", "text"),
+    [([], "x,a,b\n1,u,v\n,,\n1,u,v\n"), (["dataset.dense=[]", "dataset.categorical=[a]"], "a\nu\n\nu\n")],
+)
+def test_a_row_without_values_is_scored_in_its_place(cli, keys, text):
+    write("log.csv", "yxab", made_up())
+    run = cli.criteo("dataset.path=log.csv", *KEYS, *keys).succeeded()
+    Path("new.csv").write_text(text)
+    cli.run("predict", run.folder, "new.csv", "--output", "scores.csv").succeeded()
+    first, empty, last = np.genfromtxt("scores.csv", names=True)["probability"]
+    assert first == pytest.approx(last)
+    assert 0 < empty < 1
+
+
 def test_avazus_sample_trains_and_is_scored(cli, shared):
     path = shared / "data/clicks/avazu_sample.csv"
     names = path.read_text().splitlines()[0].split(",")

@@ -78,3 +78,32 @@ def test_a_folder_beside_days_is_still_left_out(make, tmp_path):
     write_parts(tmp_path / "logs/day_9", DAYS[0], NAMES)
     (tmp_path / "logs/day_0").write_bytes(TEXT["day_0"])
     assert make(tmp_path / "logs").prepare().notes == ["Left out, as folders from which nothing is read: day_9/."]
+
+
+def test_every_partition_is_read(make, tmp_path):
+    for day, rows in zip(["B2", "DE", "__HIVE_DEFAULT_PARTITION__"], [DAYS[0], DAYS[2], DAYS[1]], strict=True):
+        write_parts(tmp_path / f"logs/country={day}/hour=9", rows[:30])
+        write_parts(tmp_path / f"logs/country={day}/hour=10", rows[30:])
+    prepared = make(tmp_path / "logs").prepare()
+    in_order = {f"day_{k}": as_text(DAYS[day]) for k, day in enumerate([1, 0, 2])}
+    assert prepared.fingerprint == make(in_order).prepare().fingerprint
+
+
+def test_a_table_in_a_series_that_lacks_its_header_stops_the_run(make):
+    days = {"day_0.csv": b"y,x\n1,a\n", "day_1.csv": b"0,b\n", "day_2.csv": b"y,x\n0,c\n"}
+    with pytest.raises(InputError, match=r"day_1\.csv has no header with the columns x"):
+        make(days, label="y", categorical=["x"]).prepare()
+
+
+def test_dates_that_end_in_the_year_may_be_out_of_order(make):
+    notes = make({"29-01-2024": TEXT["day_0"], "01-02-2024": TEXT["day_1"]}).prepare().notes
+    assert notes == [
+        "Days are taken in the order 01-02-2024, 29-01-2024. If that is not by date, name them like 2024-01-31."
+    ]
+
+
+def test_boolean_ids_in_both_text_and_parquet_are_named(make, tmp_path):
+    pq.write_table(pa.table({"y": [0, 1], "user": [1, 2], "mobile": [True, False]}), path := tmp_path / "day.parquet")
+    days = {"day_0": path.read_bytes(), "day_1": b"y,user,mobile\n0,1,True\n1,2,False\n"}
+    (note,) = make(days, label="y", categorical=["user", "mobile"]).prepare().notes
+    assert note.startswith("Parquet's ids in mobile are read like true")

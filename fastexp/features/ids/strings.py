@@ -32,6 +32,8 @@ def as_strings(column: Any, where: str) -> Strings:
         )
     if pa.types.is_floating(column.type):
         column = _from_floats(column, where)
+    elif pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
+        column = _without_precision(column)
     try:
         return _without_nulls(column if column.type == pa.string() else column.cast(pa.large_string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
@@ -58,6 +60,15 @@ def _from_floats(column: Any, where: str) -> Strings:
     is_whole = values == np.floor(values)
     whole = pa.array(np.where(is_whole, values, 0).astype(np.int64), mask=np.isnan(values)).cast(pa.string())
     return pc.if_else(is_whole | np.isnan(values), whole, column.cast(pa.string()))
+
+
+def _without_precision(column: Any) -> Strings:
+    """Spell equal decimals or times alike, whatever the scale, unit and time zone of their type."""
+    if pa.types.is_timestamp(column.type) and column.type.tz:
+        column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+    elif pa.types.is_duration(column.type):
+        column = column.cast(pa.duration("ns"))
+    return pc.replace_substring_regex(column.cast(pa.string()), r"(?:\.0+|(\.[0-9]*[1-9])0+)(Z?)$", r"\1\2")
 
 
 def suspects(ids: Strings) -> list[str]:

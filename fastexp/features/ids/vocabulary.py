@@ -147,6 +147,8 @@ def _names_of(batch: Any) -> list[Any] | None:
 
 def _columns(batch: Any) -> tuple[list[str] | None, list[Any]]:
     if (names := _names_of(batch)) is not None:
+        if len(set(map(str, names))) < len(names):
+            raise InputError(f"The batch's columns must have distinct names, not {', '.join(map(str, names))}.")
         return list(map(str, names)), [batch[name] for name in names]
     array = _as_array(batch)
     if array.ndim not in (1, 2):
@@ -181,6 +183,8 @@ def _strings(column: Any, name: object) -> Strings:
         column = column.to_arrow()
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         values = column if hasattr(column, "iloc") else _as_array(column)  # pandas' nullable integers stay exact.
+        if values.ndim != 1:
+            raise InputError(f"Column {name} must have the shape (N,), not {values.shape}. One id needs a list too.")
         try:
             column = pa.array(values, from_pandas=True)
         except (pa.ArrowException, OverflowError):  # Integers beyond int64, or among strings.

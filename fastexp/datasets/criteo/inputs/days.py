@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
+from fastexp.datasets.criteo.inputs.arrays import parquet_schema
 from fastexp.datasets.criteo.inputs.columns import OtherLayout
 from fastexp.datasets.criteo.inputs.header import TableLayout, likely_header
 from fastexp.datasets.criteo.inputs.proposal import sample_of
@@ -22,6 +23,7 @@ from fastexp.support.errors import InputError, listing
 PART = re.compile(r"part[-._]?\d.*", re.IGNORECASE)
 SPARK_FILES = ("_SUCCESS", "_metadata", "_common_metadata")  # The last two look like Parquet, but hold no rows.
 MAX_DEPTH = 2
+YEAR_LAST = re.compile(r"(?<!\d)\d\d?[-._]\d\d?[-._]\d{4}(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,16 @@ def find_days(
         return found, _remarks(found[0].parts)
 
     days = [day for day in found if day.parts[0].labelled]
-    markers = [file for folder in {day.files[0].parent for day in found} for file in map(folder.joinpath, SPARK_FILES)]
-    notes = describe_unused(path, [*markers, *(file for day in found for file in day.files)])
+    files = [file for day in found for file in day.files]
+    markers = [folder / name for folder in {file.parent for file in files} for name in SPARK_FILES]
+    notes = describe_unused(path, markers + files)
     if names := [day.path.name for day in found if not day.parts[0].labelled]:
         notes.insert(0, f"Left out, as unlabelled: {listing(names)}.")
     if not days:
         raise _no_days(path, columns, found, notes)
     sources = [part for day in days for part in day.parts]
     _check_alike(days, sources, columns)
-    return days, notes + _remarks(sources) + _lookalikes(days) + _strays(days)
+    return days, notes + _remarks(sources) + _spellings(sources) + _lookalikes(days) + _strays(days) + _dates(days)
 
 
 def split_by_names(days: Sequence[Day]) -> list[int] | None:
@@ -89,18 +92,29 @@ def _days_in(folder: Path, columns: Columns | None, parts_are_days: bool, depth:
             return [Day(folder.resolve().name, folder, sources)]
         return list(map(Day.of, sources))
     folders = [path for path in entries(folder) if path.is_dir()]
-    named = [path for path in folders if re.search(r"\d", path.name) or path.name.lower() in SPLIT_NAMES]
-    days = [Day(path.name, path, parts) for path in named if (parts := _sources_in(path, columns))]
+    named = [path for path in folders if re.search(r"[\d=]", path.name) or path.name.lower() in SPLIT_NAMES]
+    days = [Day(path.name, path, parts) for path in named if (parts := _parts_in(path, columns))]
     if len(days) > 1:
         return sorted(days, key=lambda day: _order(day.stem))
     below = [day.path for day in days] or [path for path in folders if len(folders) == 1 or path.name == "data"]
     return _days_in(below[0], columns, parts_are_days, depth + 1) if below and depth < MAX_DEPTH else []
 
 
+def _parts_in(folder: Path, columns: Columns | None) -> tuple[Source, ...]:
+    """A day's files, and then those of its own partitions, such as hour=0."""
+    below = sorted(
+        (path for path in entries(folder) if path.is_dir() and "=" in path.name), key=lambda p: _order(p.name)
+    )
+    return (*_sources_in(folder, columns), *(part for path in below for part in _parts_in(path, columns)))
+
+
 def _sources_in(folder: Path, columns: Columns | None) -> tuple[Source, ...]:
     found = {file: sniff(file, columns) for file in entries(folder) if file.is_file() and file.name not in SPARK_FILES}
-    if lost := [file for file, source in found.items() if source is None and PART.fullmatch(file.name)]:
-        raise not_a_log(lost[0], columns)  # Leaving out a part that failed to download would lose rows of its day.
+    # Rows would be lost with a part that failed to download, or with one table in a series that lacks its header.
+    series = {_pattern(file.name) for file, source in found.items() if source and columns}
+    for file, source in found.items():
+        if source is None and (PART.fullmatch(file.name) or _pattern(file.name) in series):
+            raise not_a_log(file, columns)
     return tuple(sorted(dict.fromkeys(filter(None, found.values())), key=lambda source: _order(source.stem)))
 
 
@@ -131,7 +145,7 @@ def _check_alike(days: Sequence[Day], sources: Sequence[Source], columns: Column
     groups: list[Sequence[Day | Source]] = [days, *(day.parts for day in days)]
     for items in groups:
         for a, b in pairwise(items):
-            if a.stem.lower() == b.stem.lower():
+            if a.stem.lower() == b.stem.lower() and a.path.parent == b.path.parent:
                 raise InputError(
                     f"{a.path} and {b.path} seem to be the same day. Keep one, or set dataset.path to one."
                 )
@@ -151,12 +165,40 @@ def _lookalikes(days: Sequence[Day]) -> list[str]:
 
 def _strays(days: Sequence[Day]) -> list[str]:
     """A file such as sample.txt sorts after day_23, and would become the test split."""
-    patterns = [re.sub(r"\d+", "#", day.stem.lower()) for day in days]
+    patterns = [_pattern(day.stem) for day in days]
     usual, count = Counter(patterns).most_common(1)[0]
     names = [day.path.name for day, own in zip(days, patterns, strict=True) if own != usual and not day.named_split]
     if count < 2 or not names:
         return []
     return [f"Used as days, though named unlike the others: {listing(names)}. Move away any that is not one."]
+
+
+def _dates(days: Sequence[Day]) -> list[str]:
+    dated = [day.path.name for day in days if YEAR_LAST.search(day.stem)]
+    if len(dated) < 2:
+        return []
+    return [f"Days are taken in the order {listing(dated)}. If that is not by date, name them like 2024-01-31."]
+
+
+def _spellings(sources: Sequence[Source]) -> list[str]:
+    """Programs that write text disagree on booleans and times, so those ids may not match Parquet's."""
+    tables = [(source.path, source.layout) for source in sources if isinstance(source.layout, TableLayout)]
+    parquet = [(path, layout) for path, layout in tables if not layout.text]
+    if not 0 < len(parquet) < len(tables):
+        return []
+    path, layout = parquet[0]
+    columns = zip(layout.names, layout.roles, parquet_schema(path)[1], strict=True)
+    ids = {name: str(kind) for name, role, kind in columns if role > len(layout.columns.dense)}
+    if not (names := [name for name, kind in ids.items() if kind.startswith(("bool", "time"))]):
+        return []
+    return [
+        f"Parquet's ids in {listing(names)} are read like true or 2024-01-31 09:00:00. "
+        "Where the text files spell them otherwise, they are other ids."
+    ]
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\d+", "#", name.lower())
 
 
 def _named_split(stem: str) -> int:

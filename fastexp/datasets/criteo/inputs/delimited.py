@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from fastexp.datasets.criteo.inputs.chunks import MAX_LINE_BYTES, NEWLINE, read_chunks
 from fastexp.datasets.criteo.inputs.header import TableLayout
 from fastexp.datasets.criteo.inputs.text import TextLayout
-from fastexp.datasets.criteo.rows import IGNORED
+from fastexp.datasets.criteo.rows import IGNORED, LABEL
 from fastexp.formats.tables import split_rows
 from fastexp.formats.text import decode_line
 
@@ -135,12 +135,15 @@ def _with_python(piece: Piece, path: Path, layout: TableLayout, separator: str) 
     )
     rows, misfits, n_blank = [], [], 0
     for row in split_rows(lines, path, separator, first_line=piece.first_line):
-        if not any(map(str.strip, row.cells)) and not len(row.cells) == len(layout.roles) == 1:
-            n_blank += 1
-        elif len(row.cells) != len(layout.roles):
-            misfits.append((row.line, len(row.cells)))
+        cells = row.cells or [""]
+        fits = len(cells) == len(layout.roles)
+        # Without a label, a row may have no value at all, and it still needs its prediction.
+        if fits and (LABEL not in layout.roles or any(map(str.strip, cells))):
+            rows.append(row._replace(cells=cells))
+        elif any(map(str.strip, cells)):
+            misfits.append((row.line, len(cells)))
         else:
-            rows.append(row)
+            n_blank += 1
     by_role = {
         role: pa.array([row.cells[place] for row in rows], pa.string())
         for place, role in enumerate(layout.roles)

@@ -118,7 +118,9 @@ def _first_fault(cells: Cells, is_bad: NDArray[np.bool_], layout: TableLayout) -
         place, value = layout.roles.index(role), cells.by_role[role][row].as_py()
         shown = repr(value[:40]) if isinstance(value, str) else str(value).removesuffix(".0")
         if role != LABEL:
-            fault = f"{shown} is not a finite number with a decimal {'comma' if layout.decimal_comma else 'point'}"
+            fault = f"{shown} is not a finite number"
+            if isinstance(value, str):
+                fault += f" with a decimal {'comma' if layout.decimal_comma else 'point'}"
         else:
             fault = "the label is empty" if value in (None, "") else f"the label must be 0 or 1, not {shown}"
         number = cells.numbers[row]
