@@ -46,11 +46,15 @@ def test_each_experiment_trains_on_demo_data(cli, experiment):
     (dataset,) = (entry["override /dataset"] for entry in recipe["defaults"] if "override /dataset" in entry)
     small = {
         "translation": ["dataset.limit=6", "model.encoder_layers=1", "model.decoder_layers=1", "task.length_stretch=1"],
-        "criteo": ["dataset.limit=40", "dataset.split=null", "dataset.id_modulus=100"],
+        "criteo": ["dataset.limit=40", "dataset.split=null"],
         "seld": ["dataset.demo_scenes=2", "dataset.window_s=1", "dataset.eval_window_s=8", "++sampler.batch_size=2"],
     }
     small["translation"].append("dataset.demo_pairs=600")
     small["criteo"].append("dataset.demo_rows=16000")
+    if "label" in recipe.get("dataset", {}):  # The demo data has Criteo's columns.
+        small["criteo"] += ["dataset.label=label", "dataset.categorical=[C1,C2]"]
+    else:
+        small["criteo"].append("dataset.id_modulus=100")
     small["clips"] = ["dataset.demo_classes=12", "sampler.n_labels=4"]
     run = cli.train(f"experiment={experiment}", "dataset.path=null", "trainer.max_steps=2", *small[dataset])
     assert run.succeeded().result()["steps"] == 2

@@ -111,6 +111,10 @@ def test_a_row_without_values_is_scored_in_its_place(cli, keys, text):
     assert 0 < empty < 1
 
 
+def test_columns_that_the_demo_data_lacks_need_a_path(cli):
+    assert "dataset.path must be set, since the demo data has no column click." in cli.train("experiment=avazu").err
+
+
 def test_avazus_sample_trains_and_is_scored(cli, shared):
     path = shared / "data/clicks/avazu_sample.csv"
     names = path.read_text().splitlines()[0].split(",")

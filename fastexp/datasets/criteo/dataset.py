@@ -15,7 +15,7 @@ from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.arguments import checked_columns, checked_split, checked_thresholds, refuse_for_tables
 from fastexp.datasets.criteo.demo import write_demo
 from fastexp.datasets.criteo.export import export_store
-from fastexp.datasets.criteo.inputs.columns import OtherLayout
+from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, OtherLayout
 from fastexp.datasets.criteo.inputs.days import find_days, first_table, split_by_names
 from fastexp.datasets.criteo.inputs.proposal import proposing_keys
 from fastexp.datasets.criteo.inputs.sources import Source, unlabelled
@@ -103,6 +103,9 @@ class CriteoDataset(StoredDataset):
         self._columns = checked_columns(label, dense, categorical, decimal)
         if self._columns:
             refuse_for_tables(id_modulus=id_modulus, remap=remap, compat=compat, dense_transform=dense_transform)
+            others = [name for name in self._columns.names if name.upper() not in map(str.upper, STANDARD_NAMES)]
+            if others and path is None and store is None:
+                raise ArgumentError(f"path must be set, since the demo data has no column {others[0]}.")
         self._lacks_keys = self._columns is None and (label, dense, categorical) != (None, None, None)
         self.impl, self._demo_rows = impl, demo_rows
         n_ids = len(self._columns.categorical) if self._columns else N_IDS
