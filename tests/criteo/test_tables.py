@@ -228,7 +228,7 @@ def lines(*rows):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lines(b"2,2,3,a,b,c"), r"day, line 52, column 1 \(clicked\): the label must be 0 or 1, not '?2"),
+        (lines(b"2,2,3,a,b,c"), r"day, line 52, column 1 \(clicked\): the label must be 0 or 1, not 2\."),
         (lines(b"", b'1,2,3,"a\nb",b,c', b",2,3,a,b,c"), r"line 55, column 1 \(clicked\): the label is empty"),
         (lines(b"1,inf,3,a,b,c"), r"line 52, column 2 \(price\): inf is not a finite number"),
         (lines(b"1,2,1e39,a,b,c"), r"line 52, column 3 \(age\)"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +21,7 @@ from fastexp.datasets.criteo.inputs.sources import Source, unlabelled
 from fastexp.datasets.criteo.output import Output
 from fastexp.datasets.criteo.rows import N_IDS, NO_LABEL, Leniency
 from fastexp.datasets.criteo.settings import Decimal, DenseTransform, Encoding, Settings, are_fractions, check_split
+from fastexp.datasets.parallel import map_with_progress
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
 from fastexp.storage import cache
@@ -202,8 +202,7 @@ class CriteoDataset(StoredDataset):
         pipeline.compile_kernels(with_shuffle=self.settings["shuffle"], for_tables=self._columns is not None)
         start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
         if self._columns:  # A table's spools lie in the store's folder, whose name needs the digests.
-            with ThreadPoolExecutor(self.threads) as pool:
-                list(pool.map(self.digests.of, files.by_role.values()))
+            list(map_with_progress("Hashing files", self.digests.of, list(files.by_role.values()), self.threads))
             return time.perf_counter() - start
         with proposing_keys():
             self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)

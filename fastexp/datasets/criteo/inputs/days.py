@@ -2,21 +2,28 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from pathlib import Path
 
-from fastexp.datasets.criteo.inputs.arrays import parquet_schema
 from fastexp.datasets.criteo.inputs.columns import OtherLayout
-from fastexp.datasets.criteo.inputs.header import TableLayout, likely_header
+from fastexp.datasets.criteo.inputs.header import likely_header
 from fastexp.datasets.criteo.inputs.proposal import sample_of
-from fastexp.datasets.criteo.inputs.sources import ENDINGS, Source, not_a_log, open_source, sniff, unlabelled
+from fastexp.datasets.criteo.inputs.sources import (
+    ENDINGS,
+    Source,
+    describe_sources,
+    not_a_log,
+    open_source,
+    sniff,
+    unlabelled,
+)
 from fastexp.datasets.criteo.inputs.text import TextLayout
-from fastexp.datasets.criteo.rows import IGNORED, N_FIELDS
+from fastexp.datasets.criteo.rows import N_FIELDS
 from fastexp.datasets.criteo.settings import Columns
 from fastexp.datasets.files import describe_unused, entries
-from fastexp.datasets.splits import SPLIT_NAMES, SPLITS, unused_columns
+from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
 from fastexp.storage.digests import Digests
 from fastexp.support.errors import InputError, listing
 
@@ -55,7 +62,7 @@ def find_days(
     if not path.is_dir():
         if not found[0].parts[0].labelled and not allow_unlabelled:
             raise unlabelled(path, columns)
-        return found, _remarks(found[0].parts)
+        return found, describe_sources(found[0].parts)
 
     days = [day for day in found if day.parts[0].labelled]
     files = [file for day in found for file in day.files]
@@ -67,7 +74,7 @@ def find_days(
         raise _no_days(path, columns, found, notes)
     sources = [part for day in days for part in day.parts]
     _check_alike(days, sources, columns)
-    return days, notes + _remarks(sources) + _spellings(sources) + _lookalikes(days) + _strays(days) + _dates(days)
+    return days, notes + describe_sources(sources) + _lookalikes(days) + _strays(days) + _dates(days)
 
 
 def split_by_names(days: Sequence[Day]) -> list[int] | None:
@@ -102,10 +109,11 @@ def _days_in(folder: Path, columns: Columns | None, parts_are_days: bool, depth:
 
 def _parts_in(folder: Path, columns: Columns | None) -> tuple[Source, ...]:
     """A day's files, and then those of its own partitions, such as hour=0."""
-    below = sorted(
-        (path for path in entries(folder) if path.is_dir() and "=" in path.name), key=lambda p: _order(p.name)
-    )
-    return (*_sources_in(folder, columns), *(part for path in below for part in _parts_in(path, columns)))
+    parts = list(_sources_in(folder, columns))
+    partitions = [path for path in entries(folder) if path.is_dir() and "=" in path.name]
+    for partition in sorted(partitions, key=lambda path: _order(path.name)):
+        parts += _parts_in(partition, columns)
+    return tuple(parts)
 
 
 def _sources_in(folder: Path, columns: Columns | None) -> tuple[Source, ...]:
@@ -180,23 +188,6 @@ def _dates(days: Sequence[Day]) -> list[str]:
     return [f"Days are taken in the order {listing(dated)}. If that is not by date, name them like 2024-01-31."]
 
 
-def _spellings(sources: Sequence[Source]) -> list[str]:
-    """Programs that write text disagree on booleans and times, so those ids may not match Parquet's."""
-    tables = [(source.path, source.layout) for source in sources if isinstance(source.layout, TableLayout)]
-    parquet = [(path, layout) for path, layout in tables if not layout.text]
-    if not 0 < len(parquet) < len(tables):
-        return []
-    path, layout = parquet[0]
-    columns = zip(layout.names, layout.roles, parquet_schema(path)[1], strict=True)
-    ids = {name: str(kind) for name, role, kind in columns if role > len(layout.columns.dense)}
-    if not (names := [name for name, kind in ids.items() if kind.startswith(("bool", "time"))]):
-        return []
-    return [
-        f"Parquet's ids in {listing(names)} are read like true or 2024-01-31 09:00:00. "
-        "Where the text files spell them otherwise, they are other ids."
-    ]
-
-
 def _pattern(name: str) -> str:
     return re.sub(r"\d+", "#", name.lower())
 
@@ -211,17 +202,3 @@ def _order(stem: str) -> tuple[int, list[str | int]]:
     """Sort key: day_10 follows day_9, and validation and test files follow training files."""
     parts = re.split(r"(\d+)", stem.lower())
     return _named_split(stem), [int(part) if k % 2 else part for k, part in enumerate(parts)]
-
-
-def _remarks(sources: Iterable[Source]) -> list[str]:
-    remarks = []
-    for source in sources:
-        layout = source.layout
-        columns = zip(layout.names, layout.roles, strict=True)
-        remarks += unused_columns([name for name, role in columns if role == IGNORED and name])
-        text = layout.text if isinstance(layout, TableLayout) else layout
-        if isinstance(text, TextLayout) and text.title_lines:
-            remarks.append(f"{source.path.name}: {text.title_lines} line(s) above the header skipped.")
-        if isinstance(layout, TableLayout) and layout.decimal_comma and not layout.columns.decimal:
-            remarks.append("Commas in numbers are read as decimal marks. dataset.decimal=point overrides that.")
-    return list(dict.fromkeys(remarks))

@@ -136,11 +136,11 @@ def _with_python(piece: Piece, path: Path, layout: TableLayout, separator: str) 
     rows, misfits, n_blank = [], [], 0
     for row in split_rows(lines, path, separator, first_line=piece.first_line):
         cells = row.cells or [""]
-        fits = len(cells) == len(layout.roles)
+        fits, has_values = len(cells) == len(layout.roles), any(map(str.strip, cells))
         # Without a label, a row may have no value at all, and it still needs its prediction.
-        if fits and (LABEL not in layout.roles or any(map(str.strip, cells))):
+        if fits and (has_values or LABEL not in layout.roles):
             rows.append(row._replace(cells=cells))
-        elif any(map(str.strip, cells)):
+        elif has_values:
             misfits.append((row.line, len(cells)))
         else:
             n_blank += 1

@@ -1,6 +1,7 @@
 """Detecting the format of one file of a click log from its content."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +17,13 @@ from fastexp.datasets.criteo.inputs.columns import LABEL_NAMES, OtherLayout
 from fastexp.datasets.criteo.inputs.header import TableLayout, lacking, named_roles, sniff_table
 from fastexp.datasets.criteo.inputs.proposal import sample_of
 from fastexp.datasets.criteo.inputs.text import TextLayout, sniff_text
-from fastexp.datasets.criteo.rows import LABEL
+from fastexp.datasets.criteo.rows import IGNORED, LABEL
 from fastexp.datasets.criteo.settings import Columns
 from fastexp.datasets.files import refuse_archive
+from fastexp.datasets.splits import unused_columns
 from fastexp.formats.tables import refuse_workbook
 from fastexp.formats.text import COMPRESSED
-from fastexp.support.errors import InputError
+from fastexp.support.errors import InputError, listing
 
 TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
 ENDINGS = re.compile(rf"(\.(txt|tsv|csv|parquet|pq))?{COMPRESSED}$", re.IGNORECASE)
@@ -114,6 +116,38 @@ def unlabelled(path: Path, columns: Columns | None = None) -> InputError:
         f"{start} In a header, the label's name is one of {', '.join(LABEL_NAMES)}. "
         "For another, set dataset.label, dataset.dense and dataset.categorical."
     )
+
+
+def describe_sources(sources: Sequence[Source]) -> list[str]:
+    """Warnings of what the files' layouts leave out or leave in doubt."""
+    remarks = []
+    for source in sources:
+        layout = source.layout
+        columns = zip(layout.names, layout.roles, strict=True)
+        remarks += unused_columns([name for name, role in columns if role == IGNORED and name])
+        text = layout.text if isinstance(layout, TableLayout) else layout
+        if isinstance(text, TextLayout) and text.title_lines:
+            remarks.append(f"{source.path.name}: {text.title_lines} line(s) above the header skipped.")
+        if isinstance(layout, TableLayout) and layout.decimal_comma and not layout.columns.decimal:
+            remarks.append("Commas in numbers are read as decimal marks. dataset.decimal=point overrides that.")
+    return list(dict.fromkeys(remarks)) + _spellings(sources)
+
+
+def _spellings(sources: Sequence[Source]) -> list[str]:
+    """Programs that write text disagree on booleans and times, so those ids may not match Parquet's."""
+    tables = [(source.path, source.layout) for source in sources if isinstance(source.layout, TableLayout)]
+    parquet = [(path, layout) for path, layout in tables if not layout.text]
+    if not 0 < len(parquet) < len(tables):
+        return []
+    path, layout = parquet[0]
+    columns = zip(layout.names, layout.roles, parquet_schema(path)[1], strict=True)
+    ids = {name: str(kind) for name, role, kind in columns if role > len(layout.columns.dense)}
+    if not (names := [name for name, kind in ids.items() if kind.startswith(("bool", "time"))]):
+        return []
+    return [
+        f"Parquet's ids in {listing(names)} are read like true or 2024-01-31 09:00:00. "
+        "Where the text files spell them otherwise, they are other ids."
+    ]
 
 
 def _triplet(member: Path) -> Source | None:
