@@ -33,6 +33,8 @@ task:
   length_stretch: null
   length_beam: 1
   passes: 1
+  beam: 5
+  length_penalty: 1.0
   merge_repeats: false
   bleu_tokenizer: 13a
 

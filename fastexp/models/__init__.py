@@ -1,9 +1,10 @@
 """Models."""
 
+from fastexp.models.autoregressive import AutoregressiveTransformer
 from fastexp.models.clip_encoder import ClipEncoder
 from fastexp.models.dlrm import DLRM
 from fastexp.models.nat import NATransformer
 from fastexp.models.seld_crnn import SeldCRNN
 from fastexp.models.seld_resnet import SeldResNet
 
-__all__ = ["DLRM", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]
+__all__ = ["DLRM", "AutoregressiveTransformer", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]

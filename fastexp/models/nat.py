@@ -1,18 +1,15 @@
 """A non-autoregressive Transformer, which predicts every output position in one pass."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastexp.models.transformer import Stack, sinusoids
-from fastexp.support.errors import ArgumentError, check_range
+from fastexp.models.transformer import EncoderDecoder, sinusoids
 
 LENGTH_PRIOR_SCALE = 4.0
 
 
-class NATransformer(nn.Module):
+class NATransformer(EncoderDecoder):
     """A non-autoregressive Transformer: an encoder, a length predictor and a decoder with no causal mask.
 
     The decoder's input is the encoder's states, interpolated to the output length. One embedding table serves the
@@ -46,28 +43,13 @@ class NATransformer(nn.Module):
         decoder_layers: int = 2,
         dropout: float = 0.0,
     ) -> None:
-        super().__init__()
-        sizes = {"width": width, "ffn_width": ffn_width, "n_heads": n_heads}
-        for name, value in {**sizes, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}.items():
-            check_range(name, value, at_least=1)
-        check_range("dropout", dropout, at_least=0, below=1)
-        if width % (2 * n_heads):
-            raise ArgumentError(f"width must be a multiple of twice the {n_heads} heads, not {width}.")
-        self.width = width
+        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout)
         self.max_length = max_length
         self.mask = mask
-        self.embedding = nn.Embedding(vocab_size, width)
-        self.encoder = Stack(encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False)
-        self.decoder = Stack(decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True)
         self.length_offsets = None if head == "upsampled_tokens" else nn.Linear(width, 2 * max_length + 1)
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
         if self.length_offsets is not None:  # Start near the source's length, or untrained outputs would be very long.
             self.length_offsets.bias.data.copy_(-torch.arange(-max_length, max_length + 1).abs() / LENGTH_PRIOR_SCALE)
-
-    @property
-    def projection(self) -> Tensor:
-        """The (V, width) weight that turns the decoder's states into logits."""
-        return self.embedding.weight
 
     def forward(
         self,
@@ -90,10 +72,7 @@ class NATransformer(nn.Module):
         Returns:
             The (B, S, width) states, and (B, max_length + 1) logits of the output length, which are None for CTC.
         """
-        positions = torch.arange(sources.shape[1], device=sources.device)
-        real = positions < source_lengths[:, None]
-        embedded = self._embed(sources)
-        states = self.encoder(embedded + sinusoids(positions, self.width).to(embedded.dtype), real)
+        states, real = self._encode(sources, source_lengths)
         if self.length_offsets is None:
             return states, None
 
@@ -136,7 +115,3 @@ class NATransformer(nn.Module):
         inputs = copied + sinusoids(positions, self.width).to(copied.dtype)
         outputs: Tensor = self.decoder(inputs, positions < output_lengths[:, None], states, source_real)
         return F.linear(outputs, self.projection) if project else outputs
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        embedded: Tensor = self.embedding(tokens)
-        return embedded * math.sqrt(self.width)

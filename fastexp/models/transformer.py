@@ -1,8 +1,12 @@
-"""Pre-norm Transformer layers with no causal mask."""
+"""Pre-norm Transformer layers, and the encoder that both translation models start with."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from fastexp.support.errors import ArgumentError, check_range
 
 HEAD_HABITS = ((0, 0.0), (-1, 2.0), (1, 2.0), (0, 0.5))
 """ALiBi-like attention biases, which the heads cycle through: (preferred offset, penalty per position away from it).
@@ -32,8 +36,23 @@ class Attention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor) -> Tensor:
-        query = self.query(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
-        key, value = self.key_value(context).unflatten(-1, (2, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        query = self._queries(x)
+        return self._mix(query, self.keys_and_values(context), mask)
+
+    def keys_and_values(self, context: Tensor) -> Tensor:
+        """Map (B, T, width) to (2, B, heads, T, width / heads)."""
+        both: Tensor = self.key_value(context).unflatten(-1, (2, self.n_heads, -1)).permute(2, 0, 3, 1, 4)
+        return both
+
+    def attend(self, x: Tensor, keys_and_values: Tensor, mask: Tensor) -> Tensor:
+        return self._mix(self._queries(x), keys_and_values, mask)
+
+    def _queries(self, x: Tensor) -> Tensor:
+        queries: Tensor = self.query(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
+        return queries
+
+    def _mix(self, query: Tensor, keys_and_values: Tensor, mask: Tensor) -> Tensor:
+        key, value = keys_and_values
         mixed = F.scaled_dot_product_attention(query, key, value, mask)
         output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return output
@@ -74,13 +93,63 @@ class Stack(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(
-        self, x: Tensor, real: Tensor, context: Tensor | None = None, context_real: Tensor | None = None
+        self, x: Tensor, real: Tensor | None, context: Tensor | None = None, context_real: Tensor | None = None
     ) -> Tensor:
-        """`x` is (B, T, width), and `real`, (B, T), is false on padding. `context` and `context_real` are alike."""
-        mask = position_bias(x.shape[1], self.habits).to(x.dtype).where(real[:, None, None], -torch.inf)
+        """`x` is (B, T, width), and `real`, (B, T), is false on padding. `context` and `context_real` are alike.
+
+        Without `real` the stack is causal: a position sees none after it, and so no padding either.
+        """
+        bias = position_bias(x.shape[1], self.habits).to(x.dtype)
+        seen = torch.ones_like(bias[None, :1], dtype=torch.bool).tril() if real is None else real[:, None, None]
+        mask = bias.where(seen, -torch.inf)
         context_mask = None if context_real is None else context_real[:, None, None]
         x = self.dropout(x)
         for layer in self.layers:
             x = layer(x, mask, context, context_mask)
         output: Tensor = self.norm(x)
         return output
+
+
+class EncoderDecoder(nn.Module):
+    """Two stacks, and one embedding table for the source, the decoder's input and the output layer."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int,
+        ffn_width: int,
+        n_heads: int,
+        encoder_layers: int,
+        decoder_layers: int,
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        sizes = {"width": width, "ffn_width": ffn_width, "n_heads": n_heads}
+        for name, value in {**sizes, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}.items():
+            check_range(name, value, at_least=1)
+        check_range("dropout", dropout, at_least=0, below=1)
+        if width % (2 * n_heads):
+            raise ArgumentError(f"width must be a multiple of twice the {n_heads} heads, not {width}.")
+        self.width = width
+        self.embedding = nn.Embedding(vocab_size, width)
+        self.encoder = Stack(encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False)
+        self.decoder = Stack(decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True)
+
+    @property
+    def projection(self) -> Tensor:
+        """The (V, width) weight that turns the decoder's states into logits."""
+        return self.embedding.weight
+
+    def _encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the (B, S, width) states, and which of them are not padding."""
+        real = torch.arange(sources.shape[1], device=sources.device) < source_lengths[:, None]
+        return self.encoder(self._embed_in_order(sources), real), real
+
+    def _embed_in_order(self, tokens: Tensor, first_position: int = 0) -> Tensor:
+        positions = torch.arange(first_position, first_position + tokens.shape[1], device=tokens.device)
+        embedded = self._embed(tokens)
+        return embedded + sinusoids(positions, self.width).to(embedded.dtype)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.embedding(tokens)
+        return embedded * math.sqrt(self.width)

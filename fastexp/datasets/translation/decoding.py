@@ -2,15 +2,16 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from fastexp.datasets.translation.beam import BeamSearch
 from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.vocabulary import BLANK, PAD
-from fastexp.models import NATransformer
 from fastexp.samplers import TokenBudgetSampler
 
 POSITIONS_PER_BATCH = 2048
@@ -20,13 +21,13 @@ CLOSE_CALL = 2e-4
 
 @dataclass(frozen=True)
 class Decoder:
-    search: Search
+    search: Search | BeamSearch
     max_length: int
     merge_repeats: bool = False
 
     @torch.no_grad()
     def translate(
-        self, model: NATransformer, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
+        self, model: Any, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
     ) -> tuple[list[list[int]], Counter[str]]:
         """Return the output tokens for each source, and counts of positions, blanks, tokens and repeats.
 
@@ -34,7 +35,7 @@ class Decoder:
         depends on the batch, so with `steady`, a sentence with a near-tie is translated again in a batch of its own.
         """
         parts = [(owner, part) for owner, source in enumerate(sources) for part in self._parts(source)]
-        budget = max(POSITIONS_PER_BATCH // self.search.length_beam // (self.search.upsample or 1), self.max_length)
+        budget = max(int(POSITIONS_PER_BATCH / self.search.positions_per_token), self.max_length)
         said: dict[int, list[int]] = {}
         if parts:
             for batch in TokenBudgetSampler([len(part) for _, part in parts], budget, max_sentences=batch_size):
@@ -53,12 +54,14 @@ class Decoder:
         n_parts = -(-len(source) // self.max_length)
         return [source[k * len(source) // n_parts : (k + 1) * len(source) // n_parts] for k in range(n_parts)]
 
-    def _search(self, model: NATransformer, sources: list[list[int]], steady: bool) -> list[list[int]]:
+    def _search(self, model: Any, sources: list[list[int]], steady: bool) -> list[list[int]]:
         device = next(model.parameters()).device
         padded = pad_sequence([torch.tensor(source) for source in sources], batch_first=True, padding_value=PAD)
         found = self.search(model, padded.to(device), torch.tensor(list(map(len, sources)), device=device))
+        alone = replace(self, search=self.search.for_close_calls)
+        redoes = steady and (len(sources) > 1 or alone != self)
         return [
-            self._search(model, [source], False)[0] if steady and len(sources) > 1 and margin < CLOSE_CALL else row[:n]
+            alone._search(model, [source], False)[0] if redoes and margin < CLOSE_CALL else row[:n]
             for source, row, n, margin in zip(sources, *(values.tolist() for values in found), strict=True)
         ]
 

@@ -12,11 +12,11 @@ from torch import Tensor
 from fastexp.datasets.translation.masking import glance, n_masked, shown_at_random
 from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.split import TranslationBatch
-from fastexp.datasets.translation.vocabulary import MASK
+from fastexp.datasets.translation.vocabulary import END, MASK, PAD, START
 from fastexp.losses import ctc_can_align
 from fastexp.losses.sentences.form import NOWHERE
 from fastexp.losses.sentences.labels import within
-from fastexp.models import NATransformer
+from fastexp.models import AutoregressiveTransformer, NATransformer
 from fastexp.protocols import SKIPPED, StepOutput
 from fastexp.support.errors import InputError
 
@@ -114,6 +114,24 @@ class Objective:
     def _fuses(self, device: torch.device) -> bool:
         fused = getattr(self.loss, "fused", False)
         return fused is True or (fused == "auto" and device.type == "cpu" and self._can_fuse)
+
+
+@dataclass(frozen=True)
+class NextToken:
+    """An autoregressive model sees the targets behind a start token, and predicts them and an end token."""
+
+    model: AutoregressiveTransformer
+    loss: Any
+
+    def counts(self, batch: TranslationBatch) -> dict[str, int]:
+        return {"tokens": int(batch.target_lengths.sum()) + len(batch.targets)}
+
+    def __call__(self, batch: TranslationBatch, step: int) -> StepOutput:
+        targets = F.pad(batch.targets, (0, 1), value=PAD).scatter(1, batch.target_lengths[:, None], END)
+        logits = self.model(batch.sources, batch.source_lengths, F.pad(batch.targets, (1, 0), value=START))
+        lengths = batch.target_lengths + 1
+        loss = self.loss(logits, targets, lengths, lengths)
+        return StepOutput({"tokens": loss.float() * lengths.sum()}, {"token_loss": loss.detach()})
 
 
 def _takes(loss: Any, argument: str) -> bool:

@@ -29,6 +29,15 @@ class Search:
     passes: int = 1
     upsample: int | None = None
 
+    @property
+    def positions_per_token(self) -> int:
+        """How many positions are decoded at once for each source token, roughly."""
+        return self.length_beam * (self.upsample or 1)
+
+    @property
+    def for_close_calls(self) -> "Search":
+        return self
+
     def __call__(self, model: NATransformer, sources: Tensor, source_lengths: Tensor) -> Found:
         states, length_logits = model.encode(sources, source_lengths)
         if self.upsample:

@@ -1,4 +1,4 @@
-"""Training, scoring and running a non-autoregressive translation model."""
+"""Training, scoring and running a translation model."""
 
 import re
 from collections import Counter
@@ -13,16 +13,16 @@ from torch import nn
 
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.task import BaseTask
+from fastexp.datasets.translation.beam import BeamSearch
 from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.decoding import Decoder
-from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, Objective, check_inputs_fit
+from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, NextToken, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.segmentation import detect
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vocabulary
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, translation_scores
-from fastexp.models import NATransformer
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.files import atomic_write
@@ -32,6 +32,7 @@ STRETCH_FOR_BLANKS = 1.05
 STRETCH_STEP, MOST_STRETCH_STEPS = 0.025, 12
 LEAST_GAIN_BLEU = 0.05
 LINES_PER_BLOCK = 4096
+USUAL_BEAM = 5
 
 
 class Translated(NamedTuple):
@@ -41,7 +42,10 @@ class Translated(NamedTuple):
 
 
 class TranslationTask(BaseTask):
-    """Train, decode and score a non-autoregressive translation model. Other arguments are those of `BaseTask`.
+    """Train, decode and score a translation model. Other arguments are those of `BaseTask`.
+
+    A model with a method `next_logits` is autoregressive, and takes `beam` and `length_penalty` in place of the keys
+    from `inputs` to `passes`.
 
     Args:
         head: The output that the loss trains: "tokens" (one position per target), "tokens_and_blanks" (positions may
@@ -58,6 +62,8 @@ class TranslationTask(BaseTask):
             then it is 1.05 for "tokens_and_blanks", and otherwise 1.
         length_beam: The number of candidate lengths to decode. The highest mean log-probability wins.
         passes: The number of mask-predict iterations.
+        beam: The number of hypotheses in beam search. 1 is greedy decoding.
+        length_penalty: A hypothesis's log-probability is divided by its length to this power.
         merge_repeats: Whether to collapse repeated adjacent tokens in the output.
         bleu_tokenizer: sacreBLEU's tokenizer: "13a", "intl", "zh", "char" or "none".
     """
@@ -67,7 +73,7 @@ class TranslationTask(BaseTask):
     headline_metrics = ("bleu", "chrf")
     monitor = Monitor("bleu", maximize=True)
     eval_batch_size = 1024
-    model: NATransformer
+    model: Any
 
     def __init__(
         self,
@@ -88,6 +94,8 @@ class TranslationTask(BaseTask):
         passes: int = 1,
         merge_repeats: bool = False,
         bleu_tokenizer: BleuTokenizer = "13a",
+        beam: int = USUAL_BEAM,
+        length_penalty: float = 1.0,
     ) -> None:
         super().__init__(model, loss)
         check_range("glance_from", glance_from, at_least=0, at_most=1)
@@ -97,9 +105,17 @@ class TranslationTask(BaseTask):
         check_range("length_stretch", length_stretch, above=0, at_most=4)
         check_range("length_beam", length_beam, at_least=1, at_most=64)
         check_range("passes", passes, at_least=1, at_most=1000)
-        if head == UPSAMPLED and (length_beam > 1 or length_stretch not in (None, 1)):
-            key = "length_beam" if length_beam > 1 else "length_stretch"
-            raise ArgumentError(f"{key} cannot be set for CTC, which predicts no length.")
+        check_range("beam", beam, at_least=1, at_most=1000)
+        check_range("length_penalty", length_penalty, at_least=0, at_most=10)
+        self.is_autoregressive = hasattr(model, "next_logits")
+        of_length = {"length_beam": length_beam > 1, "length_stretch": length_stretch not in (None, 1)}
+        if self.is_autoregressive:
+            _refuse_keys(of_length | {"inputs": inputs != "masked", "passes": passes > 1}, "an autoregressive model")
+            if hasattr(loss, "align"):
+                raise InputError("An autoregressive model predicts its targets in order. Use loss=cross_entropy.")
+        else:
+            _refuse_keys({"beam": beam != USUAL_BEAM, "length_penalty": length_penalty != 1}, "this model")
+            _refuse_keys(of_length if head == UPSAMPLED else {}, "CTC, which predicts no length")
         if passes > 1 and inputs == "masked":
             log.warning(
                 f"task.passes={passes} feeds predicted tokens back to the decoder, but it is trained on fully masked "
@@ -114,11 +130,15 @@ class TranslationTask(BaseTask):
             passes=passes,
             upsample=upsample if head == UPSAMPLED else None,
         )
-        self.decoder = Decoder(search, max_length, merge_repeats)
-        self._tunes_stretch = length_stretch is None and head != UPSAMPLED
-        self._objective = Objective(
-            self.model, loss, search, inputs, length_weight, (glance_from, glance_to), total_steps
-        )
+        self._tunes_stretch = length_stretch is None and head != UPSAMPLED and not self.is_autoregressive
+        self._objective: Objective | NextToken
+        if self.is_autoregressive:
+            self.decoder = Decoder(BeamSearch(beam, length_penalty), max_length, merge_repeats)
+            self._objective = NextToken(self.model, loss)
+        else:
+            self.decoder = Decoder(search, max_length, merge_repeats)
+            ratios = glance_from, glance_to
+            self._objective = Objective(self.model, loss, search, inputs, length_weight, ratios, total_steps)
 
     @staticmethod
     def check_fit(keys: Mapping[str, Any], head: str, loss: Any) -> None:
@@ -136,7 +156,7 @@ class TranslationTask(BaseTask):
     def infer(self, batch: TranslationBatch) -> Translated:
         """Translate a validation or test batch. Return the detokenised hypotheses, the references and token counts."""
         sources = [row[:n].tolist() for row, n in zip(batch.sources.cpu(), batch.source_lengths.tolist(), strict=True)]
-        outputs, counts = self.decoder.translate(self.model, sources)
+        outputs, counts = self.decoder.translate(self.model, sources, steady=self.is_autoregressive)
         counts.update(outputs=sum(map(len, outputs)), targets=int(batch.target_lengths.sum()))
         return Translated([self.vocabulary.decode(tokens) for tokens in outputs], batch.references, counts)
 
@@ -197,3 +217,8 @@ class TranslationTask(BaseTask):
         found, expected = detect(lines), self.vocabulary.segmentation
         if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
             log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")
+
+
+def _refuse_keys(are_set: Mapping[str, bool], what: str) -> None:
+    for key in (key for key, is_set in are_set.items() if is_set):
+        raise ArgumentError(f"{key} cannot be set for {what}.")

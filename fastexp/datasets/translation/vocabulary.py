@@ -18,6 +18,8 @@ from fastexp.support.errors import InputError
 
 BLANK, PAD, MASK, UNKNOWN = range(4)
 """Text never encodes to the first three."""
+START, END = MASK, BLANK
+"""Around an autoregressive model's targets, which need neither a mask nor a blank."""
 N_RESERVED = 4
 
 MAX_SIZE = 1_000_000

@@ -1,0 +1,98 @@
+"""An autoregressive Transformer, the baseline that non-autoregressive models are measured against."""
+
+from typing import get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastexp.models.transformer import EncoderDecoder, position_bias
+from fastexp.protocols import Side
+from fastexp.support.errors import check_choice
+
+
+class KeyValueCache:
+    """Each decoder layer's keys and values, as (2, rows, heads, positions, width / heads), from one step to the next."""
+
+    def __init__(self) -> None:
+        self.of_sources: list[Tensor] = []
+        self.of_prefixes: list[Tensor] = []
+
+    def keep(self, prefixes: Tensor, sources: Tensor | None = None) -> None:
+        """Keep the rows of those prefixes, in that order, and if given, only those sources."""
+        self.of_prefixes = [both.index_select(1, prefixes) for both in self.of_prefixes]
+        if sources is not None:
+            self.of_sources = [both.index_select(1, sources) for both in self.of_sources]
+
+
+class AutoregressiveTransformer(EncoderDecoder):
+    """A Transformer that predicts one token after another. Its layers and their arguments are `NATransformer`'s.
+
+    Args:
+        impl: How `next_logits` decodes: "reference" computes every position again at each step, and "optimized" only
+            the newest, from cached keys and values. Both train alike.
+    """
+
+    heads = ("tokens",)
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        width: int = 128,
+        ffn_width: int = 256,
+        n_heads: int = 4,
+        encoder_layers: int = 2,
+        decoder_layers: int = 2,
+        dropout: float = 0.0,
+        impl: Side = "optimized",
+    ) -> None:
+        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout)
+        check_choice("impl", impl, get_args(Side))
+        self.impl = impl
+        self.backend_used = "recomputed" if impl == "reference" else "cached"
+        nn.init.normal_(self.embedding.weight, std=width**-0.5)
+
+    def forward(self, sources: Tensor, source_lengths: Tensor, prefixes: Tensor) -> Tensor:
+        """Return the (B, T, V) logits of the token after each position of the (B, T) ids `prefixes`."""
+        states, real = self._encode(sources, source_lengths)
+        return F.linear(self.decoder(self._embed_in_order(prefixes), None, states, real), self.projection)
+
+    def encode(self, sources: Tensor, source_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode (B, S) padded ids of those (B,) lengths. Return (B, S, width) states, and (B, S) which are real."""
+        return self._encode(sources, source_lengths)
+
+    def next_logits(self, states: Tensor, real: Tensor, prefixes: Tensor, cache: KeyValueCache | None = None) -> Tensor:
+        """Return the (B, K, V) logits of the token that follows each prefix.
+
+        Args:
+            states, real: From `encode`.
+            prefixes: (B, K, T) ids: K hypotheses for each source.
+            cache: What the calls for the shorter prefixes have left. None computes every position, on either side.
+        """
+        if cache is None or self.impl == "reference":
+            beam = prefixes.shape[1]
+            context = states.repeat_interleave(beam, 0), real.repeat_interleave(beam, 0)
+            last = self.decoder(self._embed_in_order(prefixes.flatten(0, 1)), None, *context)[:, -1]
+        else:
+            last = self._newest_position(states, real, prefixes, cache)
+        return F.linear(last, self.projection).view(*prefixes.shape[:2], -1)
+
+    def _newest_position(self, states: Tensor, real: Tensor, prefixes: Tensor, cache: KeyValueCache) -> Tensor:
+        layers, position = self.decoder.layers, prefixes.shape[2] - 1
+        if not position:
+            cache.of_sources = [layer.cross_attention.keys_and_values(states).contiguous() for layer in layers]
+        x = self._embed_in_order(prefixes[..., -1].reshape(-1, 1), position)
+        bias, real = position_bias(position + 1, self.decoder.habits)[None, :, -1:].to(x.dtype), real[:, None, None]
+        of_prefixes = []
+        for k, layer in enumerate(layers):
+            both = layer.self_attention.keys_and_values(normed := layer.self_norm(x))
+            of_prefixes.append(torch.cat([cache.of_prefixes[k][:, :, :, :position], both], 3) if position else both)
+            x = x + layer.self_attention.attend(normed, of_prefixes[k], bias)
+            # A source's hypotheses ask as K queries of one row, so its keys and values are never copied.
+            queries = layer.cross_norm(x).view(len(states), -1, self.width)
+            x = x + layer.cross_attention.attend(queries, cache.of_sources[k], real).view_as(x)
+            x = x + layer.feed_forward(x)
+        cache.of_prefixes = of_prefixes
+        last: Tensor = self.decoder.norm(x)
+        return last
