@@ -34,7 +34,7 @@ Side = Literal["reference", "optimized"]
 """The values of `impl` that a component sees. The engine provides `checked` by building both."""
 
 SKIPPED = "skipped/"
-SPLIT_FACTS = ("lengths", "labels", "block_size")
+SPLIT_FACTS = ("lengths", "labels", "categories", "block_size")
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Split(Protocol):
 
     Optional members:
         labels: (N,) the class of each item, for the balanced sampler.
+        categories: The category of each label, or (N,) of each item, for the category-balanced sampler.
         lengths: (N,) or (N, K) the lengths of each item, for the token-budget sampler.
         block_size: How many consecutive items are cheap to read together, for the block shuffle.
     """

@@ -27,6 +27,7 @@ dataset:
   n_mels: 40
   window_ms: 32.0
   hop_ms: 10.0
+  dtype: float32
   crop_s: 1.0
   demo_classes: 12
 
@@ -36,6 +37,7 @@ task:
   skip_bad_clips: false
   span_unit: null
   ignore_columns: null
+  trials_path: null
 
 trainer:
   default_epochs: 20

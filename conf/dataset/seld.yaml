@@ -38,6 +38,7 @@ task:
   version: null
   official: true
   plot: false
+  scorer: null
 
 optimizer:
   lr: 1.0e-3  # At the default rate of optimizer=adamw, the CRNN does not learn elevations.

@@ -15,6 +15,7 @@ dataset:
   collate_fn: null
   labels: null
   lengths: null
+  categories: null
 
 task:
   _target_: fastexp.datasets.TorchTask

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from fastexp.support.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from fastexp.datasets.base_split import BaseSplit
     from fastexp.datasets.clips.dataset import ClipsDataset
     from fastexp.datasets.clips.task import ClipsTask
     from fastexp.datasets.criteo.dataset import CriteoDataset
     from fastexp.datasets.criteo.task import CriteoTask
+    from fastexp.datasets.feature_store import FeatureStore, write_features
     from fastexp.datasets.from_torch.dataset import TorchDataset
     from fastexp.datasets.from_torch.task import TorchTask
     from fastexp.datasets.seld.dataset import SeldDataset
@@ -22,11 +24,13 @@ if TYPE_CHECKING:
     from fastexp.storage.writer import RowWriter, StoreWriter
 
 __all__ = [
+    "BaseSplit",
     "BaseTask",
     "ClipsDataset",
     "ClipsTask",
     "CriteoDataset",
     "CriteoTask",
+    "FeatureStore",
     "RawFiles",
     "RowReader",
     "RowWriter",
@@ -39,16 +43,19 @@ __all__ = [
     "TorchTask",
     "TranslationDataset",
     "TranslationTask",
+    "write_features",
 ]
 
 __getattr__ = lazy_exports(
     __name__,
     {
+        "BaseSplit": ".base_split",
         "BaseTask": ".task",
         "ClipsDataset": ".clips.dataset",
         "ClipsTask": ".clips.task",
         "CriteoDataset": ".criteo.dataset",
         "CriteoTask": ".criteo.task",
+        "FeatureStore": ".feature_store",
         "RawFiles": ".stored",
         "RowReader": "..storage.reader",
         "RowWriter": "..storage.writer",
@@ -61,5 +68,6 @@ __getattr__ = lazy_exports(
         "TorchTask": ".from_torch.task",
         "TranslationDataset": ".translation.dataset",
         "TranslationTask": ".translation.task",
+        "write_features": ".feature_store",
     },
 )

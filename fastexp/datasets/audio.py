@@ -13,6 +13,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from fastexp.datasets.m4a import M4A, NEEDS_PYAV, M4aFile
 from fastexp.support.errors import InputError
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".rf64")
@@ -87,7 +88,7 @@ def decoded(
 
 
 def _blocks(
-    path: Path, file: soundfile.SoundFile, start_s: float, end_s: float | None
+    path: Path, file: soundfile.SoundFile | M4aFile, start_s: float, end_s: float | None
 ) -> Iterator[tuple[NDArray[np.float32], bool]]:
     position = round(start_s * file.samplerate)
     end = file.frames if end_s is None else min(max(round(end_s * file.samplerate), position + 1), file.frames)
@@ -106,11 +107,37 @@ def _blocks(
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+def _opened(path: Path) -> Iterator[soundfile.SoundFile | M4aFile]:
     if not path.is_file():
         raise BadAudio(path, "is missing")
     if not path.stat().st_size:
         raise BadAudio(path, "is empty")
+    with (_opened_m4a if path.suffix.lower() == M4A else _opened_sound)(path) as file:
+        if not file.frames:
+            raise BadAudio(path, "is empty: it has no samples")
+        if file.frames > MAX_HOURS * 3600 * file.samplerate:
+            raise BadAudio(path, f"is longer than the limit of {MAX_HOURS} hours")
+        yield file
+
+
+@contextmanager
+def _opened_m4a(path: Path) -> Iterator[M4aFile]:
+    try:
+        import av
+    except ImportError as error:
+        raise InputError(f"Reading {path} {NEEDS_PYAV}") from error
+    try:
+        # From a file object and as MP4 alone, since FFmpeg would follow a name like a URL, or a playlist.
+        with path.open("rb") as stream, av.open(stream, "r", format="mp4") as container:
+            if not container.streams.audio:
+                raise BadAudio(path, "has no audio stream")
+            yield M4aFile(container)
+    except av.FFmpegError as error:
+        raise BadAudio(path, f"is corrupt or truncated ({error.strerror})") from error
+
+
+@contextmanager
+def _opened_sound(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
         with soundfile.SoundFile(path) as file:
             _check_whole(path, file)
@@ -127,10 +154,6 @@ def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
         raise BadAudio(path, "is an MP3 with no header for its length, so it cannot be read whole. Convert it to FLAC")
     if file.frames == 2**63 - 1 or re.search("end-of-stream|ended unexpectedly", file.extra_info, re.IGNORECASE):
         raise BadAudio(path, "is truncated: its stream has no end")
-    if not file.frames:
-        raise BadAudio(path, "is empty: it has no samples")
-    if file.frames > MAX_HOURS * 3600 * file.samplerate:
-        raise BadAudio(path, f"is longer than the limit of {MAX_HOURS} hours")
 
 
 def _missing_bytes(path: Path) -> int:

@@ -19,7 +19,7 @@ ARCHIVE = re.compile(rf".*\.(zip|z\d\d|7z|rar|tgz|tar{COMPRESSED})", re.IGNORECA
 DOCUMENT = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation)\b.*|.*\.(md|rst|pdf)|thumbs\.db|desktop\.ini", re.IGNORECASE
 )
-OTHER_AUDIO = (".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".caf", ".sph")
+OTHER_AUDIO = (".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".caf", ".sph")
 
 
 def optional_path(path: str | Path | None) -> Path | None:
@@ -92,6 +92,10 @@ def _reason(path: Path, siblings: set[str]) -> str:
         return "as folders from which nothing is read"
     if ARCHIVE.fullmatch(path.name):
         return "as archives (unpack them first)"
+    if path.suffix.lower() == ".m4a":
+        return (
+            "as M4A (dataset=clips reads it with the extra `m4a`, unless it is damaged or lies beside a converted copy)"
+        )
     if path.suffix.lower() in OTHER_AUDIO:
         return "as audio that cannot be decoded (convert it to FLAC or WAV)"
     return "as files that are not of this dataset's kind or naming"

@@ -11,7 +11,7 @@ import soxr
 from fastexp.features.stft import Floats, Samples, Stft
 from fastexp.support.errors import ArgumentError, check_range
 
-AudioFormat = Literal["foa", "mic"]
+AudioFormat = Literal["foa", "mic", "stereo"]
 SPEED_OF_SOUND = 343.0
 
 
@@ -68,7 +68,7 @@ class Extractor(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class SpatialExtractor(Extractor):
-    """An extractor for four-channel audio, whose features are four spectrograms in dB and then spatial channels."""
+    """An extractor whose features are a spectrogram in dB of each audio channel, and then any spatial channels."""
 
     audio_channels = 4
     n_channels: ClassVar[int] = 7

@@ -1,4 +1,4 @@
-"""Log-mel spectrograms: of one channel, and of four with intensity vectors or GCC-PHAT."""
+"""Log-mel spectrograms: of one channel, of two, and of four with intensity vectors or GCC-PHAT."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -175,3 +175,45 @@ class MelGcc(_SpatialMel):
         crossed = np.stack([phases[b] * phases[a].conj() for a, b in MICROPHONE_PAIRS])
         correlations = scipy.fft.irfft(np.where(crossed == 0, 1, crossed))
         return np.concatenate([correlations[..., -self.n_columns // 2 :], correlations[..., : self.n_columns // 2]], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MelStereo(SpatialExtractor):
+    """Extracts the features of the DCASE 2025 baseline: (2, samples) floats to (2, frames, 64) log-mel float32 in dB.
+
+    There are 50 frames per second at 24 kHz. Levels are floored 80 dB below the loudest of both channels, and training
+    does not standardise them.
+
+    Args:
+        sample_rate: The rate in Hz at which features are computed.
+        audio_format: Must be "stereo", with the left channel first.
+    """
+
+    audio_channels = n_channels = 2
+    n_scaled_channels = 0
+    audio_format: AudioFormat = "stereo"
+
+    def __post_init__(self) -> None:
+        check_choice("audio_format", self.audio_format, ["stereo"])
+        check_range("sample_rate", self.sample_rate, at_least=1000)
+
+    @cached_property
+    def stft(self) -> Stft:
+        return Stft(1024, 480, 960, mirror=False)
+
+    @property
+    def n_columns(self) -> int:
+        return 64
+
+    @cached_property
+    def _bank(self) -> MelBank:
+        return MelBank(self.n_columns, self.stft.n_fft, self.sample_rate, 0, self.sample_rate / 2)
+
+    def blocks(self, audio: Samples) -> Iterator[Floats]:
+        spans = list(self.stft.spans(self.n_frames(audio.shape[1])))
+
+        def levels() -> Iterator[Floats]:
+            return (decibels(self._bank(power(self.stft(audio, *span)))) for span in spans)
+
+        floor = max(block.max() for block in levels()) - BASELINE_RANGE_DB
+        return (np.maximum(block, floor) for block in levels())

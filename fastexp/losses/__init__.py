@@ -11,6 +11,7 @@ from fastexp.losses.oaxe import OaXELoss, oaxe_alignment, oaxe_loss
 from fastexp.losses.sed_doa import SedDoaLoss
 from fastexp.losses.supcon import SupConLoss, supcon_loss
 from fastexp.losses.triplet import TripletLoss, mine_triplets, triplet_loss
+from fastexp.losses.triplet.miner import TripletMiner
 
 __all__ = [
     "ACCDOALoss",
@@ -24,6 +25,7 @@ __all__ = [
     "SedDoaLoss",
     "SupConLoss",
     "TripletLoss",
+    "TripletMiner",
     "adpit_loss",
     "axe_alignment",
     "axe_loss",

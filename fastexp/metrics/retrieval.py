@@ -90,8 +90,27 @@ def equal_error_rate(scores: ArrayLike, targets: ArrayLike) -> float:
     values, same = checked_trials(scores, targets)
     if np.isnan(values).any():
         return math.nan
-    thresholds = np.unique(values)
-    return _crossing(*(np.searchsorted(np.sort(values[mask]), thresholds, "right") for mask in (same, ~same)))
+    return _crossing(*_counts_up_to_each_score(values, same))
+
+
+def min_detection_cost(scores: ArrayLike, targets: ArrayLike, p_target: float = 0.01) -> float:
+    """Compute the normalised minimum detection cost (minDCF) of verification trials, with both costs 1.
+
+    Args:
+        scores, targets: As in `equal_error_rate`.
+        p_target: The prior probability p of a same-class trial.
+
+    Returns:
+        The least p · FRR + (1 − p) · FAR over all thresholds, divided by min(p, 1 − p), from 0 to 1. It is NaN where
+        the equal error rate is.
+    """
+    check_range("p_target", p_target, above=0, below=1)
+    values, same = checked_trials(scores, targets)
+    if np.isnan(values).any() or same.all() or not same.any():
+        return math.nan
+    alike, others = (np.append(0, counts) for counts in _counts_up_to_each_score(values, same))
+    costs = p_target * alike / alike[-1] + (1 - p_target) * (others[-1] - others) / others[-1]
+    return float(costs.min() / min(p_target, 1 - p_target))
 
 
 def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
@@ -125,6 +144,12 @@ def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
         counts += np.bincount(2 * bins + same, minlength=len(counts))
     others, alike = counts.reshape(-1, 2)[::-1].cumsum(0).T
     return _crossing(alike, others)
+
+
+def _counts_up_to_each_score(values: NDArray[Any], same: NDArray[np.bool_]) -> list[NDArray[np.int64]]:
+    """Of the same-class trials, and of the others."""
+    thresholds = np.unique(values)
+    return [np.searchsorted(np.sort(values[mask]), thresholds, "right") for mask in (same, ~same)]
 
 
 def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:

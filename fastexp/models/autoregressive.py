@@ -12,7 +12,7 @@ from fastexp.support.errors import check_choice
 
 
 class KeyValueCache:
-    """Each decoder layer's keys and values, as (2, rows, heads, positions, width / heads), from one step to the next."""
+    """Each decoder layer's keys and values, as (2, rows, heads, positions, width / heads), between steps."""
 
     def __init__(self) -> None:
         self.of_sources: list[Tensor] = []

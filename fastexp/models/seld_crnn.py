@@ -1,9 +1,11 @@
 """The small baseline of DCASE 2023's task on sound event localization and detection."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from fastexp.models.seld_layers import HEADS, BiGRU, output_width, squash_directions
+from fastexp.models.seld_layers import HEADS, XYZ, BiGRU, activate, output_width
 from fastexp.support.errors import ArgumentError, check_range
 
 COLUMN_POOLS = (4, 4, 2)
@@ -18,7 +20,8 @@ class SeldCRNN(nn.Module):
         n_columns: The number of frequency bins or mel bands.
         frames_per_label: The number of feature frames in a 100 ms label frame.
         n_classes: The number of sound classes, C.
-        head: The loss's output format: "multi_accdoa" (9C values per frame), "accdoa" (3C) or "sed_doa" (4C).
+        head: The loss's output format: "multi_accdoa" (3AC values per frame), "accdoa" (AC) or "sed_doa" (4C).
+        axes: The A values of a track, from the dataset: x, y and z; those and "distance"; or x, y and "distance".
         filters: The channels of each convolution.
         width: The hidden size of the GRU and of self-attention, which needs a multiple of 8.
         gru_layers, attention_layers: The number of layers of each kind.
@@ -38,6 +41,7 @@ class SeldCRNN(nn.Module):
         n_classes: int,
         *,
         head: str = "multi_accdoa",
+        axes: Sequence[str] = XYZ,
         filters: int = 64,
         width: int = 128,
         gru_layers: int = 2,
@@ -58,7 +62,7 @@ class SeldCRNN(nn.Module):
         if frames_per_label % stride or not n_left:
             raise ArgumentError(f"stride must divide the {frames_per_label} frames of a label, and leave 32 columns.")
 
-        self.head, self.n_classes = head, n_classes
+        self.head, self.n_classes, self.axes = head, n_classes, tuple(axes)
         self.convolutions = nn.Sequential()
         for k, pool in enumerate(COLUMN_POOLS):
             self.convolutions += nn.Sequential(
@@ -73,7 +77,7 @@ class SeldCRNN(nn.Module):
             nn.MultiheadAttention(width, N_ATTENTION_HEADS, dropout, batch_first=True) for _ in range(attention_layers)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(attention_layers))
-        self.output = nn.Sequential(nn.Linear(width, width), nn.Linear(width, output_width(head, n_classes)))
+        self.output = nn.Sequential(nn.Linear(width, width), nn.Linear(width, output_width(head, n_classes, axes)))
 
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, n_channels, frames, n_columns) to (B, frames / frames_per_label, the head's values)."""
@@ -82,4 +86,4 @@ class SeldCRNN(nn.Module):
         states = forwards * backwards
         for attention, norm in zip(self.attentions, self.norms, strict=True):
             states = norm(states + attention(states, states, states, need_weights=False)[0])
-        return squash_directions(self.output(states), self.head, self.n_classes)
+        return activate(self.output(states), self.head, self.n_classes, self.axes)

@@ -1,23 +1,34 @@
 """The output heads and recurrent layers that the SELD models share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from fastexp.support.errors import check_choice
+from fastexp.support.errors import ArgumentError, check_choice
 
-VALUES_PER_CLASS = {"multi_accdoa": 9, "accdoa": 3, "sed_doa": 4}
-HEADS = tuple(VALUES_PER_CLASS)
+HEADS = ("multi_accdoa", "accdoa", "sed_doa")
+XYZ = ("x", "y", "z")
+AXES = (XYZ, (*XYZ, "distance"), ("x", "y", "distance"))
+"""What a track holds up to DCASE 2023, in 2024, and in 2025."""
 
 
-def output_width(head: str, n_classes: int) -> int:
+def output_width(head: str, n_classes: int, axes: Sequence[str]) -> int:
     check_choice("head", head, HEADS)
-    return VALUES_PER_CLASS[head] * n_classes
+    if tuple(axes) not in AXES:
+        raise ArgumentError(f"axes must be one of {', '.join(map(str, AXES))}; not {axes}.")
+    return {"multi_accdoa": 3 * len(axes), "accdoa": len(axes), "sed_doa": 1 + len(axes)}[head] * n_classes
 
 
-def squash_directions(output: Tensor, head: str, n_classes: int) -> Tensor:
-    """Apply tanh to the directions, but not to the activity logits that precede them in the "sed_doa" head."""
-    n_logits = n_classes if head == "sed_doa" else 0
-    return torch.cat([output[..., :n_logits], output[..., n_logits:].tanh()], -1)
+def activate(output: Tensor, head: str, n_classes: int, axes: Sequence[str]) -> Tensor:
+    """As each year's baseline does: tanh on directions, nothing at all in 2024, and ReLU on 2025's distances."""
+    if tuple(axes) == XYZ:
+        n_logits = n_classes if head == "sed_doa" else 0
+        return torch.cat([output[..., :n_logits], output[..., n_logits:].tanh()], -1)
+    if "z" in axes:
+        return output
+    directions, distances = output.unflatten(-1, (-1, 3, n_classes)).split([2, 1], -2)
+    return torch.cat([directions.tanh(), distances.relu()], -2).flatten(-3)
 
 
 class BiGRU(nn.Module):

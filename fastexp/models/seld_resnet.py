@@ -1,9 +1,11 @@
 """SALSA's network (Nguyen et al., 2022, arXiv:2110.00275)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from fastexp.models.seld_layers import HEADS, BiGRU, output_width, squash_directions
+from fastexp.models.seld_layers import HEADS, XYZ, BiGRU, activate, output_width
 from fastexp.support.errors import check_range
 
 DOWNSAMPLING = 16
@@ -13,7 +15,7 @@ class SeldResNet(nn.Module):
     """SALSA's network: a four-stage ResNet, a bidirectional GRU, and a small MLP for activity and for each axis.
 
     It downsamples time by 16, and repeats its outputs to give one per label frame. `n_channels`, `frames_per_label`,
-    `n_classes` and `head` are those of `SeldCRNN`.
+    `n_classes`, `head` and `axes` are those of `SeldCRNN`.
 
     Args:
         filters: The channels of the first stage. Each later stage doubles them.
@@ -29,6 +31,7 @@ class SeldResNet(nn.Module):
         n_classes: int,
         *,
         head: str = "sed_doa",
+        axes: Sequence[str] = XYZ,
         filters: int = 64,
         width: int = 256,
     ) -> None:
@@ -36,6 +39,7 @@ class SeldResNet(nn.Module):
         check_range("filters", filters, at_least=1)
         check_range("width", width, at_least=1)
         self.head, self.n_classes, self.frames_per_label = head, n_classes, frames_per_label
+        self.axes = tuple(axes)
         self.encoder = nn.Sequential(
             *(*_normed(n_channels, filters, 3), nn.ReLU(inplace=True)),
             *(*_normed(filters, filters, 3), nn.ReLU(inplace=True)),
@@ -49,13 +53,13 @@ class SeldResNet(nn.Module):
                 *(nn.Dropout(0.2), nn.Linear(2 * width, width), nn.ReLU(inplace=True)),
                 *(nn.Dropout(0.2), nn.Linear(width, n_classes)),
             )
-            for _ in range(output_width(head, 1))
+            for _ in range(output_width(head, 1, axes))
         )
 
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, n_channels, frames, columns) to (B, frames / frames_per_label, the head's values)."""
         states = self.gru(self.encoder(features.contiguous(memory_format=torch.channels_last)).mean(3).mT)
-        output = squash_directions(torch.cat([mlp(states) for mlp in self.outputs], -1), self.head, self.n_classes)
+        output = activate(torch.cat([mlp(states) for mlp in self.outputs], -1), self.head, self.n_classes, self.axes)
         label_starts = torch.arange(0, features.shape[2], self.frames_per_label, device=features.device)
         return output.index_select(1, label_starts // DOWNSAMPLING)
 

@@ -3,6 +3,7 @@
 from fastexp.samplers.balanced import BalancedSampler
 from fastexp.samplers.batch_shuffle import BatchShuffleSampler
 from fastexp.samplers.block_shuffle import BlockShuffleSampler
+from fastexp.samplers.category_balanced import CategoryBalancedSampler
 from fastexp.samplers.sequential import SequentialSampler
 from fastexp.samplers.shuffle import ShuffleSampler
 from fastexp.samplers.token_budget import TokenBudgetSampler
@@ -11,6 +12,7 @@ __all__ = [
     "BalancedSampler",
     "BatchShuffleSampler",
     "BlockShuffleSampler",
+    "CategoryBalancedSampler",
     "SequentialSampler",
     "ShuffleSampler",
     "TokenBudgetSampler",

@@ -43,14 +43,14 @@ class ShardFormat:
     def stored_dtype(self) -> np.dtype[Any]:
         return np.dtype(self.dtype).newbyteorder("<")
 
-    def zarr_options(self, n_shards: int) -> dict[str, Any]:
+    def zarr_options(self, n_frames: int) -> dict[str, Any]:
         from zarr.codecs import BloscCodec, BytesCodec, ShardingCodec
 
         codecs: list[Any] = [BytesCodec(endian="little")]
         if self.compression == "lz4":
             codecs.append(BloscCodec(cname="lz4", clevel=5, shuffle="shuffle", typesize=self.stored_dtype.itemsize))
         return {
-            "shape": (self.n_channels, n_shards * SHARD_FRAMES, self.n_columns),
+            "shape": (self.n_channels, n_frames, self.n_columns),
             "dtype": self.dtype,
             "chunks": (self.n_channels, SHARD_FRAMES, self.n_columns),
             "serializer": ShardingCodec(chunk_shape=self.chunk_shape, codecs=codecs, index_codecs=codecs[:1]),
@@ -113,7 +113,13 @@ class WindowReader:
         return type(self), (self._folder, self._layout)
 
     def read_into(self, start: int, out: NDArray[Any]) -> None:
-        """Read from frame `start` into `out`: (channels, frames, columns), stored dtype, contiguous per channel."""
+        """Read from frame `start` into `out`: (channels, frames, columns) floats, contiguous per channel."""
+        if out.dtype != self._chunk.dtype:
+            import torch  # NumPy widens float16 several times slower.
+
+            self.read_into(start, stored := np.empty(out.shape, self._chunk.dtype))
+            torch.from_numpy(out).copy_(torch.from_numpy(stored))
+            return
         done, (channel_bytes, frame_bytes, _) = 0, self._chunk.strides
         while done < out.shape[1]:
             chunk, first = divmod(start + done, CHUNK_FRAMES)

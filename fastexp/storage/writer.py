@@ -3,6 +3,7 @@
 import json
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from fastexp.storage.background import Run, write_at
 from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chunk_path
-from fastexp.storage.shards import Shard, ShardFormat
+from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
 from fastexp.support.files import digest_json
 
 CHUNK_BYTES = 1 << 22
@@ -102,33 +103,39 @@ class StoreWriter:
         self._root = zarr.create_group(self._metadata, zarr_format=3)
         self._arrays: dict[str, RowWriter] = {}
         self._layouts: dict[str, ArrayLayout] = {}
+        self._dimensions: dict[str, Sequence[str]] = {}
 
-    def array(self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> RowWriter:
+    def array(
+        self, name: str, dtype: DTypeLike, row_shape: tuple[int, ...] = (), dimensions: Sequence[str] | None = None
+    ) -> RowWriter:
         """Create an empty array, and return the `RowWriter` that appends to it.
 
         Args:
             name: The array's name in the store. It may contain slashes.
             dtype: Its NumPy dtype.
             row_shape: The shape of one row. The default gives a vector.
+            dimensions: A name for each axis, rows first, as xarray needs. Axes of one name must be equally long. None
+                names them after the array.
         """
+        self._dimensions[name] = dimensions or [f"{name.replace('/', '_')}_{k}" for k in range(1 + len(row_shape))]
         self._arrays[name] = RowWriter(self.folder / name, dtype, row_shape)
         return self._arrays[name]
 
-    def put(self, name: str, values: NDArray[Any]) -> None:
-        """Store the numeric array `values`, of shape (rows, ...), under `name`."""
-        self.array(name, values.dtype, values.shape[1:]).append(values)
+    def put(self, name: str, values: NDArray[Any], dimensions: Sequence[str] | None = None) -> None:
+        """Store the numeric array `values`, of shape (rows, ...), under `name`. `array` describes `dimensions`."""
+        self.array(name, values.dtype, values.shape[1:], dimensions).append(values)
 
-    def adopt_shards(self, name: str, layout: ShardFormat, shards: list[Shard]) -> None:
+    def adopt_shards(self, name: str, layout: ShardFormat, shards: list[Shard], n_frames: int | None = None) -> None:
         """Register a sharded array whose files the caller has already written to `folder / name`.
 
         Args:
             name: The array's name in the store.
             layout: Its channels, columns, dtype and compression.
             shards: The size in bytes and the digest of each shard file, in order.
+            n_frames: The array's length. None is that of whole shards.
         """
-        self._root.create_array(
-            name, **layout.zarr_options(len(shards)), compressors=None, chunk_key_encoding=FLAT_KEYS
-        )
+        options = layout.zarr_options(n_frames or len(shards) * SHARD_FRAMES)
+        self._root.create_array(name, **options, compressors=None, chunk_key_encoding=FLAT_KEYS)
         self._sharded[name] = {"format": asdict(layout), "shards": shards}
 
     def flush(self) -> None:
@@ -140,6 +147,7 @@ class StoreWriter:
                 shape=layout.shape,
                 dtype=layout.dtype,
                 chunks=(layout.chunk_rows, *(max(size, 1) for size in layout.shape[1:])),  # A row may be empty.
+                dimension_names=self._dimensions[name],
                 compressors=None,
                 chunk_key_encoding=FLAT_KEYS,
             )

@@ -1,6 +1,8 @@
 import csv
 import gzip
+import sys
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -8,8 +10,8 @@ import torch
 
 from fastexp import InputError
 from fastexp.datasets import ClipsDataset
-from fastexp.datasets.audio import read_header
-from fastexp.datasets.clips import extraction
+from fastexp.datasets.audio import decoded, read_header
+from fastexp.datasets.clips import extraction, pieces
 from fastexp.features import LogMel
 from fastexp.metrics import retrieval_scores
 
@@ -239,3 +241,90 @@ def test_the_sweep_on_real_digits_passes(cli, shared):
     path = f"dataset.path={shared / 'data/clips/fsdd/clips.csv'}"
     sweep = cli.clips("-m", "experiment=fsdd", path, "impl=reference,optimized", "trainer.max_steps=12").succeeded()
     assert sweep.result("1")["data"]["splits"] == {"train": 1080, "val": 120, "test": 300}
+
+
+def to_m4a(path, codec="aac", **options):
+    samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    with av.open(converted := path.with_suffix(".m4a"), "w", format="mp4", options=options) as container:
+        stream = container.add_stream(codec, rate, layout=["mono", "stereo"][samples.shape[1] - 1])
+        frame = av.AudioFrame.from_ndarray(samples.T.copy(), "fltp", stream.layout.name)
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return converted
+
+
+@pytest.mark.parametrize(("codec", "rate", "channels"), [("aac", 16_000, 1), ("aac", 44_100, 2), ("alac", 16_000, 1)])
+def test_m4a_decodes_to_the_samples_that_were_encoded(write, codec, rate, channels):
+    path = write("a.wav", seconds=(20 * 1024 + 0.5) / rate, rate=rate, channels=channels)
+    for span_s in [(0, 0.4), (0.25, None)]:
+        with decoded(path, rate, span_s=span_s) as wav, decoded(to_m4a(path, codec), rate, span_s=span_s) as m4a:
+            assert abs(m4a.shape[1] - wav.shape[1]) <= rate / 1000  # An M4A states its length in milliseconds.
+            assert np.abs(m4a[:, :6000] - wav[:, :6000]).mean() < 0.01
+
+
+def test_m4a_is_read_unless_it_has_been_converted(rows, dataset, tmp_path, monkeypatch):
+    wavs, fingerprint = sorted(tmp_path.glob("raw/*/*.wav")), dataset().prepare().fingerprint
+    m4as = [to_m4a(wav, movflags="faststart") for wav in wavs]
+    assert dataset().prepare().fingerprint == fingerprint
+    for some in (wavs[:1], wavs[1:]):
+        for wav in some:
+            wav.unlink()
+        assert sum(dataset().prepare().splits.values()) == 8
+    m4as[0].write_bytes(m4as[0].read_bytes()[:-300])
+    with pytest.raises(InputError, match=r"a/0.m4a is (corrupt or )?truncated"):
+        dataset().prepare()
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(InputError, match="pip install av"):
+        dataset(n_mels=20).prepare()
+
+
+def test_a_stopped_preparation_keeps_its_work(write, dataset, tmp_path, monkeypatch):
+    for k in range(40):
+        write(f"{'ab'[k % 2]}/{k:02}.wav", seconds=0.05)
+    monkeypatch.setattr(pieces, "MEAN_CLIPS", 3)
+    whole, decode, seen = ClipsDataset(tmp_path / "raw", cache_dir=tmp_path / "other").prepare(), extraction.decoded, []
+
+    def stopping(path, *arguments, **options):
+        seen.append(path)
+        if len(seen) == 30:
+            raise KeyboardInterrupt
+        return decode(path, *arguments, **options)
+
+    monkeypatch.setattr(extraction, "decoded", stopping)
+    with pytest.raises(KeyboardInterrupt):
+        dataset(threads=1).prepare()
+    min(tmp_path.glob("cache/unfinished/*/*.bin")).write_bytes(b"cut by a power failure")
+    n_before, resumed = len(seen), dataset().prepare()
+    assert 11 <= len(seen) - n_before < 30
+    assert resumed.fingerprint == whole.fingerprint
+    assert "kept from an unfinished extraction" in resumed.facts[-1]
+    assert not list(tmp_path.glob("cache/unfinished/*/*.bin"))
+
+
+def test_a_late_fault_loses_no_work(rows, dataset, tmp_path, monkeypatch):
+    (tmp_path / "raw/b/9.wav").write_bytes(b"RIFF")
+    with pytest.raises(InputError, match="1 of 9 clips are bad"):
+        dataset().prepare()
+    monkeypatch.setattr(extraction, "decoded", None)
+    assert sum(dataset(skip_bad_clips=True).prepare().splits.values()) == 8
+
+
+def test_float16_rounds_the_store_and_not_the_batches(rows, dataset):
+    full, half = (dataset(dtype=dtype) for dtype in ("float32", "float16"))
+    assert half.store["train/features"].dtype == np.float16
+    expected, found = (data.open("val")[0].stretches.features for data in (full, half))
+    torch.testing.assert_close(found, expected.half().float(), rtol=0, atol=0)
+
+
+def test_categories_come_from_omls_column(rows, dataset, tmp_path):
+    def categories(of_row):
+        header = ("path", "label", "split", "category")
+        (tmp_path / "raw/t.csv").write_text(table([[*row, of_row(row)] for row in rows], header))
+        return dataset("t.csv").open("train").categories
+
+    assert categories(lambda row: row[1].upper()) == {0: "A", 1: "B"}
+    assert categories(lambda row: "same") == {0: "same", 1: "same"}
+    with pytest.raises(InputError, match="one category for each class"):
+        categories(lambda row: row[0])
+    with pytest.raises(InputError, match="column `category`"):
+        _ = dataset().open("train").categories

@@ -223,3 +223,22 @@ def test_the_hardest_triplets_across_the_edges_of_strips(mine, n_rows, n_classes
     torch.manual_seed(n_rows)
     embeddings, labels = torch.randint(4, (n_rows, 5)) + 1000.0, torch.randint(n_classes, (n_rows,))
     assert mine(embeddings, labels) == torch.stack(mine_triplets(embeddings, labels, impl="reference"), 1).tolist()
+
+
+@pytest.mark.parametrize(("mining", "theirs"), [("hard", "BatchHardMiner"), ("semihard", "TripletMarginMiner")])
+def test_the_miner_serves_pytorch_metric_learnings_cross_batch_memory(mining, theirs):
+    from pytorch_metric_learning import losses, miners
+
+    from fastexp.losses import TripletLoss, TripletMiner
+
+    torch.manual_seed(0)
+    options = {"margin": 0.2, "type_of_triplets": mining} if mining == "semihard" else {}
+    both = TripletMiner(mining=mining), getattr(miners, theirs)(**options)
+    memories = [losses.CrossBatchMemory(losses.TripletMarginLoss(0.2), 8, 40, miner) for miner in both]
+    for _ in range(5):
+        points, labels = torch.nn.functional.normalize(torch.randn(12, 8)), torch.arange(12) % 4
+        found, expected = (memory(points, labels) for memory in memories)
+        torch.testing.assert_close(found, expected)
+    anchors, positives, negatives = both[0].sample(points, labels.tolist())
+    by_hand = torch.nn.functional.triplet_margin_loss(anchors, positives, negatives, 0.2, eps=0)
+    torch.testing.assert_close(losses.MultipleLosses([TripletLoss(mining=mining)])(points, labels), by_hand)

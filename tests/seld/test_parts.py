@@ -10,7 +10,7 @@ import torch
 from fastexp.datasets.seld import augment, demo
 from fastexp.datasets.seld.decoding import decode
 from fastexp.datasets.seld.targets import event_table, write_targets
-from fastexp.datasets.seld.windows import new_frames, window_starts
+from fastexp.datasets.windows import new_frames, window_starts
 from fastexp.features import MelGcc, MelIntensity, Salsa, SalsaLite
 from fastexp.metrics.seld.events import Events, read_events, to_vectors
 from fastexp.models import SeldCRNN, SeldResNet

@@ -7,17 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
+from filelock import FileLock
 
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_clips
+from fastexp.datasets.clips.pieces import Pieces
 from fastexp.datasets.clips.prepare import assign_splits, fill_store
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import LogMel
+from fastexp.storage import cache
+from fastexp.storage.shards import StoredFloat
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
+from fastexp.support.files import digest_json
 
 if TYPE_CHECKING:
     from fastexp.datasets.clips.split import ClipsSplit
@@ -39,6 +44,7 @@ class ClipsDataset(StoredDataset):
         span_unit: Their unit: "seconds", "milliseconds" or "samples". None goes by their names and values.
         ignore_columns: Columns that are to be neither read nor warned of.
         audio_path: The folder that the table's paths are relative to. None tries the table's folder and those nearby.
+        dtype: The dtype of the stored features, "float32" or "float16". Batches are always float32.
         crop_s: The length of a random training crop, in seconds. Evaluation cuts clips into segments up to this long.
         skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, instead of raising an error.
         limit: The most clips in each split. They are taken two at a time from each class in turn.
@@ -46,7 +52,7 @@ class ClipsDataset(StoredDataset):
     """
 
     kind = "clips"
-    split_facts = ("labels",)
+    split_facts = ("labels", "categories")
 
     def __init__(
         self,
@@ -73,6 +79,7 @@ class ClipsDataset(StoredDataset):
         cache_dir: str | Path | None = None,
         threads: int | None = None,
         demo_classes: int = 12,
+        dtype: StoredFloat = "float32",
     ) -> None:
         check_range("demo_classes", demo_classes, at_least=2, at_most=100_000)
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
@@ -89,6 +96,10 @@ class ClipsDataset(StoredDataset):
             raise ArgumentError("store has its splits and spans already, so the keys for those cannot be set.")
         self._audio_path = optional_path(audio_path)
         settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips}
+        check_choice("dtype", dtype, get_args(StoredFloat))
+        self._dtype = dtype
+        if dtype != "float32":  # Without the key, stores of float32 keep their names.
+            settings["dtype"] = dtype
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, threads=threads)
 
     @property
@@ -120,13 +131,25 @@ class ClipsDataset(StoredDataset):
         listing = list_clips(path, self._columns, self._audio_path)
         clips, notes = assign_splits(listing.clips, self.limit)
         files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
-        described = [(clip.label, clip.split, _span(clip), clip.is_query, clip.is_gallery) for clip in clips]
+        described: list[Any] = [(clip.label, clip.split, _span(clip), clip.is_query, clip.is_gallery) for clip in clips]
+        if any(clip.category for clip in clips):
+            described.append([clip.category for clip in clips])
         return RawFiles(files, listing.notes + notes, described, found=clips)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        skip = self._skip_bad_clips
-        extraction = Extraction(files.found, self._features, self.threads, "dataset.skip_bad_clips", skip=skip)
-        return fill_store(store, extraction, self._features)
+        clips, skip = files.found, self._skip_bad_clips
+        digests = (self.digests.of(clip.path) if str(k) in files.by_role else None for k, clip in enumerate(clips))
+        keys = [digest_json([digest, clip.span, clip.label == ""]) for digest, clip in zip(digests, clips, strict=True)]
+        folder = self.cache_dir / cache.UNFINISHED / digest_json([self.format, self._features.settings, self._dtype])
+        folder.mkdir(parents=True, exist_ok=True)
+        pieces = Pieces(folder, keys, self._features.n_mels, self._dtype)
+        extraction = Extraction(clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces)
+        with FileLock(folder / ".lock"):
+            sizes = fill_store(store, extraction, self._features, self._dtype)
+        store.earlier_s += pieces.earlier_s
+        if pieces.n_kept:
+            store.facts.append(f"The features of {pieces.n_kept:,} clip(s) were kept from an unfinished extraction")
+        return sizes
 
 
 def _span(clip: Clip) -> tuple[Any, ...]:

@@ -8,11 +8,14 @@ from typing import NamedTuple
 from fastexp.datasets.audio import SUFFIXES
 from fastexp.datasets.clips.columns import NO_VALUE, PATH_COLUMNS, ClipTable, ColumnKeys, Span
 from fastexp.datasets.files import describe_unused, find_files, refuse_archive
+from fastexp.datasets.m4a import M4A, can_read
 from fastexp.datasets.splits import split_named
+from fastexp.metrics.trials import looks_like_trials
 from fastexp.support.errors import InputError, listing
 
 LABEL_COLUMNS = ("label", "target", "class", "classid", "category", "speaker")
 PROBED_ROWS = 50
+CLIP_SUFFIXES = (*SUFFIXES, M4A)
 
 
 class Clip(NamedTuple):
@@ -26,6 +29,8 @@ class Clip(NamedTuple):
     span: Span = Span()
     is_query: bool = True
     is_gallery: bool = True
+    category: str = ""
+    """The group of classes that its own belongs to, if the table says."""
 
 
 @dataclass
@@ -36,7 +41,7 @@ class Listing:
 
 def list_clips(path: Path, keys: ColumnKeys, audio_path: Path | None = None) -> Listing:
     if not path.is_dir():
-        if path.suffix.lower() in SUFFIXES:
+        if path.suffix.lower() in CLIP_SUFFIXES:
             raise InputError(f"{path} is one clip. dataset.path is a folder with a folder for each class, or a table.")
         return _from_table(path, keys, audio_path)
     given = vars(keys) | {"section": None, "audio_path": audio_path}
@@ -50,17 +55,24 @@ def list_unlabelled(path: Path, keys: ColumnKeys, audio_path: Path | None) -> Li
     if path.is_dir():
         files = _audio_below(path)
         return Listing([Clip(f, f.relative_to(path).as_posix(), None) for f in files], describe_unused(path, files))
-    if path.suffix.lower() in SUFFIXES:
+    if path.suffix.lower() in CLIP_SUFFIXES:
         return Listing([Clip(path, path.name, None)])
+    if looks_like_trials(path):
+        raise InputError(f"{path} is a list of trials. Pass the clips as INPUT, and task.trials_path={path}")
     clips = _clips_of(table := ClipTable(path, keys), audio_path)
     return Listing(clips, table.notes + _unused_columns(table))
 
 
 def _audio_below(folder: Path) -> list[Path]:
-    if not (files := find_files(folder, SUFFIXES)):
-        problem = f"{folder} holds no audio: no file in or below it ends in {', '.join(SUFFIXES)}."
+    """Among other audio, an M4A is left out if it has been converted already, or cannot be read."""
+    if not (files := find_files(folder, CLIP_SUFFIXES)):
+        problem = f"{folder} holds no audio: no file in or below it ends in {', '.join(CLIP_SUFFIXES)}."
         raise InputError(" ".join([problem, *describe_unused(folder, [])]))
-    return files
+    m4as = {file for file in files if file.suffix.lower() == M4A}
+    if not m4as or len(m4as) == len(files):
+        return files
+    converted = {file.with_suffix("") for file in files if file not in m4as}
+    return [file for file in files if file not in m4as or (file.with_suffix("") not in converted and can_read(file))]
 
 
 def _from_folders(root: Path) -> Listing:
@@ -95,6 +107,9 @@ def _from_table(path: Path, keys: ColumnKeys, audio_path: Path | None) -> Listin
     for k, (label, is_query, is_gallery, split) in enumerate(zip(*columns, strict=True)):
         clip = clips[k]._replace(label="" if label in NO_VALUE else label, split=split)
         clips[k] = clip._replace(is_query=is_query is not False, is_gallery=is_gallery is not False)
+    if label_column != "category":
+        categories = ("" if category in NO_VALUE else category for category in table.column("category"))
+        clips = [clip._replace(category=category) for clip, category in zip(clips, categories, strict=True)]
     if table.find(["sequence"]):
         table.notes.append("The column `sequence` is not used: a query may retrieve clips of its own recording.")
     return Listing(clips, table.notes + _unused_columns(table))

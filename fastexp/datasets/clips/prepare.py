@@ -28,8 +28,11 @@ def assign_splits(clips: list[Clip], limit: int | None) -> tuple[list[Clip], lis
     return (clips if limit is None else _limited(clips, limit)), notes
 
 
-def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel) -> dict[str, int]:
-    arrays = {split: store.array(f"{split}/features", np.float32, (features.n_mels,)) for split in SPLITS}
+def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel, dtype: str) -> dict[str, int]:
+    arrays = {
+        split: store.array(f"{split}/features", dtype, (features.n_mels,), (f"{split}_frame", "mel"))
+        for split in SPLITS
+    }
     kept: dict[str, list[tuple[Clip, int]]] = {split: [] for split in SPLITS}
     sums, squares = np.zeros((2, features.n_mels))
     for clip, values in extraction:
@@ -47,11 +50,13 @@ def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel) -> 
     numbers = {label: number for number, label in enumerate(classes)}
     for split, clips in kept.items():
         rows = [(n_frames, numbers[clip.label or ""], clip.is_query, clip.is_gallery) for clip, n_frames in clips]
-        store.put(f"{split}/clips", np.array(rows, np.int32).reshape(-1, 4))
+        store.put(f"{split}/clips", np.array(rows, np.int32).reshape(-1, 4), (f"{split}_clip", "clip_field"))
 
     mean = sums / len(arrays["train"])
     spread = float(np.sqrt((squares / len(arrays["train"]) - mean**2).mean().clip(0)))
     store.info = {"classes": classes, "features": features.settings, "mean": mean.tolist(), "std": max(spread, 1.0)}
+    if any(clip.category for clip, _ in kept["train"]):  # Not in the fingerprint: they only steer a sampler.
+        store.origin["categories"] = sorted({(numbers[clip.label or ""], clip.category) for clip, _ in kept["train"]})
     store.notes += extraction.notes
     store.facts.append(f"{len(classes):,} classes: {listing(classes)}")
     if others := sorted(extraction.rates - {features.sample_rate}):

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,12 +22,13 @@ from fastexp.datasets.task import BaseTask
 from fastexp.features import LogMel
 from fastexp.formats.tables import as_text
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
+from fastexp.metrics.trials import read_trials
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
-from fastexp.support.files import atomic_write
+from fastexp.support.files import atomic_write, to_json
 from fastexp.support.terminal import log
 
-FRAMES_AT_ONCE = 1 << 15
+FRAMES_AT_ONCE, LINES_AT_ONCE = 1 << 15, 1 << 14
 SIGNATURES = {"map@r": "Euclidean, each query without itself, misses first at equal distances"}
 
 
@@ -50,6 +51,7 @@ class ClipsTask(BaseTask):
         audio_path: For `predict`, the folder that a table's paths are relative to. None tries those near the table.
         skip_bad_clips: Whether `predict` skips missing and corrupt clips, instead of raising an error.
         span_unit, ignore_columns: For `predict` on a table, as in `ClipsDataset`.
+        trials_path: A list of verification trials, for `predict` to score instead of writing embeddings.
     """
 
     heads = ("embedding",)
@@ -72,12 +74,14 @@ class ClipsTask(BaseTask):
         skip_bad_clips: bool = False,
         span_unit: SpanUnit | None = None,
         ignore_columns: Sequence[str] | None = None,
+        trials_path: str | None = None,
     ) -> None:
         super().__init__(model, loss)
         self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
         self.register_buffer("mean", torch.tensor(mean), persistent=False)
         self.std, self.crop_frames = std, crop_frames
         self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
+        self.trials_path = optional_path(trials_path)
         self._columns = ColumnKeys("task", span_unit=span_unit, ignore_columns=ignore_columns)
 
     def counts(self, batch: ClipsBatch) -> dict[str, int]:
@@ -108,19 +112,19 @@ class ClipsTask(BaseTask):
         return Scores({**scores, "eer": pairwise_equal_error_rate(embeddings, labels)}, SIGNATURES)
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
-        """Embed the clip, folder or table `source`. `output` is an .npz of `paths` and `embeddings`, or a CSV."""
-        if output.is_dir() or output.suffix.lower() not in (".npz", ".csv", ""):
-            raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
+        """Embed the clip, folder or table `source`. `output` is an .npz of `paths` and `embeddings`, or a CSV.
+
+        With `trials_path`, `output` gets two names and their cosine for each trial, and the metrics are printed.
+        """
+        if output.is_dir() or not (self.trials_path or output.suffix.lower() in (".npz", ".csv", "")):
+            raise InputError(f"--output must be a file, which for embeddings ends in .npz or .csv; not {output}.")
         listed = list_unlabelled(source, self._columns, optional_path(self.audio_path))
-        extraction = Extraction(
-            listed.clips, self.features, torch.get_num_threads(), "task.skip_bad_clips", skip=self.skip_bad_clips
-        )
-        blocks = list(self._embed_all(extraction, batch_size or self.eval_batch_size))
-        for note in (*listed.notes, *extraction.notes):
+        for note in listed.notes:
             log.warning(note)
-        if not blocks:
-            raise InputError(f"No clip of {source} could be read.")
-        names, embeddings = [name for block, _ in blocks for name in block], np.concatenate([b for _, b in blocks])
+        if self.trials_path:
+            self._score_trials(self.trials_path, listed.clips, output, batch_size)
+            return
+        names, embeddings = self._embed_all(listed.clips, batch_size)
         with atomic_write(output) as file:
             if output.suffix.lower() == ".npz":
                 np.savez(file, paths=np.array(names), embeddings=embeddings)
@@ -132,11 +136,35 @@ class ClipsTask(BaseTask):
                 text.detach()
         log.info(f"Wrote {len(names):,} embeddings to {output}")
 
-    def _embed_all(self, extracted: Extraction, batch_size: int) -> Iterator[tuple[list[str], NDArray[np.float32]]]:
-        for batch in batched(extracted, batch_size):
-            clips, features = zip(*batch, strict=True)
-            stretches = Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames)
-            yield [_name(clip) for clip in clips], self._embed(stretches)
+    def _score_trials(self, path: Path, clips: list[Clip], output: Path, batch_size: int | None) -> None:
+        trials = read_trials(path)
+        if output.exists() and output.samefile(path):
+            raise InputError(f"--output {output} would overwrite the list of trials. Choose another path.")
+        needed, rows = np.unique(trials.find(list(map(_name, clips))), return_inverse=True)
+        names, embeddings = self._embed_all([clips[k] for k in needed], batch_size)
+        if len(names) < len(needed):
+            raise InputError("Scores without some of the trials would not be comparable. Remove those from the list.")
+        scores = trials.cosines(embeddings[rows])
+        with atomic_write(output) as file:
+            for block in batched(zip(*trials.pairs.T, scores, strict=True), LINES_AT_ONCE):
+                file.write("".join(f"{trials.names[a]} {trials.names[b]} {x:.9f}\n" for a, b, x in block).encode())
+        log.info(f"Wrote the scores of {len(scores):,} trials among {len(names):,} clips to {output}")
+        print(to_json(trials.summary(scores)))
+
+    def _embed_all(self, clips: list[Clip], batch_size: int | None) -> tuple[list[str], NDArray[np.float32]]:
+        threads, names, blocks = torch.get_num_threads(), [], []
+        extraction = Extraction(clips, self.features, threads, "task.skip_bad_clips", skip=self.skip_bad_clips)
+        for batch in batched(extraction, batch_size or self.eval_batch_size):
+            features = [values for _, values in batch]
+            names += [_name(clip) for clip, _ in batch]
+            blocks.append(
+                self._embed(Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames))
+            )
+        for note in extraction.notes:
+            log.warning(note)
+        if not blocks:
+            raise InputError("No clip of the input could be read.")
+        return names, np.concatenate(blocks)
 
     def _encode(self, features: Tensor, lengths: Tensor) -> Tensor:
         real = torch.arange(features.shape[1], device=features.device) < lengths[:, None]

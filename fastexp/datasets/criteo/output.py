@@ -35,9 +35,9 @@ class Output:
     def __init__(self, store: StoreWriter, settings: Settings, days: Sequence[Day]) -> None:
         self._store, self._settings, self._days = store, settings, days
         self._arrays = (
-            store.array("labels", np.int8),
-            store.array("dense", np.float32, (settings.encoding.n_dense,)),
-            store.array("ids", np.uint32, (settings.encoding.n_ids,)),
+            store.array("labels", np.int8, (), ("row",)),
+            store.array("dense", np.float32, (settings.encoding.n_dense,), ("row", "dense_column")),
+            store.array("ids", np.uint32, (settings.encoding.n_ids,), ("row", "id_column")),
         )
         self._unknown: Counter[str] = Counter()
         self._largest_ids = np.zeros(settings.encoding.n_ids, np.uint32)

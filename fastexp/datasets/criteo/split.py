@@ -1,5 +1,6 @@
 """Batches from a Criteo store."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastexp.datasets.base_split import BaseSplit, collated_whole
 from fastexp.datasets.criteo.rows import Rows
 from fastexp.datasets.splits import rows_of
 from fastexp.storage.blocks import BlockCache
@@ -15,6 +17,7 @@ from fastexp.storage.store import Store
 CACHED_BLOCKS = 64  # 41 MB of Criteo's rows: two windows of `block_shuffle`, since a batch can span both.
 
 
+@collated_whole
 class CriteoBatch(NamedTuple):
     labels: Tensor  # (B,) float32
     dense: Tensor  # (B, n_dense) float32
@@ -24,8 +27,12 @@ class CriteoBatch(NamedTuple):
     def of(cls, rows: Rows) -> "CriteoBatch":
         return cls(*map(torch.from_numpy, (rows.labels.astype(np.float32), rows.dense, rows.ids.astype(np.int64))))
 
+    @classmethod
+    def of_items(cls, items: Sequence["CriteoBatch"]) -> "CriteoBatch":
+        return cls(*map(torch.stack, zip(*items, strict=True)))
 
-class CriteoSplit:
+
+class CriteoSplit(BaseSplit):
     """Reads batches through a block cache, without holding anything in memory for each row."""
 
     block_size = 4096

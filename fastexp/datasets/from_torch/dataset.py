@@ -31,9 +31,10 @@ class TorchDataset:
         collate_fn: Turns a list of items into a batch. None is torch's `default_collate`.
         labels, lengths: For the balanced and the token-budget sampler: a value for each training item, or the name of
             the Dataset's attribute that has them. None takes `labels`, `targets` or `lengths`, or reads every item.
+        categories: Likewise, for the category-balanced sampler. None takes the attribute `categories`.
     """
 
-    split_facts = ("labels", "lengths")
+    split_facts = ("labels", "categories", "lengths")
     lazy_arguments = ("train", "val", "test")
     has_store = False
     tolerance = Tolerance()
@@ -46,6 +47,7 @@ class TorchDataset:
         collate_fn: Any = None,
         labels: Any = None,
         lengths: Any = None,
+        categories: Any = None,
     ) -> None:
         given = {"train": train, "val": val, "test": test}
         for split, source in given.items():
@@ -61,7 +63,7 @@ class TorchDataset:
             )
         self._sources = {split: source for split, source in given.items() if source is not None}
         self._collate: Callable[[list[Any]], Any] | None = collate_fn
-        self._facts = {"labels": labels, "lengths": lengths}
+        self._facts = {"labels": labels, "lengths": lengths, "categories": categories}
         self._splits: dict[str, Items] = {}
         self.info: dict[str, Any] = {}
 

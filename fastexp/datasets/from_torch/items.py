@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from fastexp.datasets.from_torch.calls import TARGET_KEYS, describe
 from fastexp.support.errors import InputError, describe_fault
@@ -51,8 +51,8 @@ def seeds_of(indices: ArrayLike) -> NDArray[np.uint64]:
     return (np.asarray(indices).astype(np.uint64) + 1) * np.uint64(FIXED_SEED)
 
 
-class Items:
-    """A split. `key` names it in messages, and `facts` has the `labels` and `lengths` that the config gives."""
+class Items(Dataset[Any]):
+    """A split. `key` names it in messages, and `facts` has the `labels` and others that the config gives."""
 
     def __init__(
         self,
@@ -78,6 +78,14 @@ class Items:
 
     def __len__(self) -> int:
         return len(self.source)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[index]
+
+    def __getitems__(self, indices: list[int]) -> Sequence[Any]:
+        together = getattr(self.source, "__getitems__", None)
+        items: Sequence[Any] = together(indices) if together else [self.source[index] for index in indices]
+        return items
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Batch:
         if not self._trains:  # So that the metrics do not depend on the size of the batches.
@@ -132,11 +140,11 @@ class Items:
             items = self.source.__getitems__(indices)
         except Exception as error:
             raise _explained(f"{self.key}.__getitems__({describe(indices)})", error) from error
-        if not isinstance(items, list) or len(items) != len(indices):
+        if not isinstance(items, Sequence) or isinstance(items, tuple) or len(items) != len(indices):
             raise InputError(
                 f"{self.key}.__getitems__ must return a list of {len(indices)} items, not {describe(items)}."
             )
-        return items
+        return list(items)
 
     def _stack(self, indices: NDArray[np.int64], items: list[Any]) -> Any:
         try:
@@ -160,6 +168,10 @@ class Items:
     @cached_property
     def labels(self) -> Any:
         return self._fact("labels", ("labels", "targets"), _label)
+
+    @cached_property
+    def categories(self) -> Any:
+        return self._fact("categories", ("categories",), lambda item: item["category"])
 
     @cached_property
     def lengths(self) -> Any:

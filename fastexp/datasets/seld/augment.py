@@ -32,6 +32,12 @@ def swap_foa(features: Floats, bits: Sequence[int]) -> Rotation:
     return rotation
 
 
+def swap_stereo(features: Floats) -> Rotation:
+    """Exchange left and right, which negates the azimuth."""
+    features[:] = features[::-1]
+    return np.diag([1.0, -1.0, 1.0])
+
+
 def swap_mic(features: Floats, bits: Sequence[int]) -> Rotation:
     """Permute the microphones of path differences, or of GCC (ten channels). Each bit applies one of MIC_SWAPS."""
     order, rotation = np.arange(4), np.eye(3)

@@ -1,4 +1,4 @@
-"""The dataset of four-channel recordings with labelled events."""
+"""The dataset of spatial recordings with labelled events."""
 
 from __future__ import annotations
 
@@ -14,16 +14,17 @@ from numpy.typing import NDArray
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.seld import demo
 from fastexp.datasets.seld.prepare import Preparation
-from fastexp.datasets.seld.recordings import LATEST, YEARS, find_corpus
+from fastexp.datasets.seld.recordings import find_corpus, is_stereo_set
 from fastexp.datasets.seld.sampling import Sampling, label_frames
-from fastexp.datasets.seld.sources import frames_per_label
+from fastexp.datasets.seld.sources import format_name, frames_per_label
 from fastexp.datasets.seld.targets import Collisions
+from fastexp.datasets.seld.years import DISTANCE_YEAR, STEREO_YEAR, USUAL_YEAR, YEARS
 from fastexp.datasets.splits import SPLITS, rows_of
 from fastexp.datasets.stored import RawFiles, StoredDataset
-from fastexp.features import Salsa
+from fastexp.features import MelStereo, Salsa
 from fastexp.features.extractor import AudioFormat, SpatialExtractor
 from fastexp.features.stft import Floats
-from fastexp.metrics.seld.events import Coordinates
+from fastexp.metrics.seld.events import CARTESIAN, Coordinates
 from fastexp.protocols import Side
 from fastexp.storage import cache
 from fastexp.storage.shards import SHARD_FRAMES, Compression, ShardFormat, StoredFloat
@@ -39,16 +40,17 @@ COMPARED_FRAMES = SHARD_FRAMES // 6
 
 
 class SeldDataset(StoredDataset):
-    """Windows of four-channel audio features, with targets for sound event localization and detection (SELD).
+    """Windows of spatial audio features, with targets for sound event localization and detection (SELD).
 
     Features are extracted once, into a store. `store`, `cache_dir` and `threads` are those of `StoredDataset`.
 
     Args:
         path: A DCASE data set, or a folder of recordings with a CSV of labels for each. None uses synthetic scenes.
         labels_path: The folder of the label files. None uses `path`, or the `metadata_dev` beside it.
-        audio_format: "foa" (first-order Ambisonics) or "mic" (microphone array). None follows `features`, or is "foa".
-        features: A feature extractor from `fastexp.features`. None uses SALSA.
-        year: The DCASE year, 2020 to 2023, for the default folds, classes and score. None infers it from file names.
+        audio_format: "foa" (first-order Ambisonics), "mic" (microphone array) or "stereo". None follows `features`.
+        features: A feature extractor from `fastexp.features`. None uses SALSA, or `MelStereo` for stereo.
+        year: The DCASE year, 2020 to 2025, for the default folds, classes and score. 2024 adds distances, and 2025 is
+            stereo with distances. None infers it from file names, but never as 2024.
         n_classes: The number of sound classes. None uses the year's, or 13.
         train_folds, val_folds, test_folds: The folds of each split. None uses the year's, minus folds given to another.
         coordinates: Whether six-column labels are "polar" or "cartesian". "auto" infers it from their values.
@@ -96,14 +98,10 @@ class SeldDataset(StoredDataset):
         cache_dir: str | Path | None = None,
         threads: int | None = None,
     ) -> None:
-        self._features = features or Salsa(audio_format=audio_format or "foa")
-        if audio_format not in (None, self._features.audio_format):
-            raise ArgumentError(
-                f"audio_format is {audio_format}, but the features are for {self._features.audio_format}."
-            )
-        frames_per_label(self._features)
         if year not in (None, *YEARS):
             raise ArgumentError(f"year must be one of {', '.join(map(str, YEARS))}; not {year}.")
+        self._features, year = _features_and_year(features, audio_format, year, optional_path(path))
+        frames_per_label(self._features)
         check_range("n_classes", n_classes, at_least=1, at_most=1000)
         check_range("demo_scenes", demo_scenes, at_least=1, at_most=10_000)
         check_choice("impl", impl, get_args(Side))
@@ -146,6 +144,7 @@ class SeldDataset(StoredDataset):
         """The feature shape, normalization statistics and label settings that the model and task are built with."""
         layout = self.store.shard_format("features")
         return {
+            "axes": list(CARTESIAN),
             **self.store.manifest["info"],
             "n_channels": layout.n_channels,
             "n_columns": layout.n_columns,
@@ -186,8 +185,9 @@ class SeldDataset(StoredDataset):
         return self.store["clips"].read(rows.start, rows.stop)
 
     @property
-    def demo_settings(self) -> tuple[AudioFormat, int]:
-        return self._features.audio_format, self._demo_scenes
+    def demo_settings(self) -> tuple[Any, ...]:
+        has_distances = (self.settings["year"] or 0) >= DISTANCE_YEAR
+        return self._features.audio_format, self._demo_scenes, *[True] * has_distances
 
     @property
     def default_settings(self) -> dict[str, Any]:
@@ -206,28 +206,49 @@ class SeldDataset(StoredDataset):
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         recordings, year, _ = files.found
-        usual = YEARS[year or LATEST]
+        usual = YEARS[year or USUAL_YEAR]
         n_classes = self.settings["n_classes"] or (usual.n_classes if self.path else demo.N_CLASSES)
         preparation = Preparation(store, recordings, self._features)
-        spans = preparation.write_events(n_classes, self.settings["coordinates"])
+        spans = preparation.write_events(n_classes, self.settings["coordinates"], self.settings["year"])
 
         made_by = digest_json([self.format, self._features.settings, self.builder, asdict(self._layout)])
         digests = [self.digests.of(recording.path) for recording in recordings]
         places = preparation.write_features(
             digests, self._layout, self.cache_dir / cache.UNFINISHED / made_by, self.threads
         )
-        store.put("clips", np.hstack([places, spans]).astype(np.int64))
+        store.put("clips", np.hstack([places, spans]).astype(np.int64), ("recording", "recording_field"))
 
         counts = Counter(recording.split for recording in recordings)
         sizes = {split: counts[split] for split in SPLITS}
         store.info |= {"n_classes": n_classes, "score_version": usual.score_version, "sizes": sizes}
+        if "distance" in usual.axes:
+            store.info["axes"] = usual.axes
         store.origin["recordings"] = [recording.path.relative_to(self.raw_path).as_posix() for recording in recordings]
         hours = sum(n_labels for n_labels, _, _ in spans) / 36_000
         layout = "" if year is None else f", laid out as DCASE {year}'s"
-        store.facts.append(
-            f"{self._features.audio_format.upper()} recordings{layout}: {hours:.2f} hours, {n_classes} classes"
-        )
+        kind = "Stereo" if year == STEREO_YEAR else format_name(self._features)
+        store.facts.append(f"{kind} recordings{layout}: {hours:.2f} hours, {n_classes} classes")
         return {split: size for split, size in sizes.items() if size}
+
+
+def _features_and_year(
+    features: SpatialExtractor | None, audio_format: AudioFormat | None, year: int | None, path: Path | None
+) -> tuple[SpatialExtractor, int | None]:
+    """Stereo and the year 2025 imply each other, and take the place of the default features."""
+    if features is not None and audio_format not in (None, features.audio_format):
+        raise ArgumentError(f"audio_format is {audio_format}, but the features are for {features.audio_format}.")
+    features = features or (MelStereo() if audio_format == "stereo" else Salsa(audio_format=audio_format or "foa"))
+    is_default = features.settings == Salsa().settings
+    if is_default and (year == STEREO_YEAR or (year is None and path and is_stereo_set(path))):
+        features = MelStereo()
+    if year is None and features.audio_format == "stereo":
+        year = STEREO_YEAR
+    if (year == STEREO_YEAR) != (features.audio_format == "stereo"):
+        raise ArgumentError(
+            f"year is {year}, but the features are for {format_name(features)} audio. "
+            f"{STEREO_YEAR} alone is stereo, with features=mel_stereo."
+        )
+    return features, year
 
 
 def _checked_folds(given: dict[str, list[int] | None]) -> dict[str, list[int]]:

@@ -8,47 +8,69 @@ import soundfile
 from numpy.typing import NDArray
 
 from fastexp.features.extractor import SPEED_OF_SOUND, AudioFormat
-from fastexp.metrics.seld.events import FRAMES_PER_S, Events, to_vectors, write_events
+from fastexp.metrics.seld.events import FRAMES_PER_S, LAYOUTS, STEREO, Events, to_vectors, write_events
 
 RATE, SCENE_FRAMES, N_CLASSES = 24_000, 80, 4
 FRAME_SAMPLES = RATE // FRAMES_PER_S
 CAPSULES_M = 0.042 * to_vectors([45, -45, 135, -135], [35, -35, -35, 35])
 N_TRACKS, N_ECHOES = 2, 2
 MAX_DEGREES_PER_FRAME = 3
+DISTANCES_M, LEVEL_AT_1_M = (0.5, 3.0), 0.05
+HALF_VIEW_DEGREES = 50
 
 Signal = NDArray[np.float64]
 
 
-def write_demo(folder: Path, audio_format: AudioFormat, n_scenes: int) -> None:
+def write_demo(folder: Path, audio_format: AudioFormat, n_scenes: int, has_distances: bool = False) -> None:
     """Write `n_scenes` training scenes, and a sixth as many each for validation and test."""
     n_held_out = -(-n_scenes // 6)
+    layout = STEREO if audio_format == "stereo" else LAYOUTS[5 + has_distances]
     for number, (split, count) in enumerate([("train", n_scenes), ("val", n_held_out), ("test", n_held_out)]):
         (folder / split).mkdir(parents=True)
         for k in range(count):
-            audio, events = make_scene(np.random.default_rng([number, k]), audio_format)
+            audio, events = make_scene(np.random.default_rng([number, k]), audio_format, has_distances=has_distances)
             soundfile.write(folder / split / f"scene{k:04}.wav", audio.T, RATE, "PCM_16")
-            write_events(folder / split / f"scene{k:04}.csv", events)
+            write_events(folder / split / f"scene{k:04}.csv", events, layout)
 
 
 def make_scene(
-    generator: np.random.Generator, audio_format: AudioFormat, n_frames: int = SCENE_FRAMES
+    generator: np.random.Generator,
+    audio_format: AudioFormat,
+    n_frames: int = SCENE_FRAMES,
+    *,
+    has_distances: bool = False,
 ) -> tuple[Signal, Events]:
-    """(4, samples) audio at 24 kHz, and its events. Up to two sources overlap, perhaps of one class; half move."""
+    """(4, samples) audio at 24 kHz, and its events. Up to two sources overlap, perhaps of one class; half move.
+
+    A distant source is quieter, but its echoes are not. Stereo has two channels, and sources near the horizon.
+    """
+    if is_stereo := audio_format == "stereo":
+        audio_format, has_distances = "foa", True
     audio = generator.normal(0, 0.002, (4, n_frames * FRAME_SAMPLES))
     parts = [Events.of([], [], [])]
     for track in range(N_TRACKS):
         for frames in _spans(generator, n_frames):
             kind, speed = generator.integers(N_CLASSES), generator.choice([-1, 0, 0, 1]) * generator.random()
             azimuths = generator.uniform(-180, 180) + speed * MAX_DEGREES_PER_FRAME * np.arange(len(frames))
-            directions = to_vectors(azimuths, np.full(len(frames), generator.uniform(-45, 45)))
-            sound = _sound(int(kind), len(frames) * FRAME_SAMPLES, generator) * generator.uniform(0.02, 0.08)
-            _add(audio[:, frames[0] * FRAME_SAMPLES :], sound, directions, audio_format)
+            directions = to_vectors(
+                azimuths, np.full(len(frames), generator.uniform(-45, 45) / (3 if is_stereo else 1))
+            )
+            sound, level = _sound(int(kind), len(frames) * FRAME_SAMPLES, generator), generator.uniform(0.02, 0.08)
+            distance = np.nan
+            if has_distances:
+                distance = round(np.exp(generator.uniform(*np.log(DISTANCES_M))), 2)
+                level = LEVEL_AT_1_M * generator.uniform(0.85, 1.15)
+            direct, echo = (level * sound / distance, 0.05) if has_distances else (level * sound, 0.15)
+            _add(audio[:, frames[0] * FRAME_SAMPLES :], direct, directions, audio_format)
             for _ in range(N_ECHOES):
                 wall = to_vectors([generator.uniform(-180, 180)], [generator.uniform(-60, 60)])
                 delay = generator.integers(200, 1200)
-                _add(audio[:, frames[0] * FRAME_SAMPLES + delay :], 0.15 * sound, wall, audio_format)
-            parts.append(Events.of(frames, kind, directions, sources=track))
+                _add(audio[:, frames[0] * FRAME_SAMPLES + delay :], echo * (level * sound), wall, audio_format)
+            onscreen = np.cos(np.radians(azimuths)) > np.cos(np.radians(HALF_VIEW_DEGREES))
+            parts.append(Events.of(frames, kind, directions, track, distance, onscreen))
     events = Events.joined(parts)
+    if is_stereo:  # Two cardioids that point left and right, as DCASE 2025 makes them.
+        audio, events = np.stack([audio[0] + audio[1], audio[0] - audio[1]]), events.folded()
     return audio.clip(-1, 1), events.take(np.argsort(events.frames, kind="stable"))
 
 

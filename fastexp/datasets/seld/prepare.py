@@ -13,14 +13,16 @@ from fastexp.datasets.seld.extraction import Extraction
 from fastexp.datasets.seld.recordings import Recording
 from fastexp.datasets.seld.sources import frames_per_label, measure
 from fastexp.datasets.seld.targets import event_table
+from fastexp.datasets.seld.years import DISTANCE_YEAR
 from fastexp.features.extractor import SpatialExtractor
-from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, read_events
+from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, describe_ambiguous, read_events
 from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, itemised, listing
 
 CONSTANT_BELOW = 1e-4
 """A column with a smaller standard deviation is not scaled, since that would only magnify rounding errors."""
+LIKELY_DISTANCES_M = (0.2, 50)
 
 
 @dataclass
@@ -29,15 +31,31 @@ class Preparation:
     recordings: Sequence[Recording]
     extractor: SpatialExtractor
 
-    def write_events(self, n_classes: int, coordinates: Coordinates) -> list[tuple[int, int, int]]:
-        """Validate all files before the slow extraction. Returns each one's label frames, first row and end row."""
-        marks, directions = self.store.array("events", np.int32, (6,)), self.store.array("directions", np.float64, (3,))
+    def write_events(self, n_classes: int, coordinates: Coordinates, year: int | None) -> list[tuple[int, int, int]]:
+        """Validate all files before the slow extraction. Returns each one's label frames, first row and end row.
+
+        `year` is the one that the user has set.
+        """
+        marks = self.store.array("events", np.int32, (6,), ("event", "event_field"))
+        directions = self.store.array("directions", np.float64, (3,), ("event", "axis"))
+        distances = self.store.array("distances", np.float64, (), ("event",)) if (year or 0) >= DISTANCE_YEAR else None
+        ambiguous: list[Path] = []
+        is_stereo = self.extractor.audio_format == "stereo"
         spans, faults, rates, seen = [], [], dict[Path, int | None](), set[int]()
-        n_late = n_crowded = 0
+        n_late = n_crowded = n_with_distances = 0
         for recording in self.recordings:
             try:
                 n_labels, rate = measure(recording.path, self.extractor)
-                events = read_events(recording.labels, n_classes, coordinates, "dataset.")
+                events = read_events(
+                    recording.labels,
+                    n_classes,
+                    coordinates,
+                    "dataset.",
+                    stereo=is_stereo,
+                    on_ambiguous=ambiguous.append,
+                )
+                if distances is not None:
+                    _check_distances(recording, events)
                 _check_length(recording, events.frames.max(initial=0), n_labels)
             except InputError as error:
                 faults.append(str(error))
@@ -49,6 +67,9 @@ class Preparation:
             spans.append((n_labels, len(marks), len(marks) + len(table)))
             marks.append(table)
             directions.append(events.directions)
+            if distances is not None:
+                distances.append(events.distances)
+            n_with_distances += (events.distances > 0).any()
             rates[recording.path] = rate
             seen.update(events.classes.tolist() if recording.split == "train" else [])
         _refuse(list(dict.fromkeys(faults)))
@@ -62,6 +83,9 @@ class Preparation:
             f"{n_crowded:,} label row(s) are a fourth source of one class, which is scored but not trained.": n_crowded,
             f"Of dataset.n_classes={n_classes}, no training label has {listing(absent, 14)}. "
             "The official macro scores count each absent class as the worst; those under present/ do not.": absent,
+            describe_ambiguous([path.name for path in ambiguous], "dataset."): ambiguous,
+            f"{n_with_distances:,} label file(s) have distances, which are not used. "
+            f"dataset.year={DISTANCE_YEAR} would train on them and score them.": n_with_distances and year is None,
         }
         self.store.notes += [note for note, applies in notes.items() if applies]
         return spans
@@ -100,8 +124,8 @@ class Preparation:
     def _write_scaler(self, means: np.ndarray) -> None:
         mean, square = means[:, : self.extractor.n_scaled_channels]
         std = np.sqrt((square - mean**2).clip(0))
-        self.store.put("mean", mean.astype(np.float32))
-        self.store.put("std", np.where(std < CONSTANT_BELOW, 1, std).astype(np.float32))
+        self.store.put("mean", mean.astype(np.float32), ("scaled_channel", "column"))
+        self.store.put("std", np.where(std < CONSTANT_BELOW, 1, std).astype(np.float32), ("scaled_channel", "column"))
         self.store.info |= {"features": self.extractor.settings, "frames_per_label": frames_per_label(self.extractor)}
 
 
@@ -110,6 +134,22 @@ def _check_length(recording: Recording, last_frame: int, n_labels: int) -> None:
         raise InputError(
             f"{recording.labels} has events up to frame {last_frame:,}, but {recording.path.name} ends after "
             f"{n_labels:,} frames of 100 ms. Is the recording cut short, or are the frames of another length?"
+        )
+
+
+def _check_distances(recording: Recording, events: Events) -> None:
+    distances, (nearest, farthest) = events.distances, LIKELY_DISTANCES_M
+    if np.isnan(distances).any():
+        raise InputError(f"{recording.labels} has no distances. Without them, set dataset.year=2023.")
+    if recording.split != "train" and not distances.all():
+        raise InputError(
+            f"{recording.labels}: a distance in frame {events.frames[distances.argmin()]} is 0, so the relative error "
+            "of a prediction cannot be scored."
+        )
+    if len(distances) and (distances.max() < nearest or distances.min() > farthest):
+        raise InputError(
+            f"{recording.labels}: its distances would be {distances.min():g} to {distances.max():g} m. They must be in "
+            "cm beside an azimuth, and in metres beside x, y and z."
         )
 
 

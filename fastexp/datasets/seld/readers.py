@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import psutil
-import torch
 from numpy.typing import NDArray
 
 from fastexp.features.stft import Floats
@@ -47,10 +46,6 @@ class DirectReader:
 
     def __init__(self, store: Store, clips: Clips) -> None:
         self._windows, self._starts = store.windows("features"), clips[:, 0].tolist()
-        self._dtype = store.shard_format("features").stored_dtype
 
     def read_into(self, clip: int, start: int, out: Floats) -> None:
-        stored = out if out.dtype == self._dtype else np.empty(out.shape, self._dtype)
-        self._windows.read_into(self._starts[clip] + start, stored)
-        if stored is not out:
-            torch.from_numpy(out).copy_(torch.from_numpy(stored))  # NumPy widens float16 several times slower.
+        self._windows.read_into(self._starts[clip] + start, out)

@@ -2,36 +2,24 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES
 from fastexp.datasets.files import describe_unused, find_files, refuse_archive
+from fastexp.datasets.seld.years import STEREO_YEAR, USUAL_YEAR, YEARS, Folds
 from fastexp.datasets.splits import SPLITS, held_out, split_named
 from fastexp.features.extractor import AudioFormat
 from fastexp.formats.text import COMPRESSED_ENDINGS
+from fastexp.metrics.seld.events import STEREO
 from fastexp.support.errors import InputError, listing
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
-FORMAT_FOLDER = re.compile(r"(foa|mic)(?:_(dev|eval))?", re.IGNORECASE)
+FORMAT_FOLDER = re.compile(r"(foa|mic|stereo)(?:_(dev|eval))?", re.IGNORECASE)
 SHORTEST_ROW = len("0,0,0,0")
-Folds = Mapping[str, Sequence[int]]
-
-
-class Year(NamedTuple):
-    n_classes: int
-    folds: Folds
-    score_version: str
-
-
-YEARS = {
-    2020: Year(14, {"train": [3, 4, 5, 6], "val": [2], "test": [1]}, "2021"),
-    2021: Year(12, {"train": [1, 2, 3, 4], "val": [5], "test": [6]}, "2021"),
-    2022: Year(13, {"train": [1, 2, 3], "val": [], "test": [4]}, "2023"),
-    2023: Year(13, {"train": [1, 2, 3], "val": [], "test": [4]}, "2023"),
-}
-LATEST = max(YEARS)
+CUT_FROM_SOURCE = re.compile(r"_deg\d+_start\d+$")
+"""How DCASE 2025 names the clips of a recording, which may overlap."""
 
 
 class Recording(NamedTuple):
@@ -57,12 +45,20 @@ def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
         raise InputError(" ".join([problem, *describe_unused(root, [])]))
     found = [path for path in found if not path.stem.endswith("_feature_scaler")]
     if not (fitting := [path for path in found if _format_of(root, path) in (None, audio_format)]):
-        other = "mic" if audio_format == "foa" else "foa"
+        other = _format_of(root, found[0])
+        key = f"year={STEREO_YEAR}" if other == "stereo" else f"audio_format={other}"
         raise InputError(
             f"By its folder names, {root} holds only {other} recordings, but the features are for {audio_format}. "
-            f"To use them, set dataset.audio_format={other}."
+            f"To use them, set dataset.{key}{' and another year' if audio_format == 'stereo' else ''}."
         )
     return fitting
+
+
+def is_stereo_set(root: Path) -> bool:
+    """Whether this is DCASE 2025's stereo_dev, a folder in it, or a folder with that and no other format."""
+    names = [root.name, root.parent.name, *(path.name for path in root.glob("*_dev"))]
+    formats = {named[1].lower() for name in names if (named := FORMAT_FOLDER.fullmatch(name)) and named[2]}
+    return formats == {"stereo"}
 
 
 def find_corpus(
@@ -114,7 +110,7 @@ def find_corpus(
         cure = "Those go in a folder `train`, or in none." if None in numbers else "Set dataset.train_folds."
         raise InputError(f"None of the {len(paths):,} recordings in {root} is for training. {cure}")
     if not by_split["val"]:
-        by_split["train"], by_split["val"], note = _hold_out(by_split["train"])
+        by_split["train"], by_split["val"], note = _hold_out(by_split["train"], stereo=audio_format == "stereo")
         notes.append(note)
     return Corpus([recording for split in SPLITS for recording in by_split[split][:limit]], year, notes)
 
@@ -136,13 +132,15 @@ def _format_of(root: Path, path: Path) -> str | None:
     """The format in the name of the nearest folder such as foa_dev, searching up to the root's parent."""
     depth = max(len(path.relative_to(root).parts) + 1, 2)
     matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:depth])
-    return next((match[1].lower() for match in matches if match), None)
+    # A folder called plainly "stereo" says too little, since it may hold anything.
+    return next((match[1].lower() for match in matches if match and match[0].lower() != "stereo"), None)
 
 
 def _usual_labels_root(root: Path) -> Path:
-    """The metadata_dev beside DCASE's foa_dev or mic_dev, or else the root itself."""
+    """The metadata_dev beside DCASE's foa_dev, mic_dev or stereo_dev, or else the root itself."""
     for folder in (root, root.parent):
-        if FORMAT_FOLDER.fullmatch(folder.name) and (beside := folder.with_name(f"metadata{folder.name[3:]}")).is_dir():
+        named = FORMAT_FOLDER.fullmatch(folder.name)
+        if named and (beside := folder.with_name(f"metadata{folder.name[named.end(1) :]}")).is_dir():
             return beside
     return root
 
@@ -181,16 +179,24 @@ def _tell_year(paths: list[Path], folds: list[int | None]) -> int:
     if all(re.search(r"_ov\d$", path.stem) for path in paths):
         return 2020
     trains_on_4 = any(fold == 4 and path.parent.name == "dev-train" for path, fold in zip(paths, folds, strict=True))
-    return 2021 if trains_on_4 or {5, 6} & set(folds) else LATEST
+    return 2021 if trains_on_4 or {5, 6} & set(folds) else USUAL_YEAR
 
 
-def _hold_out(train: list[Recording]) -> tuple[list[Recording], list[Recording], str]:
-    if len(train) == 1:
+def _hold_out(train: list[Recording], *, stereo: bool) -> tuple[list[Recording], list[Recording], str]:
+    """Hold out whole source recordings."""
+    sources = [CUT_FROM_SOURCE.sub("", recording.path.stem) if stereo else k for k, recording in enumerate(train)]
+    if len(set(sources)) == 1:
         note = "There is one training recording, so it also validates. Those scores say nothing of new recordings."
-        return train, [train[0]._replace(split="val")], note
+        return train, [recording._replace(split="val") for recording in train], note
     # A recording with no events would leave the error rate undefined.
-    eventful = [k for k, recording in enumerate(train) if recording.labels.stat().st_size >= SHORTEST_ROW] or [0]
+    least_bytes = SHORTEST_ROW + stereo * len(",".join(STEREO))
+    has_events = (recording.labels.stat().st_size >= least_bytes for recording in train)
+    eventful = list(dict.fromkeys(compress(sources, has_events))) or sources[:1]
     chosen = {eventful[k] for k in held_out(len(eventful))}
-    kept = [recording for k, recording in enumerate(train) if k not in chosen]
-    note = f"There is no validation split, so {len(chosen):,} of the {len(train):,} training recordings are held out."
-    return kept, [train[k]._replace(split="val") for k in sorted(chosen)], note
+    kept = [recording for source, recording in zip(sources, train, strict=True) if source not in chosen]
+    held = [
+        recording._replace(split="val") for source, recording in zip(sources, train, strict=True) if source in chosen
+    ]
+    note = f"There is no validation split, so {len(held):,} of the {len(train):,} training recordings are held out"
+    whole = f": all the clips of {len(chosen):,} source recording(s)" if len(held) > len(chosen) else ""
+    return kept, held, f"{note}{whole}."

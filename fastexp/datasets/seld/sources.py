@@ -11,6 +11,7 @@ import numpy as np
 
 from fastexp.datasets.audio import BadAudio, decoded, read_header
 from fastexp.datasets.seld.recordings import HDF5_SUFFIXES
+from fastexp.datasets.seld.years import STEREO_YEAR
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.features.stft import Floats
 from fastexp.metrics.seld.events import FRAMES_PER_S
@@ -32,6 +33,10 @@ def frames_per_label(extractor: SpatialExtractor) -> int:
     return n_frames
 
 
+def format_name(extractor: SpatialExtractor) -> str:
+    return "stereo" if extractor.audio_format == "stereo" else extractor.audio_format.upper()
+
+
 def measure(path: Path, extractor: SpatialExtractor) -> Extent:
     """Read a recording's length and sample rate from its header, and raise if the header shows it to be unusable."""
     if path.suffix.lower() in HDF5_SUFFIXES:
@@ -39,7 +44,8 @@ def measure(path: Path, extractor: SpatialExtractor) -> Extent:
             return Extent(max(math.ceil((features.shape[1] - 1) / frames_per_label(extractor)), 1), None)
     header = read_header(path)
     if header.channels != extractor.audio_channels:
-        raise BadAudio(path, f"has {header.channels} channel(s), but {extractor.audio_format.upper()} audio has 4")
+        problem = f"has {header.channels} channel(s), but {format_name(extractor)} audio has {extractor.audio_channels}"
+        raise BadAudio(path, problem + (f". Stereo needs dataset.year={STEREO_YEAR}" if header.channels == 2 else ""))
     return Extent(-(-header.frames * FRAMES_PER_S // header.rate), header.rate)
 
 

@@ -27,13 +27,13 @@ def event_table(events: Events) -> NDArray[np.int32]:
 
 def write_targets(
     table: NDArray[np.int32],
-    directions: NDArray[np.float64],
+    positions: NDArray[np.float64],
     collisions: Collisions,
     tracks: NDArray[np.float32],
     single: NDArray[np.float32],
 ) -> None:
-    """Fill the zeroed `tracks` (frames, 6, 4, C), for ADPIT, and `single` (frames, 4, C) with (active, x, y, z)."""
-    values = np.concatenate([np.ones((len(table), 1)), directions], 1)
+    """Fill the zeroed `tracks` (frames, 6, 1 + A, C) and `single` (frames, 1 + A, C) with 1 and the A positions."""
+    values = np.concatenate([np.ones((len(table), 1)), positions], 1)
     slotted, followed = table[:, SLOT] >= 0, table[:, IS_LONGEST if collisions == "longest" else IS_LAST] > 0
     tracks[table[slotted, FRAME], table[slotted, SLOT], :, table[slotted, CLASS]] = values[slotted]
     single[table[followed, FRAME], :, table[followed, CLASS]] = values[followed]

@@ -18,14 +18,15 @@ from fastexp.datasets.seld.outputs import note_predicted, plan_outputs
 from fastexp.datasets.seld.recordings import find_sound
 from fastexp.datasets.seld.sources import measure, read_features
 from fastexp.datasets.seld.split import Scaler, SeldBatch
-from fastexp.datasets.seld.windows import new_frames, window_starts
+from fastexp.datasets.seld.years import YEARS
 from fastexp.datasets.task import BaseTask
+from fastexp.datasets.windows import new_frames, window_starts
 from fastexp.features.stft import Floats
 from fastexp.losses import SedDoaLoss
 from fastexp.metrics.seld import seld_scores
-from fastexp.metrics.seld.events import Events, write_events
+from fastexp.metrics.seld.events import CARTESIAN, LAYOUTS, Events, write_events
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import check_range
+from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 from fastexp.support.terminal import log, progress
 
 LABELS_PER_BATCH = 320
@@ -40,7 +41,7 @@ class Detected(NamedTuple):
 class SeldTask(BaseTask):
     """Trains, scores and runs a model for sound event localization and detection.
 
-    `model` and `loss` are those of `BaseTask`. The dataset's `info` supplies `features` through `score_version`.
+    `model` and `loss` are those of `BaseTask`. The dataset's `info` supplies `features` through `axes`.
 
     Args:
         head: The loss's output format, which selects targets and decoding: "multi_accdoa", "accdoa" or "sed_doa".
@@ -50,14 +51,23 @@ class SeldTask(BaseTask):
         frames_per_label: The number of feature frames in a 100 ms label frame.
         eval_window: The length of an evaluation window, in label frames.
         score_version: The version of the DCASE score that belongs to the data's year.
+        axes: What the model predicts for each source: x, y and z; those and "distance"; or x, y and "distance".
         threshold: The detection threshold. None is a probability of 0.3 for "sed_doa", and otherwise a norm of 0.5.
-        version: 2021 or 2023, to override `score_version`.
+        version: 2021, 2023, 2024 or 2025, to override `score_version`.
         official: Whether to reproduce the faults of the official scorers, as `fastexp.metrics.seld_scores` describes.
         plot: Whether `predict` also writes a PNG of each recording's events.
+        scorer: The DCASE year whose official scorer is to read `predict`'s files. None is the data's year if the model
+            predicts distances, and otherwise writes frame,class,source,azimuth,elevation.
     """
 
     heads = ("multi_accdoa", "accdoa", "sed_doa")
-    headline_metrics = ("seld_score", "error_rate", "f_score", "localization_error", "localization_recall")
+    headline_metrics: Sequence[str] = (
+        "seld_score",
+        "error_rate",
+        "f_score",
+        "localization_error",
+        "localization_recall",
+    )
     monitor = Monitor("seld_score", maximize=False)
 
     def __init__(
@@ -73,10 +83,12 @@ class SeldTask(BaseTask):
         frames_per_label: int,
         eval_window: int,
         score_version: str,
+        axes: Sequence[str] = CARTESIAN,
         threshold: float | None = None,
-        version: Literal[2021, 2023, "2021", "2023"] | None = None,
+        version: Literal[2021, 2023, 2024, 2025, "2021", "2023", "2024", "2025"] | None = None,
         official: bool = True,
         plot: bool = False,
+        scorer: int | None = None,
     ) -> None:
         super().__init__(model, loss)
         check_range("threshold", threshold, above=0, below=1)
@@ -86,6 +98,17 @@ class SeldTask(BaseTask):
         self.scaler, self.frames_per_label, self.eval_window = Scaler(mean, std), frames_per_label, eval_window
         self.eval_batch_size = max(LABELS_PER_BATCH // eval_window, 1)
         self.version, self.official = int(version or score_version), official
+        self.axes, self.scorer = axes, scorer or (int(score_version) if "distance" in axes else None)
+        if scorer is not None:
+            check_choice("scorer", str(scorer), list(map(str, YEARS)))
+        for key, year in {"version": self.version, "scorer": self.scorer}.items():
+            if year and (lacking := [axis for axis in YEARS[year].axes if axis not in axes]):
+                raise ArgumentError(f"{key} {year} needs {lacking[0]}, which only a model of another dataset.year has.")
+        if "distance" in axes and head == "sed_doa":
+            raise InputError("loss=sed_doa has no term for distances. Use loss=adpit or loss=accdoa.")
+        if "distance" in YEARS[self.version].axes:  # The challenge then ranks by F.
+            self.headline_metrics = ("f_score", "localization_error", "relative_distance_error")
+            self.monitor = Monitor("f_score", maximize=True)
 
     def counts(self, batch: SeldBatch) -> dict[str, int]:
         """Return the loss's denominators: all (frame, class) cells and, for `SedDoaLoss`, the active ones."""
@@ -117,16 +140,17 @@ class SeldTask(BaseTask):
         scores = seld_scores(
             references, predictions, n_classes=self.n_classes, version=self.version, official=self.official
         )
-        if math.isnan(scores["error_rate"]):
+        if math.isnan(scores.get("error_rate", 0)):
             log.warning(
                 "The error rate and the SELD score are undefined, since the split has no labelled event to score."
             )
-        return Scores(dict(scores), {"seld_score": scores.signature})
+        values = {name: value for name, value in scores.items() if "onscreen" not in name}  # That takes video.
+        return Scores(values, {self.monitor.metric: scores.signature})
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Write a DCASE CSV to `output` for the recording `source`, or for each recording below that folder."""
         recordings = find_sound(source, self.extractor.audio_format)
-        files = plan_outputs(source, recordings, output)
+        files = plan_outputs(source, recordings, output, plots=self.plot)
         for note in describe_unused(source, [*recordings, *files]):
             log.warning(note)
         extents = [measure(path, self.extractor) for path in recordings]
@@ -135,8 +159,8 @@ class SeldTask(BaseTask):
         with progress("Predicting", len(recordings)) as advance:
             for path, (n_labels, _), file in zip(recordings, extents, files, strict=True):
                 events = Events.joined(list(self._detect(path, n_labels, batch_size or self.eval_batch_size)))
-                write_events(file, events)
-                note_predicted(file)
+                write_events(file, events, YEARS[self.scorer].scored_columns if self.scorer else LAYOUTS[5])
+                note_predicted(file, for_scorer=self.scorer is not None)
                 if self.plot:
                     from fastexp.datasets.seld.plot import plot_events  # matplotlib is slow to import.
 
@@ -164,5 +188,6 @@ class SeldTask(BaseTask):
             yield start, np.pad(window, [(0, 0), (0, length - window.shape[1]), (0, 0)])
 
     def _decode(self, output: Tensor, start: int, first: int, end: int) -> Events:
-        events = decode(output[first:end].float().numpy(force=True), self.head, self.n_classes, self.threshold)
+        values = output[first:end].float().numpy(force=True)
+        events = decode(values, self.head, self.n_classes, self.threshold, self.axes)
         return events._replace(frames=events.frames + start + first)

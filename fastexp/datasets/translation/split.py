@@ -1,17 +1,21 @@
 """Batches from a token store."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from fastexp.datasets.base_split import BaseSplit, collated_whole
 from fastexp.datasets.translation.vocabulary import PAD
 from fastexp.storage.reader import RowReader
 from fastexp.storage.store import Store
 
 
+@collated_whole
 class TranslationBatch(NamedTuple):
     sources: Tensor  # (B, S) int64, padded
     source_lengths: Tensor  # (B,)
@@ -20,8 +24,20 @@ class TranslationBatch(NamedTuple):
     seeds: Tensor  # (B,) int64, for masks
     references: list[str]  # the raw target text; empty in training
 
+    def item_at(self, row: int) -> "TranslationBatch":
+        """One pair, without padding."""
+        sources, n_source, targets, n_target, seed = (values[row] for values in self[:5])
+        references = self.references[row : row + 1]
+        return TranslationBatch(sources[:n_source], n_source, targets[:n_target], n_target, seed, references)
 
-class TranslationSplit:
+    @classmethod
+    def of_items(cls, items: Sequence["TranslationBatch"]) -> "TranslationBatch":
+        *columns, references = map(list, zip(*items, strict=True))
+        tensors = [pad_sequence(column, True, PAD) if column[0].ndim else torch.stack(column) for column in columns]
+        return cls._make([*tensors, [text for texts in references for text in texts]])
+
+
+class TranslationSplit(BaseSplit):
     """Keeps 16 bytes per sentence pair in memory, and reads the tokens from disk."""
 
     def __init__(self, store: Store, split: str, limit: int | None = None) -> None:

@@ -24,7 +24,7 @@ from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vo
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, translation_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 

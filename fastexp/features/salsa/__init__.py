@@ -63,7 +63,7 @@ class Salsa(SpatialExtractor):
     impl: Side = "optimized"
 
     def __post_init__(self) -> None:
-        check_choice("audio_format", self.audio_format, get_args(AudioFormat))
+        check_choice("audio_format", self.audio_format, ("foa", "mic"))
         check_choice("impl", self.impl, get_args(Side))
         check_range("sample_rate", self.sample_rate, at_least=1000)
         if self.n_fft not in (256, 512, 1024):

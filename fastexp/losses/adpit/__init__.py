@@ -20,9 +20,10 @@ def adpit_loss(
     spare tracks duplicate one. The loss is the mean squared error under the best assignment. Silence has the target 0.
 
     Args:
-        output: (B, T, 9C) floats for T frames and C classes. The last dimension is (track, axis, class) flattened.
-        target: (B, T, 6, 4, C): six slots of (active, x, y, z). A single source is in slot 0, two are in slots 1 and 2,
-            and three in slots 3 to 5. Whether slot 1, or else slot 3, is active decides which. It gets no gradient.
+        output: (B, T, 3AC) floats for T frames, A axes and C classes. The last dimension is (track, axis, class)
+            flattened. The axes are x, y and z; those and the distance (DCASE 2024); or x, y and the distance (2025).
+        target: (B, T, 6, 1 + A, C): six slots of activity and axes. A single source is in slot 0, two are in slots 1
+            and 2, and three in slots 3 to 5. Whether slot 1, or else slot 3, is active decides. It gets no gradient.
         impl: "reference" differentiates through all 13 assignments, and "optimized" through only the best.
         backend: The optimized implementation's: "numba", "torch", or "auto" for numba on the CPU and torch elsewhere.
 
@@ -30,11 +31,15 @@ def adpit_loss(
         The scalar mean over batch, frames and classes. Half precision is computed, and returned, in float32.
     """
     chosen = choose_backend(impl, backend, output.device, BackendWithoutTriton)
-    if target.ndim != 5 or target.shape[2:4] != (6, 4):
-        raise ArgumentError(f"target must have shape (B, T, 6, 4, C), not {tuple(target.shape)}.")
-    if output.shape != (expected := (*target.shape[:2], 9 * target.shape[4])) or not output.is_floating_point():
+    if target.ndim != 5 or target.shape[2:4] not in ((6, 4), (6, 5)):
+        raise ArgumentError(f"target must have shape (B, T, 6, 4, C) or (B, T, 6, 5, C), not {tuple(target.shape)}.")
+    n_axes = target.shape[3] - 1
+    if (
+        output.shape != (expected := (*target.shape[:2], 3 * n_axes * target.shape[4]))
+        or not output.is_floating_point()
+    ):
         raise ArgumentError(f"output must be floats of shape {expected}, not {output.dtype} {tuple(output.shape)}.")
-    tracks = output.to(working_dtype(output)).flatten(0, 1).unflatten(1, (3, 3, -1))
+    tracks = output.to(working_dtype(output)).flatten(0, 1).unflatten(1, (3, n_axes, -1))
     slots = target.detach().to(tracks).flatten(0, 1)
     if impl == "reference":
         return reference.adpit(tracks, slots)
@@ -54,7 +59,7 @@ class ADPITLoss(nn.Module):
         self.backend_used: str | None = None
 
     def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        """Return the scalar loss of a (B, T, 9C) output and a (B, T, 6, 4, C) target."""
+        """Return the scalar loss of a (B, T, 3AC) output and a (B, T, 6, 1 + A, C) target."""
         self.backend_used = choose_backend(self.impl, self.backend, output.device, BackendWithoutTriton)
         return adpit_loss(output, target, impl=self.impl, backend=self.backend)
 

@@ -25,7 +25,7 @@ def _best_targets(tracks: Floats, slots: Floats, maps: NDArray[np.int64], target
     for frame in range(len(tracks)):
         output, given, chosen = tracks[frame], slots[frame], target[frame]
         for track in range(3):
-            for axis in range(3):
+            for axis in range(output.shape[1]):
                 for c in range(output.shape[2]):
                     chosen[track, axis, c] = given[0, 0, c] * given[0, axis + 1, c]
         for c in range(output.shape[2]):
@@ -42,11 +42,11 @@ def _choose(output: Floats, given: Floats, c: int, first_slot: int, maps: NDArra
         cost = 0.0
         for track in range(3):
             source = given[first_slot + maps[k, track]]
-            for axis in range(3):
+            for axis in range(output.shape[1]):
                 cost += (output[track, axis, c] - source[0, c] * source[axis + 1, c]) ** 2
         if cost < least:
             best, least = k, cost
     for track in range(3):
         source = given[first_slot + maps[best, track]]
-        for axis in range(3):
+        for axis in range(output.shape[1]):
             chosen[track, axis, c] = source[0, c] * source[axis + 1, c]

@@ -22,7 +22,7 @@ def best_targets(tracks: Tensor, slots: Tensor) -> Tensor:
     distances = (tracks[:, :, None] - sources[:, None]).square().sum(3)  # (frames, track, source, C)
     costs = distances[:, torch.arange(3, device=maps.device), maps].sum(2)
     best = costs.masked_fill(maps.amax(1)[:, None] != last_source[:, None], torch.inf).argmin(1)
-    return sources.gather(1, maps[best].mT[:, :, None].expand(-1, -1, 3, -1))
+    return sources.gather(1, maps[best].mT[:, :, None].expand_as(tracks))
 
 
 @cache

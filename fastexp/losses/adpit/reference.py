@@ -9,7 +9,7 @@ SLOTS_BY_SOURCES = {1: (0,), 2: (1, 2), 3: (3, 4, 5)}
 
 
 def adpit(tracks: Tensor, slots: Tensor) -> Tensor:
-    """Return the loss of (frames, 3, 3, C) outputs and (frames, 6, 4, C) targets."""
+    """Return the loss of (frames, 3, axes, C) outputs and (frames, 6, 1 + axes, C) targets."""
     active, vectors = slots[:, :, 0], slots[:, :, :1] * slots[:, :, 1:]
     n_sources = torch.where(active[:, 1] != 0, 2, torch.where(active[:, 3] != 0, 3, 1))
     costs = [

@@ -119,8 +119,10 @@ class TripletLoss(nn.Module):
         names = ("active_share", "positive_distance", "negative_distance")
         return {"triplets": self._tally[0], **dict(zip(names, means, strict=True))}
 
-    def forward(self, embeddings: Tensor, labels: Any) -> Tensor:
-        """Return the scalar loss of (B, D) embeddings with (B,) labels."""
+    def forward(self, embeddings: Tensor, labels: Any, indices_tuple: None = None) -> Tensor:
+        """Return the scalar loss of (B, D) embeddings with (B,) labels. pytorch-metric-learning passes the third."""
+        if indices_tuple is not None:
+            raise ArgumentError("indices_tuple must be None, since this loss mines its own triplets. Use no miner.")
         self.backend_used = choose_backend(self.impl, self.backend, embeddings.device, BackendWithoutTriton)
         loss, self._tally = _triplet(embeddings, labels, self.rule, self.impl, self.backend_used)
         if not torch.compiler.is_compiling():

@@ -14,10 +14,11 @@ from fastexp.metrics.seld.counting import MAX_ANGLE, Counts, Rules, count
 from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, read_events
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 
-Version = Literal["2021", "2023", "2024"]
+Version = Literal["2021", "2023", "2024", "2025"]
 Average = Literal["macro", "micro"]
 Source = str | PathLike[str] | Events
 FRAMES_IN_2021 = 600
+WITH_DISTANCE = ("2024", "2025")
 
 
 class SeldScores(dict[str, float]):
@@ -47,7 +48,8 @@ def seld_scores(
         references: A CSV file of labels for each recording, with rows such as frame,class,source,azimuth,elevation.
         predictions: A CSV file of predictions for each recording, in the same order.
         n_classes: The number of sound classes.
-        version: The challenge year: "2021", "2023" (the same as 2022) or "2024", which needs a column of distances.
+        version: The challenge year: "2021", "2023" (the same as 2022), "2024", which needs a column of distances, or
+            "2025", for stereo files with the header frame,class,source,azimuth,distance,onscreen.
         average: "micro" sums the counts over classes. "macro" averages the classes' scores, and an absent class gets
             the worst score. None is "micro" for 2021, and otherwise "macro".
         official: Whether to reproduce the official scorers' faults. With False, the order of rows does not matter,
@@ -57,7 +59,8 @@ def seld_scores(
 
     Returns:
         A dict of `seld_score` (lower is better), `error_rate`, `f_score`, `localization_error` in degrees,
-        `localization_recall` and, for 2024, `relative_distance_error`. Each is repeated with the prefix `present/`,
+        `localization_recall` and, from 2024, `relative_distance_error`. 2025 has neither of the first two, and adds
+        `onscreen_accuracy` and `f_score_onscreen` where flags were given. Each is repeated with the prefix `present/`,
         over only the classes in the references. The dict's `signature` attribute names the variant.
     """
     year = "2023" if str(version) == "2022" else str(version)
@@ -71,7 +74,8 @@ def seld_scores(
     if len(references) != len(predictions):
         raise ArgumentError(f"predictions has {len(predictions)} files for {len(references)} references.")
 
-    rules = Rules(n_classes, 1 if year == "2024" else FRAMES_PER_S, year == "2024", official)
+    by_frame = year in WITH_DISTANCE
+    rules = Rules(n_classes, 1 if by_frame else FRAMES_PER_S, by_frame, official, stereo=year == "2025")
     pairs = ([_load(side, rules, coordinates) for side in pair] for pair in zip(references, predictions, strict=True))
     counts = reduce(add, (_count_scored_frames(expected, found, year, rules) for expected, found in pairs))
     scores = _scores(counts, np.ones(n_classes, bool), year, average)
@@ -87,7 +91,7 @@ def _load(source: Source, rules: Rules, coordinates: Coordinates) -> Events:
         return source
     if not Path(source).is_file():
         raise InputError(f"There is no file {source}. For a recording with no events, give an empty one.")
-    events = read_events(Path(source), rules.n_classes, coordinates)
+    events = read_events(Path(source), rules.n_classes, coordinates, stereo=rules.stereo)
     if rules.judges_distance and np.isnan(events.distances).any():
         raise InputError(f"{source} has no column of distances, which the 2024 score needs. Use version 2023.")
     return events
@@ -98,8 +102,8 @@ def _count_scored_frames(reference: Events, prediction: Events, year: str, rules
         raise InputError(
             f"A reference has no distance above 0 in frame {reference.frames[reference.distances.argmin()]}."
         )
-    if rules.official and len(reference.frames):  # The official scorers fail on an empty reference.
-        last = int(reference.frames.max())
+    if rules.official and (len(reference.frames) or rules.stereo):  # The others fail on an empty reference.
+        last = int(reference.frames.max(initial=0))
         n_frames = max(FRAMES_IN_2021, last + 1) if year == "2021" else last
         end = math.ceil(n_frames / rules.segment_frames) * rules.segment_frames
         reference, prediction = (events.take(events.frames < end) for events in (reference, prediction))
@@ -108,12 +112,13 @@ def _count_scored_frames(reference: Events, prediction: Events, year: str, rules
 
 def _scores(counts: Counts, classes: Any, year: str, average: Average) -> dict[str, float]:
     outcomes = counts.hits, counts.misplaced, counts.false_alarms, counts.misses
-    table = np.stack([*outcomes, counts.angles, counts.relative_distances])[:, classes]
+    sums = counts.angles, counts.relative_distances, counts.right_onscreen, counts.hits_onscreen
+    table = np.stack([*outcomes, *sums])[:, classes]
     if average == "micro":
         table = table.sum(1, keepdims=True)
-    hits, misplaced, false_alarms, misses, angles, distances = table
+    hits, misplaced, false_alarms, misses, angles, distances, right_onscreen, hits_onscreen = table
     matched = hits + misplaced
-    unmatched_angle = math.nan if year == "2024" else 180
+    unmatched_angle = math.nan if year in WITH_DISTANCE else 180
     f_scores = _ratio(hits, hits + misplaced * (0.5 if year == "2021" else 1) + (false_alarms + misses) / 2, 0)
     angles, recalls = _ratio(angles, matched, unmatched_angle), _ratio(matched, matched + misses, 0)
     error_rate = float(_ratio(counts.errors, counts.references.sum(), math.nan))
@@ -123,9 +128,16 @@ def _scores(counts: Counts, classes: Any, year: str, average: Average) -> dict[s
         "localization_error": _mean(angles),
         "localization_recall": _mean(recalls),
     }
-    if year != "2024":
+    if year not in WITH_DISTANCE:
         return {"seld_score": (error_rate + _mean(2 - f_scores + angles / 180 - recalls)) / 4, **scores}
     distances = _ratio(distances, matched, math.nan)
+    if year == "2025":
+        del scores["error_rate"]
+        scores["relative_distance_error"] = _mean(distances)
+        if not np.isnan(counts.right_onscreen).any():
+            scores["onscreen_accuracy"] = _mean(_ratio(right_onscreen, matched, math.nan))
+            scores["f_score_onscreen"] = _mean(_ratio(hits_onscreen, matched + (false_alarms + misses) / 2, 0))
+        return scores
     by_class = np.nanmean([1 - f_scores, angles / 180, distances], axis=0)
     return {"seld_score": _mean(by_class), **scores, "relative_distance_error": _mean(distances)}
 

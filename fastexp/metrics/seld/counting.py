@@ -24,6 +24,9 @@ class Counts:
     angles: NDArray[np.float64]
     """Summed over the matched tracks, which are the hits and the misplaced."""
     relative_distances: NDArray[np.float64]
+    right_onscreen: NDArray[np.float64]
+    """The matched tracks whose on-screen flags agree, or NaN if one is not known."""
+    hits_onscreen: NDArray[np.float64]
     errors: float
     """Substitutions, deletions and insertions, which belong to no class."""
 
@@ -37,12 +40,14 @@ class Rules:
     segment_frames: int
     judges_distance: bool
     official: bool
+    stereo: bool = False
 
 
 def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
     """Count hits and errors in one recording. A cell is one class in one frame; a block, one class in one segment."""
     n_classes = rules.n_classes
-    (reference, prediction), cells = _by_cell([reference, prediction], rules)
+    sides = [side.folded() if rules.stereo else side for side in (reference, prediction)]
+    (reference, prediction), cells = _by_cell(sides, rules)
     distinct = np.union1d(*cells)
     starts, sizes = (np.stack([np.searchsorted(side, distinct, end) for side in cells]) for end in ("left", "right"))
     sizes -= starts
@@ -53,19 +58,21 @@ def count(reference: Events, prediction: Events, rules: Rules) -> Counts:
     for side in range(2):
         np.maximum.at(most[side], block_of_cell, sizes[side])
 
-    cell, track, partner = _assign(reference, prediction, starts, sizes)
+    cell, track, partner = _assign(reference, prediction, starts, sizes, rules)
     ours, theirs = prediction.take(partner), reference.take(starts[0, cell] + track)
     tracks, of_match = np.unique(np.stack([block_of_cell[cell], track]), axis=1, return_inverse=True)
 
     def track_means(values: NDArray[np.float64]) -> Any:
         return np.bincount(of_match.ravel(), values, tracks.shape[1]) / np.bincount(of_match.ravel())
 
-    angles = track_means(_degrees((ours.directions * theirs.directions).sum(1)))
+    angles = track_means(_degrees(ours.directions, theirs.directions, rules))
     gaps = 0 * angles
     if rules.judges_distance:
         gaps = track_means(np.abs(ours.distances - theirs.distances) / theirs.distances)
     is_hit = (angles <= MAX_ANGLE) & (gaps <= MAX_RELATIVE_DISTANCE)
-    hits, misplaced, *sums = (np.bincount(tracks[0], x, len(blocks)) for x in (is_hit, ~is_hit, angles, gaps))
+    right_onscreen = track_means(1 - np.abs(ours.onscreen - theirs.onscreen))
+    by_track = is_hit, ~is_hit, angles, gaps, right_onscreen, is_hit * right_onscreen
+    hits, misplaced, *sums = (np.bincount(tracks[0], x, len(blocks)) for x in by_track)
 
     false_alarms, misses = (predicted - expected).clip(0), (expected - predicted).clip(0)
     never_together = (hits + misplaced == 0) & (expected > 0) & (predicted > 0)
@@ -89,7 +96,7 @@ def _by_cell(sides: list[Events], rules: Rules) -> tuple[list[Events], list[Inte
     return ordered, [events.frames * rules.n_classes + events.classes for events in ordered]
 
 
-def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Integers) -> Integers:
+def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Integers, rules: Rules) -> Integers:
     """Match events by angle. Returns (3, matches): the cell, the reference's rank in it, and the prediction's row."""
     from scipy.optimize import linear_sum_assignment  # Imported late, as it takes a third of a second.
 
@@ -98,11 +105,13 @@ def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Inte
     matches = [np.stack([simple, 0 * simple, starts[1, simple]])]
     for cell in np.flatnonzero(n_pairs > 1):
         a, b = (side.directions[starts[k, cell] :][: sizes[k, cell]] for k, side in enumerate((reference, prediction)))
-        tracks, partners = linear_sum_assignment(_degrees(a @ b.T))
+        tracks, partners = linear_sum_assignment(_degrees(a[:, None], b, rules))
         matches.append(np.stack([0 * tracks + cell, tracks, starts[1, cell] + partners]))
     return np.concatenate(matches, axis=1)
 
 
-def _degrees(cosines: NDArray[np.float64]) -> NDArray[np.float64]:
-    degrees: NDArray[np.float64] = np.degrees(np.arccos(cosines.clip(-1, 1)))
-    return degrees
+def _degrees(a: NDArray[np.float64], b: NDArray[np.float64], rules: Rules) -> Any:
+    """The angles between unit vectors. Stereo's are whole numbers that often tie or equal 20, and so must be exact."""
+    if rules.stereo:
+        return np.degrees(np.abs(np.arctan2(a[..., 1], a[..., 0]) - np.arctan2(b[..., 1], b[..., 0]))).round(9)
+    return np.degrees(np.arccos((a * b).sum(-1).clip(-1, 1)))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fastexp.protocols import Side
 from fastexp.samplers.balanced.in_numpy import OptimizedDealer
 from fastexp.samplers.balanced.reference import ReferenceDealer
-from fastexp.samplers.base import EpochSampler
-from fastexp.support.errors import ArgumentError, check_choice, check_range, listing
+from fastexp.samplers.base import EpochSampler, check_counts
+from fastexp.support.errors import ArgumentError, check_choice, listing
 from fastexp.support.labels import label_array
 from fastexp.support.terminal import log
 
@@ -50,11 +50,9 @@ class BalancedSampler(EpochSampler):
     ) -> None:
         super().__init__(seed)
         check_choice("impl", impl, get_args(Side))
-        counts = {"n_labels": n_labels, "n_instances": n_instances, "n_batches": n_batches}
-        for name, value in {**counts, "default_batch_size": default_batch_size}.items():
-            if value is not None and not hasattr(value, "__index__"):
-                raise ArgumentError(f"{name} must be a whole number, not {value!r}.")
-            check_range(name, value, at_least=1)
+        check_counts(
+            n_labels=n_labels, n_instances=n_instances, n_batches=n_batches, default_batch_size=default_batch_size
+        )
         if not len(values := label_array(labels)):
             raise ArgumentError("labels is empty.")
         self._dealer = ReferenceDealer(values) if impl == "reference" else OptimizedDealer(values)

@@ -1,0 +1,12 @@
+# @package _global_
+# Learns the demo sounds' directions and distances, as in DCASE 2024, in about three minutes on two cores:
+#   python -m fastexp.train experiment=synthetic_distances
+defaults:
+  - synthetic_scenes
+  - _self_
+
+dataset:
+  year: 2024
+
+trainer:
+  default_epochs: 20

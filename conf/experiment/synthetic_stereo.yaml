@@ -1,0 +1,13 @@
+# @package _global_
+# Learns the demo sounds' azimuths and distances from stereo, as in DCASE 2025, in about two minutes on two cores:
+#   python -m fastexp.train experiment=synthetic_stereo
+defaults:
+  - synthetic_scenes
+  - _self_
+
+dataset:
+  year: 2025
+  channel_swap: 0.5
+
+trainer:
+  default_epochs: 20
