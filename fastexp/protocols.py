@@ -91,8 +91,8 @@ class Split(Protocol):
 class Dataset(Protocol):
     """Prepares data and opens its splits. `fastexp.datasets.StoredDataset` implements most of this.
 
-    The constructor receives `cache_dir` and `threads` if it has arguments of those names. The keys `path`, `store`
-    and any that end in `_path` are treated as paths: they are saved as absolute paths, and may change on resume.
+    The constructor receives `cache_dir`, `threads` and `resuming` if it has arguments of those names. The keys `path`,
+    `store` and any that end in `_path` are paths: they are saved as absolute paths, and may change on resume.
 
     Attributes:
         split_facts: Which optional members of `Split` the training split has. A sampler receives those that it names.
@@ -278,6 +278,8 @@ class Task(Protocol):
             the number of micro-batches in a step. `read(indices)` returns a batch on the model's device, in which
             each row's augmentation follows from its index.
         predict_split(split, output, batch_size): Takes the place of `predict` if the dataset has `open_input`.
+        time_inference(batch): Called last, with the first batch of the test or else the validation split. It returns
+            speeds by name, of which tables show the first two beside the metrics.
         tune(validate, score): Called after training with the monitored `score`, signed so that higher is better. It
             tries values of its own config keys, calls `validate()` to score each, and returns the keys that it keeps.
     """

@@ -54,6 +54,7 @@ class Result(TypedDict, total=False):
     maximizes: bool
     stopped_early: bool
     signatures: dict[str, str]
+    inference: dict[str, float]
     evaluation_digests: dict[str, str]
     best_step: int | None
     tuned: dict[str, Any]

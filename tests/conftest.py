@@ -24,6 +24,7 @@ SMALL_NAT = [
     "dataset.vocab_size=120",
     "dataset.limit=100",
     "schedule.warmup_steps=2",
+    "task.timed_sentences=1",
 ]
 SMALL_SELD = [
     "dataset=seld",

@@ -20,6 +20,7 @@ dataset:
   sentencepiece_path: null
   vocab_size: 4000
   character_coverage: 1.0
+  lossless: auto
   max_length: 256
   demo_pairs: 600
 
@@ -36,7 +37,8 @@ task:
   beam: 5
   length_penalty: 1.0
   merge_repeats: false
-  bleu_tokenizer: 13a
+  bleu_tokenizer: null
+  timed_sentences: 100
 
 trainer:
   default_epochs: 10

@@ -70,6 +70,8 @@ def check_parts(config: Config) -> str:
         return ""
     _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
     head = str(getattr(components["loss"].target, "head", heads[0]))
+    if set(heads) & set(own_heads := getattr(components["model"].target, "heads", heads)):
+        _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in own_heads, "model")
     _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
     if getattr(components["task"].target, "sparse_gradients", False):
         _check_fit(components["optimizer"], _takes_sparse_gradients)
@@ -174,11 +176,11 @@ def _check_first_loss_is_scalar(loss: nn.Module) -> None:
     hook = loss.register_forward_hook(check)
 
 
-def _check_fit(chosen: Component, fits: Callable[[Component], bool]) -> None:
+def _check_fit(chosen: Component, fits: Callable[[Component], bool], what: str = "dataset") -> None:
     if not fits(chosen):
         options = [name for name, node in built_in_options(chosen.key).items() if fits(Component(chosen.key, node))]
         raise InputError(
-            f"The {chosen.key} {chosen.node['_target_']} does not fit this dataset. "
+            f"The {chosen.key} {chosen.node['_target_']} does not fit this {what}. "
             f"These do: {', '.join(f'{chosen.key}={name}' for name in options) or 'no built-in one'}."
         )
 

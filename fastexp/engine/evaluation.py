@@ -59,6 +59,16 @@ class Evaluator:
         for _ in self._infer(split, n_batches):
             pass
 
+    @torch.no_grad()
+    def time(self, split: str) -> dict[str, float]:
+        """Have the task time its inference on the first batch of a split."""
+        task, starts = self.parts.task.eval(), self._starts(split)
+        batch = self.device.move(read_for_evaluation(self._open(split), np.arange(min(starts.step, starts.stop))))
+        with self.device.autocast():
+            speeds: dict[str, float] = task.time_inference(batch)  # type: ignore[operator]
+        task.train()
+        return speeds
+
     def _starts(self, split: str) -> range:
         return range(0, len(self._open(split)), self.parts.task.eval_batch_size)
 

@@ -134,7 +134,7 @@ class Trainer:
         self._is_validated, self._is_validating = True, False
 
     def finish(self, *, has_test: bool) -> None:
-        """Average the best checkpoints, tune the task's keys on validation, and test. It is safe to repeat."""
+        """Average the best checkpoints, tune the task's keys on validation, test, and time. It is safe to repeat."""
         best, tune = self.ranks.from_first(self.best), getattr(self.task, "tune", None)
         if len(best) < (wanted := self.config.trainer.average_best):
             log.warning(
@@ -149,6 +149,9 @@ class Trainer:
             self._tune(merit)
         if has_test and (scores := self._evaluate("test")):
             self.recorder.keep("The best checkpoint", "test", scores)
+        if hasattr(self.task, "time_inference") and self.ranks.is_first:
+            with self.watch.phase("test" if has_test else "validation"):
+                self.recorder.keep_speed(self.evaluator.time("test" if has_test else "val"))
 
     def _average(self, best: list[tuple[float, int]]) -> float:
         """Make the mean of the kept checkpoints the best one, unless it validates worse. Returns its merit."""

@@ -1,36 +1,84 @@
 """Corpus BLEU and chrF, by sacreBLEU."""
 
+import re
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any
 
 from fastexp.protocols import Scores
 from fastexp.support.errors import ArgumentError, check_choice
+from fastexp.support.terminal import log
 
-BleuTokenizer = Literal["13a", "intl", "zh", "char", "none"]
-"""The sacreBLEU tokenizers that need no download and no extra package."""
+BleuTokenizer = str
+"""Any that sacreBLEU offers."""
+TOKENIZERS = {
+    **dict.fromkeys(("zh", "zho", "chi", "cmn", "yue", "chinese"), "zh"),
+    **dict.fromkeys(("ja", "jp", "jpn", "japanese"), "ja-mecab"),
+    **dict.fromkeys(("ko", "kor", "korean"), "ko-mecab"),
+}
+"""sacreBLEU's own choices, by the usual names of those languages. Any other gets 13a."""
+UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]{6}")
+"""A run of Thai, Lao, Tibetan, Burmese, Khmer, Japanese or Chinese that is longer than a word."""
 
 
 def translation_scores(
-    hypotheses: Sequence[str], references: Sequence[str], *, bleu_tokenizer: BleuTokenizer = "13a"
+    hypotheses: Sequence[str],
+    references: Sequence[str],
+    *,
+    bleu_tokenizer: BleuTokenizer | None = None,
+    language: str | None = None,
 ) -> Scores:
     """Compute corpus-level BLEU and chrF with sacreBLEU.
 
     Args:
         hypotheses: The detokenised translations.
         references: One detokenised reference for each hypothesis.
-        bleu_tokenizer: The tokenizer for BLEU: "13a", "intl", "zh", "char" or "none".
+        bleu_tokenizer: Any of sacreBLEU's, such as "13a", "intl", "zh", "ja-mecab", "char" or "none". None chooses by
+            `language` as sacreBLEU does, but takes "char" with a warning where MeCab is not installed.
+        language: That of the references, such as "en", "zh-CN" or "jpn_Jpan".
 
     Returns:
         The values `bleu` and `chrf`, from 0 to 100, and the sacreBLEU signature of each.
     """
-    from sacrebleu.metrics import BLEU, CHRF
+    from sacrebleu.metrics import CHRF
 
-    check_choice("bleu_tokenizer", bleu_tokenizer, get_args(BleuTokenizer))
+    tokenizer = choose_tokenizer(bleu_tokenizer, language)
     if len(hypotheses) != len(references) or not references:
         raise ArgumentError(
             f"hypotheses and references need the same, non-zero length, not {len(hypotheses)} and {len(references)}."
         )
-    # `force` silences a warning about full stops that stand alone, as they do in an untrained model's output.
-    metrics = {"bleu": BLEU(tokenize=bleu_tokenizer, force=True), "chrf": CHRF()}
+    if tokenizer in ("13a", "intl", "none") and 2 * sum(map(bool, map(UNSPACED.search, references))) > len(references):
+        log.warning(
+            f"The references have no spaces between words, so BLEU with the tokenizer {tokenizer} means little. "
+            "Set bleu_tokenizer to zh, ja-mecab or char."
+        )
+    metrics = {"bleu": _bleu(tokenizer), "chrf": CHRF()}
     values = {name: float(metric.corpus_score(hypotheses, [references]).score) for name, metric in metrics.items()}
     return Scores(values, {name: str(metric.get_signature()) for name, metric in metrics.items()})
+
+
+def choose_tokenizer(given: BleuTokenizer | None, language: str | None) -> BleuTokenizer:
+    """Return one that works here, or raise."""
+    from sacrebleu.metrics import BLEU
+
+    tokenizer = given or TOKENIZERS.get(re.split(r"[\W_]", (language or "").lower())[0], "13a")
+    check_choice("bleu_tokenizer", tokenizer, list(BLEU.TOKENIZERS))
+    try:
+        _bleu(tokenizer)
+    except (RuntimeError, ImportError, OSError, SystemExit) as error:  # It exits where it cannot download a model.
+        cure = (
+            f"pip install 'sacrebleu[{tokenizer[:2]}]'"
+            if tokenizer.endswith("mecab")
+            else "it needs to download a model once"
+        )
+        if given:
+            raise ArgumentError(f"bleu_tokenizer {tokenizer} cannot be loaded: {cure}") from error
+        log.warning(f"BLEU counts characters, so it is not comparable with {tokenizer}'s. For that one: {cure}")
+        return "char"
+    return tokenizer
+
+
+def _bleu(tokenizer: BleuTokenizer) -> Any:
+    from sacrebleu.metrics import BLEU
+
+    # `force` silences a warning about full stops that stand alone, as they do in an untrained model's output.
+    return BLEU(tokenize=tokenizer, force=True)

@@ -1,6 +1,7 @@
 """An autoregressive Transformer, the baseline that non-autoregressive models are measured against."""
 
-from typing import get_args
+from collections.abc import Callable
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +16,24 @@ class KeyValueCache:
     """Each decoder layer's keys and values, as (2, rows, heads, positions, width / heads), between steps."""
 
     def __init__(self) -> None:
-        self.of_sources: list[Tensor] = []
-        self.of_prefixes: list[Tensor] = []
+        self._of_sources: dict[int, Tensor] = {}
+        self._of_prefixes: dict[int, Tensor] = {}
+
+    def of_sources(self, layer: int, project: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
+        if layer not in self._of_sources:
+            self._of_sources[layer] = project(states).contiguous()
+        return self._of_sources[layer]
+
+    def extended(self, layer: int, newest: Tensor) -> Tensor:
+        earlier = self._of_prefixes.get(layer)
+        self._of_prefixes[layer] = newest if earlier is None else torch.cat([earlier, newest], 3)
+        return self._of_prefixes[layer]
 
     def keep(self, prefixes: Tensor, sources: Tensor | None = None) -> None:
         """Keep the rows of those prefixes, in that order, and if given, only those sources."""
-        self.of_prefixes = [both.index_select(1, prefixes) for both in self.of_prefixes]
+        self._of_prefixes = {k: both.index_select(1, prefixes) for k, both in self._of_prefixes.items()}
         if sources is not None:
-            self.of_sources = [both.index_select(1, sources) for both in self.of_sources]
+            self._of_sources = {k: both.index_select(1, sources) for k, both in self._of_sources.items()}
 
 
 class AutoregressiveTransformer(EncoderDecoder):
@@ -79,20 +90,16 @@ class AutoregressiveTransformer(EncoderDecoder):
         return F.linear(last, self.projection).view(*prefixes.shape[:2], -1)
 
     def _newest_position(self, states: Tensor, real: Tensor, prefixes: Tensor, cache: KeyValueCache) -> Tensor:
-        layers, position = self.decoder.layers, prefixes.shape[2] - 1
-        if not position:
-            cache.of_sources = [layer.cross_attention.keys_and_values(states).contiguous() for layer in layers]
+        position = prefixes.shape[2] - 1
         x = self._embed_in_order(prefixes[..., -1].reshape(-1, 1), position)
         bias, real = position_bias(position + 1, self.decoder.habits)[None, :, -1:].to(x.dtype), real[:, None, None]
-        of_prefixes = []
-        for k, layer in enumerate(layers):
-            both = layer.self_attention.keys_and_values(normed := layer.self_norm(x))
-            of_prefixes.append(torch.cat([cache.of_prefixes[k][:, :, :, :position], both], 3) if position else both)
-            x = x + layer.self_attention.attend(normed, of_prefixes[k], bias)
+        layer: Any
+        for k, layer in enumerate(self.decoder.layers):
+            own, cross, normed = layer.self_attention, layer.cross_attention, layer.self_norm(x)
+            x = x + own.attend(normed, cache.extended(k, own.keys_and_values(normed)), bias)
             # A source's hypotheses ask as K queries of one row, so its keys and values are never copied.
             queries = layer.cross_norm(x).view(len(states), -1, self.width)
-            x = x + layer.cross_attention.attend(queries, cache.of_sources[k], real).view_as(x)
+            x = x + cross.attend(queries, cache.of_sources(k, cross.keys_and_values, states), real).view_as(x)
             x = x + layer.feed_forward(x)
-        cache.of_prefixes = of_prefixes
         last: Tensor = self.decoder.norm(x)
         return last

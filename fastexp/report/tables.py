@@ -11,6 +11,7 @@ from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
 from fastexp.run_folder import STEP_PHASES
 
+SPEEDS_SHOWN = 2
 METRICS_SIDE_BY_SIDE = 6
 NEGLIGIBLE_SHARE = 0.05
 UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
@@ -116,6 +117,7 @@ def metrics(report: Report) -> Iterator[Table]:
         ]
         keys = [f"{split}/{name}" for split in ("val", "test") for name in headlines]
         keys = [key for key in keys if any(key in runs[0].result["metrics"] for runs in rows)]
+        keys += dict.fromkeys(key for runs in rows for key in list(runs[0].result.get("inference", {}))[:SPEEDS_SHOWN])
         cells = [["run", *keys], *([_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows)]
         if len(keys) > max(METRICS_SIDE_BY_SIDE, len(rows)):
             cells = [list(column) for column in zip(*cells, strict=True)]
@@ -130,7 +132,7 @@ def _name(report: Report, runs: list[Run]) -> str:
 
 
 def _score(runs: list[Run], key: str) -> str:
-    values = [run.result["metrics"].get(key, math.nan) for run in runs]
+    values = [(run.result["metrics"] | run.result.get("inference", {})).get(key, math.nan) for run in runs]
     if None in values or any(map(math.isnan, values)):
         return "undefined" if None in values else ""
     return f"{statistics.mean(values):#.4g}{f' ± {statistics.stdev(values):.2g}' if values[1:] else ''}"

@@ -35,8 +35,12 @@ def test_each_form_of_a_list_gives_the_count(tmp_path, form):
     targets, units = speakers[pairs[:, 0]] == speakers[pairs[:, 1]], points / np.linalg.norm(points, axis=1)[:, None]
     lines = [
         form.format(
-            **{"a": names[a], "b": names[b], "one": int(same), "word": "target" if same else "nontarget"},
-            **{"dashed_a": names[a].replace("/", "-"), "dashed_b": names[b].replace("/", "-")},
+            a=names[a],
+            b=names[b],
+            one=int(same),
+            word="target" if same else "nontarget",
+            dashed_a=names[a].replace("/", "-"),
+            dashed_b=names[b].replace("/", "-"),
         )
         for (a, b), same in zip(pairs, targets, strict=True)
     ]

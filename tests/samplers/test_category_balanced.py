@@ -20,7 +20,8 @@ def test_both_sides_give_the_same_batches_of_the_right_shape(seed):
         CategoryBalancedSampler(labels, categories, c, p, k, resample_labels=True, n_batches=40, seed=seed, impl=impl)
         for impl in ("reference", "optimized")
     )
-    assert (batches := list(optimized)) == list(reference)
+    batches = list(optimized)
+    assert batches == list(reference)
     for batch in np.reshape(batches, (40, c, p, k)):
         assert len({*categories[batch[:, 0, 0]]}) == c
         for block in batch:

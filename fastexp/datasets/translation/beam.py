@@ -1,6 +1,7 @@
 """Beam search for an autoregressive model, by fairseq's rules. A beam of 1 is greedy decoding."""
 
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +11,14 @@ from fastexp.datasets.translation.search import Found
 from fastexp.datasets.translation.vocabulary import END, PAD, START
 from fastexp.models.autoregressive import AutoregressiveTransformer, KeyValueCache
 
+Length = TypeVar("Length", int, Tensor)
 ROWS_PER_POSITION = 0.25
 """A step decodes one position of each hypothesis, so a batch may be larger than one that is decoded at once."""
 
 
-def length_limits(source_lengths: Tensor) -> Tensor:
-    """The most tokens of each output. They depend on its own source alone, and so not on the batch."""
-    return 2 * source_lengths + 10
+def length_limit(source_length: Length) -> Length:
+    """The most tokens of an output. It depends on its own source alone, and so not on the batch."""
+    return 2 * source_length + 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class BeamSearch:
 
     def __call__(self, model: AutoregressiveTransformer, sources: Tensor, source_lengths: Tensor) -> Found:
         states, real = model.encode(sources, source_lengths)
-        cache, limits = KeyValueCache() if self.caches else None, length_limits(source_lengths)
+        cache, limits = KeyValueCache() if self.caches else None, length_limit(source_lengths)
         ended = _Ended(len(sources), int(limits.max()), sources.device)
         live = torch.arange(len(sources), device=sources.device)
         prefixes, scores = sources.new_full((len(live), 1, 1), START), torch.zeros(len(live), 1, device=live.device)

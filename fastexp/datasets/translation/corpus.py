@@ -1,17 +1,19 @@
 """Finding each split's files, and the reader for their format."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from fastexp.datasets.files import ARCHIVE, describe_unused, entries, refuse_archive
 from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
-from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin
+from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin, read_dictionary
 from fastexp.datasets.translation.formats.delimited import read_delimited
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.formats.lines import read_aligned
 from fastexp.datasets.translation.formats.records import read_json_lines, read_parquet
+from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, detect
 from fastexp.formats.tables import refuse_workbook
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing
@@ -19,6 +21,7 @@ from fastexp.support.errors import InputError, listing
 TABLE_FORMATS = {"tsv": "tsv", "csv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
 TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)}){COMPRESSED}"
 SHARD = r"(-\d+-of-(?P<shards>\d+)(-\w+)?)?"
+PAIRS_TO_DETECT = 1000
 Pair = tuple[str, str]
 
 
@@ -30,6 +33,7 @@ class Text:
     """Whether the file name puts the target language first, as train.en-de.tsv does for German to English."""
     table: "Text | None" = None
     """For distilled targets that come without sources: the training table that supplies the sources."""
+    is_distilled: bool = False
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.files[:: 3 if self.format == "data-bin" else 1][:2]))
@@ -37,6 +41,15 @@ class Text:
     @property
     def dictionaries(self) -> tuple[Path, ...]:
         return self.files[2::3] if self.format == "data-bin" else ()
+
+    def segmentations(self, pairs: Iterable[Pair]) -> list[Segmentation]:
+        """How each side seems to be segmented, by its dictionary or else by the first of these `pairs`."""
+        if self.dictionaries:  # A dictionary of whole words is subword_nmt with no @@.
+            opens = [any(piece[0] == OPENS_WORD for piece in read_dictionary(path)) for path in self.dictionaries]
+            return ["sentencepiece" if any_opens else "subword_nmt" for any_opens in opens]
+        if self.table and self.table.dictionaries:  # A teacher's output has the pieces of its data.
+            return self.table.segmentations([])
+        return [detect(side) for side in zip(*islice(pairs, PAIRS_TO_DETECT), strict=True)]
 
     def read(self, fields: Fields, note: Callable[[str], None]) -> Iterator[Pair]:
         if self.format == "lines":
@@ -68,7 +81,8 @@ def find_corpus(path: Path, source: str, target: str, distilled: Path | None, ot
     else:
         texts = {"train": finder.lone_table("dataset.path")}
     if distilled:
-        texts["distilled"] = _find_distilled(_Finder(distilled, source, target), texts.get("train"))
+        text = _find_distilled(_Finder(distilled, source, target), texts.get("train"))
+        texts["distilled"] = replace(text, is_distilled=True)
     used = [file for text in texts.values() for file in text.files] + [distilled or path, *others]
     return Corpus(
         texts, [note for folder in dict.fromkeys([path, distilled or path]) for note in describe_unused(folder, used)]
@@ -88,8 +102,6 @@ def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
         (path,) = outputs
     elif not real or re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
         return finder.lone_table("dataset.distilled_path")
-    if real.format == "data-bin":
-        raise InputError(f"dataset.distilled_path: {path} has only targets. With data-bin it needs the sources too.")
     return Text("lines", (real.files[0], path), table=None if real.format == "lines" else real)
 
 

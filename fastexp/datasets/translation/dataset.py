@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Literal
 
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
-from fastexp.datasets.translation.corpus import find_corpus
+from fastexp.datasets.translation.corpus import Corpus, find_corpus
 from fastexp.datasets.translation.demo import write_demo
 from fastexp.datasets.translation.formats.fields import Fields
-from fastexp.datasets.translation.prepare import Tokenising, fill_store
-from fastexp.datasets.translation.selection import select
+from fastexp.datasets.translation.segmentation import Segmentation
+from fastexp.datasets.translation.tokenising import Tokenising
 from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, SentencePieces, load_vocabulary
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
@@ -42,6 +43,9 @@ class TranslationDataset(StoredDataset):
         max_length: In tokens. Training skips a sentence pair with a longer side; evaluation splits a longer source.
         limit: Use only the first `limit` sentence pairs of each split.
         demo_pairs: The number of synthetic training pairs when `path` is None.
+        lossless: Whether the vocabulary keeps text as it is, and has 256 further pieces to spell unknown characters in
+            bytes. Otherwise it normalises by NFKC. "auto" is true if the training targets need it, and so is None.
+        resuming: Whether a run is being resumed. If `lossless` is then None, the run predates that key, and is not.
     """
 
     kind = "translation"
@@ -64,6 +68,8 @@ class TranslationDataset(StoredDataset):
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
         demo_pairs: int = 600,
+        lossless: bool | Literal["auto"] | None = None,
+        resuming: bool = False,
     ) -> None:
         check_range("demo_pairs", demo_pairs, at_least=100, at_most=1_000_000)
         for name, language in [("source", source), ("target", target)]:
@@ -83,15 +89,23 @@ class TranslationDataset(StoredDataset):
         self.source, self.target, self._demo_pairs = source, target, demo_pairs
         self._fields = Fields(source, target, columns and list(columns))
         self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
-        self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation)
+        if lossless not in (None, True, False, "auto"):
+            raise ArgumentError(f"lossless must be true, false or auto; not {lossless!r}.")
+        chosen = lossless if lossless is not None else False if resuming else "auto"
+        self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation, chosen)
         settings = asdict(self._fields) | asdict(self._options)
+        if lossless is None:  # Stores from before this key keep their names.
+            del settings["lossless"]
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
 
     @property
     def info(self) -> dict[str, Any]:
-        """`vocab_size`, `max_length`, the ids `blank`, `pad` and `mask`, and the serialised `vocabulary` (uint8)."""
+        """`vocab_size`, `max_length`, the ids `blank`, `pad` and `mask`, the serialised `vocabulary` (uint8), and
+        the `target_language`.
+        """
         return {
             **self.store.manifest["info"],
+            "target_language": self.store.manifest["settings"]["target"],
             "blank": BLANK,
             "pad": PAD,
             "mask": MASK,
@@ -112,6 +126,26 @@ class TranslationDataset(StoredDataset):
             file.write(vocabulary.content)
         log.info(f"Wrote {folder / 'sentencepiece.model'}")
 
+    def original_files(self) -> list[Path]:
+        """Return the raw files of the corpus, without any distilled ones."""
+        return [file for text in self._original_corpus().texts.values() for file in text.files]
+
+    def training_sources(self) -> tuple[Iterator[str], Segmentation]:
+        """Return the source of every line of the training files, even one that is skipped, and their segmentation."""
+        text = self._original_corpus().texts["train"]
+        if (segmentation := self._options.segmentation) == "auto":
+            segmentation, _ = text.segmentations(filter(all, text.read(self._fields, log.debug)))
+        return (source for source, _ in text.read(self._fields, log.debug)), segmentation
+
+    def _original_corpus(self) -> Corpus:
+        if self.given_store:
+            raise InputError("The run used dataset.store, which lacks the raw text. Pass the corpus as --data.")
+        return find_corpus(self.raw_path, self.source, self.target, None)
+
+    @property
+    def default_settings(self) -> dict[str, Any]:
+        return super().default_settings | {"lossless": "auto"}
+
     @property
     def demo_settings(self) -> tuple[str, str, int]:
         return self.source, self.target, self._demo_pairs
@@ -130,8 +164,12 @@ class TranslationDataset(StoredDataset):
         return RawFiles(files, corpus.notes, formats, found=corpus)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        splits, real = select(files.found, self._fields, self.limit, store.notes)
-        return fill_store(store, splits, real, self._options, self._model)
+        from fastexp.datasets.translation.prepare import fill_store  # They load Arrow and numba.
+        from fastexp.datasets.translation.selection import select
+
+        with TemporaryDirectory(dir=store.folder) as scratch:
+            splits, real = select(files.found, self._fields, self.limit, store.notes, Path(scratch))
+            return fill_store(store, splits, real, self._options, self._model)
 
 
 def _are_two_columns(columns: Sequence[int | str]) -> bool:

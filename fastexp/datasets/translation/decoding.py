@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastexp.datasets.translation.beam import BeamSearch
+from fastexp.datasets.translation.beam import BeamSearch, length_limit
 from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.vocabulary import BLANK, PAD
 from fastexp.samplers import TokenBudgetSampler
@@ -29,10 +29,10 @@ class Decoder:
     def translate(
         self, model: Any, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
     ) -> tuple[list[list[int]], Counter[str]]:
-        """Return the output tokens for each source, and counts of positions, blanks, tokens and repeats.
+        """Return the output tokens for each source, and counts of positions, blanks, tokens, repeats and cuts.
 
         An empty source gives an empty output. A source longer than `max_length` is translated in equal parts. Rounding
-        depends on the batch, so with `steady`, a sentence with a near-tie is translated again in a batch of its own.
+        depends on the batch, so with `steady`, a sentence with a near-tie is translated again on its own.
         """
         parts = [(owner, part) for owner, source in enumerate(sources) for part in self._parts(source)]
         budget = max(int(POSITIONS_PER_BATCH / self.search.positions_per_token), self.max_length)
@@ -43,10 +43,12 @@ class Decoder:
 
         outputs: list[list[int]] = [[] for _ in sources]
         counts: Counter[str] = Counter()
-        for k, (owner, _) in enumerate(parts):
+        for k, (owner, part) in enumerate(parts):
             tokens = [token for token in (_merged(said[k]) if self.search.upsample else said[k]) if token != BLANK]
             repeats = sum(a == b for a, b in pairwise(tokens))
             counts.update(positions=len(said[k]), blanks=said[k].count(BLANK), tokens=len(tokens), repeats=repeats)
+            if isinstance(self.search, BeamSearch) and len(tokens) == length_limit(len(part)):
+                counts["cut"] += 1
             outputs[owner] += _merged(tokens) if self.merge_repeats else tokens
         return outputs, counts
 

@@ -5,19 +5,20 @@ test splits add `references`, the raw target text as UTF-8, and `reference_lengt
 the vocabulary.
 """
 
+import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from collections.abc import Iterable
+from itertools import chain, compress
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 
-from fastexp.datasets.translation.corpus import Pair
 from fastexp.datasets.translation.formats.data_bin import read_dictionary
-from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, detect, join
+from fastexp.datasets.translation.segmentation import Segmentation, join
 from fastexp.datasets.translation.selection import Selection
+from fastexp.datasets.translation.tokenising import Tokenising
 from fastexp.datasets.translation.vocabulary import (
     MAX_SIZE,
     MAX_TRAINING_BYTES,
@@ -26,21 +27,15 @@ from fastexp.datasets.translation.vocabulary import (
     SentencePieces,
     Vocabulary,
 )
+from fastexp.datasets.translation.words import Encoded, WordCache
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
-PAIRS_PER_BLOCK, CHARACTERS_PER_BLOCK = 4096, 1 << 23
 MAX_VOCABULARY_PAIRS, MAX_VOCABULARY_BYTES = 250_000, 1 << 27
-PAIRS_TO_DETECT, PAIRS_TO_BE_SURE = 1000, 100
-
-
-@dataclass(frozen=True)
-class Tokenising:
-    vocab_size: int
-    character_coverage: float
-    max_length: int
-    segmentation: Segmentation | Literal["auto"]
+PAIRS_TO_BE_SURE = 100
+RARELY_ALL_SEEN = re.compile("[\u200b-\u200f\u2e80-\ud7ff\U00010000-\U0010ffff]")
+"""The large scripts of East Asia, and emoji; and the invisible marks that SentencePiece deletes, as Persian has."""
 
 
 def fill_store(
@@ -54,7 +49,14 @@ def fill_store(
         if segmentation != "none":
             store.notes.append(f"The text's pieces ({segmentation}) are joined, and cut anew by {model.name}.")
     elif segmentation == "none":
-        vocabulary = SentencePieces.train(_sample(real), options.vocab_size, options.character_coverage)
+        sample, would_lose = _sample(real)
+        lossless = would_lose if options.lossless == "auto" else options.lossless
+        vocabulary = SentencePieces.train(sample, options.vocab_size, options.character_coverage, lossless=lossless)
+        del sample
+        if lossless:
+            store.facts.append(
+                "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes."
+            )
     else:
         training = [real] if real is splits["train"] else [real, splits["train"]]
         vocabulary = ListedPieces.of(_pieces(training), segmentation)
@@ -62,6 +64,8 @@ def fill_store(
             f"The text is segmented ({segmentation}), so its {len(vocabulary):,} pieces are the vocabulary, whatever "
             "dataset.vocab_size says. Scores are of the joined pieces."
         )
+    if splits["train"].text.is_distilled:
+        store.facts.append("The training targets are distilled. Validation and test references are not.")
     store.put("vocabulary", np.frombuffer(vocabulary.content, np.uint8))
     store.info.update(vocab_size=len(vocabulary), max_length=options.max_length)
     return {
@@ -72,10 +76,7 @@ def fill_store(
 
 def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
     def of_each_side(pairs: Selection) -> list[Segmentation]:
-        if dictionaries := pairs.text.dictionaries:  # A dictionary of whole words is subword_nmt with no @@.
-            opens = [any(piece[0] == OPENS_WORD for piece in read_dictionary(path)) for path in dictionaries]
-            return ["sentencepiece" if any_opens else "subword_nmt" for any_opens in opens]
-        return [detect(side) for side in zip(*islice(pairs.read(), PAIRS_TO_DETECT), strict=True)]
+        return pairs.text.segmentations(pairs.read())
 
     found = {style: pairs.text for pairs in others if pairs.size >= PAIRS_TO_BE_SURE for style in of_each_side(pairs)}
     found |= dict.fromkeys(of_each_side(real), real.text)
@@ -85,25 +86,37 @@ def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
     return next(iter(found), "none")
 
 
-def _sample(pairs: Selection) -> list[str]:
-    """Return the sentences of evenly spaced pairs, few enough to bound SentencePiece's memory."""
+def _sample(pairs: Selection) -> tuple[list[str], bool]:
+    """Return the sentences of evenly spaced pairs, few enough to bound SentencePiece's memory.
+
+    Also return whether their targets show that a vocabulary must be lossless to produce them.
+    """
     stride = max(-(-pairs.size // MAX_VOCABULARY_PAIRS), 1)
-    sample, room = [], MAX_VOCABULARY_BYTES
-    for sentence in chain.from_iterable(islice(pairs.read(), 0, None, stride)):
+    sample, room, would_lose = [], MAX_VOCABULARY_BYTES, False
+    for k, sentence in enumerate(chain.from_iterable(pairs.only(slice(0, None, stride)).read())):
+        if k % 2 and not would_lose and not sentence.isascii():
+            is_normal = unicodedata.is_normalized("NFKC", " ".join(sentence.split()))
+            would_lose = not is_normal or bool(RARELY_ALL_SEEN.search(sentence))
         if (size := len(sentence.encode())) <= min(MAX_TRAINING_BYTES, room):
             sample.append(sentence)
             room -= size
     if not any(character.isprintable() for sentence in sample for character in sentence):
         raise InputError(f"{pairs.text}: no pair of sentences to train on.")
-    return sample
+    return sample, would_lose
 
 
 def _pieces(selections: list[Selection]) -> set[str]:
     pieces: set[str] = set()
+
+    def note(words: list[str]) -> Encoded:
+        pieces.update(words)
+        return Encoded.of([[]] * len(words), [False] * len(words))
+
+    distinct = WordCache(note)
     for pairs in selections:
         pieces.update(*map(read_dictionary, pairs.text.dictionaries))
-        for block in [] if pairs.text.dictionaries else _blocks(pairs.read()):
-            pieces.update(" ".join(chain.from_iterable(block)).split())
+        for block in [] if pairs.text.dictionaries else pairs.blocks():
+            distinct.encode(block)
             if len(pieces) > MAX_SIZE:
                 break
         if len(pieces) > MAX_SIZE:
@@ -130,31 +143,30 @@ def _write_split(
 
     counts = Counter(empty=pairs.n_empty)
     with progress(f"Tokenising {split}", pairs.size) as advance:
-        for block in _blocks(pairs.read()):
-            sentences = list(chain.from_iterable(block))
-            if vocabulary.segmentation != segmentation:
-                sentences = [join(sentence, segmentation) for sentence in sentences]
-            ids, sizes = vocabulary.encode_flat(sentences)
+        for block in pairs.blocks():
+            is_recut = vocabulary.segmentation != segmentation
+            sentences = pa.array([join(text, segmentation) for text in block.to_pylist()]) if is_recut else block
+            ids, sizes, is_altered = vocabulary.encode_flat(sentences)
             sizes = sizes.reshape(-1, 2)
             empty = sizes.min(1) == 0
             long = ~empty & (sizes.max(1) > max_length)
             keep = ~empty if scored else ~empty & ~long  # Dropping hard sentences from a test would flatter the score.
-            ids = ids[keep.repeat(sizes.sum(1))].astype(dtype)
+            ids = (ids if keep.all() else ids[keep.repeat(sizes.sum(1))]).astype(dtype)
             tokens.append(ids)
             lengths.append(sizes[keep])
             if scored:
-                texts = [
-                    join(target, segmentation).encode() for (_, target), kept in zip(block, keep, strict=True) if kept
-                ]
+                texts = [join(target, segmentation).encode() for target in compress(block.to_pylist()[1::2], keep)]
                 references.append(np.frombuffer(b"".join(texts), np.uint8))
                 reference_lengths.append(np.array([len(text) for text in texts], np.int32))
             counts.update(empty=int(empty.sum()), long=int(long.sum()), unknown=int((ids == UNKNOWN).sum()))
-            advance(len(block), "")
+            counts.update(altered=int(is_altered[1::2][keep].sum()))
+            advance(len(sizes), "")
 
     problems = {
         "empty": "pair(s) with an empty side skipped",
         "long": f"pair(s) over dataset.max_length={max_length} {'translated in parts' if scored else 'skipped'}",
         "unknown": "token(s) unknown to the vocabulary",
+        "altered": "target(s) that the vocabulary cannot reproduce (see dataset.lossless)",
     }
     summary = ", ".join(f"{counts[problem]:,} {text}" for problem, text in problems.items() if counts[problem])
     if not len(lengths):
@@ -162,16 +174,3 @@ def _write_split(
     if summary:
         store.notes.append(f"{split}: {summary}.")
     return len(lengths)
-
-
-def _blocks(pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-    block: list[Pair] = []
-    n_characters = 0
-    for pair in pairs:
-        block.append(pair)
-        n_characters += len(pair[0]) + len(pair[1])
-        if len(block) == PAIRS_PER_BLOCK or n_characters > CHARACTERS_PER_BLOCK:
-            yield block
-            block, n_characters = [], 0
-    if block:
-        yield block

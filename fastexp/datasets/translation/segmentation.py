@@ -22,3 +22,8 @@ def join(text: str, segmentation: Segmentation) -> str:
     if segmentation == "sentencepiece":
         return " ".join(text.replace(" ", "").replace(OPENS_WORD, " ").split())
     return f"{text} ".replace("@@ ", "").strip() if segmentation == "subword_nmt" else text
+
+
+def whole_words(text: str, segmentation: Segmentation) -> str:
+    """Return segmented text that `join` turns back into `text`."""
+    return " ".join(OPENS_WORD + word for word in text.split()) if segmentation == "sentencepiece" else text

@@ -1,34 +1,64 @@
-"""Assigning the sentence pairs of a corpus to splits."""
+"""Assigning the sentence pairs of a corpus to splits. Each file is parsed once, into a spool that is quick to read."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fastexp.datasets.splits import held_out
 from fastexp.datasets.translation.corpus import Corpus, Pair, Text
 from fastexp.datasets.translation.formats.fields import Fields
+from fastexp.features.ids.strings import Strings
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
 MAX_HELD_OUT = 1000
+PAIRS_PER_BLOCK, CHARACTERS_PER_BLOCK = 1 << 14, 1 << 23
+SCHEMA = pa.schema({"sentence": pa.string()})
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The non-empty sentence pairs of validated files. `read` streams them, and may be called repeatedly."""
+    """Some of the non-empty sentence pairs of validated files."""
 
     text: Text
-    read: Callable[[], Iterator[Pair]]
-    size: int  # an upper bound
+    spool: Path
+    is_kept: NDArray[np.bool_]
+    """For each pair in the spool."""
     n_empty: int = 0
 
-    def where(self, is_kept: Callable[[int, Pair], bool], size: int) -> "Selection":
-        return replace(self, read=lambda: (pair for k, pair in enumerate(self.read()) if is_kept(k, pair)), size=size)
+    @property
+    def size(self) -> int:
+        return int(self.is_kept.sum())
+
+    def blocks(self) -> Iterator[Strings]:
+        """Yield sentences, each source followed by its target."""
+        with pa.OSFile(str(self.spool)) as file:
+            start = 0
+            for batch in pa.ipc.open_stream(file):
+                is_kept = self.is_kept[start : (start := start + len(batch) // 2)]
+                if is_kept.any():
+                    yield batch[0] if is_kept.all() else batch[0].filter(is_kept.repeat(2))
+
+    def read(self) -> Iterator[Pair]:
+        for block in self.blocks():
+            sentences = block.to_pylist()
+            yield from zip(sentences[::2], sentences[1::2], strict=True)
+
+    def only(self, which: slice | list[int] | NDArray[np.bool_]) -> "Selection":
+        """`which` indexes this selection's own pairs."""
+        is_kept = np.zeros_like(self.is_kept)
+        is_kept[np.flatnonzero(self.is_kept)[which]] = True
+        return replace(self, is_kept=is_kept)
 
 
 def select(
-    corpus: Corpus, fields: Fields, limit: int | None, notes: list[str]
+    corpus: Corpus, fields: Fields, limit: int | None, notes: list[str], scratch: Path
 ) -> tuple[dict[str, Selection], Selection]:
     """Return the splits, and the pairs for the vocabulary: the original ones, so distillation does not change it."""
 
@@ -36,34 +66,57 @@ def select(
         if text not in notes:
             notes.append(text)
 
-    splits = {split: _check(text, partial(text.read, fields, note), limit) for split, text in corpus.texts.items()}
+    splits = {
+        split: _spool(text, text.read(fields, note), limit, scratch / split) for split, text in corpus.texts.items()
+    }
     distilled = splits.pop("distilled", None)
     real = splits["train"] if "train" in splits or not distilled else distilled
     if "val" not in splits:
         kind = "training" if not distilled else "distilled" if real is distilled else "real training"
         real, splits["val"] = _hold_out(real)
         note(f"There are no validation files, so {splits['val'].size:,} {kind} pairs are held out.")
-        sources = {source for source, _ in splits["val"].read()} if distilled else set()
-        distilled = distilled and distilled.where(lambda _, pair: pair[0] not in sources, distilled.size)
+        distilled = distilled and _without_sources(distilled, [source for source, _ in splits["val"].read()])
     splits.pop("train", None)
     return {"train": distilled or real, **dict(sorted(splits.items(), reverse=True))}, real
 
 
-def _check(text: Text, read: Callable[[], Iterator[Pair]], limit: int | None) -> Selection:
-    """Validate and count the pairs. It reads past `limit`, since a missing line shows only at the end of a file."""
+def _spool(text: Text, pairs: Iterator[Pair], limit: int | None, path: Path) -> Selection:
+    """It reads past `limit`, since a missing line shows only at the end of a file."""
     n_read = size = 0
-    with progress(f"Checking {text.files[0].name}", None) as advance:
-        for n_read, (source, target) in enumerate(read(), 1):
-            size += bool(source and target and n_read <= (limit or n_read))
-            if not n_read % 65_536:
-                advance(65_536, "")
-    return Selection(text, lambda: filter(all, islice(read(), limit)), size, min(n_read, limit or n_read) - size)
+    with progress(f"Reading {text.files[0].name}", None) as advance, pa.ipc.new_stream(str(path), SCHEMA) as spool:
+        for block in _blocks(islice(pairs, limit)):
+            sentences = pa.array(block, pa.string())
+            is_whole = np.asarray(pc.binary_length(sentences)).reshape(-1, 2).all(1)
+            spool.write(
+                pa.record_batch([sentences if is_whole.all() else sentences.filter(is_whole.repeat(2))], SCHEMA)
+            )
+            n_read, size = n_read + len(is_whole), size + int(is_whole.sum())
+            advance(len(is_whole), "")
+        for _ in pairs:
+            pass
+    return Selection(text, path, np.ones(size, bool), n_read - size)
+
+
+def _blocks(pairs: Iterable[Pair]) -> Iterator[list[str]]:
+    block: list[str] = []
+    n_characters = 0
+    for pair in pairs:
+        block += pair
+        n_characters += len(pair[0]) + len(pair[1])
+        if n_characters > CHARACTERS_PER_BLOCK or len(block) == 2 * PAIRS_PER_BLOCK:
+            yield block
+            block, n_characters = [], 0
+    if block:
+        yield block
 
 
 def _hold_out(pairs: Selection) -> tuple[Selection, Selection]:
     if pairs.size < 2:
         raise InputError(f"{pairs.text}: too few pairs to train and validate: {pairs.size}.")
-    positions = frozenset(held_out(pairs.size, at_most=MAX_HELD_OUT))
-    count = len(positions)
-    held = list(pairs.where(lambda k, _: k in positions, count).read())
-    return pairs.where(lambda k, _: k not in positions, pairs.size - count), Selection(pairs.text, held.__iter__, count)
+    held = replace(pairs.only(held_out(pairs.size, at_most=MAX_HELD_OUT)), n_empty=0)
+    return replace(pairs, is_kept=pairs.is_kept & ~held.is_kept), held
+
+
+def _without_sources(pairs: Selection, sources: list[str]) -> Selection:
+    are_held = (np.asarray(pc.is_in(block, pa.array(sources, pa.string())))[::2] for block in pairs.blocks())
+    return pairs.only(~np.concatenate([np.zeros(0, bool), *are_held]))

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,10 +20,11 @@ from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, NextToken, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.segmentation import detect
+from fastexp.datasets.translation.speed import measure_speed
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vocabulary
 from fastexp.formats.text import read_lines
-from fastexp.metrics.translation import BleuTokenizer, translation_scores
+from fastexp.metrics.translation import BleuTokenizer, choose_tokenizer, translation_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import atomic_write
@@ -65,7 +67,9 @@ class TranslationTask(BaseTask):
         beam: The number of hypotheses in beam search. 1 is greedy decoding.
         length_penalty: A hypothesis's log-probability is divided by its length to this power.
         merge_repeats: Whether to collapse repeated adjacent tokens in the output.
-        bleu_tokenizer: sacreBLEU's tokenizer: "13a", "intl", "zh", "char" or "none".
+        bleu_tokenizer: Any of sacreBLEU's tokenizers. None chooses by `target_language`, from the dataset's `info`.
+        target_language: Such as "en", "zh" or "ja".
+        timed_sentences: How many sentences are translated one at a time, to measure the latency.
     """
 
     heads = ("tokens_and_blanks", "tokens", UPSAMPLED)
@@ -93,7 +97,9 @@ class TranslationTask(BaseTask):
         length_beam: int = 1,
         passes: int = 1,
         merge_repeats: bool = False,
-        bleu_tokenizer: BleuTokenizer = "13a",
+        bleu_tokenizer: BleuTokenizer | None = None,
+        target_language: str | None = None,
+        timed_sentences: int = 100,
         beam: int = USUAL_BEAM,
         length_penalty: float = 1.0,
     ) -> None:
@@ -121,7 +127,9 @@ class TranslationTask(BaseTask):
                 f"task.passes={passes} feeds predicted tokens back to the decoder, but it is trained on fully masked "
                 "inputs. Expect worse output; train with task.inputs=cmlm or glancing."
             )
-        self.bleu_tokenizer = bleu_tokenizer
+        check_range("timed_sentences", timed_sentences, at_least=1)
+        self.timed_sentences = timed_sentences
+        self.bleu_tokenizer = bleu_tokenizer if loss is None else choose_tokenizer(bleu_tokenizer, target_language)
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
         search = Search(
             allow_blanks=head != "tokens",
@@ -130,7 +138,7 @@ class TranslationTask(BaseTask):
             passes=passes,
             upsample=upsample if head == UPSAMPLED else None,
         )
-        self._tunes_stretch = length_stretch is None and head != UPSAMPLED and not self.is_autoregressive
+        self._tunes_stretch = length_stretch is None and head != UPSAMPLED
         self._objective: Objective | NextToken
         if self.is_autoregressive:
             self.decoder = Decoder(BeamSearch(beam, length_penalty), max_length, merge_repeats)
@@ -155,8 +163,7 @@ class TranslationTask(BaseTask):
 
     def infer(self, batch: TranslationBatch) -> Translated:
         """Translate a validation or test batch. Return the detokenised hypotheses, the references and token counts."""
-        sources = [row[:n].tolist() for row, n in zip(batch.sources.cpu(), batch.source_lengths.tolist(), strict=True)]
-        outputs, counts = self.decoder.translate(self.model, sources, steady=self.is_autoregressive)
+        outputs, counts = self.decoder.translate(self.model, _sources(batch), steady=self.is_autoregressive)
         counts.update(outputs=sum(map(len, outputs)), targets=int(batch.target_lengths.sum()))
         return Translated([self.vocabulary.decode(tokens) for tokens in outputs], batch.references, counts)
 
@@ -173,33 +180,39 @@ class TranslationTask(BaseTask):
         )
         return scores
 
+    def time_inference(self, batch: TranslationBatch) -> dict[str, float]:
+        """Return the milliseconds for a sentence on its own, and the sentences per second in batches."""
+        return measure_speed(partial(self.decoder.translate, self.model), _sources(batch), self.timed_sentences)
+
     def tune(self, validate: Callable[[], float], score: float) -> dict[str, float]:
         """Raise `length_stretch` while `validate()` improves on the BLEU `score`, or else lower it. Return the best."""
-        if not self._tunes_stretch:
+        decoder = self.decoder
+        if not self._tunes_stretch or not isinstance(first := decoder.search, Search):
             return {}
-        first = best = self.decoder
+        best = first
         for step in (STRETCH_STEP, -STRETCH_STEP):
             for k in range(1, MOST_STRETCH_STEPS + 1):
-                stretch = round(first.search.length_stretch + k * step, 6)
-                self.decoder = replace(first, search=replace(first.search, length_stretch=stretch))
+                search = replace(first, length_stretch=round(first.length_stretch + k * step, 6))
+                self.decoder = replace(decoder, search=search)
                 if (gain := validate() - score) > 0:
-                    best, score = self.decoder, score + gain
+                    best, score = search, score + gain
                 if gain < LEAST_GAIN_BLEU:
                     break
             if best is not first:
                 break
-        self.decoder = best
-        return {"length_stretch": best.search.length_stretch}
+        self.decoder = replace(decoder, search=best)
+        return {"length_stretch": best.length_stretch}
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Translate each line of `source`, even an empty one, to a line of `output`, at most `batch_size` at a time."""
-        n_lines = n_long = n_unknown = 0
+        n_lines = n_long = n_unknown = n_cut = 0
         with atomic_write(output) as file, progress("Translating", None) as advance:
             for block in batched(read_lines(source), LINES_PER_BLOCK):
                 if not n_lines:
                     self._warn_of_other_form(source, block)
                 sources = self.vocabulary.encode(block)
-                outputs, _ = self.decoder.translate(self.model, sources, batch_size, steady=True)
+                outputs, counts = self.decoder.translate(self.model, sources, batch_size, steady=True)
+                n_cut += counts["cut"]
                 file.write("".join(f"{self.vocabulary.decode(tokens)}\n" for tokens in outputs).encode())
                 n_lines += len(block)
                 n_long += sum(len(tokens) > self.decoder.max_length for tokens in sources)
@@ -209,6 +222,8 @@ class TranslationTask(BaseTask):
             log.warning(f"{n_unknown:,} token(s) of the input are unknown to the vocabulary.")
         if n_long:
             log.warning(f"{n_long:,} line(s) longer than {self.decoder.max_length} tokens were translated in parts.")
+        if n_cut:
+            log.warning(f"{n_cut:,} translation(s) were cut at twice their source's length, plus 10 tokens.")
         log.info(f"Wrote {n_lines:,} lines to {output}")
 
     def _warn_of_other_form(self, source: Path, lines: list[str]) -> None:
@@ -217,6 +232,10 @@ class TranslationTask(BaseTask):
         found, expected = detect(lines), self.vocabulary.segmentation
         if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
             log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")
+
+
+def _sources(batch: TranslationBatch) -> list[list[int]]:
+    return [row[:n].tolist() for row, n in zip(batch.sources.cpu(), batch.source_lengths.tolist(), strict=True)]
 
 
 def _refuse_keys(are_set: Mapping[str, bool], what: str) -> None:

@@ -1,13 +1,15 @@
 """One vocabulary for both languages: a SentencePiece model, or the pieces of text that is already segmented."""
 
+from __future__ import annotations
+
 import io
 import json
 import re
 from abc import ABC, abstractmethod
-from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sentencepiece
@@ -15,6 +17,11 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.translation.segmentation import Segmentation, join
 from fastexp.support.errors import InputError
+from fastexp.support.machine import usable_cores
+
+if TYPE_CHECKING:  # They load Arrow and numba, which training does not need.
+    from fastexp.datasets.translation.words import Encoded, WordCache
+    from fastexp.features.ids.strings import Strings
 
 BLANK, PAD, MASK, UNKNOWN = range(4)
 """Text never encodes to the first three."""
@@ -26,7 +33,7 @@ MAX_SIZE = 1_000_000
 MAX_TRAINING_BYTES = 4192
 """SentencePiece does not learn from longer sentences."""
 MAX_MODEL_BYTES = 1 << 28
-MAX_CACHED_WORDS, MAX_CACHED_LENGTH = 1_500_000, 64
+N_BYTES = 256
 
 
 class Vocabulary(ABC):
@@ -35,7 +42,6 @@ class Vocabulary(ABC):
 
     def __init__(self, content: bytes) -> None:
         self.content = content  # serialised, as stores and checkpoints keep it
-        self._words = _WordCache(self._encode_word)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.content,)
@@ -44,21 +50,32 @@ class Vocabulary(ABC):
     def __len__(self) -> int: ...
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        ids, sizes = self.encode_flat(sentences)
+        import pyarrow as pa
+
+        ids, sizes, _ = self.encode_flat(pa.array(sentences, pa.large_string()))
         return [part.tolist() for part in np.split(ids, sizes.cumsum())[:-1]]
 
-    def encode_flat(self, sentences: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
-        """Return the concatenated ids and each sentence's length. No piece spans two words, so words are cached."""
-        look_up = self._words.__getitem__
-        encoded = [b"".join(map(look_up, sentence.split())) for sentence in sentences]
-        return np.frombuffer(b"".join(encoded), np.uint32), np.fromiter(map(len, encoded), np.int32) // 4
+    def encode_flat(self, sentences: Strings) -> Encoded:
+        """No piece spans two words, so words are cached."""
+        return self._words.encode(sentences)
 
     def decode(self, tokens: list[int]) -> str:
         """Return the text with all white space as single spaces, so that it is always one line."""
         return " ".join(self._decode([token for token in tokens if token >= UNKNOWN]).split())
 
+    def spell(self, tokens: list[int]) -> str:
+        """Return text that has this vocabulary's segmentation."""
+        return self.decode(tokens)
+
+    @cached_property
+    def _words(self) -> WordCache:
+        from fastexp.datasets.translation.words import Encoded, WordCache
+
+        return WordCache(lambda words: Encoded.of(*self._encode_each(words)))
+
     @abstractmethod
-    def _encode_word(self, word: str) -> list[int]: ...
+    def _encode_each(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
+        """Return each text's ids, and whether decoding them gives other words."""
 
     @abstractmethod
     def _decode(self, tokens: list[int]) -> str: ...
@@ -77,7 +94,7 @@ class SentencePieces(Vocabulary):
         return int(self._model.get_piece_size()) + self._offset
 
     @classmethod
-    def read(cls, path: Path) -> "SentencePieces":
+    def read(cls, path: Path) -> SentencePieces:
         try:
             if 0 < path.stat().st_size <= MAX_MODEL_BYTES:
                 return cls(path.read_bytes())
@@ -86,15 +103,21 @@ class SentencePieces(Vocabulary):
         raise InputError(f"dataset.sentencepiece_path: {path} is not a SentencePiece model. Pass the .model file.")
 
     @classmethod
-    def train(cls, sentences: Iterable[str], size: int, character_coverage: float) -> "SentencePieces":
-        """Byte-pair encoding with `size` pieces, or fewer if the text has no more to merge."""
-        model = io.BytesIO()
+    def train(
+        cls, sentences: Iterable[str], size: int, character_coverage: float, *, lossless: bool = False
+    ) -> SentencePieces:
+        """Byte-pair encoding with `size` pieces, or fewer if the text has no more to merge.
+
+        A `lossless` one does not normalise, and has a further piece for each byte, to spell unknown characters.
+        """
+        model, n_bytes = io.BytesIO(), N_BYTES * lossless
+        options = {"normalization_rule_name": "identity", "byte_fallback": True} if lossless else {}
         try:
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=iter(sentences),
                 model_writer=model,
                 model_type="bpe",
-                vocab_size=size,
+                vocab_size=size + n_bytes,
                 hard_vocab_limit=False,
                 character_coverage=character_coverage,
                 max_sentence_length=MAX_TRAINING_BYTES,
@@ -106,27 +129,29 @@ class SentencePieces(Vocabulary):
                 eos_piece="<mask>",
                 unk_id=UNKNOWN,
                 minloglevel=2,
+                **options,
             )
         except RuntimeError as error:
             if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
                 raise InputError(
-                    f"dataset.vocab_size is {size}, but the characters of the training text alone need {needed[1]}. "
-                    "Raise it, or lower dataset.character_coverage."
+                    f"dataset.vocab_size is {size}, but the characters of the training text alone need "
+                    f"{int(needed[1]) - n_bytes}. Raise it, or lower dataset.character_coverage."
                 ) from error
             raise
         return cls(model.getvalue())
 
-    def encode_flat(self, sentences: Sequence[str]) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
+    def encode_flat(self, sentences: Strings) -> Encoded:
+        from fastexp.datasets.translation.words import Encoded
+
         if not self._offset:
             return super().encode_flat(sentences)
-        encoded = self._model.encode(list(sentences))  # Its pieces may span words.
-        ids = np.array([token for sentence in encoded for token in sentence], np.uint32)
-        sizes = np.fromiter(map(len, encoded), np.int32)
-        return np.where(ids == self._model.unk_id(), UNKNOWN, ids + self._offset), sizes
+        encoded = Encoded.of(*self._encode_each(sentences.to_pylist()))  # Its pieces may span words.
+        return encoded._replace(ids=np.where(encoded.ids == self._model.unk_id(), UNKNOWN, encoded.ids + self._offset))
 
-    def _encode_word(self, word: str) -> list[int]:
-        ids: list[int] = self._model.encode(word)
-        return ids
+    def _encode_each(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
+        ids = self._model.encode(texts, num_threads=usable_cores())
+        decoded = self._model.decode(ids, num_threads=usable_cores()) if any(ids) else [""] * len(ids)
+        return ids, [ours != text and ours.split() != text.split() for ours, text in zip(decoded, texts, strict=True)]
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._model.decode([self._model.unk_id() if t == UNKNOWN else t - self._offset for t in tokens]))
@@ -144,13 +169,16 @@ class ListedPieces(Vocabulary):
         return len(self._pieces)
 
     @classmethod
-    def of(cls, pieces: Iterable[str], segmentation: Segmentation) -> "ListedPieces":
+    def of(cls, pieces: Iterable[str], segmentation: Segmentation) -> ListedPieces:
         """Build a vocabulary of sorted pieces, so that the ids do not depend on the input format."""
         listed = {"segmentation": segmentation, "pieces": sorted({*pieces} - {"<unk>"})}
         return cls(json.dumps(listed, ensure_ascii=False).encode())
 
-    def _encode_word(self, word: str) -> list[int]:
-        return [self._ids.get(word, UNKNOWN)]
+    def spell(self, tokens: list[int]) -> str:
+        return " ".join("<unk>" if token == UNKNOWN else self._pieces[token] for token in tokens if token >= UNKNOWN)
+
+    def _encode_each(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
+        return [[self._ids.get(text, UNKNOWN)] for text in texts], [text not in self._ids for text in texts]
 
     def _decode(self, tokens: list[int]) -> str:
         return join(" ".join(self._pieces[token] for token in tokens), self.segmentation)
@@ -158,16 +186,3 @@ class ListedPieces(Vocabulary):
 
 def load_vocabulary(content: NDArray[np.uint8]) -> Vocabulary:
     return (ListedPieces if content[0] == ord("{") else SentencePieces)(content.tobytes())
-
-
-class _WordCache(dict[str, bytes]):
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
-
-    def __missing__(self, word: str) -> bytes:
-        if len(self) == MAX_CACHED_WORDS:
-            self.clear()
-        ids = array("I", self._encode(word)).tobytes()
-        if len(word) <= MAX_CACHED_LENGTH:
-            self[word] = ids
-        return ids

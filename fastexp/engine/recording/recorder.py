@@ -39,6 +39,7 @@ class Recorder:
         self._metrics: dict[str, float] = {}
         self._signatures: dict[str, str] = {}
         self._digests: dict[str, str] = {}
+        self._speed: dict[str, float] = {}
         self._files: dict[Path, BinaryIO] = {}
         self._skipped: Counter[str] = Counter()
 
@@ -119,6 +120,12 @@ class Recorder:
         if split != "val":
             self._track(split, self._steps, scores.values)
 
+    def keep_speed(self, speed: dict[str, float]) -> None:
+        """Apart from the metrics, which equal runs must have equal."""
+        log.info("Inference: " + "  ".join(f"{name} {value:.4g}" for name, value in speed.items()))
+        self._speed = speed
+        self._track("inference", self._steps, speed)
+
     def flush(self) -> None:
         """Before a checkpoint. After a power cut, the records must reach as far as it does."""
         self._write_steps(wait=True)
@@ -156,6 +163,7 @@ class Recorder:
             "monitor": f"val/{task.monitor.metric}",
             "maximizes": task.monitor.maximize,
             "signatures": self._signatures,
+            "inference": self._speed,
             "evaluation_digests": self._digests,
             "skipped": dict(self._skipped),
             "samples_per_s": self._timed_samples / self._timed_s if self._timed_s else None,

@@ -1,0 +1,75 @@
+"""Sequence-level distillation (Kim and Rush, 2016): a teacher translates every training source."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fastexp.datasets.parallel import batched
+from fastexp.datasets.translation.segmentation import Segmentation, join, whole_words
+from fastexp.datasets.translation.task import TranslationTask
+from fastexp.storage.folders import partial_of
+from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write, digest_json, read_json, write_json
+from fastexp.support.terminal import log, progress
+
+LINES_PER_PIECE = 2048
+
+
+def distil(
+    teacher: TranslationTask,
+    identity: str,
+    sources: Iterable[str],
+    segmentation: Segmentation,
+    output: Path,
+    batch_size: int | None,
+) -> None:
+    """Write a line for each source, segmented as the sources are.
+
+    Finished pieces wait beside `output`, named by their sources and by `identity`: the teacher's weights and settings.
+    """
+    (folder := partial_of(output)).mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another job is writing {output}. Wait for it, or stop it first.") from None
+    pieces, counts = [], Counter[str]()
+    with lock:
+        with progress("Distilling", None) as advance:
+            for block in batched(sources, LINES_PER_PIECE):
+                pieces.append(piece := folder / f"{digest_json([identity, block])}.json")
+                if piece.exists():
+                    counts["kept"] += len(block)
+                else:
+                    write_json(piece, _translate(teacher, block, segmentation, batch_size))
+                advance(len(block), "")
+        with atomic_write(output) as file:
+            for piece in map(read_json, pieces):
+                file.write("".join(f"{line}\n" for line in piece["lines"]).encode())
+                counts.update(piece["counts"], lines=len(piece["lines"]))
+    shutil.rmtree(folder)
+    _report(counts, output)
+
+
+def _translate(
+    teacher: TranslationTask, block: list[str], segmentation: Segmentation, batch_size: int | None
+) -> dict[str, object]:
+    vocabulary = teacher.vocabulary
+    is_recut = vocabulary.segmentation != segmentation
+    sources = vocabulary.encode([join(line, segmentation) for line in block] if is_recut else block)
+    outputs, counts = teacher.decoder.translate(teacher.model, sources, batch_size, steady=True)
+    lines = [vocabulary.spell(tokens) for tokens in outputs]
+    n_empty = sum(bool(source) and not line for source, line in zip(sources, lines, strict=True))
+    lines = [whole_words(line, segmentation) for line in lines] if is_recut else lines
+    return {"lines": lines, "counts": {"empty": n_empty, "cut": counts["cut"]}}
+
+
+def _report(counts: Counter[str], output: Path) -> None:
+    if counts["empty"]:
+        log.warning(f"{counts['empty']:,} translation(s) are empty, so training will skip them.")
+    if counts["cut"]:
+        log.warning(f"{counts['cut']:,} translation(s) were cut at the length limit.")
+    kept = f", {counts['kept']:,} of them from an unfinished attempt" if counts["kept"] else ""
+    log.info(f"Wrote {counts['lines']:,} lines{kept}. To train on them, set dataset.distilled_path={output}")
