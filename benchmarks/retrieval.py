@@ -1,14 +1,16 @@
-"""MAP@R of 50,000 embeddings beside faiss, and the equal error rate of four million trials."""
+"""MAP@R of 50,000 embeddings beside faiss, and verification on millions of trials."""
 
 import time
 from importlib import import_module
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.harness import in_fresh_process
 from benchmarks.scorecard import Scorecard, main
-from fastexp.metrics import equal_error_rate, retrieval_scores
+from fastexp.metrics import equal_error_rate, retrieval_scores, trial_scores
 from fastexp.support.memory import own_peak_rss_mb
 
 N_ROWS, DIM, QUERIES_PER_SEARCH = 50_000, 64, 4096
@@ -43,6 +45,19 @@ def measure(side: str, n_classes: int) -> tuple[float, float, float]:
     return score, time.perf_counter() - start, own_peak_rss_mb() - before
 
 
+def scoring_a_list(n_trials: int = 1_000_000, n_clips: int = 150_000) -> float:
+    """Seconds, for about as many clips as VoxCeleb1-E has, with 256 dimensions."""
+    generator = np.random.default_rng(0)
+    names = [f"id{10_000 + k // 120}/video{k // 8:06}/{k % 8:05}.wav" for k in range(n_clips)]
+    embeddings = dict(zip(names, generator.normal(size=(n_clips, 256)).astype(np.float32), strict=True))
+    pairs = generator.integers(n_clips, size=(n_trials, 2)).tolist()
+    with TemporaryDirectory() as scratch:
+        (path := Path(scratch, "trials.txt")).write_text("".join(f"{a % 2} {names[a]} {names[b]}\n" for a, b in pairs))
+        start = time.perf_counter()
+        trial_scores(path, embeddings)
+        return time.perf_counter() - start
+
+
 def run(card: Scorecard) -> None:
     for n_classes, rounds in [(6, 1), (5000, 3)]:
         found = [[in_fresh_process(measure, side, n_classes) for side in ("ours", "faiss")] for _ in range(rounds)]
@@ -57,6 +72,7 @@ def run(card: Scorecard) -> None:
     scores, start = targets + generator.normal(size=len(targets)), time.perf_counter()
     equal_error_rate(scores, targets)
     card.figure("The equal error rate of four million trials", time.perf_counter() - start, " s", at_most=10)
+    card.figure("Reading and scoring a list of a million trials", scoring_a_list(), " s", at_most=10)
 
 
 if __name__ == "__main__":

@@ -3,20 +3,23 @@
 It needs 17 GB of disk for a few minutes.
 """
 
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soundfile
 import zarr
+from torch.utils.data import DataLoader
 
 from benchmarks.harness import in_fresh_process, interleaved_times, run_command
 from benchmarks.scorecard import Scorecard, main
-from fastexp.datasets import SeldDataset
+from examples import own_features
+from fastexp.datasets import FeatureStore, SeldDataset, write_features
 from fastexp.datasets.seld.demo import RATE, make_scene
 from fastexp.datasets.seld.readers import DirectReader, InMemoryReader
 from fastexp.metrics.seld.events import write_events
@@ -48,6 +51,20 @@ def loading_cost(store: str, first_batch_s: bool) -> float:
     for _ in range(1 if first_batch_s else 100):
         _batch = split.read(generator.integers(len(split), size=8), generator.integers(2**63, size=8, dtype=np.uint64))
     return time.perf_counter() - start if first_batch_s else own_peak_rss_mb() - before
+
+
+def writing_own_features(path: Path) -> float:
+    before = own_peak_rss_mb()
+    write_features(path, own_features.recordings(N_CLIPS), frames_per_label=own_features.FRAMES_PER_LABEL)
+    return own_peak_rss_mb() - before
+
+
+def reading_own_features(path: Path) -> float:
+    """What opening the store and 300 of the example's batches add to a process that has imported torch."""
+    before = own_peak_rss_mb()
+    for _batch in islice(DataLoader(FeatureStore(path).windows(WINDOW_FRAMES, 40), 8, shuffle=True), 300):
+        pass
+    return own_peak_rss_mb() - before
 
 
 def read_windows(path: str, rounds: int = 15) -> list[list[float]]:
@@ -95,6 +112,16 @@ def read_windows(path: str, rounds: int = 15) -> list[list[float]]:
 def run(card: Scorecard) -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch, tenth = Path(folder), f"dataset.limit={N_CLIPS // 10}"
+        card.figure(
+            "What writing one's own features adds", in_fresh_process(writing_own_features, scratch / "own"), " MiB"
+        )
+        card.figure(
+            "and reading them in a DataLoader",
+            in_fresh_process(reading_own_features, scratch / "own"),
+            " MiB",
+            at_most=150,
+        )
+        shutil.rmtree(scratch / "own")
         write_recordings(scratch / "raw", N_CLIPS)
         write_recordings(scratch / "long/raw", 2, minutes=10)
         long, small = train(scratch / "long", "long"), train(scratch, "small", tenth)

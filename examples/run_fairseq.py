@@ -26,4 +26,7 @@ dataclasses.dataclass = hashable_dataclass
 os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # fairseq's checkpoints hold pickled objects: load only your own.
 
 if __name__ == "__main__":
+    # An encoder that has been loaded would call a private function of torch 1.12, which has changed since.
+    layer = import_module("fairseq.modules.transformer_layer").TransformerEncoderLayerBase
+    layer.load_to_BT = property(lambda self: False, lambda self, value: None)
     import_module(f"fairseq_cli.{sys.argv.pop(1)}").cli_main()

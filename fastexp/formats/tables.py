@@ -132,6 +132,8 @@ def _is_quoted(path: Path) -> bool:
     """Whether every quote of a TSV file is where a program would put one, and they cannot all be the text's own."""
     is_needed, quotes_every_row, quotes_commas, is_first, row = False, True, True, True, ""
     for line in _lines(path):
+        if not (row or quotes_every_row or quotes_commas or '"' in line):  # It can show nothing new.
+            continue
         row += line
         if row.count('"') % 2 and len(row) < MAX_LINE_BYTES:
             continue

@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -12,7 +12,7 @@ from xopen import xopen
 
 from fastexp.support.errors import InputError
 
-MAX_LINE_BYTES = 1 << 20
+BLOCK_BYTES, MAX_LINE_BYTES = 1 << 16, 1 << 20
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
 COMPRESSED = f"({'|'.join(map(re.escape, COMPRESSED_ENDINGS))})?"
 """A pattern for the end of a file's name."""
@@ -48,11 +48,12 @@ def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
 
     Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
     """
+    n_lines = 0
     with open_bytes(path) as file:
-        for number, line in enumerate(_raw_lines(file, path), 1):
-            if line := line.removeprefix(codecs.BOM_UTF8):  # Joined files have a BOM on later lines too.
-                text = decode_line(line, path, number)
-                yield text.strip() if strip else text
+        while block := _whole_lines(file, path, n_lines):
+            texts = _decode_lines(block, lines := io.BytesIO(block).readlines(), path, n_lines)
+            yield from map(str.strip, texts) if strip else texts
+            n_lines += len(lines)
 
 
 def exceeds(path: Path, n_bytes: int, n_lines: int) -> bool:
@@ -91,15 +92,23 @@ class _Observed(io.RawIOBase):
         return n_bytes
 
 
-def _raw_lines(file: io.BufferedIOBase, path: Path) -> Iterator[bytes]:
-    n_lines = 0
+def _whole_lines(file: io.BufferedIOBase, path: Path, n_before: int) -> bytes:
+    """The last is cut short only if it is longer than the limit."""
     try:
         with noticing_damage():
-            while line := file.readline(MAX_LINE_BYTES + 1):
-                n_lines += 1
-                yield line
+            return file.read(BLOCK_BYTES) + file.readline(MAX_LINE_BYTES + len(codecs.BOM_UTF8) + 1)
     except Unreadable as error:
-        raise InputError(f"{path}, after line {n_lines}: {error}.") from error
+        raise InputError(f"{path}, after line {n_before}: {error}.") from error
+
+
+def _decode_lines(block: bytes, lines: list[bytes], path: Path, n_before: int) -> Iterable[str]:
+    """Line by line only where `decode_line` may have something to say, since that takes several times as long."""
+    may_have_bom = codecs.BOM_UTF8[:1] in block and codecs.BOM_UTF8 in block  # One byte is far quicker to find.
+    if n_before and len(block) <= MAX_LINE_BYTES and b"\0" not in block and not may_have_bom:
+        with suppress(UnicodeDecodeError):
+            return list(map(bytes.decode, lines))
+    bare = (line.removeprefix(codecs.BOM_UTF8) for line in lines)  # Joined files have a BOM on later lines too.
+    return (decode_line(line, path, number) for number, line in enumerate(bare, n_before + 1) if line)
 
 
 def decode_line(line: bytes, path: Path, number: int) -> str:

@@ -1,5 +1,6 @@
 """The examples in the docs run, and the docs name every key."""
 
+import argparse
 import inspect
 import re
 import runpy
@@ -102,19 +103,37 @@ def test_the_axe_example():
 
 
 def test_the_fairseq_criterion_against_a_stand_in(monkeypatch):
-    logged, names = {}, {}
-    base = type("FairseqCriterion", (), {"padding_idx": 1})
+    logged, parser = {}, argparse.ArgumentParser()
+    base = type("FairseqCriterion", (), {"padding_idx": 1, "__init__": lambda self, task: None})
     criterions = SimpleNamespace(FairseqCriterion=base, register_criterion=lambda name: lambda cls: cls)
-    monkeypatch.setitem(sys.modules, "fairseq", SimpleNamespace(metrics=SimpleNamespace(log_scalar=logged.__setitem__)))
+    metrics = SimpleNamespace(log_scalar=lambda name, value, *_, **__: logged.update({name: value}))
+    monkeypatch.setitem(sys.modules, "fairseq.logging", SimpleNamespace(metrics=metrics))
     monkeypatch.setitem(sys.modules, "fairseq.criterions", criterions)
-    exec(blocks("docs/translation-losses.md", "python")[1], names)
+    criterion_class = runpy.run_path(str(ROOT / "examples/fairseq_axe/__init__.py"))["AXECriterion"]
+    criterion_class.add_args(parser)
+    criterion = criterion_class(None, **vars(parser.parse_args(["--label-smoothing", "0"])))
     targets = torch.tensor([[0, 5, 6, 2], [0, 7, 2, 1]])
     length = {"out": torch.zeros(2, 4), "tgt": torch.tensor([3, 2]), "factor": 0.1}
     outputs = {"word_ins": {"out": 50.0 * torch.nn.functional.one_hot(targets)}, "length": length}
     sample = {"net_input": {"src_tokens": 0, "src_lengths": 0}, "prev_target": 0, "target": targets, "ntokens": 7}
-    _, _, log = (criterion := names["AXECriterion"]()).forward(lambda *_: outputs, sample)
+    _, _, log = criterion.forward(lambda *_: outputs, sample)
     criterion.reduce_metrics([log, log])
     torch.testing.assert_close(logged["loss"], 0.1 * torch.tensor(4.0).log())
+
+
+def test_the_examples_of_ones_own_loop(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    for block in blocks("docs/own-loop.md", "python"):
+        exec(block, {})
+    assert "[8, 7, 640, 200]) torch.Size([8, 80, 12]" in capsys.readouterr().out
+
+
+def test_arcface_by_yaml_trains_its_own_weights(cli):
+    Path("my_conf/loss").mkdir(parents=True)
+    Path("my_conf/loss/arcface.yaml").write_text(*blocks("docs/clips.md", "yaml"))
+    runs = [cli.clips("--config-dir", "my_conf", "loss=arcface", f"trainer.max_steps={n}").succeeded() for n in (1, 2)]
+    first, second = (torch.load(run.folder / "checkpoints/last.pt")["weights"]["loss.W"] for run in runs)
+    assert not first.equal(second)
 
 
 def test_the_example_of_id_remapping(monkeypatch, tmp_path):
@@ -128,7 +147,9 @@ def test_the_example_of_id_remapping(monkeypatch, tmp_path):
 def test_the_audio_examples():
     seld, clips = {}, {}
     exec(*blocks("docs/seld.md", "python"), seld)
-    exec(*blocks("docs/clips.md", "python"), clips)
+    for block in blocks("docs/clips.md", "python"):
+        exec(block, clips)
+    assert clips["loss"] > 0
     assert seld["features"].shape == (7, 81, 200)
     assert clips["model"].weight.grad.any()
 

@@ -69,7 +69,7 @@ class Preparation:
             directions.append(events.directions)
             if distances is not None:
                 distances.append(events.distances)
-            n_with_distances += (events.distances > 0).any()
+            n_with_distances += bool((events.distances > 0).any())
             rates[recording.path] = rate
             seen.update(events.classes.tolist() if recording.split == "train" else [])
         _refuse(list(dict.fromkeys(faults)))

@@ -46,9 +46,9 @@ def distil(
                     write_json(piece, _translate(teacher, block, segmentation, batch_size))
                 advance(len(block), "")
         with atomic_write(output) as file:
-            for piece in map(read_json, pieces):
-                file.write("".join(f"{line}\n" for line in piece["lines"]).encode())
-                counts.update(piece["counts"], lines=len(piece["lines"]))
+            for saved in map(read_json, pieces):
+                file.write("".join(f"{line}\n" for line in saved["lines"]).encode())
+                counts.update(saved["counts"], lines=len(saved["lines"]))
     shutil.rmtree(folder)
     _report(counts, output)
 

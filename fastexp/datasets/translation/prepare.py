@@ -7,7 +7,7 @@ the vocabulary.
 
 import re
 import unicodedata
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import chain, compress
 from pathlib import Path
@@ -27,7 +27,6 @@ from fastexp.datasets.translation.vocabulary import (
     SentencePieces,
     Vocabulary,
 )
-from fastexp.datasets.translation.words import Encoded, WordCache
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
@@ -51,8 +50,11 @@ def fill_store(
     elif segmentation == "none":
         sample, would_lose = _sample(real)
         lossless = would_lose if options.lossless == "auto" else options.lossless
-        vocabulary = SentencePieces.train(sample, options.vocab_size, options.character_coverage, lossless=lossless)
-        del sample
+        pa.default_memory_pool().release_unused()
+        handed_over = (sample.popleft() for _ in range(len(sample)))  # SentencePiece keeps a copy.
+        vocabulary = SentencePieces.train(
+            handed_over, options.vocab_size, options.character_coverage, lossless=lossless
+        )
         if lossless:
             store.facts.append(
                 "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes."
@@ -86,13 +88,13 @@ def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
     return next(iter(found), "none")
 
 
-def _sample(pairs: Selection) -> tuple[list[str], bool]:
+def _sample(pairs: Selection) -> tuple[deque[str], bool]:
     """Return the sentences of evenly spaced pairs, few enough to bound SentencePiece's memory.
 
     Also return whether their targets show that a vocabulary must be lossless to produce them.
     """
     stride = max(-(-pairs.size // MAX_VOCABULARY_PAIRS), 1)
-    sample, room, would_lose = [], MAX_VOCABULARY_BYTES, False
+    sample, room, would_lose = deque[str](), MAX_VOCABULARY_BYTES, False
     for k, sentence in enumerate(chain.from_iterable(pairs.only(slice(0, None, stride)).read())):
         if k % 2 and not would_lose and not sentence.isascii():
             is_normal = unicodedata.is_normalized("NFKC", " ".join(sentence.split()))
@@ -106,6 +108,8 @@ def _sample(pairs: Selection) -> tuple[list[str], bool]:
 
 
 def _pieces(selections: list[Selection]) -> set[str]:
+    from fastexp.datasets.translation.words import Encoded, WordCache  # numba would add to SentencePiece's peak.
+
     pieces: set[str] = set()
 
     def note(words: list[str]) -> Encoded:

@@ -86,7 +86,8 @@ def _spool(text: Text, pairs: Iterator[Pair], limit: int | None, path: Path) -> 
     with progress(f"Reading {text.files[0].name}", None) as advance, pa.ipc.new_stream(str(path), SCHEMA) as spool:
         for block in _blocks(islice(pairs, limit)):
             sentences = pa.array(block, pa.string())
-            is_whole = np.asarray(pc.binary_length(sentences)).reshape(-1, 2).all(1)
+            lengths = np.asarray(pc.binary_length(sentences))
+            is_whole = (lengths[::2] > 0) & (lengths[1::2] > 0)
             spool.write(
                 pa.record_batch([sentences if is_whole.all() else sentences.filter(is_whole.repeat(2))], SCHEMA)
             )

@@ -111,7 +111,7 @@ class SentencePieces(Vocabulary):
         A `lossless` one does not normalise, and has a further piece for each byte, to spell unknown characters.
         """
         model, n_bytes = io.BytesIO(), N_BYTES * lossless
-        options = {"normalization_rule_name": "identity", "byte_fallback": True} if lossless else {}
+        options: dict[str, Any] = {"normalization_rule_name": "identity", "byte_fallback": True} if lossless else {}
         try:
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=iter(sentences),

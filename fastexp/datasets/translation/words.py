@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from fastexp.features.ids.interning import Codes, Interner, Offsets, Text
 from fastexp.features.ids.strings import Strings, buffers_of, from_buffers
-from fastexp.kernels.jit import kernel
+from fastexp.kernels.jit import kernel, prefetch
 
 MAX_WORDS, MAX_IDS = 1 << 22, 1 << 25
 """The cache starts anew beyond either. In a script without spaces, every sentence is a word of its own."""
+AHEAD, USUAL_IDS = 16, 4
 LETTER, SPACE, MAYBE_SPACE = range(3)
 KINDS = np.array([chr(byte).isspace() and byte < 0x80 for byte in range(256)], np.uint8)
 KINDS[[0xC2, 0xE1, 0xE2, 0xE3]] = MAYBE_SPACE
@@ -48,8 +49,8 @@ class WordCache:
         codes = self._codes(from_buffers(letters, starts[: ends[-1:].sum() + 1]))
         sizes, is_altered = np.empty(len(ends), np.int32), np.empty(len(ends), bool)
         _measure(codes, ends, self._entries, sizes, is_altered)
-        _gather(codes, self._entries, self._ids, ids := np.empty(sizes.sum(), np.uint32))
-        return Encoded(ids, sizes, is_altered)
+        _gather(codes, self._entries, self._ids, ids := np.empty(sizes.sum() + USUAL_IDS, np.uint32))
+        return Encoded(ids[:-USUAL_IDS], sizes, is_altered)
 
     def _clear(self) -> None:
         self._words, self._ids = Interner(), np.empty(0, np.uint32)
@@ -63,7 +64,10 @@ class WordCache:
                 self._encode_words(self._words.strings(np.arange(first, end)).to_pylist()),
                 self._entries[first, 0],
             )
-            self._ids, self._entries = _at_least(self._ids, n_ids + len(new.ids)), _at_least(self._entries, end + 1)
+            self._ids, self._entries = (
+                _at_least(self._ids, n_ids + len(new.ids) + USUAL_IDS),
+                _at_least(self._entries, end + 1),
+            )
             self._ids[n_ids : n_ids + len(new.ids)] = new.ids
             self._entries[first + 1 : end + 1, 0] = n_ids + new.sizes.cumsum()
             self._entries[first:end, 1] = new.is_altered
@@ -111,7 +115,12 @@ def _measure(codes: Codes, ends: Offsets, entries: Codes, sizes: NDArray[np.int3
 @kernel
 def _gather(codes: Codes, entries: Codes, known: Codes, ids: Codes) -> None:
     n_ids = u64(0)
-    for code in codes:
-        for place in range(entries[code, 0], entries[code + u64(1), 0]):
-            ids[n_ids] = known[u64(place)]
-            n_ids += u64(1)
+    for k in range(len(codes)):
+        prefetch(entries, codes[u64(min(k + 2 * AHEAD, len(codes) - 1))])
+        prefetch(known, entries[codes[u64(min(k + AHEAD, len(codes) - 1))], 0])
+        first, end = u64(entries[codes[k], 0]), u64(entries[codes[k] + u64(1), 0])
+        for place in range(USUAL_IDS):  # Too many cost less than a branch, and the next word overwrites them.
+            ids[n_ids + u64(place)] = known[first + u64(place)]
+        for place in range(USUAL_IDS, end - first):
+            ids[n_ids + u64(place)] = known[first + u64(place)]
+        n_ids += end - first

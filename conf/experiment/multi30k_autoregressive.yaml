@@ -1,0 +1,14 @@
+# @package _global_
+# The autoregressive baseline on Multi30k, German to English, in a few minutes on two cores:
+#   python -m fastexp.train experiment=multi30k_autoregressive dataset.path=FOLDER
+defaults:
+  - multi30k
+  - override /model: autoregressive
+  - override /loss: cross_entropy
+  - _self_
+
+loss:
+  label_smoothing: 0.1
+
+trainer:
+  default_epochs: 5
