@@ -24,7 +24,7 @@ def translation_scores(
     hypotheses: Sequence[str],
     references: Sequence[str],
     *,
-    bleu_tokenizer: BleuTokenizer | None = None,
+    bleu_tokenizer: BleuTokenizer = "13a",
     language: str | None = None,
 ) -> Scores:
     """Compute corpus-level BLEU and chrF with sacreBLEU.
@@ -32,16 +32,16 @@ def translation_scores(
     Args:
         hypotheses: The detokenised translations.
         references: One detokenised reference for each hypothesis.
-        bleu_tokenizer: Any of sacreBLEU's, such as "13a", "intl", "zh", "ja-mecab", "char" or "none". None chooses by
-            `language` as sacreBLEU does, but takes "char" with a warning where MeCab is not installed.
-        language: That of the references, such as "en", "zh-CN" or "jpn_Jpan".
+        bleu_tokenizer: Any of sacreBLEU's, such as "13a", "intl", "zh", "ja-mecab", "char" or "none".
+        language: That of the references, such as "en", "zh-CN" or "jpn_Jpan". In place of "13a", it chooses the
+            tokenizer as sacreBLEU does, but takes "char" with a warning where MeCab is not installed.
 
     Returns:
         The values `bleu` and `chrf`, from 0 to 100, and the sacreBLEU signature of each.
     """
     from sacrebleu.metrics import CHRF
 
-    tokenizer = choose_tokenizer(bleu_tokenizer, language)
+    tokenizer = choose_tokenizer(None if bleu_tokenizer == "13a" else bleu_tokenizer, language)
     if len(hypotheses) != len(references) or not references:
         raise ArgumentError(
             f"hypotheses and references need the same, non-zero length, not {len(hypotheses)} and {len(references)}."

@@ -9,7 +9,6 @@ import re
 from dataclasses import asdict
 from functools import cached_property, partial
 from importlib import import_module
-from pathlib import Path
 
 import fastexp
 from fastexp.config.options import CONF_DIR, built_in_options
@@ -47,7 +46,8 @@ def lines():
         module = import_module(name)
         if hasattr(module, "main"):
             yield f"python -m {name}"
-            flags = re.findall(r'add_argument\(\s*"(--[\w-]+)"', Path(module.__file__).read_text(encoding="utf-8"))
+            source = "".join(map(inspect.getsource, [module, getattr(module, "add_model_arguments", module.main)]))
+            flags = dict.fromkeys(re.findall(r'add_argument\(\s*"(--[\w-]+)"', source))
             yield from (f"python -m {name} {flag}" for flag in flags)
         for public in getattr(module, "__all__", []):
             yield f"{name}.{public}"

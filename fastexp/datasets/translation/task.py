@@ -97,7 +97,7 @@ class TranslationTask(BaseTask):
         length_beam: int = 1,
         passes: int = 1,
         merge_repeats: bool = False,
-        bleu_tokenizer: BleuTokenizer | None = None,
+        bleu_tokenizer: BleuTokenizer | None = "13a",
         target_language: str | None = None,
         timed_sentences: int = 100,
         beam: int = USUAL_BEAM,
@@ -129,7 +129,9 @@ class TranslationTask(BaseTask):
             )
         check_range("timed_sentences", timed_sentences, at_least=1)
         self.timed_sentences = timed_sentences
-        self.bleu_tokenizer = bleu_tokenizer if loss is None else choose_tokenizer(bleu_tokenizer, target_language)
+        self.bleu_tokenizer = bleu_tokenizer or "13a"
+        if loss is not None:  # Prediction scores nothing, and so needs no MeCab.
+            self.bleu_tokenizer = choose_tokenizer(bleu_tokenizer, target_language)
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
         search = Search(
             allow_blanks=head != "tokens",
