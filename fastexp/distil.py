@@ -37,11 +37,13 @@ def _distil(run: RunFolder, checkpoint: Path, arguments: argparse.Namespace) -> 
     node = config["dataset"] | ({"path": str(arguments.data), "store": None} if arguments.data else {})
     dataset = Component("dataset", node).given({"cache_dir": config["cache_dir"]}).build()
     assert isinstance(dataset, TranslationDataset)
-    output = arguments.output
-    if output.is_dir() or any(output.exists() and output.samefile(file) for file in dataset.original_files()):
-        raise InputError(f"--output {output} is a folder or a file of the corpus. Choose a new file.")
+    sources, output = dataset.training_sources(), arguments.output
+    if output.is_dir() or (output.exists() and any(map(output.samefile, dataset.raw_files.by_role.values()))):
+        raise InputError(
+            f"--output {output} is a folder, or a file of the corpus or the vocabulary. Choose a new file."
+        )
     identity = digest_json([digest_file(checkpoint), arguments.overrides])
-    distil(teacher, identity, *dataset.training_sources(), output, arguments.batch_size)
+    distil(teacher, identity, *sources, output, arguments.batch_size)
 
 
 if __name__ == "__main__":

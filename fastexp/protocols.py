@@ -91,8 +91,8 @@ class Split(Protocol):
 class Dataset(Protocol):
     """Prepares data and opens its splits. `fastexp.datasets.StoredDataset` implements most of this.
 
-    The constructor receives `cache_dir`, `threads` and `resuming` if it has arguments of those names. The keys `path`,
-    `store` and any that end in `_path` are paths: they are saved as absolute paths, and may change on resume.
+    The constructor receives `cache_dir` and `threads` if it has arguments of those names. The keys `path`, `store`
+    and any that end in `_path` are treated as paths: they are saved as absolute paths, and may change on resume.
 
     Attributes:
         split_facts: Which optional members of `Split` the training split has. A sampler receives those that it names.
@@ -101,6 +101,8 @@ class Dataset(Protocol):
         export(folder): Writes the prepared data in another format, for `python -m fastexp.prepare export=DIR`.
         find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
             dataset, it returns a sentence that says how they differ, or None.
+        absent_keys: A class attribute: what each key means in a config that lacks it, so that saved runs outlive a new
+            default.
         lazy_arguments: A class attribute: the arguments that receive a function which builds their `_target_`.
         has_store: A class attribute. If false, `impl=checked` compares only batches, also for pairs nested in it.
         open_input(source): Returns a `Split` of the input of `python -m fastexp.predict`, for `Task.predict_split`.
@@ -194,6 +196,7 @@ class Model(Protocol):
 
     Optional members:
         heads: A class attribute: the heads that it can be built with. Without it, any head is accepted.
+        fits_loss(loss_class): A static method that says whether a loss of the right head can train it.
         as_reference(tensors): For a pair whose two sides lay out their weights differently. It maps a dict of the
             optimized side's weights or gradients, by name, to the reference's names and shapes.
         tolerance, backend_used: As for `Loss`.

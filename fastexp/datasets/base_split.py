@@ -2,8 +2,9 @@
 
 import operator
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import UserList
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,15 +33,20 @@ class BaseSplit(Dataset[Any]):
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Any:
         """Return a whole batch, as `Split.read` does."""
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
+    def __getitem__(self, index: int | slice | Sequence[int]) -> Any:
+        """Return an item or, for several indices, their batch."""
+        indices: Any = range(len(self))[index] if isinstance(index, slice) else index
+        return self._read(indices) if np.ndim(indices) else self.__getitems__([indices])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
+        return _Items(batch=self._read(indices), n_items=len(indices))
+
+    def _read(self, indices: Sequence[int]) -> Any:
         rows = np.fromiter(map(operator.index, indices), np.int64)
         if len(outside := rows[(rows < -len(self)) | (rows >= len(self))]):
             raise IndexError(f"There is no item {outside[0]} in a split of {len(self):,}.")
         seeds = torch.empty(len(rows), dtype=torch.int64, device="cpu").random_().numpy().view(np.uint64)
-        return _Items(self.read(rows % len(self), seeds), len(rows))
+        return self.read(rows % len(self), seeds)
 
 
 def collated_whole(batch_type: Batch) -> Batch:
@@ -48,24 +54,38 @@ def collated_whole(batch_type: Batch) -> Batch:
 
     Items from several reads, as those of a ConcatDataset are, go to the class's `of_items`.
     """
-    join: Callable[[Sequence[Any]], Any] = batch_type.of_items  # type: ignore[attr-defined]
-    default_collate_fn_map[batch_type] = lambda items, **_: items.batch if isinstance(items, _Items) else join(items)
+
+    def collate(items: Sequence[Any], **_: Any) -> Any:
+        is_whole = isinstance(items, _Items) and items.is_untouched
+        return items.batch if is_whole else batch_type.of_items(items)  # type: ignore[attr-defined]
+
+    default_collate_fn_map[batch_type] = collate
     return batch_type
 
 
-@dataclass(frozen=True)
-class _Items(Sequence[Any]):
+class _Items(UserList[Any]):
     """A batch's items, made on demand: for 2,048 rows of a click log, all would take longer than reading them."""
 
-    batch: Any
-    n_items: int
+    def __init__(self, items: Sequence[Any] | None = None, *, batch: Any = None, n_items: int = 0) -> None:
+        self.batch, self._n_items = batch, n_items
+        if items is not None:  # As UserList makes slices and copies.
+            self.data = list(items)
+
+    @cached_property
+    def data(self) -> list[Any]:  # type: ignore[override]
+        return [self._item(row) for row in range(self._n_items)]
+
+    @property
+    def is_untouched(self) -> bool:
+        return "data" not in vars(self)
 
     def __len__(self) -> int:
-        return self.n_items
+        return self._n_items if self.is_untouched else len(self.data)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(rows := range(self.n_items)[key], range):
-            return [self[row] for row in rows]
+        return self._item(0) if key == 0 and self.is_untouched else self.data[key]  # Collating looks at the first.
+
+    def _item(self, row: int) -> Any:
         if hasattr(self.batch, "item_at"):
-            return self.batch.item_at(rows)
-        return map_leaves(Tensor, lambda values: values[rows], self.batch)
+            return self.batch.item_at(row)
+        return map_leaves(Tensor, lambda values: values[row], self.batch)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from os import PathLike
@@ -12,11 +11,12 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.datasets.windows import read_floats
 from fastexp.storage.folders import create_once
 from fastexp.storage.shards import Compression, ShardFormat, StoredFloat, write_shards
 from fastexp.storage.store import Store
 from fastexp.storage.writer import RowWriter, StoreWriter
-from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
+from fastexp.support.errors import ArgumentError, InputError, check_choice, check_counts
 from fastexp.support.machine import default_cache_dir
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def write_features(
     Returns:
         The opened store.
     """
-    check_range("frames_per_label", operator.index(frames_per_label), at_least=1)
+    check_counts(frames_per_label=frames_per_label)
     check_choice("dtype", dtype, get_args(StoredFloat))
     check_choice("compression", compression, get_args(Compression))
     if isinstance(recordings, tuple) or hasattr(recordings, "shape"):
@@ -74,7 +74,11 @@ class FeatureStore:
         starts: (recordings + 1,) the first frame of each recording, and then the end of the last.
     """
 
+    ndim, dtype = 3, np.dtype(np.float32)
+
     def __init__(self, path: str | PathLike[str]) -> None:
+        if not Path(path).expanduser().is_dir():
+            raise InputError(f"There is no store {path}. `write_features` writes one.")
         self._store = store = Store(Path(path).expanduser().absolute(), default_cache_dir())
         if (kind := store.manifest.get("kind")) != KIND:
             raise InputError(f"{path} was not written by write_features. Open it with dataset={kind} dataset.store=.")
@@ -83,13 +87,22 @@ class FeatureStore:
         self.shape = layout.n_channels, int(self.starts[-1]), layout.n_columns
 
     def __getitem__(self, key: Any) -> NDArray[np.float32]:
-        channels, frames, *columns = key if isinstance(key, tuple) and len(key) > 1 else (key, None)
-        if not isinstance(frames, slice) or frames.step not in (None, 1):
+        keys = list(key) if isinstance(key, tuple) else [key]
+        gap = next((k for k, part in enumerate(keys) if part is ...), len(keys))
+        keys[gap : gap + 1] = [slice(None)] * (3 - len(keys) + (gap < len(keys)))
+        channels, frames, *columns = keys
+        if channels is None or not isinstance(frames, slice) or frames.step not in (None, 1):
             raise IndexError("Select consecutive frames, as in store[:, start:stop].")
         span = range(self.shape[1])[frames]
-        self._reader.read_into(span.start, out := np.empty((self.shape[0], len(span), self.shape[2]), np.float32))
+        read_floats(self._reader, span.start, out := np.empty((self.shape[0], len(span), self.shape[2]), np.float32))
         selected: NDArray[np.float32] = out[channels, :, *columns]
         return selected
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[np.float32]:
+        return self[...]
 
     def windows(self, length: int, hop: int | None = None) -> FeatureWindows:
         """Return a torch Dataset of windows, each within one recording, with their targets.
@@ -157,8 +170,10 @@ class _Writing:
 
     def _arrays(self, recording: Any) -> list[NDArray[Any]]:
         parts = recording if isinstance(recording, tuple) else (recording,)
-        arrays = [np.asarray(part.numpy(force=True) if hasattr(part, "detach") else part) for part in parts]
         where = f"recordings[{len(self._sizes)}]"
+        if isinstance(recording, list):
+            raise ArgumentError(f"{where} must be an array, or a tuple of that and its targets; not a list.")
+        arrays = list(map(_as_array, parts))
         if other := [array.dtype for array in arrays if array.dtype.kind not in "biuf"]:
             raise ArgumentError(f"{where} must hold real numbers, not {other[0]}.")
         if arrays[0].ndim != 3 or not arrays[0].size:
@@ -167,6 +182,12 @@ class _Writing:
                 "For one channel, pass features[None]."
             )
         return arrays
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    if hasattr(values, "detach"):
+        values = (values.float() if "bfloat16" in str(values.dtype) else values).numpy(force=True)
+    return np.asarray(values)
 
 
 def _form(features: NDArray[Any], targets: list[NDArray[Any]]) -> str:

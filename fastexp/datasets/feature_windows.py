@@ -1,6 +1,5 @@
 """Windows of a user's own features, with their targets."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.datasets.base_split import BaseSplit
-from fastexp.datasets.windows import window_starts
+from fastexp.datasets.windows import read_floats, window_starts
 from fastexp.storage.store import Store
-from fastexp.support.errors import ArgumentError
+from fastexp.support.errors import ArgumentError, check_counts
 from fastexp.support.terminal import log
 
 
@@ -25,16 +24,15 @@ class FeatureWindows(BaseSplit):
     def __init__(self, store: Store, length: int, hop: int) -> None:
         info = store.manifest["info"]
         self._ratio, self._length = info["frames_per_label"], length
-        for name, frames in {"length": length, "hop": hop}.items():
-            if operator.index(frames) < 1 or frames % self._ratio:
-                raise ArgumentError(f"{name} must be a positive multiple of {self._ratio} frame(s), not {frames}.")
+        check_counts(length=length, hop=hop)
+        if length % self._ratio or hop % self._ratio:
+            raise ArgumentError(f"length and hop must be multiples of {self._ratio} frames, not {length} and {hop}.")
         self._features, self._layout = store.windows("features"), store.shard_format("features")
         self._targets = [(store[f"target_{k}"], per_frame) for k, per_frame in enumerate(info["per_frame"], 1)]
         self._sizes = store["recordings"].read()
         self._firsts = self._sizes.cumsum(0) - self._sizes
 
-        whole_labels = np.minimum(self._sizes[:, 0] // self._ratio, self._sizes[:, 1])
-        starts = [window_starts(n, length // self._ratio, hop // self._ratio) for n in whole_labels.tolist()]
+        starts = [window_starts(n, length // self._ratio, hop // self._ratio) for n in self._sizes[:, 1].tolist()]
         self.recordings = np.repeat(np.arange(len(starts)), list(map(len, starts)))
         self.starts = np.concatenate(starts) * self._ratio
         if n_short := (self._sizes[:, 0] < length).sum():
@@ -48,7 +46,7 @@ class FeatureWindows(BaseSplit):
         features = np.empty((len(indices), self._layout.n_channels, self._length, self._layout.n_columns), np.float32)
         for window, recording, start in zip(features, recordings, starts.tolist(), strict=True):
             n_left = int(self._sizes[recording, 0]) - start
-            self._features.read_into(int(self._firsts[recording, 0]) + start, window[:, :n_left])
+            read_floats(self._features, int(self._firsts[recording, 0]) + start, window[:, :n_left])
             window[:, n_left:] = 0
         targets = [
             self._label_frames(array, recordings, starts // self._ratio) if per_frame else array.take(recordings)

@@ -1,7 +1,9 @@
-"""Where the windows of a recording lie, in label frames."""
+"""Where the windows of a recording lie, in label frames, and reading one."""
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fastexp.storage.shards import WindowReader
 
 
 def window_starts(n_frames: int, length: int, hop: int) -> NDArray[np.int64]:
@@ -13,3 +15,14 @@ def window_starts(n_frames: int, length: int, hop: int) -> NDArray[np.int64]:
 def new_frames(start: int, length: int, n_frames: int) -> tuple[int, int]:
     """The range of an evaluation window's frames, counted from `start`, that no earlier window has covered."""
     return -start % length, min(length, n_frames)
+
+
+def read_floats(reader: WindowReader, start: int, out: NDArray[np.float32]) -> None:
+    """Fill the (channels, frames, columns) `out` from frame `start` on, whatever the stored dtype."""
+    if reader.dtype == out.dtype:
+        reader.read_into(start, out)
+    else:
+        import torch  # NumPy widens float16 several times slower.
+
+        reader.read_into(start, stored := np.empty(out.shape, reader.dtype))
+        torch.from_numpy(out).copy_(torch.from_numpy(stored))

@@ -70,8 +70,14 @@ def check_parts(config: Config) -> str:
         return ""
     _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
     head = str(getattr(components["loss"].target, "head", heads[0]))
-    if set(heads) & set(own_heads := getattr(components["model"].target, "heads", heads)):
-        _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in own_heads, "model")
+    if fits_loss := getattr(components["model"].target, "fits_loss", None):
+        fitting = {*heads} & {*getattr(components["model"].target, "heads", heads)}
+        if fitting:  # Otherwise it is the model that does not fit.
+            _check_fit(
+                components["loss"],
+                lambda loss: getattr(loss.target, "head", heads[0]) in fitting and fits_loss(loss.target),
+                "model",
+            )
     _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
     if getattr(components["task"].target, "sparse_gradients", False):
         _check_fit(components["optimizer"], _takes_sparse_gradients)

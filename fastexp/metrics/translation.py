@@ -49,7 +49,7 @@ def translation_scores(
     if tokenizer in ("13a", "intl", "none") and 2 * sum(map(bool, map(UNSPACED.search, references))) > len(references):
         log.warning(
             f"The references have no spaces between words, so BLEU with the tokenizer {tokenizer} means little. "
-            "Set bleu_tokenizer to zh, ja-mecab or char."
+            "Set bleu_tokenizer to char, or for Chinese to zh, or for Japanese to ja-mecab."
         )
     metrics = {"bleu": _bleu(tokenizer), "chrf": CHRF()}
     values = {name: float(metric.corpus_score(hypotheses, [references]).score) for name, metric in metrics.items()}

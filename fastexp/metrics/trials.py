@@ -128,4 +128,8 @@ def _ids_of(clip: str) -> set[str]:
     """Each end of the path, with its extension, as WAV, without any, and with Kaldi's dashes for slashes."""
     path = PurePosixPath(clip)
     ends = ["/".join([*path.parts[k:-1], path.stem]) for k in range(len(path.parts))]
-    return {name for end in ends for name in (f"{end}{path.suffix}", f"{end}.wav", end, end.replace("/", "-"))}
+    return {
+        name
+        for end in ends
+        for name in (f"{end}{path.suffix}", f"./{end}{path.suffix}", f"{end}.wav", end, end.replace("/", "-"))
+    }

@@ -64,6 +64,11 @@ class AutoregressiveTransformer(EncoderDecoder):
         self.backend_used = "recomputed" if impl == "reference" else "cached"
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
 
+    @staticmethod
+    def fits_loss(loss_class: Any) -> bool:
+        """Return false for a loss that aligns, since the targets are predicted in order."""
+        return not hasattr(loss_class, "align")
+
     def forward(self, sources: Tensor, source_lengths: Tensor, prefixes: Tensor) -> Tensor:
         """Return the (B, T, V) logits of the token after each position of the (B, T) ids `prefixes`."""
         states, real = self._encode(sources, source_lengths)

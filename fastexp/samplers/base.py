@@ -4,14 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fastexp.support.errors import ArgumentError, check_range
-
-
-def check_counts(**counts: int | None) -> None:
-    for name, value in counts.items():
-        if value is not None and not hasattr(value, "__index__"):
-            raise ArgumentError(f"{name} must be a whole number, not {value!r}.")
-        check_range(name, value, at_least=1)
+from fastexp.support.errors import check_range
 
 
 class EpochSampler:

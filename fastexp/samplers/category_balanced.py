@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fastexp.protocols import Side
 from fastexp.samplers.balanced.in_numpy import BLOCK_ITEMS, OptimizedDealer
 from fastexp.samplers.balanced.reference import ReferenceDealer
-from fastexp.samplers.base import EpochSampler, check_counts
-from fastexp.support.errors import ArgumentError, check_choice
+from fastexp.samplers.base import EpochSampler
+from fastexp.support.errors import ArgumentError, check_choice, check_counts
 from fastexp.support.labels import label_array
 
 
@@ -89,8 +89,8 @@ def _category_of_each_class(labels: Any, values: NDArray[Any], categories: Any, 
         classes = [names[k].item() if hasattr(names[k], "item") else names[k] for k in firsts]
         for label in (label for label in classes if label not in categories):
             raise ArgumentError(f"categories has no entry for the label {label!r}.")
-        return label_array([categories[label] for label in classes])
-    if len(of_items := label_array(categories)) != len(values):
+        return label_array([categories[label] for label in classes], "categories")
+    if len(of_items := label_array(categories, "categories")) != len(values):
         raise ArgumentError(f"categories must map labels, or have {len(values):,} values; not {len(of_items):,}.")
     if (strays := of_items != of_items[firsts][np.searchsorted(values[firsts], values)]).any():
         raise ArgumentError(f"categories differ between the items of the label {names[strays.argmax()]}.")

@@ -103,7 +103,7 @@ class WindowReader:
     """Reads frames from the shard files straight into their destination. It may be forked or pickled."""
 
     def __init__(self, folder: Path, layout: ShardFormat) -> None:
-        self._folder, self._layout = folder, layout
+        self._folder, self._layout, self.dtype = folder, layout, layout.stored_dtype
         self._chunk = np.empty(layout.chunk_shape, layout.stored_dtype)
         self._decode = _blosc().decode if layout.compression == "lz4" else None
         self._files = OpenFiles(partial(shard_path, folder))
@@ -113,13 +113,7 @@ class WindowReader:
         return type(self), (self._folder, self._layout)
 
     def read_into(self, start: int, out: NDArray[Any]) -> None:
-        """Read from frame `start` into `out`: (channels, frames, columns) floats, contiguous per channel."""
-        if out.dtype != self._chunk.dtype:
-            import torch  # NumPy widens float16 several times slower.
-
-            self.read_into(start, stored := np.empty(out.shape, self._chunk.dtype))
-            torch.from_numpy(out).copy_(torch.from_numpy(stored))
-            return
+        """Read from frame `start` into `out`: (channels, frames, columns), stored dtype, contiguous per channel."""
         done, (channel_bytes, frame_bytes, _) = 0, self._chunk.strides
         while done < out.shape[1]:
             chunk, first = divmod(start + done, CHUNK_FRAMES)

@@ -49,6 +49,13 @@ def check_range(
         raise ArgumentError(f"{name} must be finite, not {value}.")
 
 
+def check_counts(**counts: int | None) -> None:
+    for name, value in counts.items():
+        if value is not None and not hasattr(value, "__index__"):
+            raise ArgumentError(f"{name} must be a whole number, not {value!r}.")
+        check_range(name, value, at_least=1)
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}; not {value!r}.{suggest(value, choices)}")

@@ -130,6 +130,7 @@ def test_a_folder_with_distances_stays_2023s_and_says_so(scene, dataset):
         (2024, "1,0,0,30,-10", "has no distances"),
         (2024, "1,0,0,30,-10,1.5\n2,0,0,30,-10,12", "must be in cm"),
         (2024, "1,0,0,30,-10,0\n2,0,0,30,-10,120", "frame 1 is 0"),
+        (2024, "1,0,0,30,10,150\n2,0,0,30,10,-1", "could be azimuth, elevation and distance"),
         (2024, f"{HEADER}\n1,0,0,30,120,1", "dataset.year=2025"),
         (2025, "1,0,0,30,120,1", "has no header"),
         (2025, f"{HEADER}\n1,0,0,30,120,2", "onscreen is 2"),

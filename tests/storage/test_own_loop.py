@@ -8,7 +8,7 @@ import pytest
 import torch
 import xarray
 import zarr
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from examples import own_features
 from fastexp import InputError
@@ -51,6 +51,9 @@ def test_a_loader_gives_the_batches_that_the_split_reads(name):
         for found, batch in zip(loader, expected, strict=True):
             assert_same(found, batch)
     assert len(list(pickle.loads(pickle.dumps(split)))) == len(split)
+    assert_same(split[order[:3]], expected[0])
+    reordered = DataLoader(split, 3, sampler=order[2::-1], collate_fn=lambda x: x.reverse() or default_collate(x))
+    assert_same(next(iter(reordered)), expected[0])
     assert_same(split[-1], split[len(split) - 1])
 
 
@@ -103,7 +106,10 @@ def test_a_store_is_sliced_as_the_concatenation_is(tmp_path, dtype, compression)
     assert (store.shape, store.starts.tolist()) == (whole.shape, [0, 4801, 4802, 4961, 9961])
     for start, stop in [(None, None), (-3, None), (9, 9), *generator.integers(-11_000, 11_000, (30, 2))]:
         np.testing.assert_array_equal(store[:, start:stop], whole[:, start:stop], strict=True)
-    np.testing.assert_array_equal(pickle.loads(pickle.dumps(store))[1, 5:9, 2:], whole[1, 5:9, 2:])
+    for key in np.s_[1, 5:9, 2:], np.s_[..., 1:2], np.s_[..., 5:9, :], np.s_[0, ...], np.s_[[2, 0]], ...:
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(store))[key], whole[key], strict=True)
+    with pytest.raises(IndexError, match="consecutive frames"):
+        store[None, 0:1]
     np.testing.assert_array_equal(zarr.open(tmp_path / "a.zarr", mode="r")["features"][:], whole)
     opened = xarray.open_zarr(tmp_path / "a.zarr", consolidated=False)
     np.testing.assert_array_equal(opened.features.isel(frame=slice(4700, 4900)), whole[:, 4700:4900])
@@ -121,6 +127,12 @@ def test_windows_cover_each_recording_with_its_own_targets(tmp_path, caplog):
         np.testing.assert_array_equal(features, np.pad(real, [(0, 0), (0, 16 - real.shape[1]), (0, 0)]))
         np.testing.assert_array_equal(labels, np.pad(rows, [(0, 4 - len(rows)), (0, 0)]))
         assert number == k
+
+
+def test_an_incomplete_last_label_frame_is_in_a_window(tmp_path):
+    store = write_features(tmp_path / "a.zarr", [(np.ones((1, 39, 1)), np.arange(5))], frames_per_label=8)
+    features, labels = store.windows(16, 8)[-1]
+    assert (features.sum(), labels.tolist()) == (15, [3, 4])
 
 
 @pytest.mark.parametrize(

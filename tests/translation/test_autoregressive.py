@@ -110,7 +110,7 @@ def test_a_checked_run_finds_a_cache_that_is_not_reordered(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        (["model=autoregressive"], "loss=cross_entropy"),
+        (["model=autoregressive"], "These do: loss=cross_entropy."),
         (["model=autoregressive", "loss=oaxe"], "loss=cross_entropy"),
         ([*AUTOREGRESSIVE, "task.passes=2"], "task.passes cannot be set"),
         (["task.beam=2"], "task.beam cannot be set"),
@@ -152,3 +152,6 @@ def test_distilling_resumes_and_gives_a_line_for_each_source(cli, monkeypatch, t
     student = cli.nat(f"dataset.path={corpus}", "dataset.distilled_path=resumed.en").succeeded()
     assert "targets are distilled" in student.err
     cli.run("distil", teacher, "--output", corpus / "train.en").refused("file of the corpus")
+    cli.run("distil", teacher, "--output", "pairs.tsv").refused("named like a table")
+    if form != "plain":
+        cli.run("distil", teacher, "--output", "a.en", "--data", TranslationDataset().raw_path).refused("segmentation")

@@ -40,7 +40,7 @@ def corpus(tmp_path):
 @pytest.mark.parametrize("language", TEXTS)
 def test_a_reference_scores_100_after_a_round_trip(corpus, tmp_path, language):
     corpus(language)
-    kept, normalised = (TranslationDataset(tmp_path, source="en", target=language, lossless=x) for x in (None, False))
+    kept, normalised = (TranslationDataset(tmp_path, source="en", target=language, lossless=x) for x in ("auto", False))
     scores = []
     for dataset in (kept, normalised):
         vocabulary, split = load_vocabulary(dataset.info["vocabulary"]), dataset.open("val")
@@ -63,6 +63,8 @@ def test_a_run_from_before_the_key_resumes_with_its_vocabulary(cli, corpus):
     del config["dataset"]["lossless"]
     (run.folder / "run.yaml").write_text(yaml.safe_dump(config))
     cli.run("train", f"resume={run.folder}", "trainer.max_steps=6").succeeded()
+    again = cli.train("--config-dir", run.folder, "--config-name", "run").succeeded()
+    assert again.result()["data"]["fingerprint"] == run.result()["data"]["fingerprint"]
 
 
 @pytest.mark.parametrize(

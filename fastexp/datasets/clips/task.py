@@ -116,8 +116,11 @@ class ClipsTask(BaseTask):
 
         With `trials_path`, `output` gets two names and their cosine for each trial, and the metrics are printed.
         """
-        if output.is_dir() or not (self.trials_path or output.suffix.lower() in (".npz", ".csv", "")):
-            raise InputError(f"--output must be a file, which for embeddings ends in .npz or .csv; not {output}.")
+        ending = output.suffix.lower()
+        if self.trials_path and (output.is_dir() or ending == ".npz"):
+            raise InputError(f"--output must be a text file for the scores of trials, not {output}.")
+        if not self.trials_path and (output.is_dir() or ending not in (".npz", ".csv", "")):
+            raise InputError(f"--output must be a file that ends in .npz or .csv, not {output}.")
         listed = list_unlabelled(source, self._columns, optional_path(self.audio_path))
         for note in listed.notes:
             log.warning(note)
@@ -126,7 +129,7 @@ class ClipsTask(BaseTask):
             return
         names, embeddings = self._embed_all(listed.clips, batch_size)
         with atomic_write(output) as file:
-            if output.suffix.lower() == ".npz":
+            if ending == ".npz":
                 np.savez(file, paths=np.array(names), embeddings=embeddings)
             else:
                 text = io.TextIOWrapper(file, "utf-8", "surrogateescape", newline="")

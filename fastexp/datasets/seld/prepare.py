@@ -146,7 +146,7 @@ def _check_distances(recording: Recording, events: Events) -> None:
             f"{recording.labels}: a distance in frame {events.frames[distances.argmin()]} is 0, so the relative error "
             "of a prediction cannot be scored."
         )
-    if len(distances) and (distances.max() < nearest or distances.min() > farthest):
+    if distances.any() and (distances.max() < nearest or distances.min() > farthest):
         raise InputError(
             f"{recording.labels}: its distances would be {distances.min():g} to {distances.max():g} m. They must be in "
             "cm beside an azimuth, and in metres beside x, y and z."

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from fastexp.datasets.windows import read_floats
 from fastexp.features.stft import Floats
 from fastexp.storage.store import Store
 from fastexp.support.errors import InputError
@@ -48,4 +49,4 @@ class DirectReader:
         self._windows, self._starts = store.windows("features"), clips[:, 0].tolist()
 
     def read_into(self, clip: int, start: int, out: Floats) -> None:
-        self._windows.read_into(self._starts[clip] + start, out)
+        read_floats(self._windows, self._starts[clip] + start, out)

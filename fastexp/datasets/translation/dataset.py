@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
-from fastexp.datasets.translation.corpus import Corpus, find_corpus
+from fastexp.datasets.translation.corpus import find_corpus
 from fastexp.datasets.translation.demo import write_demo
 from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.segmentation import Segmentation
@@ -44,12 +44,12 @@ class TranslationDataset(StoredDataset):
         limit: Use only the first `limit` sentence pairs of each split.
         demo_pairs: The number of synthetic training pairs when `path` is None.
         lossless: Whether the vocabulary keeps text as it is, and has 256 further pieces to spell unknown characters in
-            bytes. Otherwise it normalises by NFKC. "auto" is true if the training targets need it, and so is None.
-        resuming: Whether a run is being resumed. If `lossless` is then None, the run predates that key, and is not.
+            bytes. Otherwise it normalises by NFKC. "auto" is true if the training targets need it.
     """
 
     kind = "translation"
     split_facts = ("lengths",)
+    absent_keys: ClassVar[dict[str, Any]] = {"lossless": False}
 
     def __init__(
         self,
@@ -68,8 +68,7 @@ class TranslationDataset(StoredDataset):
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
         demo_pairs: int = 600,
-        lossless: bool | Literal["auto"] | None = None,
-        resuming: bool = False,
+        lossless: bool | Literal["auto"] = "auto",
     ) -> None:
         check_range("demo_pairs", demo_pairs, at_least=100, at_most=1_000_000)
         for name, language in [("source", source), ("target", target)]:
@@ -89,12 +88,11 @@ class TranslationDataset(StoredDataset):
         self.source, self.target, self._demo_pairs = source, target, demo_pairs
         self._fields = Fields(source, target, columns and list(columns))
         self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
-        if lossless not in (None, True, False, "auto"):
+        if lossless not in (True, False, "auto"):
             raise ArgumentError(f"lossless must be true, false or auto; not {lossless!r}.")
-        chosen = lossless if lossless is not None else False if resuming else "auto"
-        self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation, chosen)
+        self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation, lossless)
         settings = asdict(self._fields) | asdict(self._options)
-        if lossless is None:  # Stores from before this key keep their names.
+        if not lossless:  # Stores from before this key keep their names.
             del settings["lossless"]
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
 
@@ -126,25 +124,14 @@ class TranslationDataset(StoredDataset):
             file.write(vocabulary.content)
         log.info(f"Wrote {folder / 'sentencepiece.model'}")
 
-    def original_files(self) -> list[Path]:
-        """Return the raw files of the corpus, without any distilled ones."""
-        return [file for text in self._original_corpus().texts.values() for file in text.files]
-
     def training_sources(self) -> tuple[Iterator[str], Segmentation]:
         """Return the source of every line of the training files, even one that is skipped, and their segmentation."""
-        text = self._original_corpus().texts["train"]
+        if self.given_store:
+            raise InputError("The run used dataset.store, which lacks the raw text. Pass the corpus as --data.")
+        text = find_corpus(self.raw_path, self.source, self.target, None).texts["train"]
         if (segmentation := self._options.segmentation) == "auto":
             segmentation, _ = text.segmentations(filter(all, text.read(self._fields, log.debug)))
         return (source for source, _ in text.read(self._fields, log.debug)), segmentation
-
-    def _original_corpus(self) -> Corpus:
-        if self.given_store:
-            raise InputError("The run used dataset.store, which lacks the raw text. Pass the corpus as --data.")
-        return find_corpus(self.raw_path, self.source, self.target, None)
-
-    @property
-    def default_settings(self) -> dict[str, Any]:
-        return super().default_settings | {"lossless": "auto"}
 
     @property
     def demo_settings(self) -> tuple[str, str, int]:

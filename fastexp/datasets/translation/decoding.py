@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastexp.datasets.translation.beam import BeamSearch, length_limit
 from fastexp.datasets.translation.search import Search
-from fastexp.datasets.translation.vocabulary import BLANK, PAD
+from fastexp.datasets.translation.vocabulary import BLANK, PAD, UNKNOWN
 from fastexp.samplers import TokenBudgetSampler
+from fastexp.support.terminal import log
 
 POSITIONS_PER_BATCH = 2048
 CLOSE_CALL = 2e-4
@@ -29,7 +30,7 @@ class Decoder:
     def translate(
         self, model: Any, sources: Sequence[list[int]], batch_size: int | None = None, *, steady: bool = False
     ) -> tuple[list[list[int]], Counter[str]]:
-        """Return the output tokens for each source, and counts of positions, blanks, tokens, repeats and cuts.
+        """Return the output tokens for each source, and counts of positions, blanks, tokens, repeats and problems.
 
         An empty source gives an empty output. A source longer than `max_length` is translated in equal parts. Rounding
         depends on the batch, so with `steady`, a sentence with a near-tie is translated again on its own.
@@ -43,6 +44,10 @@ class Decoder:
 
         outputs: list[list[int]] = [[] for _ in sources]
         counts: Counter[str] = Counter()
+        counts += Counter(
+            long=sum(len(source) > self.max_length for source in sources),
+            unknown=sum(source.count(UNKNOWN) for source in sources),
+        )
         for k, (owner, part) in enumerate(parts):
             tokens = [token for token in (_merged(said[k]) if self.search.upsample else said[k]) if token != BLANK]
             repeats = sum(a == b for a, b in pairwise(tokens))
@@ -51,6 +56,16 @@ class Decoder:
                 counts["cut"] += 1
             outputs[owner] += _merged(tokens) if self.merge_repeats else tokens
         return outputs, counts
+
+    def warn_of(self, counts: Counter[str]) -> None:
+        """`counts` are the sum of what `translate` returned."""
+        problems = {
+            "unknown": "token(s) of the input are unknown to the vocabulary",
+            "long": f"line(s) longer than {self.max_length} tokens were translated in parts",
+            "cut": "translation(s) were cut at twice their source's length, plus 10 tokens",
+        }
+        for name in filter(counts.get, problems):
+            log.warning(f"{counts[name]:,} {problems[name]}.")
 
     def _parts(self, source: list[int]) -> list[list[int]]:
         n_parts = -(-len(source) // self.max_length)

@@ -1,5 +1,6 @@
 """Sequence-level distillation (Kim and Rush, 2016): a teacher translates every training source."""
 
+import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fastexp.datasets.parallel import batched
+from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.segmentation import Segmentation, join, whole_words
 from fastexp.datasets.translation.task import TranslationTask
 from fastexp.storage.folders import partial_of
@@ -30,6 +32,10 @@ def distil(
 
     Finished pieces wait beside `output`, named by their sources and by `identity`: the teacher's weights and settings.
     """
+    if re.search(f"{TABLE_ENDING}$", output.name, re.IGNORECASE):
+        raise InputError(f"--output {output} is named like a table, but gets plain lines. End it in .txt.")
+    if (expected := teacher.vocabulary.segmentation) not in ("none", segmentation):
+        raise InputError(f"The corpus has the segmentation {segmentation}, but the teacher expects {expected}.")
     (folder := partial_of(output)).mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -50,6 +56,7 @@ def distil(
                 file.write("".join(f"{line}\n" for line in saved["lines"]).encode())
                 counts.update(saved["counts"], lines=len(saved["lines"]))
     shutil.rmtree(folder)
+    teacher.decoder.warn_of(counts)
     _report(counts, output)
 
 
@@ -63,13 +70,11 @@ def _translate(
     lines = [vocabulary.spell(tokens) for tokens in outputs]
     n_empty = sum(bool(source) and not line for source, line in zip(sources, lines, strict=True))
     lines = [whole_words(line, segmentation) for line in lines] if is_recut else lines
-    return {"lines": lines, "counts": {"empty": n_empty, "cut": counts["cut"]}}
+    return {"lines": lines, "counts": {**counts, "empty": n_empty}}
 
 
 def _report(counts: Counter[str], output: Path) -> None:
     if counts["empty"]:
         log.warning(f"{counts['empty']:,} translation(s) are empty, so training will skip them.")
-    if counts["cut"]:
-        log.warning(f"{counts['cut']:,} translation(s) were cut at the length limit.")
     kept = f", {counts['kept']:,} of them from an unfinished attempt" if counts["kept"] else ""
     log.info(f"Wrote {counts['lines']:,} lines{kept}. To train on them, set dataset.distilled_path={output}")

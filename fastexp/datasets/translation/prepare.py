@@ -41,8 +41,11 @@ def fill_store(
     store: StoreWriter, splits: dict[str, Selection], real: Selection, options: Tokenising, model: Path | None
 ) -> dict[str, int]:
     """Write the vocabulary and the splits. Without a SentencePiece `model`, the vocabulary is built from `real`."""
-    segmentation = _segmentation(real, splits.values()) if options.segmentation == "auto" else options.segmentation
+    segmentation = options.segmentation
+    if segmentation == "auto":
+        segmentation = _segmentation(real, splits.values(), is_recut=model is not None)
     vocabulary: Vocabulary
+    could_be_lossless = False
     if model:
         vocabulary = SentencePieces.read(model)
         if segmentation != "none":
@@ -55,9 +58,11 @@ def fill_store(
         vocabulary = SentencePieces.train(
             handed_over, options.vocab_size, options.character_coverage, lossless=lossless
         )
+        could_be_lossless = not lossless
         if lossless:
             store.facts.append(
-                "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes."
+                "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes. "
+                "dataset.lossless=false gives that of a run without this key."
             )
     else:
         training = [real] if real is splits["train"] else [real, splits["train"]]
@@ -71,17 +76,19 @@ def fill_store(
     store.put("vocabulary", np.frombuffer(vocabulary.content, np.uint8))
     store.info.update(vocab_size=len(vocabulary), max_length=options.max_length)
     return {
-        split: _write_split(store, split, pairs, vocabulary, segmentation, options.max_length)
+        split: _write_split(store, split, pairs, vocabulary, segmentation, options.max_length, could_be_lossless)
         for split, pairs in splits.items()
     }
 
 
-def _segmentation(real: Selection, others: Iterable[Selection]) -> Segmentation:
+def _segmentation(real: Selection, others: Iterable[Selection], *, is_recut: bool) -> Segmentation:
     def of_each_side(pairs: Selection) -> list[Segmentation]:
         return pairs.text.segmentations(pairs.read())
 
     found = {style: pairs.text for pairs in others if pairs.size >= PAIRS_TO_BE_SURE for style in of_each_side(pairs)}
     found |= dict.fromkeys(of_each_side(real), real.text)
+    if is_recut and found.keys() == {"none", "subword_nmt"} and found["none"].is_distilled:
+        return "subword_nmt"  # The teacher wrote whole words, which joining leaves as they are.
     if len(found) > 1:
         styles = "; ".join(f"{style} in {text}" for style, text in found.items())
         raise InputError(f"The text seems to be segmented in several ways: {styles}. If not, set dataset.segmentation.")
@@ -137,6 +144,7 @@ def _write_split(
     vocabulary: Vocabulary,
     segmentation: Segmentation,
     max_length: int,
+    could_be_lossless: bool,
 ) -> int:
     dtype = np.uint16 if len(vocabulary) <= 1 << 16 else np.uint32
     tokens, lengths = store.array(f"{split}/tokens", dtype), store.array(f"{split}/lengths", np.int32, (2,))
@@ -170,9 +178,11 @@ def _write_split(
         "empty": "pair(s) with an empty side skipped",
         "long": f"pair(s) over dataset.max_length={max_length} {'translated in parts' if scored else 'skipped'}",
         "unknown": "token(s) unknown to the vocabulary",
-        "altered": "target(s) that the vocabulary cannot reproduce (see dataset.lossless)",
+        "altered": "target(s) that the vocabulary cannot reproduce",
     }
     summary = ", ".join(f"{counts[problem]:,} {text}" for problem, text in problems.items() if counts[problem])
+    if counts["altered"] and could_be_lossless:
+        summary += ". dataset.lossless=true trains one that can"
     if not len(lengths):
         raise InputError(f"{pairs.text}: no usable pair: {summary or 'no lines'}.")
     if summary:

@@ -22,11 +22,11 @@ from fastexp.datasets.translation.search import Search
 from fastexp.datasets.translation.segmentation import detect
 from fastexp.datasets.translation.speed import measure_speed
 from fastexp.datasets.translation.split import TranslationBatch
-from fastexp.datasets.translation.vocabulary import UNKNOWN, Vocabulary, load_vocabulary
+from fastexp.datasets.translation.vocabulary import Vocabulary, load_vocabulary
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, choose_tokenizer, translation_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import ArgumentError, InputError, check_range
+from fastexp.support.errors import ArgumentError, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
@@ -117,10 +117,11 @@ class TranslationTask(BaseTask):
         of_length = {"length_beam": length_beam > 1, "length_stretch": length_stretch not in (None, 1)}
         if self.is_autoregressive:
             _refuse_keys(of_length | {"inputs": inputs != "masked", "passes": passes > 1}, "an autoregressive model")
-            if hasattr(loss, "align"):
-                raise InputError("An autoregressive model predicts its targets in order. Use loss=cross_entropy.")
         else:
-            _refuse_keys({"beam": beam != USUAL_BEAM, "length_penalty": length_penalty != 1}, "this model")
+            _refuse_keys(
+                {"beam": beam != USUAL_BEAM, "length_penalty": length_penalty != 1},
+                "a non-autoregressive model, whose beam is length_beam",
+            )
             _refuse_keys(of_length if head == UPSAMPLED else {}, "CTC, which predicts no length")
         if passes > 1 and inputs == "masked":
             log.warning(
@@ -207,25 +208,18 @@ class TranslationTask(BaseTask):
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Translate each line of `source`, even an empty one, to a line of `output`, at most `batch_size` at a time."""
-        n_lines = n_long = n_unknown = n_cut = 0
+        n_lines, totals = 0, Counter[str]()
         with atomic_write(output) as file, progress("Translating", None) as advance:
             for block in batched(read_lines(source), LINES_PER_BLOCK):
                 if not n_lines:
                     self._warn_of_other_form(source, block)
                 sources = self.vocabulary.encode(block)
                 outputs, counts = self.decoder.translate(self.model, sources, batch_size, steady=True)
-                n_cut += counts["cut"]
+                totals += counts
                 file.write("".join(f"{self.vocabulary.decode(tokens)}\n" for tokens in outputs).encode())
                 n_lines += len(block)
-                n_long += sum(len(tokens) > self.decoder.max_length for tokens in sources)
-                n_unknown += sum(tokens.count(UNKNOWN) for tokens in sources)
                 advance(len(block), "")
-        if n_unknown:
-            log.warning(f"{n_unknown:,} token(s) of the input are unknown to the vocabulary.")
-        if n_long:
-            log.warning(f"{n_long:,} line(s) longer than {self.decoder.max_length} tokens were translated in parts.")
-        if n_cut:
-            log.warning(f"{n_cut:,} translation(s) were cut at twice their source's length, plus 10 tokens.")
+        self.decoder.warn_of(totals)
         log.info(f"Wrote {n_lines:,} lines to {output}")
 
     def _warn_of_other_form(self, source: Path, lines: list[str]) -> None:

@@ -8,7 +8,6 @@ from fastexp.config.schema import Config
 from fastexp.engine.checking.stores import store_difference
 from fastexp.engine.jobs.processes import Stage, run_stage
 from fastexp.protocols import Dataset, Prepared, Side
-from fastexp.result import is_resuming
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs, flatten
 from fastexp.support.errors import AlreadyReported, InputError
@@ -18,10 +17,11 @@ from fastexp.support.terminal import log
 MAX_DIGESTED_BYTES = 1 << 28
 
 
-def dataset_component(config: Config, *, resuming: bool = False) -> Component:
+def dataset_component(config: Config) -> Component:
     component = Component("dataset", config.dataset).given(
-        {"cache_dir": config.cache_dir, "threads": config.trainer.threads, "resuming": resuming}
+        {"cache_dir": config.cache_dir, "threads": config.trainer.threads}
     )
+    component = component.given(getattr(component.target, "absent_keys", {}))
     component.check(list(find_pairs(vars(config))))
     return component
 
@@ -46,7 +46,7 @@ def prepare(folder: RunFolder, config: Config) -> None:
 
 
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:
-    prepared = dataset_component(config, resuming=is_resuming(folder.read_result())).build(side).prepare()
+    prepared = dataset_component(config).build(side).prepare()
     if side == "optimized":
         _record(prepared, folder, config)
 

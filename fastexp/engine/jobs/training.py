@@ -88,7 +88,7 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
     earlier: Result = ranks.from_first(folder.read_result())
     has_weights = is_resuming(earlier) and ranks.from_first(folder.checkpoint_file("last").exists())
     trained = None if has_weights or config.init_from is None else read_start(Path(config.init_from))
-    component = dataset_component(config, resuming=is_resuming(earlier))
+    component = dataset_component(config)
     dataset = component.build()
     prepared = _prepare(component, dataset, folder, config, ranks)
     if earlier["data"] and not is_same_data(earlier["data"], ranks.from_first(folder.read_result()["data"])):

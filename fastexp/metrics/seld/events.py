@@ -226,7 +226,7 @@ def _header(path: Path, table: Table, key_prefix: str, *, stereo: bool) -> tuple
     if not (is_stereo if stereo else is_spatial) or len(set(names)) < len(names):
         raise InputError(
             f"{where} are not known, or of another format, such as DCASE 2019's. Labels need a row per 100 ms frame: "
-            f"{', '.join(STEREO if stereo else LAYOUTS[5])}."
+            f"{', '.join(STEREO if stereo else (*LAYOUTS[5], 'and perhaps distance'))}."
         )
     return names, [row for row in table.rows[start:] if row.cells != headers[-1].cells]
 
@@ -253,9 +253,10 @@ def _is_cartesian(path: Path, values: NDArray[np.float64], coordinates: Coordina
     if coordinates != "auto":
         return coordinates == "cartesian"
     largest = np.abs(values).max()
-    if (values[:, 2] < 0).any():  # A distance cannot be negative.
+    negatives = set(values[values[:, 2] < 0, 2].tolist())
+    if negatives and not (negatives == {-1} and largest > 10):  # No distance is negative, but -1 may mean unknown.
         return True
-    if largest > 10 or not values.any(1).all():
+    if not negatives and (largest > 10 or not values.any(1).all()):
         return False
     has_fractions = (values[:, :2] % 1 != 0).any()
     if largest <= 1.001 and has_fractions:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from fastexp.protocols import Side
 from fastexp.samplers.balanced.in_numpy import OptimizedDealer
 from fastexp.samplers.balanced.reference import ReferenceDealer
-from fastexp.samplers.base import EpochSampler, check_counts
-from fastexp.support.errors import ArgumentError, check_choice, listing
+from fastexp.samplers.base import EpochSampler
+from fastexp.support.errors import ArgumentError, check_choice, check_counts, listing
 from fastexp.support.labels import label_array
 from fastexp.support.terminal import log
 
