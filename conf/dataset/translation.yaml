@@ -1,9 +1,9 @@
 # @package _global_
 # python -m fastexp.train dataset=translation dataset.path=FOLDER
 defaults:
+  - /loss: axe  # Before the model, which may choose another.
   - /model: nat
   - /sampler: token_budget
-  - /loss: axe
   - /optimizer: adamw
   - _self_
 

@@ -4,6 +4,7 @@
 # The baseline starts from a run on synthetic scenes, as init_from=RUN does. For the array, add features=mel_gcc
 defaults:
   - baseline2023
+  - override /dataset: seld
   - _self_
 
 dataset:

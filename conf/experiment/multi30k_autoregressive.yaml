@@ -3,8 +3,8 @@
 #   python -m fastexp.train experiment=multi30k_autoregressive dataset.path=FOLDER
 defaults:
   - multi30k
+  - override /dataset: translation
   - override /model: autoregressive
-  - override /loss: cross_entropy
   - _self_
 
 loss:

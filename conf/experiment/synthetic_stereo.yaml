@@ -3,6 +3,7 @@
 #   python -m fastexp.train experiment=synthetic_stereo
 defaults:
   - synthetic_scenes
+  - override /dataset: seld
   - _self_
 
 dataset:

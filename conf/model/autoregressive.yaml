@@ -1,3 +1,7 @@
+defaults:
+  - override /loss@_global_.loss: cross_entropy
+  - _self_
+
 _target_: fastexp.models.AutoregressiveTransformer
 impl: ${impl}
 width: 128

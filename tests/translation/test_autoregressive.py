@@ -110,7 +110,7 @@ def test_a_checked_run_finds_a_cache_that_is_not_reordered(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        (["model=autoregressive"], "These do: loss=cross_entropy."),
+        (["model=autoregressive", "loss=axe"], "These do: loss=cross_entropy."),
         (["model=autoregressive", "loss=oaxe"], "loss=cross_entropy"),
         ([*AUTOREGRESSIVE, "task.passes=2"], "task.passes cannot be set"),
         (["task.beam=2"], "task.beam cannot be set"),

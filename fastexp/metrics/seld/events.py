@@ -187,9 +187,11 @@ def _check_five_columns(
     third, fourth, fifth = values[:, 2:].T
     could_lack_source = (np.abs(third) <= 360).all() and (np.abs(fourth) <= 90).all() and (fifth > 0).all()
     if third.min() < 0 or (could_lack_source and fifth.max() > 90):
-        problem = "third column cannot be a source" if third.min() < 0 else "last column cannot be an elevation"
+        problem = "its third column cannot be a source"
+        if third.min() >= 0:
+            problem = f"in row {fifth.argmax() + 1}, the elevation is {fifth.max():g}, but it cannot exceed 90 degrees"
         raise InputError(
-            f"{path}: its {problem}. For other columns, give a header, such as {','.join(WITHOUT_SOURCE)}."
+            f"{path}: {problem}. For other columns, give a header, such as {','.join(WITHOUT_SOURCE)}."
         )
     if could_lack_source and coordinates == "auto":
         if on_ambiguous:
@@ -222,7 +224,7 @@ def _header(path: Path, table: Table, key_prefix: str, *, stereo: bool) -> tuple
     is_spatial = set(names) - {"source", "distance"} in [{"frame", "class", *axes} for axes in (POLAR, CARTESIAN)]
     where = f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)}"
     if is_stereo and not stereo:
-        raise InputError(f"{where} are DCASE 2025's. Set {key_prefix + 'year' if key_prefix else 'version'}=2025.")
+        raise InputError(f"{where} are of another format, DCASE 2025's. Set {key_prefix + 'year' if key_prefix else 'version'}=2025.")
     if not (is_stereo if stereo else is_spatial) or len(set(names)) < len(names):
         raise InputError(
             f"{where} are not known, or of another format, such as DCASE 2019's. Labels need a row per 100 ms frame: "
