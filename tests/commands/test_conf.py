@@ -7,7 +7,7 @@ from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs
 
 DATASETS = [name for name in built_in_options("dataset") if name != "torch"]  # It has no data or model of its own.
-TESTED_APART = [("loss", "from_model"), ("optimizer", "torch")]
+TESTED_APART = [("loss", "from_model"), ("model", "autoregressive"), ("optimizer", "torch")]
 GROUPS = sorted({folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()} - {"dataset", "experiment", "logger"})
 SHORT = ["trainer.max_steps=2", "dataset.limit=40"]
 SMALL_DATA = {"seld": ["dataset.demo_scenes=2", "dataset.window_s=1", "trainer.default_batch_size=2"]}
