@@ -39,7 +39,8 @@ class BaseSplit(Dataset[Any]):
         return self._read(indices) if np.ndim(indices) else self.__getitems__([indices])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Any]:
-        return _Items(batch=self._read(indices), n_items=len(indices))
+        items = _Items(batch=self._read(indices), n_items=len(indices))
+        return items if hasattr(items.batch, "of_items") else items.data  # `torch.stack` takes only a real list.
 
     def _read(self, indices: Sequence[int]) -> Any:
         rows = np.fromiter(map(operator.index, indices), np.int64)

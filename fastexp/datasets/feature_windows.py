@@ -1,5 +1,6 @@
 """Windows of a user's own features, with their targets."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastexp.datasets.base_split import BaseSplit
+from fastexp.datasets.base_split import BaseSplit, collated_whole
 from fastexp.datasets.windows import read_floats, window_starts
 from fastexp.storage.store import Store
 from fastexp.support.errors import ArgumentError, check_counts
 from fastexp.support.terminal import log
 
 
+@collated_whole
+class WithTargets(tuple[Tensor, ...]):
+    """Features, and then each target. Stacked anew, batches this large would fragment the heap by hundreds of MB."""
+
+    @classmethod
+    def of_items(cls, items: Sequence["WithTargets"]) -> "WithTargets":
+        return cls(map(torch.stack, zip(*items, strict=True)))
+
+
 class FeatureWindows(BaseSplit):
-    """An item is a (channels, length, columns) float32 tensor or, with targets, a tuple of that and each target.
+    """An item is a tuple, as in a TensorDataset: (channels, length, columns) float32 features, and each target.
 
     Attributes:
         recordings, starts: (windows,) each window's recording, and its first frame in that recording.
@@ -41,7 +51,7 @@ class FeatureWindows(BaseSplit):
     def __len__(self) -> int:
         return len(self.starts)
 
-    def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Tensor | tuple[Tensor, ...]:
+    def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> WithTargets:
         recordings, starts = self.recordings[indices], self.starts[indices]
         features = np.empty((len(indices), self._layout.n_channels, self._length, self._layout.n_columns), np.float32)
         for window, recording, start in zip(features, recordings, starts.tolist(), strict=True):
@@ -52,8 +62,7 @@ class FeatureWindows(BaseSplit):
             self._label_frames(array, recordings, starts // self._ratio) if per_frame else array.take(recordings)
             for array, per_frame in self._targets
         ]
-        tensors = tuple(map(torch.from_numpy, [features, *targets]))
-        return tensors if targets else tensors[0]
+        return WithTargets(map(torch.from_numpy, [features, *targets]))
 
     def _label_frames(self, array: Any, recordings: NDArray[np.int64], starts: NDArray[np.int64]) -> NDArray[Any]:
         length, firsts = self._length // self._ratio, self._firsts[recordings, 1] + starts

@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 from examples import own_features
 from fastexp import InputError
 from fastexp.datasets import (
+    BaseSplit,
     ClipsDataset,
     CriteoDataset,
     FeatureStore,
@@ -77,6 +78,17 @@ def test_augmentation_follows_torchs_seed_and_differs_between_workers():
     assert not first[0].equal(first[1])
 
 
+def test_a_users_split_of_plain_tensors_is_stacked():
+    class Squares(BaseSplit):
+        def __len__(self):
+            return 5
+
+        def read(self, indices, seeds):
+            return torch.from_numpy(indices**2)
+
+    assert [batch.tolist() for batch in DataLoader(Squares(), 3)] == [[0, 1, 4], [9, 16]]
+
+
 def test_a_wrapped_torch_dataset_is_one_too():
     pairs = TensorDataset(torch.arange(6.0), torch.arange(6))
     assert next(iter(DataLoader(TorchDataset(pairs, pairs).open("val"), 4)))[1].tolist() == [0, 1, 2, 3]
@@ -127,6 +139,12 @@ def test_windows_cover_each_recording_with_its_own_targets(tmp_path, caplog):
         np.testing.assert_array_equal(features, np.pad(real, [(0, 0), (0, 16 - real.shape[1]), (0, 0)]))
         np.testing.assert_array_equal(labels, np.pad(rows, [(0, 4 - len(rows)), (0, 0)]))
         assert number == k
+
+
+def test_windows_without_targets_are_tuples_too(tmp_path):
+    features = np.arange(24, dtype=np.float32).reshape(1, 12, 2)
+    ((batch,),) = DataLoader(write_features(tmp_path / "a.zarr", [features]).windows(4), 3)
+    np.testing.assert_array_equal(batch, features.reshape(3, 1, 4, 2))
 
 
 def test_an_incomplete_last_label_frame_is_in_a_window(tmp_path):

@@ -99,6 +99,7 @@ def test_a_run_scores_with_its_languages_tokenizer(cli, corpus):
 @pytest.mark.parametrize("lossless", [False, True])
 def test_the_word_cache_encodes_as_sentencepiece_does_word_by_word(monkeypatch, lossless):
     monkeypatch.setattr(words, "MAX_WORDS", 100)
+    monkeypatch.setattr("fastexp.datasets.translation.vocabulary.WORDS_AT_ONCE", 3)
     spaces = [chr(code) for code in range(sys.maxunicode) if chr(code).isspace()]
     letters, generator = [*"aabbccé£ᚠ—‘、あ²😀▁\u200b", *spaces], random.Random(0)
     lines = ["".join(generator.choices(letters, k=generator.randrange(30))) for _ in range(600)]

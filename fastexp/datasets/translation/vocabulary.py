@@ -15,7 +15,8 @@ import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
-from fastexp.datasets.translation.segmentation import Segmentation, join
+from fastexp.datasets.parallel import batched
+from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, join
 from fastexp.support.errors import InputError
 from fastexp.support.machine import usable_cores
 
@@ -33,7 +34,7 @@ MAX_SIZE = 1_000_000
 MAX_TRAINING_BYTES = 4192
 """SentencePiece does not learn from longer sentences."""
 MAX_MODEL_BYTES = 1 << 28
-N_BYTES = 256
+N_BYTES, WORDS_AT_ONCE = 256, 128
 
 
 class Vocabulary(ABC):
@@ -69,9 +70,14 @@ class Vocabulary(ABC):
 
     @cached_property
     def _words(self) -> WordCache:
-        from fastexp.datasets.translation.words import Encoded, WordCache
+        from fastexp.datasets.translation.words import WordCache
 
-        return WordCache(lambda words: Encoded.of(*self._encode_each(words)))
+        return WordCache(self._encode_words)
+
+    def _encode_words(self, words: list[str]) -> Encoded:
+        from fastexp.datasets.translation.words import Encoded
+
+        return Encoded.of(*self._encode_each(words))
 
     @abstractmethod
     def _encode_each(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
@@ -147,6 +153,25 @@ class SentencePieces(Vocabulary):
             return super().encode_flat(sentences)
         encoded = Encoded.of(*self._encode_each(sentences.to_pylist()))  # Its pieces may span words.
         return encoded._replace(ids=np.where(encoded.ids == self._model.unk_id(), UNKNOWN, encoded.ids + self._offset))
+
+    def _encode_words(self, words: list[str]) -> Encoded:
+        """Many at a time, which takes half as long. Where they survive, each starts with a piece that opens a word."""
+        from fastexp.datasets.translation.words import Encoded
+
+        groups = list(batched(words, WORDS_AT_ONCE))
+        ids, are_altered = self._encode_each([" ".join(group) for group in groups])
+        parts = []
+        for group, of_group, is_altered in zip(groups, ids, are_altered, strict=True):
+            flat = np.array(of_group, np.uint32)
+            if is_altered or len(starts := np.flatnonzero(self._opens_word[flat])) != len(group):
+                parts.append(super()._encode_words(group))
+            else:
+                parts.append(Encoded(flat, np.diff(starts, append=len(flat)), np.zeros(len(group), bool)))
+        return Encoded._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    @cached_property
+    def _opens_word(self) -> NDArray[np.bool_]:
+        return np.array([piece[0] == OPENS_WORD for piece in self._model.id_to_piece(list(range(len(self))))])
 
     def _encode_each(self, texts: list[str]) -> tuple[list[list[int]], list[bool]]:
         ids = self._model.encode(texts, num_threads=usable_cores())

@@ -190,9 +190,7 @@ def _check_five_columns(
         problem = "its third column cannot be a source"
         if third.min() >= 0:
             problem = f"in row {fifth.argmax() + 1}, the elevation is {fifth.max():g}, but it cannot exceed 90 degrees"
-        raise InputError(
-            f"{path}: {problem}. For other columns, give a header, such as {','.join(WITHOUT_SOURCE)}."
-        )
+        raise InputError(f"{path}: {problem}. For other columns, give a header, such as {','.join(WITHOUT_SOURCE)}.")
     if could_lack_source and coordinates == "auto":
         if on_ambiguous:
             on_ambiguous(path)
@@ -224,7 +222,9 @@ def _header(path: Path, table: Table, key_prefix: str, *, stereo: bool) -> tuple
     is_spatial = set(names) - {"source", "distance"} in [{"frame", "class", *axes} for axes in (POLAR, CARTESIAN)]
     where = f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)}"
     if is_stereo and not stereo:
-        raise InputError(f"{where} are of another format, DCASE 2025's. Set {key_prefix + 'year' if key_prefix else 'version'}=2025.")
+        raise InputError(
+            f"{where} are of another format, DCASE 2025's. Set {key_prefix + 'year' if key_prefix else 'version'}=2025."
+        )
     if not (is_stereo if stereo else is_spatial) or len(set(names)) < len(names):
         raise InputError(
             f"{where} are not known, or of another format, such as DCASE 2019's. Labels need a row per 100 ms frame: "
