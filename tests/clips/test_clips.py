@@ -1,6 +1,8 @@
 import csv
 import gzip
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -301,12 +303,48 @@ def test_a_stopped_preparation_keeps_its_work(write, dataset, tmp_path, monkeypa
     assert not list(tmp_path.glob("cache/unfinished/*/*.bin"))
 
 
+def decoded_paths(monkeypatch):
+    seen = []
+    monkeypatch.setattr(extraction, "decoded", lambda path, *a, **k: seen.append(path) or decoded(path, *a, **k))
+    return seen
+
+
 def test_a_late_fault_loses_no_work(rows, dataset, tmp_path, monkeypatch):
     (tmp_path / "raw/b/9.wav").write_bytes(b"RIFF")
     with pytest.raises(InputError, match="1 of 9 clips are bad"):
         dataset().prepare()
-    monkeypatch.setattr(extraction, "decoded", None)
+    seen = decoded_paths(monkeypatch)
     assert sum(dataset(skip_bad_clips=True).prepare().splits.values()) == 8
+    assert seen == [tmp_path / "raw/b/9.wav"]
+
+
+def test_a_clip_that_was_out_of_reach_is_tried_again(rows, dataset, tmp_path, monkeypatch):
+    whole, clip = ClipsDataset(tmp_path / "raw", cache_dir=tmp_path / "other").prepare(), tmp_path / "raw/a/2.wav"
+    with monkeypatch.context() as unmounted:
+        unmounted.setattr(
+            extraction, "decoded", lambda path, *a, **k: decoded(path / "x" if path == clip else path, *a, **k)
+        )
+        with pytest.raises(InputError, match=r"a/2\.wav is missing"):
+            dataset().prepare()
+    seen = decoded_paths(monkeypatch)
+    assert dataset().prepare().fingerprint == whole.fingerprint
+    assert seen == [clip]
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_stop_while_copying_loses_work_only_on_a_full_disk(rows, dataset, tmp_path, monkeypatch, has_room):
+    monkeypatch.setattr(pieces, "MEAN_CLIPS", 1)
+    if not has_room:
+        monkeypatch.setattr(pieces.shutil, "disk_usage", lambda folder: SimpleNamespace(free=1000))
+    whole = ClipsDataset(tmp_path / "raw", cache_dir=tmp_path / "other").prepare()
+    with monkeypatch.context() as stopping:
+        stopping.setattr("fastexp.storage.writer.StoreWriter.put", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            dataset().prepare()
+    seen = decoded_paths(monkeypatch)
+    assert dataset().prepare().fingerprint == whole.fingerprint
+    assert len(seen) == (0 if has_room else 8)
+    assert not list(tmp_path.glob("cache/unfinished/*/[!.]*"))
 
 
 def test_float16_rounds_the_store_and_not_the_batches(rows, dataset):

@@ -146,6 +146,7 @@ class ClipsDataset(StoredDataset):
         extraction = Extraction(clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces)
         with FileLock(folder / ".lock"):
             sizes = fill_store(store, extraction, self._features, self._dtype)
+            pieces.delete()
         store.earlier_s += pieces.earlier_s
         if pieces.n_kept:
             store.facts.append(f"The features of {pieces.n_kept:,} clip(s) were kept from an unfinished extraction")

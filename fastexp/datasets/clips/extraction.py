@@ -46,7 +46,7 @@ class Extraction:
             self._refuse_faults(map(_problem_in_header, self._clips))
         if self._pieces:
             self._refuse_faults(self._pieces.complete(self._extract_all))
-        results = self._pieces.drain() if self._pieces else self._extract_all(range(len(self._clips)))
+        results = self._pieces or self._extract_all(range(len(self._clips)))
         problems, is_doomed = [], False
         for clip, (features, rate, problem) in zip(self._clips, results, strict=True):
             problems.append(problem)
