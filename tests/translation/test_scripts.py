@@ -96,10 +96,12 @@ def test_a_run_scores_with_its_languages_tokenizer(cli, corpus):
     cli.nat("task.bleu_tokenizer=13b").refused("task.bleu_tokenizer must be one of", "ja-mecab")
 
 
+@pytest.mark.parametrize("compiled_from", [0, 1 << 30])
 @pytest.mark.parametrize("lossless", [False, True])
-def test_the_word_cache_encodes_as_sentencepiece_does_word_by_word(monkeypatch, lossless):
+def test_the_word_cache_encodes_as_sentencepiece_does_word_by_word(monkeypatch, lossless, compiled_from):
     monkeypatch.setattr(words, "MAX_WORDS", 100)
     monkeypatch.setattr("fastexp.datasets.translation.vocabulary.WORDS_AT_ONCE", 3)
+    monkeypatch.setattr("fastexp.datasets.translation.vocabulary.COMPILED_FROM_BYTES", compiled_from)
     spaces = [chr(code) for code in range(sys.maxunicode) if chr(code).isspace()]
     letters, generator = [*"aabbccé£ᚠ—‘、あ²😀▁\u200b", *spaces], random.Random(0)
     lines = ["".join(generator.choices(letters, k=generator.randrange(30))) for _ in range(600)]
@@ -109,4 +111,22 @@ def test_the_word_cache_encodes_as_sentencepiece_does_word_by_word(monkeypatch, 
         expected = [[token for word in line.split() for token in model.encode(word)] for line in block]
         assert vocabulary.encode(block) == expected
         altered = [vocabulary.decode(ids).split() != line.split() for ids, line in zip(expected, block, strict=True)]
-        assert vocabulary.encode_flat(pa.array(block, pa.string())).is_altered.tolist() == altered
+        found = vocabulary.encode_flat(pa.array(block, pa.string()))
+        assert [part.tolist() for part in found] == [
+            [t for ids in expected for t in ids],
+            list(map(len, expected)),
+            altered,
+        ]
+
+
+@pytest.mark.parametrize("segmented", [False, True])
+def test_compiled_and_plain_tokenising_fill_the_same_store(tmp_path, monkeypatch, segmented):
+    lines = [f"wort{k % 7} {'zu@@ ' * segmented}sammen{k % 11} é²{k}" for k in range(120)]
+    for name in ("train.de", "train.en"):
+        (tmp_path / name).write_text("\n".join(lines), encoding="utf-8")
+    fingerprints = set()
+    for compiled_from in (0, 1 << 30):
+        monkeypatch.setattr("fastexp.datasets.translation.vocabulary.COMPILED_FROM_BYTES", compiled_from)
+        dataset = TranslationDataset(tmp_path, vocab_size=60, cache_dir=tmp_path / f".cache{compiled_from}")
+        fingerprints.add(dataset.prepare().fingerprint)
+    assert len(fingerprints) == 1

@@ -151,7 +151,7 @@ class TranslationDataset(StoredDataset):
         return RawFiles(files, corpus.notes, formats, found=corpus)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        from fastexp.datasets.translation.prepare import fill_store  # They load Arrow and numba.
+        from fastexp.datasets.translation.prepare import fill_store  # They load Arrow.
         from fastexp.datasets.translation.selection import select
 
         with TemporaryDirectory(dir=store.folder) as scratch:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from fastexp.datasets.translation.formats.data_bin import read_dictionary
 from fastexp.datasets.translation.segmentation import Segmentation, join
 from fastexp.datasets.translation.selection import Selection
-from fastexp.datasets.translation.tokenising import Tokenising
+from fastexp.datasets.translation.tokenising import Encoded, Tokenising
 from fastexp.datasets.translation.vocabulary import (
     MAX_SIZE,
     MAX_TRAINING_BYTES,
@@ -115,7 +115,7 @@ def _sample(pairs: Selection) -> tuple[deque[str], bool]:
 
 
 def _pieces(selections: list[Selection]) -> set[str]:
-    from fastexp.datasets.translation.words import Encoded, WordCache  # numba would add to SentencePiece's peak.
+    from fastexp.datasets.translation.words import WordCache  # numba would add to SentencePiece's peak.
 
     pieces: set[str] = set()
 

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import chain, compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +18,12 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, join
+from fastexp.datasets.translation.tokenising import Encoded
 from fastexp.support.errors import InputError
 from fastexp.support.machine import usable_cores
 
 if TYPE_CHECKING:  # They load Arrow and numba, which training does not need.
-    from fastexp.datasets.translation.words import Encoded, WordCache
+    from fastexp.datasets.translation.words import WordCache
     from fastexp.features.ids.strings import Strings
 
 BLANK, PAD, MASK, UNKNOWN = range(4)
@@ -35,11 +37,14 @@ MAX_TRAINING_BYTES = 4192
 """SentencePiece does not learn from longer sentences."""
 MAX_MODEL_BYTES = 1 << 28
 N_BYTES, WORDS_AT_ONCE = 256, 128
+COMPILED_FROM_BYTES = 1 << 18
+"""Less text is encoded sooner than numba loads."""
 
 
 class Vocabulary(ABC):
     segmentation: Segmentation = "none"
     """The segmentation that input text must already have."""
+    _may_span_words = False
 
     def __init__(self, content: bytes) -> None:
         self.content = content  # serialised, as stores and checkpoints keep it
@@ -51,13 +56,11 @@ class Vocabulary(ABC):
     def __len__(self) -> int: ...
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        import pyarrow as pa
-
-        ids, sizes, _ = self.encode_flat(pa.array(sentences, pa.large_string()))
-        return [part.tolist() for part in np.split(ids, sizes.cumsum())[:-1]]
+        return self._encode_plainly(sentences)[0]
 
     def encode_flat(self, sentences: Strings) -> Encoded:
-        """No piece spans two words, so words are cached."""
+        if self._may_span_words or sentences.nbytes < COMPILED_FROM_BYTES:
+            return Encoded.of(*self._encode_plainly(sentences.to_pylist()))
         return self._words.encode(sentences)
 
     def decode(self, tokens: list[int]) -> str:
@@ -68,6 +71,17 @@ class Vocabulary(ABC):
         """Return text that has this vocabulary's segmentation."""
         return self.decode(tokens)
 
+    def _encode_plainly(self, sentences: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        """What `WordCache` computes: each sentence's ids, word by word, and whether any of its words is altered."""
+        split = [sentence.split() for sentence in sentences]
+        distinct = list(dict.fromkeys(chain.from_iterable(split)))
+        ids, are_altered = self._encode_each(distinct)
+        ids_of, altered = dict(zip(distinct, ids, strict=True)), set(compress(distinct, are_altered))
+        return (
+            [[token for word in words for token in ids_of[word]] for words in split],
+            [not altered.isdisjoint(words) for words in split],
+        )
+
     @cached_property
     def _words(self) -> WordCache:
         from fastexp.datasets.translation.words import WordCache
@@ -75,8 +89,6 @@ class Vocabulary(ABC):
         return WordCache(self._encode_words)
 
     def _encode_words(self, words: list[str]) -> Encoded:
-        from fastexp.datasets.translation.words import Encoded
-
         return Encoded.of(*self._encode_each(words))
 
     @abstractmethod
@@ -95,6 +107,7 @@ class SentencePieces(Vocabulary):
         self._model = sentencepiece.SentencePieceProcessor(model_proto=content)
         is_ours = self._model.unk_id() == UNKNOWN and self._model.id_to_piece(BLANK) == "<blank>"
         self._offset = 0 if is_ours else N_RESERVED
+        self._may_span_words = not is_ours
 
     def __len__(self) -> int:
         return int(self._model.get_piece_size()) + self._offset
@@ -146,18 +159,14 @@ class SentencePieces(Vocabulary):
             raise
         return cls(model.getvalue())
 
-    def encode_flat(self, sentences: Strings) -> Encoded:
-        from fastexp.datasets.translation.words import Encoded
-
-        if not self._offset:
-            return super().encode_flat(sentences)
-        encoded = Encoded.of(*self._encode_each(sentences.to_pylist()))  # Its pieces may span words.
-        return encoded._replace(ids=np.where(encoded.ids == self._model.unk_id(), UNKNOWN, encoded.ids + self._offset))
+    def _encode_plainly(self, sentences: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+        if not self._may_span_words:
+            return super()._encode_plainly(sentences)
+        (ids, are_altered), unknown = self._encode_each(list(sentences)), self._model.unk_id()
+        return [[UNKNOWN if t == unknown else t + self._offset for t in tokens] for tokens in ids], are_altered
 
     def _encode_words(self, words: list[str]) -> Encoded:
         """Many at a time, which takes half as long. Where they survive, each starts with a piece that opens a word."""
-        from fastexp.datasets.translation.words import Encoded
-
         groups = list(batched(words, WORDS_AT_ONCE))
         ids, are_altered = self._encode_each([" ".join(group) for group in groups])
         parts = []

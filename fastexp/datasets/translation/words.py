@@ -1,13 +1,13 @@
 """Tokenising text by its distinct words: each is encoded once, and compiled loops do the rest."""
 
 from collections.abc import Callable
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
+from fastexp.datasets.translation.tokenising import Encoded
 from fastexp.features.ids.interning import Codes, Interner, Offsets, Text
 from fastexp.features.ids.strings import Strings, buffers_of, from_buffers
 from fastexp.kernels.jit import kernel, prefetch
@@ -20,19 +20,6 @@ KINDS = np.array([chr(byte).isspace() and byte < 0x80 for byte in range(256)], n
 KINDS[[0xC2, 0xE1, 0xE2, 0xE3]] = MAYBE_SPACE
 WIDE_SPACES = np.array([chr(code).isspace() for code in range(0x4000)])
 """By code point. With `KINDS`, by byte, it cuts words exactly where `str.split` does."""
-
-
-class Encoded(NamedTuple):
-    ids: NDArray[np.uint32]
-    """Of all sentences, end to end."""
-    sizes: NDArray[np.int32]
-    is_altered: NDArray[np.bool_]
-    """Whether decoding a sentence's ids gives other words."""
-
-    @classmethod
-    def of(cls, ids: list[list[int]], is_altered: list[bool]) -> "Encoded":
-        sizes = np.fromiter(map(len, ids), np.int32, len(ids))
-        return cls(np.fromiter(chain.from_iterable(ids), np.uint32), sizes, np.array(is_altered, bool))
 
 
 class WordCache:
