@@ -135,4 +135,5 @@ def _score(runs: list[Run], key: str) -> str:
     values = [(run.result["metrics"] | run.result.get("inference", {})).get(key, math.nan) for run in runs]
     if None in values or any(map(math.isnan, values)):
         return "undefined" if None in values else ""
-    return f"{statistics.mean(values):#.4g}{f' ± {statistics.stdev(values):.2g}' if values[1:] else ''}"
+    mean = f"{statistics.mean(values):#.4g}".removesuffix(".")
+    return f"{mean} ± {statistics.stdev(values):.2g}" if values[1:] else mean
