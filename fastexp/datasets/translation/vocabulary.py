@@ -44,7 +44,6 @@ COMPILED_FROM_BYTES = 1 << 18
 class Vocabulary(ABC):
     segmentation: Segmentation = "none"
     """The segmentation that input text must already have."""
-    _may_span_words = False
 
     def __init__(self, content: bytes) -> None:
         self.content = content  # serialised, as stores and checkpoints keep it
@@ -56,11 +55,12 @@ class Vocabulary(ABC):
     def __len__(self) -> int: ...
 
     def encode(self, sentences: Sequence[str]) -> list[list[int]]:
-        return self._encode_plainly(sentences)[0]
+        ids, sizes, _ = self._encode_plainly(sentences)
+        return [part.tolist() for part in np.split(ids, sizes.cumsum())[:-1]]
 
     def encode_flat(self, sentences: Strings) -> Encoded:
         if self._may_span_words or sentences.nbytes < COMPILED_FROM_BYTES:
-            return Encoded.of(*self._encode_plainly(sentences.to_pylist()))
+            return self._encode_plainly(sentences.to_pylist())
         return self._words.encode(sentences)
 
     def decode(self, tokens: list[int]) -> str:
@@ -71,13 +71,17 @@ class Vocabulary(ABC):
         """Return text that has this vocabulary's segmentation."""
         return self.decode(tokens)
 
-    def _encode_plainly(self, sentences: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+    @property
+    def _may_span_words(self) -> bool:
+        return False
+
+    def _encode_plainly(self, sentences: Sequence[str]) -> Encoded:
         """What `WordCache` computes: each sentence's ids, word by word, and whether any of its words is altered."""
         split = [sentence.split() for sentence in sentences]
         distinct = list(dict.fromkeys(chain.from_iterable(split)))
         ids, are_altered = self._encode_each(distinct)
         ids_of, altered = dict(zip(distinct, ids, strict=True)), set(compress(distinct, are_altered))
-        return (
+        return Encoded.of(
             [[token for word in words for token in ids_of[word]] for words in split],
             [not altered.isdisjoint(words) for words in split],
         )
@@ -107,7 +111,6 @@ class SentencePieces(Vocabulary):
         self._model = sentencepiece.SentencePieceProcessor(model_proto=content)
         is_ours = self._model.unk_id() == UNKNOWN and self._model.id_to_piece(BLANK) == "<blank>"
         self._offset = 0 if is_ours else N_RESERVED
-        self._may_span_words = not is_ours
 
     def __len__(self) -> int:
         return int(self._model.get_piece_size()) + self._offset
@@ -159,11 +162,16 @@ class SentencePieces(Vocabulary):
             raise
         return cls(model.getvalue())
 
-    def _encode_plainly(self, sentences: Sequence[str]) -> tuple[list[list[int]], list[bool]]:
+    @property
+    def _may_span_words(self) -> bool:
+        """The pieces of a model that was trained elsewhere may."""
+        return self._offset > 0
+
+    def _encode_plainly(self, sentences: Sequence[str]) -> Encoded:
         if not self._may_span_words:
             return super()._encode_plainly(sentences)
-        (ids, are_altered), unknown = self._encode_each(list(sentences)), self._model.unk_id()
-        return [[UNKNOWN if t == unknown else t + self._offset for t in tokens] for tokens in ids], are_altered
+        encoded = Encoded.of(*self._encode_each(list(sentences)))
+        return encoded._replace(ids=np.where(encoded.ids == self._model.unk_id(), UNKNOWN, encoded.ids + self._offset))
 
     def _encode_words(self, words: list[str]) -> Encoded:
         """Many at a time, which takes half as long. Where they survive, each starts with a piece that opens a word."""
