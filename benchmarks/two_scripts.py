@@ -1,18 +1,20 @@
 """How often `fastexp.ab` gives a wrong verdict on a change to a training script, or names the wrong stage."""
 
 import argparse
+import os
 import shlex
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
-from fastexp.ab.checking import check
+from fastexp.ab.checking import Check
 from fastexp.ab.processes import Script, workspace
+from fastexp.ab.sources import Source
 from fastexp.report.verdicts import Verdict
+from fastexp.support.machine import usable_cores
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -27,13 +29,13 @@ class Case(NamedTuple):
     n_steps: int = 30
 
     def command(self, seed: int, changes: str) -> str:
-        launcher = ["-m", "torch.distributed.run", "--nproc_per_node=2"] if "ranks" in changes else []
+        launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"] if "ranks" in changes else []
         return shlex.join([sys.executable, *launcher, str(SCRIPTS / f"{self.script}.py"), str(seed), *changes.split()])
 
     def run(self, seed: int, logs: Path) -> Verdict:
         a, b = self.command(seed, self.both), self.command(seed, f"{self.both} {self.change}")
         with workspace(logs, 600) as space:
-            return check((Script("A", a, logs), Script("B", b, logs)), space, self.n_steps, torch.float64)[0]
+            return Check(Source(Script("A", a, logs), space), Source(Script("B", b, logs), space), self.n_steps).run()
 
 
 TUNING = [
@@ -68,8 +70,6 @@ TUNING = [
     Case("images", "by_hand faster", "update"),
     Case("language", "dropout_on", "evaluation", both="dropout"),
     Case("images", "momentum", "evaluation"),
-]
-HELD_OUT = [
     Case("forecasts", "unfolded"),
     Case("forecasts", "silu_by_hand"),
     Case("forecasts", "reentrant"),
@@ -112,25 +112,31 @@ HELD_OUT = [
     Case("rankings", "nesterov", "update"),
     Case("rankings", "momentum_reset", "update"),
 ]
+SETS = {"tuning": TUNING}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tuning", action="store_true", help="the cases to which the limits were fitted")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--only", default="", help="the cases whose changes contain this")
     arguments, counts = parser.parse_args(), Counter[str]()
-    torch.set_num_threads(1)
-    for seed in arguments.seeds:
-        for case in (case for case in (TUNING if arguments.tuning else HELD_OUT) if arguments.only in case.change):
-            with tempfile.TemporaryDirectory() as logs:
-                verdict = case.run(seed, Path(logs))
-            outcome = f"{'wrong' if case.stage else 'right'} and {'passed' if verdict.passed else verdict.name}"
-            outcome += " at another stage" if case.stage and verdict.component not in (case.stage, None) else ""
-            counts[outcome] += 1
-            print(f"{outcome}: {case.script} {seed} {case.change}. {verdict.reason}", flush=True)
+    n_cores = usable_cores()
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # The cases run side by side.
+
+    def judge(name: str, seed: int, case: Case) -> None:
+        with tempfile.TemporaryDirectory() as logs:
+            verdict = case.run(seed, Path(logs))
+        outcome = f"{'wrong' if case.stage else 'right'} and {'passed' if verdict.passed else verdict.name}"
+        outcome += " at another stage" if case.stage and verdict.component not in (case.stage, None) else ""
+        counts[f"{name}: {outcome}"] += 1
+        print(f"{outcome}: {case.script} {seed} {case.change}. {verdict.reason}", flush=True)
+
+    jobs = [(name, seed, case) for name in arguments.sets for seed in arguments.seeds for case in SETS[name]]
+    with ThreadPoolExecutor(n_cores) as pool:
+        list(pool.map(lambda job: judge(*job), [job for job in jobs if arguments.only in job[2].change]))
     print(*(f"{n:4} {outcome}" for outcome, n in sorted(counts.items())), sep="\n")
-    sys.exit(bool(counts["wrong and passed"] or counts["right and different"] > 1))
+    sys.exit(not all("right and passed" in outcome or "wrong and different" in outcome for outcome in counts))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def ablate(job: Job) -> None:
         for part in parts:
             config[part]["impl"] = "optimized" if part in flipped else "reference"
         launch("train", replace(job, folder=folder, config=config, in_sweep=True, resumes=folder.exists()))
-    sys.exit(0 if conclude(Sweep(job.folder, is_local=True)) else 1)
+    sys.exit(conclude(Sweep(job.folder, is_local=True)))
 
 
 def main() -> None:

@@ -31,7 +31,7 @@ def main() -> None:
             show(report)
         if not report.pairs:
             log.info("\nThere is no verdict, since no two of the runs differ in impl alone.")
-        sys.exit(0 if report.passed else 1)
+        sys.exit(report.exit_status)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def train(job: Job) -> float:
 def main() -> None:
     with command():
         if sweep := run_jobs(train):
-            sys.exit(0 if conclude(sweep) else 1)
+            sys.exit(conclude(sweep))
 
 
 if __name__ == "__main__":

@@ -1,250 +1,262 @@
-"""From the rounds of a lockstep run to a verdict, with what it covers and what it does not."""
+"""From two scripts to a verdict: which modes they are compared in, and what a pass does and does not cover."""
 
-import math
 import statistics
-import time
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 
-import torch
-from torch import Tensor
-
-from fastexp.ab.gaps import Measured, measure
-from fastexp.ab.layout import Link
-from fastexp.ab.lockstep import Lockstep, Round
-from fastexp.ab.processes import Failed, Refused, Script, Workspace
-from fastexp.ab.rule import Rule
-from fastexp.parity.values import coarsest, dtype_name
+from fastexp.ab.comparing import EPS, WHAT_A_STEP_IS, Comparer, Outcome, doubted, precision_of, probe_of
+from fastexp.ab.processes import Failed, Refused
+from fastexp.ab.recorder.settings import Mode
+from fastexp.ab.sources import Source, Unrecorded
+from fastexp.ab.steps import Step
 from fastexp.report.verdicts import Verdict
 from fastexp.support.errors import listing
-from fastexp.support.terminal import progress
 
-MOST_STEPS, FEWEST_STEPS, BUDGET_S = 200, 20, 120.0
-"""Unless the user says how many steps to check."""
-AS_WRITTEN_SHARE, AS_WRITTEN_STEPS = 0.25, 5
-MOST_BLIND = 0.2
-INITIAL_SIGMAS, FEWEST_VALUES = 6.0, 4
-
-
-@dataclass
-class Side:
-    """What the report and the timed runs need to know of a script."""
-
-    losses: list[float] = field(default_factory=list)
-    ticks: list[int] = field(default_factory=list)
-    """How many backward passes and optimizer steps had run by the end of each step."""
-    evaluates: list[bool] = field(default_factory=list)
-    n_parameters: int = 0
-    n_ranks: int = 1
-    error: str | None = None
+MOST_STEPS, BUDGET_S = 200, 40.0
+"""Unless the user says how many steps to check. The budget is for A's steps in float64."""
+IN_FLOAT64, AS_WRITTEN, UNPINNED = Mode("float64", n_free=20), Mode(), 1 << 30
+FEWEST_WRITTEN, SCALER_STEPS = 5, 16
+FAINT, FAINT_WITH_CONSTANTS = 3e-7, 1e-3
+"""Smaller differences in float64 may come from a number, or a table of them, that is rounded to float32."""
+MOST_BLIND, COARSEST, MOST_LOST = 0.2, 0.05, 0.5
 
 
-def check(
-    scripts: tuple[Script, Script], space: Workspace, n_steps: int | None, precision: torch.dtype
-) -> tuple[Verdict, tuple[Side, Side]]:
-    """First in float32, where small faults show, and then as written if either script asks for less precision."""
-    first = _Pass(scripts, space, precision, in_float32=True)
-    verdict = first.run(n_steps)
-    if not first.lower_precisions:
-        return verdict, first.sides
-    lower = coarsest(first.lower_precisions)
-    verdict = replace(verdict, reason=f"With {dtype_name(lower)} turned off: {verdict.reason}")
-    if not verdict.passed:
-        return verdict, first.sides
+class Check:
+    """`run()` gives the verdict. `shown` then holds the steps that the report shows."""
 
-    n_checked = len(first.sides[0].losses)
-    second = _Pass(scripts, space, coarsest([precision, lower]), in_float32=False)
-    written = second.run(min(max(int(AS_WRITTEN_SHARE * n_checked), AS_WRITTEN_STEPS), n_checked), is_brief=True)
-    for side, other in zip(first.sides, second.sides, strict=True):
-        side.error = other.error
-    name = "equivalent" if written.passed and written.name != verdict.name else written.name
-    return replace(written, name=name, reason=f"{verdict.reason} As written: {written.reason}"), first.sides
+    def __init__(self, a: Source, b: Source, n_steps: int | None, precision: str | None = None) -> None:
+        self.shown: tuple[list[Step], list[Step]] = [], []
+        self.failure: Failed | None = None
+        self._comparer, self._notes = Comparer(a, b), dict[str, None]()
+        self._comparer.allowed += [precision] if precision else []
+        self._n_steps, self._budget_s = n_steps or MOST_STEPS, None if n_steps else BUDGET_S
 
-
-class _Pass:
-    def __init__(
-        self, scripts: tuple[Script, Script], space: Workspace, precision: torch.dtype, *, in_float32: bool
-    ) -> None:
-        self.sides = Side(), Side()
-        self.lower_precisions: set[torch.dtype] = set()
-        self._scripts, self._rule = scripts, Rule()
-        self._lockstep = Lockstep(*scripts, space, precision, in_float32=in_float32)
-        self._redrawn: list[str] = []
-        """The parameters whose initial values are other draws from the same distribution."""
-        self._has_clipped = self._has_ended = self._has_overflowed = False
-
-    def run(self, n_steps: int | None, *, is_brief: bool = False) -> Verdict:
+    def run(self) -> Verdict:
         try:
-            with self._lockstep:
-                verdict = self._follow(n_steps)
+            return self._run()
         except Refused as refusal:
-            verdict = Verdict("unsettled", str(refusal))
+            return Verdict("unsettled", str(refusal))
         except Failed as failure:
-            self.sides[self._scripts.index(failure.script)].error = str(failure)
-            verdict = Verdict("incomparable", str(failure))
-        # A step that was still waiting to be judged came before whatever ended the run.
-        if not (verdict and verdict.step and verdict.step <= self._rule.n_steps):
-            verdict = self._rule.finish() or verdict
-        return self._with_doubts(verdict) if verdict else self._conclude(is_brief)
+            self.failure = failure
+            return Verdict("incomparable", str(failure))
 
-    def _follow(self, n_steps: int | None) -> Verdict | None:
-        deadline = math.inf
-        with progress("Checking", n_steps or MOST_STEPS) as advance:
-            for number, found in enumerate(self._lockstep, 1):
-                self._rule.is_half = self._lockstep.precision.itemsize < 4
-                if any(ranks[0]["overflowed"] for ranks in (found.a, found.b, *found.probes) if ranks):
-                    self._has_overflowed = True
-                    return None
-                if verdict := self._judge_ending(number, found) or self._judge_parameters(number, found):
-                    return verdict
-                self._has_ended = not found.has_stepped[0]
-                if all((found.a, found.b, *found.probes)):
-                    measured = measure(number, found, self._lockstep)
-                    self._record(found, measured)
-                    if verdict := self._rule.add(measured):
-                        return verdict
-                advance(1, "")
-                deadline = min(deadline, time.monotonic() + BUDGET_S)  # It starts once the scripts have.
-                is_late = n_steps is None and number >= FEWEST_STEPS and time.monotonic() > deadline
-                if number == (n_steps or MOST_STEPS) or is_late:
-                    break
-        return None
+    def _run(self) -> Verdict:
+        """The short pass as written comes first, so that a plain fault or a crash costs no long run in float64."""
+        n_written = _n_written(self._n_steps)
+        written = self._as_written(AS_WRITTEN, n_written)
+        if written.finding and written.is_at_start:
+            return written.finding
+        if written.rule.n_skipped:
+            written = self._as_written(written.mode, min(n_written + SCALER_STEPS, self._n_steps))
+        wrong_at = written.finding.step if written.finding and written.finding.name == "different" else None
+        wide, obstacle = self._widened(min(wrong_at + 1, self._n_steps) if wrong_at else self._n_steps, written)
+        if wide and wide.finding and (wide.finding.name == "different" or not wrong_at):
+            return wide.finding
+        if wide and written.finding:  # Casts by hand show only in float64, and B may round as A does.
+            self._comparer.allowed += wide.a[-1]["casts"]
+            mode = written.mode._replace(draws="by_feature") if _has_noise(wide) else written.mode
+            if mode != written.mode or precision_of(mode, *wide.a[-1]["casts"], written.precision) != written.precision:
+                written = self._as_written(mode, n_written)
+            if not written.finding:
+                wide, obstacle = self._widened(self._n_steps, written)
+            if wide and wide.finding and not written.finding:
+                return wide.finding
+        if not wide and not written.finding:
+            written = self._as_written(written.mode, self._n_steps)
+            self._notes[f"{obstacle} So the run as written decides."] = None
+        if written.finding:
+            agreed = f"The scripts agree in {wide.precision}, but not as written. " if wide else ""
+            return replace(written.finding, reason=agreed + written.finding.reason)
+        return self._conclude(wide, written)
 
-    def _record(self, found: Round, measured: Measured) -> None:
-        self._has_clipped |= any(measured.clips)
-        for side, ranks, loss in zip(self.sides, (found.a, found.b), measured.losses, strict=True):
-            if name := ranks[0]["lower_precision"]:
-                self.lower_precisions.add(getattr(torch, name))
-            if found.has_stepped[0]:
-                side.losses.append(loss)
-                side.ticks.append(ranks[0]["n_ticks"])
-                side.evaluates.append(any(key[0] == "evaluation" for key in ranks[0]["sketches"]))
-                side.n_ranks = len(ranks)
-                side.n_parameters = max(side.n_parameters, sum(x.numel() for x in ranks[0]["updates"].values()))
+    def _as_written(self, mode: Mode, n_steps: int) -> Outcome:
+        budget_s = self._budget_s and self._budget_s / (1 if n_steps == self._n_steps else 8)
+        outcome = self._compare(mode, n_steps, budget_s)
+        if outcome.draws_differ and mode.draws == "real":
+            outcome = self._compare(mode._replace(draws="constant"), n_steps, budget_s)
+        outcome = self._unless_pinning_interferes(outcome, FEWEST_WRITTEN)
+        self.shown = outcome.a, outcome.b
+        return outcome
 
-    def _judge_ending(self, number: int, found: Round) -> Verdict | None:
-        a, b, *probes = found.has_stepped
-        if number == 1 and not (a and b):
-            who = "A and B" if a == b else "AB"[a]
-            return Verdict(
-                "unsettled",
-                f"No training step was seen in {who}. A step is a backward pass, and then a change to a module's "
-                "parameters. The script must run in a Python that gets this environment's PYTHONPATH.",
-            )
-        if probes != [a, a]:
-            return Verdict(
-                "unsettled", f"A does not repeat itself: after step {number - 1:,}, only some of its runs end."
-            )
-        if a != b:
-            sentence = f"{'AB'[a]} ends after step {number - 1:,}, but {'AB'[b]} trains on."
-            return Verdict("different", sentence, "data", number)
-        return None
+    def _widened(self, n_steps: int, written: Outcome) -> tuple[Outcome | None, str]:
+        """In float64, or failing that in float32, if the scripts are coarser. Also says why float64 cannot decide."""
+        outcome, obstacle = self._in_mode(IN_FLOAT64, n_steps, written)
+        if not outcome and written.precision != "float32":
+            outcome = self._in_mode(Mode("float32"), n_steps, written)[0]
+            self._notes |= {obstacle: None} if outcome else {}
+        return outcome, obstacle
 
-    def _judge_parameters(self, number: int, found: Round) -> Verdict | None:
-        layout = self._lockstep.layout
-        lone = [
-            [name for name in {**ranks[0]["gradients"], **ranks[0]["updates"]} if name in unpaired] if ranks else []
-            for ranks, unpaired in zip((found.a, found.b), layout.unpaired, strict=True)
-        ]
-        if any(lone) and all(layout.unpaired):
-            both = "A's {} with B's {}".format(*(listing([*side], 4) for side in layout.unpaired))
-            return Verdict("unsettled", f"Neither names, values nor shapes pair {both}, so B cannot take A's weights.")
-        for name, names in zip("AB", lone, strict=True):
-            if names:
-                return Verdict("different", f"Only {name} has and trains {listing(names, 4)}.", "gradient", number)
-        return next(filter(None, (self._judge_start(number, *met) for met in found.met)), None)
+    def _in_mode(self, mode: Mode, n_steps: int, written: Outcome) -> tuple[Outcome | None, str]:
+        try:
+            outcome = self._with_equal_draws(mode, n_steps, has_other_draws=written.mode.draws != "real")
+            outcome = self._unless_pinning_interferes(outcome, n_steps)
+            if mode == IN_FLOAT64 and _is_faint(outcome):
+                outcome = self._compare(outcome.mode._replace(n_free=0), n_steps, self._budget_s)
+                self._notes["Numbers that are rounded to float32 outside torch limit how closely they agree."] = None
+        except Failed as failure:
+            return None, f"Float64 cannot be used: {str(failure).rstrip('.')}."
+        except Unrecorded:
+            return None, "The baseline lacks the run in float64 that B needs."
+        if outcome.finding and any(step["reads_memory"] for step in outcome.at_finding):
+            return None, "Float64 cannot be used, since a script passes a tensor's address to other code."
+        self.shown = outcome.a, outcome.b
+        return outcome, ""
 
-    def _judge_start(self, number: int, link: Link, expected: Tensor, found: Tensor) -> Verdict | None:
-        """Other draws from the same distribution are no difference, if B makes its layers in another way."""
-        lockstep = self._lockstep
-        if expected.dtype == found.dtype and torch.equal(expected, found):
-            return None
-        self._rule.is_exact = False
-        a, b = ((x.abs() if x.is_complex() else x).flatten().double() for x in (expected, found))
-        if (a - b).norm() <= max(1e-4, torch.finfo(lockstep.precision).eps) * a.norm():
-            return None
-        sentence = _why_no_redraw(a, b)
-        if not sentence and not lockstep.may_draw_other_weights:
-            sentence = "its values differ, though both scripts have drawn the same random numbers"
-        if sentence:
-            return Verdict("different", f"When {link} is first seen, {sentence}.", "initialisation", number)
-        if any(fixed & {*names} for fixed, names in zip(lockstep.fixed, link.names, strict=True)):
-            sentence = f"{link} is frozen or loaded, but has other values in B. Load the same ones in both"
-            return Verdict("unsettled", f"{sentence}.", "initialisation", number)
-        self._redrawn.append(str(link))
-        return None
+    def _with_equal_draws(self, mode: Mode, n_steps: int, has_other_draws: bool) -> Outcome:
+        """Real draws come first, since only they show whether masks are replayed, and whether they ever change."""
+        real = self._compare(mode, 2 if has_other_draws else n_steps, self._budget_s)
+        if has_other_draws and not real.finding:
+            real = self._compare(mode, n_steps, self._budget_s)
+        if not real.draws_differ:
+            return real
+        if fault := _fault_in_draws(real):
+            return replace(real, finding=fault)
+        varied = outcome = self._compare(mode._replace(draws="by_feature"), n_steps, self._budget_s)
+        a, b = (_drawn(step) for step in varied.at_finding)
+        if varied.finding and a[0] and b[0] and a[0].keys() != b[0].keys():  # The layouts may have other last axes.
+            outcome = self._compare(mode._replace(draws="constant"), n_steps, self._budget_s)
+            if not outcome.finding and sum(a[0].values()) != sum(b[0].values()):
+                return _doubted(varied, "Dropout gets tensors of other widths, as if it had moved across a layer.")
+        if outcome.finding and a[1] != b[1] and all(map(any, (a, b))):
+            return _doubted(outcome, "The scripts draw by other means. Check that with fastexp.check_distribution.")
+        sentence = "The scripts draw other random numbers, so dropout's masks and other noise were not compared: "
+        self._notes[f"{sentence}only their rates and places were."] = None
+        return outcome
 
-    def _with_doubts(self, verdict: Verdict) -> Verdict:
-        """A difference may come from the check's own assumptions."""
-        guessed = self._lockstep.layout.guessed
-        if verdict.name != "different":
-            return verdict
-        if verdict.component == "data" and self._redrawn:
-            doubt = (
-                "B also draws other initial weights, which moves its generator. Seed it again after making the model."
-            )
-        elif guessed and verdict.step == 1 and verdict.component in ("initialisation", "forward", "loss", "gradient"):
-            pairs = listing([f"{link} with {' + '.join(link.names[1])}" for link in guessed], 2)
-            doubt = f"But only their order paired {pairs}. Give those equal names or equal initial values."
-        else:
-            return verdict
-        return replace(verdict, name="unsettled", reason=f"{verdict.reason} {doubt}")
+    def _unless_pinning_interferes(self, outcome: Outcome, n_steps: int) -> Outcome:
+        """Weights are pinned inside the optimizer's step. So work that has moved into or out of it sees other ones."""
+        found, mode = outcome.finding, outcome.mode
+        if not found or (found.step or 0) < mode.n_free or outcome.is_at_start or found.component == "data":
+            return outcome
+        is_derived = found.component == "evaluation" or outcome.rule.is_average_off
+        if not (is_derived or any(step["by_hand"] for step in (*outcome.a, *outcome.b))):
+            return outcome
+        with suppress(Unrecorded):
+            free = self._compare(mode._replace(n_free=UNPINNED), max(n_steps, found.step or 0), self._budget_s)
+            if not free.finding and not free.rule.n_blind and len(free.b) >= (found.step or 0):
+                return free
+        return outcome
 
-    def _conclude(self, is_brief: bool) -> Verdict:
-        rule, n_steps = self._rule, len(self.sides[0].losses)
-        if self._has_overflowed and not n_steps:
-            return Verdict("unsettled", "A GradScaler skipped the first step. Lower its init_scale, or use bfloat16.")
-        if rule.n_blind > MOST_BLIND * n_steps:
-            return Verdict(
-                "unsettled",
-                f"At {rule.n_blind:,} of {n_steps:,} steps, A's gradient is not finite, or its own reruns are too far "
-                "from it to show any fault. Seed every generator that it makes, such as np.random.default_rng().",
-            )
-        if 2 * rule.n_lost > n_steps:
-            return Verdict(
-                "unsettled",
-                f"At {rule.n_lost:,} of {n_steps:,} steps, B's update is off by more than half its size. Rounding the "
-                f"weights to {dtype_name(self._lockstep.weights_dtype)} explains that, but B may not learn as A does.",
-                "update",
-            )
-        if not rule.resolutions:
-            return Verdict("unsettled", f"In {n_steps:,} step(s), A never had a gradient other than zero.")
-        steps = f"all {n_steps:,} steps" if self._has_ended else f"the first {n_steps:,} steps"
-        sentences = [f"B follows A {'bit for bit' if rule.is_exact else 'within rounding'} at {steps}."]
-        if not rule.is_exact:
-            sentences.append(
-                f"An error of about {statistics.median(rule.resolutions):.0e} of the gradient would have shown."
-            )
-        if self._has_overflowed:
-            sentences.append("The check ended there, since a GradScaler skipped a step.")
-        if rule.n_blind:
-            sentences.append(f"At {rule.n_blind:,} step(s), rounding would have hidden any fault.")
-        if not is_brief:
-            sentences += self._coverage()
-        return Verdict("identical" if rule.is_exact else "equivalent", " ".join(sentences))
+    def _compare(self, mode: Mode, n_steps: int, budget_s: float | None) -> Outcome:
+        return self._comparer.compare(mode, n_steps, budget_s)
 
-    def _coverage(self) -> list[str]:
-        rule, sentences = self._rule, []
+    def _conclude(self, wide: Outcome | None, written: Outcome) -> Verdict:
+        main, outcomes = wide or written, [outcome for outcome in (wide, written) if outcome]
+        rule, is_exact = main.rule, all(outcome.rule.is_exact for outcome in outcomes)
+        notes = [*self._notes, *rule.notes]
+        if doubt := _doubt(written, decides=not wide) or (wide and _doubt(wide, decides=True)):
+            return Verdict("unsettled", " ".join([doubt, *self._notes]))
+        resolution = min(statistics.median(rule.resolutions), COARSEST)
+        steps = f"{'the first' if main.a[-1].number else 'all'} {rule.n_steps:,} steps"
+        how = "bit for bit" if is_exact else "within rounding"
+        steps += f" in {wide.precision}, and at {written.rule.n_steps:,} as written" if wide else ""
+        sentences = [f"B follows A {how} at {steps}."]
+        sentences += [f"An error of {resolution:.0e} of the gradient would have been seen."] * (not is_exact)
+        if rule.n_steps > main.mode.n_free:
+            sentences.append(f"After step {main.mode.n_free or 1}, the weights were moved at random and did not learn.")
+        if wide and (wide.a[-1]["compiles"] or wide.b[-1]["compiles"]):
+            sentences.append(f"In {wide.precision}, compiled code ran eagerly.")
         if rule.n_evaluations:
             sentences.append(f"Evaluation agrees {rule.n_evaluations:,} time(s).")
-        if 2 * rule.n_swamped > rule.n_steps:
-            sentences.append("The updates are too small beside their rounding to show a fault.")
-        if self._redrawn:
-            sentences.append(f"B draws other initial values for {listing(self._redrawn, 2)}, and was given A's.")
-        seen = {"evaluation": rule.n_evaluations, "clipping": self._has_clipped, "later steps": self._has_ended}
-        unseen = [name for name, was_seen in seen.items() if not was_seen]
-        return [*sentences, *list(rule.notes)[:6], *([f"Not seen: {', '.join(unseen)}."] if unseen else [])]
+        if written.rule.n_skipped:
+            sentences.append(f"{written.rule.n_skipped:,} step(s) that overflowed were passed over.")
+        if redrawn := [*self._comparer.redrawn]:
+            sentences.append(f"B draws other first values for {listing(redrawn, 2)}, and was given A's.")
+        seen = {"evaluation": rule.n_evaluations, "clipping": any(step["clips"] for step in main.a)}
+        unseen = [name for name, was_seen in (seen | {"later steps": not main.a[-1].number}).items() if not was_seen]
+        sentences += [*notes, *[f"Not seen: {', '.join(unseen)}."] * bool(unseen)]
+        is_identical = is_exact and all(outcome.mode.draws == "real" for outcome in outcomes)
+        return Verdict("identical" if is_identical else "equivalent", " ".join(sentences), resolution=resolution)
 
 
-def _why_no_redraw(a: Tensor, b: Tensor) -> str | None:
-    """Why two flat tensors are not independent draws from one distribution."""
-    if len(a) < FEWEST_VALUES:  # Too few to tell. But no layer draws its bias beyond 1, or as a round number.
-        is_chosen = any(x.abs().max() >= 1 or torch.allclose(x, x.round(decimals=3), 1e-6, 0) for x in (a, b))
-        return f"it starts with {b[0]:.4g} in B, but {a[0]:.4g} in A" if is_chosen else None
-    spread_a, spread_b, margin = a.std(), b.std(), INITIAL_SIGMAS / math.sqrt(len(a))
-    has_other_mean = abs(a.mean() - b.mean()) > margin * math.hypot(spread_a, spread_b)
-    if has_other_mean or not abs((spread_b / spread_a).log()) <= 2 * margin:
-        ours, theirs = (f"{x.mean():.3g} and {x.std():.3g}" for x in (a, b))
-        return f"its mean and spread are {theirs} in B, but {ours} in A"
-    if margin < 0.5 and torch.corrcoef(torch.stack([a, b]))[0, 1] > 0.5:
-        return f"B's is an altered copy of A's, off by {(a - b).norm() / a.norm():.2g} of its norm"
+def record_baseline(a: Source, n_steps: int | None) -> list[Step]:
+    """Run A in each mode that a later B is likely to need, with its probes. Returns its longest run."""
+    n_wide, budget_s = n_steps or MOST_STEPS, None if n_steps else BUDGET_S
+    first = a.steps(AS_WRITTEN, min(_n_written(n_wide) + SCALER_STEPS, n_wide), budget_s and budget_s / 8)
+    if not first:
+        raise Refused(f"No training step was seen. {WHAT_A_STEP_IS}")
+    draws = any(step["drawing"] or step["n_workers"] for step in first)
+    lengths, casts = {}, []
+    try:
+        wide = a.steps(IN_FLOAT64, n_wide, budget_s)
+        lengths[IN_FLOAT64], casts, n_written = len(wide), wide[-1]["casts"], len(first)
+    except Failed:
+        n_written = len(a.steps(AS_WRITTEN, n_wide, budget_s))
+    if draws:
+        lengths |= {mode._replace(draws="by_feature"): n for mode, n in lengths.items()}
+    lengths |= {AS_WRITTEN._replace(draws=kind): n_written for kind in ("real", "constant")[: 1 + draws]}
+    for mode, n in lengths.items():
+        a.steps(mode, n)
+        own = precision_of(mode, *first[-1]["dtypes"])
+        coarser = {precision_of(mode, own, name) for name in ("float16", "bfloat16", *casts)}
+        for precision in sorted({own, *coarser}, key=EPS.__getitem__):
+            a.noise(probe_of(mode, precision), n)
+    return a.recordings.get(IN_FLOAT64) or a.recordings[AS_WRITTEN]
+
+
+def _n_written(n_steps: int) -> int:
+    return min(max(n_steps // 4, FEWEST_WRITTEN), n_steps)
+
+
+def _doubt(outcome: Outcome, *, decides: bool) -> str | None:
+    """Why no finding is still no pass."""
+    rule, n_steps = outcome.rule, outcome.rule.n_steps
+    if rule.n_blind > MOST_BLIND * n_steps and (decides or outcome.precision == "float32"):
+        return (
+            f"At {rule.n_blind:,} of {n_steps:,} steps, A's gradient is not finite, or its own rerun is too far from "
+            "it to show any fault. Seed every generator that it makes, such as np.random.default_rng()."
+        )
+    if not rule.resolutions and (decides or not rule.n_blind):
+        return f"In {n_steps:,} step(s), A never had a gradient other than zero, or a loss scaler skipped them all."
+    for place, errors in rule.errors.items():
+        error = max(statistics.median_low(errors[k : k + 8]) for k in range(max(len(errors) - 7, 1)))
+        said = f"The {place.kind} of {place.name} is off by {error:.0%} in B. Rounding in {outcome.precision} could"
+        # Half of the limit is kept for an error that rounding happens to cancel, or that the projections understate.
+        if decides and error > COARSEST / 2:
+            return f"{said} explain that, but errors of 5% would not have been seen."
+        if place.kind == "update" and error > MOST_LOST:
+            return f"{said} explain that, but B may not learn as A does."
     return None
+
+
+def _is_faint(outcome: Outcome) -> bool:
+    if not outcome.finding or outcome.is_at_start or outcome.finding.component == "settings":
+        return False
+    sides = (side[: outcome.finding.step] for side in (outcome.a, outcome.b))
+    a, b = ({f"{x:.12g}" for step in side for x in step["constants"] or ()} for side in sides)
+    return 0 < outcome.rule.found_error < (FAINT if a == b else FAINT_WITH_CONSTANTS)
+
+
+def _fault_in_draws(real: Outcome) -> Verdict | None:
+    """Those that no run without random draws would show."""
+    assert real.finding
+    if real.rule.draws_on_one_side:
+        return real.finding
+    faults = [
+        (
+            not all(step["drawn"]["is_replayed"] for step in side),
+            len(side) > 1 and 0 != side[0]["drawn"]["digest"] == side[1]["drawn"]["digest"],
+        )
+        for side in ([step for step in steps[: len(real.b)] if step.number] for steps in (real.a, real.b))
+    ]
+    sentences = "draws other random numbers when it recomputes its forward pass", "draws the same masks at each step"
+    for stage, sentence, in_a, in_b in zip(("gradient", "forward"), sentences, *faults, strict=True):
+        if in_a != in_b:
+            return Verdict("different", f"Only {'AB'[in_b]} {sentence}.", stage, real.finding.step)
+    return None
+
+
+def _drawn(step: Step) -> tuple[dict[str, int], set[str]]:
+    """The elements that went through dropout on all ranks, by width; and the other random operations."""
+    ranks = [rank["drawn"] for rank in step.ranks if "drawn" in rank]
+    widths = {width: sum(own["dropouts"].get(width, 0) for own in ranks) for own in ranks for width in own["dropouts"]}
+    return widths, {name for own in ranks for name in own["noises"]}
+
+
+def _has_noise(outcome: Outcome) -> bool:
+    return any(_drawn(step)[1] for step in outcome.a)
+
+
+def _doubted(outcome: Outcome, doubt: str) -> Outcome:
+    assert outcome.finding
+    return replace(outcome, finding=doubted(outcome.finding, doubt))

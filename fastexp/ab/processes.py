@@ -1,36 +1,27 @@
-"""Starting a script with a recorder in it, and talking to its processes."""
+"""Running a script with a recorder in it, one run at a time, and reading its records as they come."""
 
-import getpass
 import json
 import os
 import re
 import shutil
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import count
-from multiprocessing.connection import Connection, wait
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from fastexp.ab import cleaning
-from fastexp.ab.recorder.files import MADE_FOLDERS
-from fastexp.ab.recorder.messages import Message, receive, send
-from fastexp.ab.recorder.settings import VARIABLE, Settings
+from fastexp.ab import keeper
+from fastexp.ab.recorder.settings import RECORDS_SUFFIX, SETTINGS_FILE, VARIABLE, Settings
+from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir
+from fastexp.support.terminal import log
 
 STARTUP = Path(__file__).parent / "startup"
-POLL_S = 0.1
-CACHE_VARIABLES = (
-    *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
-    *("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "FASTEXP_CACHE_DIR"),
-)
-CACHES = ("~/.cache", "~/Library/Caches", "~/.triton")
+POLL_S = 0.02
 QUIET_TRACKERS = {
     "WANDB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
@@ -38,6 +29,9 @@ QUIET_TRACKERS = {
     "COMET_MODE": "OFFLINE",
     "CLEARML_OFFLINE_MODE": "1",
 }
+CLEANER = 'cat; sleep 1; chmod -R u+rwX "$0"; rm -rf "$0"'
+MIRRORED_ENTRIES, MIRRORED_BYTES = 5000, 1 << 20
+Record = dict[str, Any]
 
 
 class Script(NamedTuple):
@@ -50,6 +44,18 @@ class Script(NamedTuple):
     """The working tree, and the revision's checkout."""
 
 
+class Workspace(NamedTuple):
+    scratch: Path
+    logs: Path
+    timeout_s: float
+    """How long a run may stay silent."""
+    protection: str
+    """overlay, landlock or none."""
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="", dir=self.scratch))
+
+
 class Failed(Exception):
     """A run crashed or hung. The message says which, and where its log is."""
 
@@ -59,134 +65,135 @@ class Failed(Exception):
 
 
 class Refused(Exception):
-    """A script does something that cannot be followed."""
-
-
-@dataclass
-class Workspace:
-    scratch: Path
-    logs: Path
-    timeout_s: float
-    """How long a run may stay silent."""
-    _numbers: Iterator[int] = field(default_factory=count)
-
-    def new_folder(self) -> Path:
-        """With a short name, since it holds sockets, whose paths are limited to about 100 bytes."""
-        (folder := self.scratch / str(next(self._numbers))).mkdir()
-        return folder
+    """There can be no verdict. The message says why."""
 
 
 @contextmanager
-def workspace(logs: Path, timeout_s: float) -> Iterator[Workspace]:
+def workspace(logs: Path, timeout_s: float, *, allows_writes: bool = False) -> Iterator[Workspace]:
     logs.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix="ab-")).resolve()
-    (scratch / MADE_FOLDERS).mkdir()
-    cleaner = [sys.executable, "-m", cleaning.__name__, str(scratch)]
-    with subprocess.Popen(cleaner, stdin=subprocess.PIPE, start_new_session=True):
-        try:
-            yield Workspace(scratch, logs, timeout_s)
-        finally:
-            cleaning.clean_up(scratch)
+    with tempfile.TemporaryDirectory(prefix="ab-", ignore_cleanup_errors=True) as name:
+        space = Workspace(Path(name).resolve(), logs, timeout_s, "none")
+        # Landlock can only deny, which stops many scripts. So it is not used where writes are allowed.
+        kinds = ("overlay",) if allows_writes else ("overlay", "landlock")
+        protection = next((kind for kind in kinds if _can_protect(kind, space.new_folder())), "none")
+        if protection == "none" and not allows_writes:
+            raise InputError(
+                "Your files cannot be protected from the scripts here: that needs Linux with user namespaces, or with "
+                "Landlock. Run in a copy of the project, and pass --allow-writes."
+            )
+        if protection == "none":
+            log.warning("The scripts really write their files. A checkpoint that they save in a check is worthless.")
+        # If this process is killed, the pipe closes and the shell removes the folder.
+        with subprocess.Popen(["sh", "-c", CLEANER, name], stdin=subprocess.PIPE, start_new_session=True) as cleaner:
+            try:
+                yield space._replace(protection=protection)
+            finally:
+                os.killpg(cleaner.pid, signal.SIGKILL)
+
+
+def _can_protect(kind: str, folder: Path) -> bool:
+    line = [sys.executable, "-P", keeper.__file__, kind, "true", str(folder)]
+    with subprocess.Popen(line, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as trial:
+        return trial.wait() == 0
 
 
 class Running(ExitStack):
-    """One run of a script, with all its ranks. Leaving the block kills it.
+    """One run of a script, with all its ranks. Leaving the block kills it. `label` names it and its log."""
 
-    Args:
-        label: Names the run in messages, and its log file.
-        threads: For each process, unless the environment says otherwise.
-        settings: Those of the recorder.
-    """
-
-    def __init__(
-        self, script: Script, label: str, space: Workspace, threads: int | None = None, **settings: Any
-    ) -> None:
+    def __init__(self, script: Script, label: str, space: Workspace, settings: Settings) -> None:
         super().__init__()
-        self.script, self.label, self.folder = script, label, space.new_folder()
+        self.script, self.label, self._space = script, label, space
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="", dir=space.scratch)))
         self.log = space.logs / f"{re.sub(r'[^A-Za-z0-9]+', '-', label).strip('-')}.log"
-        self._timeout_s = space.timeout_s
-        self._connections: list[Connection] = []
-        environment = _environment(self.folder, threads, in_float32=settings.get("in_float32", False))
-        caches = [*map(os.path.expanduser, CACHES), *filter(None, map(environment.get, CACHE_VARIABLES))]
-        own = Settings(
-            str(space.scratch), str(self.folder), [*map(os.path.abspath, caches)], moved=script.moved, **settings
-        )
-        self.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        self._server = self.enter_context(socket.create_server(own.socket, family=socket.AF_UNIX))
-        with self.log.open("wb") as log:
-            self._shell = subprocess.Popen(
-                re.sub(r"\bPYTHONPATH=", f"PYTHONPATH=${VARIABLE}_STARTUP:", script.command),
-                shell=True,
-                executable=shutil.which("bash"),
-                cwd=script.folder,
-                env=environment | {VARIABLE: json.dumps(own), "PWD": str(script.folder)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C must not reach a script that would save a checkpoint.
+        self._files: dict[Path, IO[bytes]] = {}
+        # Compiled code is kept between runs, but apart from the user's own, since it may hold the recorder's patches.
+        compiled = default_cache_dir().resolve() / "compiled-by-ab" / settings.mode.draws
+        compiled.mkdir(parents=True, exist_ok=True)
+        here, environment = script.folder, _environment(self.folder, compiled)
+        if space.protection == "landlock":
+            here = _mirror(here, self.folder / "cwd")
+            environment["TMPDIR"] = tempfile.mkdtemp(prefix="", dir=self.folder)
+        (self.folder / SETTINGS_FILE).write_text(json.dumps(settings._replace(moved=script.moved)))
+        command = re.sub(r"\bPYTHONPATH=", f"PYTHONPATH=${VARIABLE}_STARTUP:", script.command)
+        writable = map(str, filter(None, [self.folder, compiled, settings.saves_weights]))
+        with self.log.open("wb") as output:
+            self.keeper = self.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-P", keeper.__file__, space.protection, _with_recorder(command), *writable],
+                    cwd=here,
+                    env=environment | {"PWD": str(here)},
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # Ctrl-C must not reach a script that would save a checkpoint.
+                )
             )
-        self.callback(self._kill)
 
-    def receive(self, ignoring: Collection[Connection] = (), n_steps: int = 1) -> tuple[Connection, Message] | None:
-        """The next message of any of its processes, or None once the script has ended without an error."""
-        deadline = time.monotonic() + n_steps * self._timeout_s
+    def records(self, n_steps: int = 1) -> Iterator[tuple[int, Record]]:
+        """Each with its rank, until the script has ended without an error. One may take `n_steps` steps to come."""
+        deadline = time.monotonic() + n_steps * self._space.timeout_s
         while time.monotonic() < deadline:
-            status = self._shell.poll()
-            ready = wait([self._server, *(c for c in self._connections if c not in ignoring)], POLL_S)
-            for source in ready:
-                if not isinstance(source, Connection):
-                    self._connections.append(Connection(self._server.accept()[0].detach()))
-                elif message := self._read(source):
-                    return source, message
-            if status is not None and not ready:
-                if status:
-                    raise self._failure(f"failed with status {status}")
-                return None
-        raise self._failure(f"took no step for {self._timeout_s:g} s, which --timeout sets")
+            status = self.keeper.poll()
+            for rank, record in self._read():
+                if "refusal" in record:
+                    raise Refused(f"{self.script.name} cannot be followed: {record['refusal']}.")
+                if "crash" in record:
+                    raise self.failure("failed", record["crash"])
+                yield rank, record
+                deadline = time.monotonic() + n_steps * self._space.timeout_s
+            if status in (0, 128 + signal.SIGPIPE):  # As `yes | python train.py` ends.
+                return
+            if status is not None:
+                raise self.failure(f"failed with status {status}")
+            time.sleep(POLL_S)
+        raise self.failure(f"took no step for {self._space.timeout_s:g} s, which --timeout sets")
 
-    def answer(self, connection: Connection, message: Message) -> None:
-        with suppress(OSError):  # It has died, which the next call of `receive` reports.
-            send(connection, message)
-
-    def _read(self, connection: Connection) -> Message | None:
-        try:
-            message = receive(connection)
-        except (EOFError, OSError):
-            self._connections.remove(connection)
-            connection.close()
-            return None
-        if message["kind"] == "refusal":
-            raise Refused(f"{self.script.name} cannot be followed: {message['reason']}.")
-        return message
-
-    def _failure(self, what: str) -> Failed:
-        with self.log.open("rb") as log:
-            log.seek(max(self.log.stat().st_size - 20_000, 0))
-            lines = [line.strip() for line in log.read().decode(errors="replace").splitlines() if line.strip()]
+    def failure(self, what: str, error: str = "") -> Failed:
+        with self.log.open("rb") as output:
+            output.seek(max(self.log.stat().st_size - 20_000, 0))
+            lines = [line.strip() for line in output.read().decode(errors="replace").splitlines() if line.strip()]
         # A launcher's own traceback follows that of the script.
         errors = [line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception): ", line)]
-        last = f" It says: {(errors or lines)[-1][:300]}" if lines else ""
-        return Failed(self.script, f"{self.label} {what}. Its log is {self.log}.{last}")
+        said = " ".join((error or "".join((errors or lines)[-1:])).split())[:300]
+        if self._space.protection != "none" and re.search("Permission denied|Read-only file system", said):
+            said += ". Your files are protected: let it write to a new folder below the current one"
+        return Failed(self.script, f"{self.label} {what}. Its log is {self.log}.{f' It says: {said}' if said else ''}")
 
-    def _kill(self) -> None:
-        self._shell.kill()
-        cleaning.kill(self.folder)
-        self._shell.wait()
-        for connection in self._connections:
-            connection.close()
+    def _read(self) -> Iterator[tuple[int, Record]]:
+        for path in self.folder.glob(f"*{RECORDS_SUFFIX}"):
+            file = self._files.get(path) or self._files.setdefault(path, self.enter_context(path.open("rb")))
+            while (line := file.readline()).endswith(b"\n"):
+                yield int(path.stem), json.loads(line)
+            file.seek(-len(line), os.SEEK_CUR)  # The rest of it is still being written.
 
 
-def _environment(folder: Path, threads: int | None, *, in_float32: bool) -> dict[str, str]:
-    (folder / "tmp").mkdir()
-    defaults = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    defaults["TORCHINDUCTOR_CACHE_DIR"] = f"{tempfile.gettempdir()}/torchinductor_{getpass.getuser()}"
+def _with_recorder(command: str) -> str:
+    return f'export PYTHONPATH="${VARIABLE}_STARTUP${{PYTHONPATH:+:$PYTHONPATH}}"\n{command}'
+
+
+def _environment(folder: Path, compiled: Path) -> dict[str, str]:
     own = {
-        f"{VARIABLE}_RUN": f"{folder}/",
+        VARIABLE: str(folder),
         f"{VARIABLE}_STARTUP": str(STARTUP),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
-        "TMPDIR": str(folder / "tmp"),
         "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db",
+        "TORCHINDUCTOR_CACHE_DIR": str(compiled),
+        "TRITON_CACHE_DIR": str(compiled / "triton"),
     }
-    if in_float32:  # What is compiled with autocast turned off must never be served to a real run.
-        own["TORCHINDUCTOR_CACHE_DIR"] = str(default_cache_dir() / "compiled-in-float32")
-    return defaults | dict(os.environ) | QUIET_TRACKERS | own
+    return {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"} | dict(os.environ) | QUIET_TRACKERS | own
+
+
+def _mirror(source: Path, target: Path) -> Path:
+    """A stand-in for a folder that may not be written to: its small files are copied, and the rest is linked."""
+    waiting, n_entries = [(source, target)], 0
+    for folder, copy in waiting:
+        copy.mkdir()
+        for path in folder.iterdir():
+            n_entries += 1
+            is_copied = n_entries < MIRRORED_ENTRIES and not path.is_symlink() and os.access(path, os.R_OK)
+            if is_copied and path.is_dir() and not (path / "pyvenv.cfg").exists() and not target.is_relative_to(path):
+                waiting.append((path, copy / path.name))
+            elif is_copied and path.is_file() and path.stat().st_size < MIRRORED_BYTES:
+                shutil.copy2(path, copy)
+            else:
+                (copy / path.name).symlink_to(path)
+    return target

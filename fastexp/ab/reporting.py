@@ -1,4 +1,4 @@
-"""The outcome as the report of a sweep, with the two scripts as its runs."""
+"""The outcome as the report of a sweep, with the two scripts as its runs, and whether it meets its budgets."""
 
 import statistics
 import sys
@@ -6,35 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from fastexp.ab.checking import Side
 from fastexp.ab.processes import Script
+from fastexp.ab.steps import Step
 from fastexp.ab.timing import Timed
-from fastexp.report.report import Pair, Report
+from fastexp.report.report import Budget
 from fastexp.report.runs import ScriptRun
-from fastexp.report.speedup import speedup_over_runs
-from fastexp.report.verdicts import Verdict
+from fastexp.report.speedup import Speedup
 from fastexp.result import Result
 from fastexp.run_folder import Curves, RunFolder
 from fastexp.support.machine import hardware
 
 
-def as_report(
-    scripts: tuple[Script, Script],
-    sides: tuple[Side, Side],
-    verdict: Verdict,
-    rounds: list[tuple[Timed, Timed]],
-    folder: Path,
-) -> Report:
-    a, b = (_as_run(scripts[k], sides[k], [timed[k] for timed in rounds], folder) for k in (0, 1))
-    speedup = speedup_over_runs([(first.step_times.mean(), second.step_times.mean()) for first, second in rounds])
-    return Report([a, b], [Pair(a, b, verdict, speedup, [])])
-
-
-def _as_run(script: Script, side: Side, timed: list[Timed], folder: Path) -> ScriptRun:
+def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | None, folder: Path) -> ScriptRun:
+    losses = [step.loss for step in steps if step.number]
     result = Result(
-        status="failed" if side.error else "finished",
-        error=side.error,
-        steps=len(side.losses),
+        status="failed" if error else "finished",
+        error=error,
+        steps=len(losses),
         metrics={},
         data=None,
         checks=None,
@@ -42,12 +30,24 @@ def _as_run(script: Script, side: Side, timed: list[Timed], folder: Path) -> Scr
         overrides=[script.revision] if script.revision else [],
         command_line=["python", "-m", "fastexp.ab", *sys.argv[1:]],
         hardware=hardware(),
-        n_parameters=side.n_parameters,
+        n_parameters=int(sum({p: x.n for step in steps for p, x in step.of("update").items()}.values())),
     )
     if timed:
         result["device"] = timed[0].device
         result["peak_rss_mb"] = statistics.median(run.peak_mb for run in timed)
         result["peak_device_mb"] = statistics.median(run.peak_device_mb for run in timed) or None
-    curves = Curves.of([])._replace(loss=np.array(side.losses))
-    times = np.concatenate([np.zeros(0), *(run.step_times for run in timed)])
+    curves, times = Curves.of([])._replace(loss=np.array(losses)), np.array([run.step_s for run in timed])
     return ScriptRun(RunFolder(folder / script.name), {"command": script.command}, result, curves, times)
+
+
+def speed_budget(speedup: Speedup | None, least: float) -> Budget:
+    if speedup is None:
+        return Budget("min_speedup", least, None, None)
+    is_clear = not speedup.low < least <= speedup.high
+    return Budget("min_speedup", least, speedup.median, speedup.median >= least if is_clear else None)
+
+
+def memory_budget(a: ScriptRun, b: ScriptRun, most: float) -> Budget:
+    """The host's peak and the GPU's must both meet it."""
+    ratio = max((b.peaks_mb[where] / peak for where, peak in a.peaks_mb.items() if where in b.peaks_mb), default=None)
+    return Budget("max_memory", most, ratio, None if ratio is None else ratio <= most)

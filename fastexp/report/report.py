@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Literal
 
 from fastexp.report.finding import find_runs
 from fastexp.report.pairing import pair_up
@@ -17,6 +18,21 @@ from fastexp.support.files import write_json
 
 FORMAT = 1
 COMPARISON_FILE = "comparison.json"
+EXIT_DIFFERENT, EXIT_CANNOT_TELL = 1, 3
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: Literal["min_speedup", "max_memory"]
+    limit: float
+    measured: float | None
+    is_met: bool | None
+    """None if the measurement cannot tell."""
+
+    def __str__(self) -> str:
+        outcome = {True: "is met", False: "is missed", None: "cannot be decided"}[self.is_met]
+        figure = "it was not measured" if self.measured is None else f"the ratio is {self.measured:.2f}"
+        return f"--{self.name.replace('_', '-')} {self.limit:g} {outcome}: {figure}."
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,7 @@ class Pair:
     verdict: Verdict
     speedup: Speedup | None
     flags: list[str]
+    budgets: Sequence[Budget] = ()
 
 
 @dataclass(frozen=True)
@@ -37,9 +54,13 @@ class Report:
     """Of folders that cannot be read, and that no run stands in for."""
 
     @property
-    def passed(self) -> bool:
-        is_whole = not self.problems and all(run.finished for run in self.runs)
-        return is_whole and all(pair.verdict.passed for pair in self.pairs)
+    def exit_status(self) -> int:
+        budgets = [budget.is_met for pair in self.pairs for budget in pair.budgets]
+        if False in budgets or any(pair.verdict.name == "different" for pair in self.pairs):
+            return EXIT_DIFFERENT
+        if None in budgets or not all(pair.verdict.passed for pair in self.pairs):
+            return EXIT_CANNOT_TELL
+        return 0 if not self.problems and all(run.finished for run in self.runs) else 1
 
     @cached_property
     def names(self) -> dict[Run, str]:
@@ -59,6 +80,8 @@ class Report:
                 "reason": pair.verdict.reason,
                 "component": pair.verdict.component,
                 "step": pair.verdict.step,
+                "resolution": pair.verdict.resolution,
+                "budgets": list(map(asdict, pair.budgets)),
                 "speedup": pair.speedup and asdict(pair.speedup),
                 "flags": pair.flags,
             }

@@ -63,12 +63,14 @@ def in_full(pair: Pair) -> str:
         sentence += f". Peak memory changes by {memory(pair)}"
     if data_memory(pair) != "-":
         sentence += f", and without libraries by {data_memory(pair)}"
-    return f"{sentence}."
+    return " ".join([f"{sentence}.", *map(str, pair.budgets)])
 
 
 def reasons(report: Report) -> list[str]:
     """Why each verdict is what it is, and what to bear in mind."""
-    said = ((pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags])
+    said = (
+        (pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags, *map(str, pair.budgets)]
+    )
     lines = [f"{report.names[pair.candidate]}: {text}" if report.pairs[1:] else text for pair, text in said]
     return [*lines, *caveats(report.pairs)]
 

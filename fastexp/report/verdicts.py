@@ -34,6 +34,8 @@ class Verdict:
     """The command with which the reason ends, if it advises one."""
     in_distribution: bool = False
     """The runs drew other batches, from samplers that are declared to be equal in distribution."""
+    resolution: float | None = None
+    """The smallest relative error that the check would have seen, if that is known."""
 
     @property
     def is_comparable(self) -> bool:

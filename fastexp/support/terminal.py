@@ -84,8 +84,8 @@ def logging_to(
 
 
 @contextmanager
-def command() -> Iterator[None]:
-    """Wrap a command, so that a user's mistake ends it with one message and a non-zero exit status."""
+def command(status: int = 1) -> Iterator[None]:
+    """Wrap a command, so that a user's mistake ends it with one message and that exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal cannot encode must not lose the report.
         sys.stdout.reconfigure(errors="backslashreplace")
     with logging_to():
@@ -93,7 +93,7 @@ def command() -> Iterator[None]:
             yield
         except (InputError, OSError, MemoryError) as error:
             log.error(describe_mistake(error))
-            sys.exit(1)
+            sys.exit(status)
         except KeyboardInterrupt:
             sys.exit(EXIT_INTERRUPTED)
 

@@ -1,129 +1,125 @@
 """Verdicts on real scripts. benchmarks/two_scripts.py has many more cases."""
 
-import json
 import os
 import shlex
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from benchmarks.two_scripts import Case
-from fastexp.ab.gaps import Gap, Measured, Place
-from fastexp.ab.rule import Rule
+from fastexp.ab.checking import Check
+from fastexp.ab.processes import Script, workspace
+from fastexp.ab.sources import Source
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
-
-SCRIPT = """
-import copy, sys, numpy as np, torch
-from torch import nn
-change = sys.argv[1]
-torch.rand(int(change == "frozen"))
-norm = nn.BatchNorm1d(8, momentum=0.1 * (change != "stuck"))
-model = nn.Sequential(nn.Linear(8, 8), norm, nn.PReLU(init=0.3 if change == "slope" else 0.25))
-model[0].requires_grad_(change != "frozen")
-average = copy.deepcopy(model)
-optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=change == "foreach")
-for step in range(8):
-    x = torch.tensor(np.random.default_rng().random((4, 8), np.float32)) if change == "unseeded" else torch.randn(4, 8)
-    optimizer.zero_grad()
-    optimizer.step(lambda: model(x).square().mean().backward())
-    average[0].weight.data.lerp_(model[0].weight.data, 0.9 if change == "average" else 0.1)
-    torch.save(model.state_dict(), "model.pt")
-torch.jit.script(model).save("model.pt")
-torch.jit.load("model.pt")
-assert change != "crash"
-"""
+HERE, PYTHON = Path(__file__).parent, shlex.quote(sys.executable)
+ALONE = f"{PYTHON} {shlex.quote(str(HERE / 'train.py'))}"
+RANKS = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 2 {shlex.quote(str(HERE / 'ranks.py'))}"
 
 
-def compare(cli, a, b, *options):
-    Path("train.py").write_text(SCRIPT)
-    commands = (f"{shlex.quote(sys.executable)} train.py {change}" if change else "true" for change in (a, b))
-    outcome = cli.run("ab", *commands, "--output", "result", *options, fresh=True)
-    return outcome, json.loads(Path("result/comparison.json").read_text())["pairs"][0]
+@pytest.fixture(scope="module")
+def judge(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripts")
+    with workspace(folder / "logs", 120, allows_writes=True) as space:
+        trusted = cache(lambda command, n_steps: Source(Script("A", command, folder), space))
+
+        def judge(a, b, n_steps=6, script=ALONE):
+            rewrite = Source(Script("B", f"{script} {b}", folder), space)
+            return Check(trusted(f"{script} {a}", n_steps), rewrite, n_steps).run()
+
+        yield judge
 
 
-@pytest.mark.slow
-def test_a_pass_is_timed_and_reported_and_writes_nothing_else(cli):
-    Path("model.pt").write_text("mine")
-    outcome, pair = compare(cli, "plain", "foreach", "--rounds", "2")
-    assert "A will run 5 times" in outcome.succeeded().err
-    assert (pair["baseline"], pair["candidate"], pair["verdict"]) == ("A", "B", "identical")
-    assert "all 8 steps. Not seen: evaluation, clipping." in pair["reason"]
-    assert (pair["speedup"]["over"], pair["speedup"]["n"]) == ("runs", 2)
-    assert all("bit for bit" in Path("result", name).read_text() for name in ("report.md", "report.html"))
-    assert Path("model.pt").read_text() == "mine"
+def test_a_right_rewrite_passes_and_says_what_it_would_have_seen(judge):
+    verdict = judge("", "accumulate fused checkpoint")
+    assert verdict.name == "equivalent", verdict.reason
+    assert 0 < verdict.resolution < 1e-8
+    assert "the first 6 steps in float64, and at 5 as written" in verdict.reason
+    assert "Evaluation agrees 1 time" in verdict.reason
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "verdict", "words"),
+    ("change", "stage", "step", "words"),
     [
-        ("", "", "unsettled", "No training step was seen in A and B"),
-        ("plain", "crash", "incomparable", "B failed with status 1"),
+        ("gain", "initialisation", 1, "it starts with 0.3 in B, but 0.25 in A"),
+        ("shifted", "data", 1, "the loss's targets differ"),
+        ("tanh", "forward", 1, "the output of the layer activation"),
+        ("loss", "loss", 1, "exactly 0.9999 times A's"),
+        ("backward", "gradient", 1, "exactly 1.001 times A's"),
+        ("unclipped", "clipping", 1, "Only A calls torch's clipping"),
+        ("decay", "update", 1, "weight_decay is 0.011 in B, but 0.01 in A"),
+        ("beta2", "settings", 1, "betas is (0.9, 0.99) in B"),
+        ("other_rows", "evaluation", 4, "evaluation gets other inputs"),
+    ],
+)
+def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words):
+    verdict = judge("", change)
+    assert (verdict.name, verdict.component, verdict.step) == ("different", stage, step), verdict.reason
+    assert words in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "name", "words"),
+    [
+        ("", "", "identical", "bit for bit"),
+        ("", "traced", "identical", "bit for bit"),
+        ("", "crash | cat", "incomparable", "AssertionError"),
+        ("undivided", "", "different", "exactly 1/16 of A's"),
+        ("tied", "untied", "different", "head.weight is tied to embedding.weight, but not in B"),
+        ("", "redrawn", "equivalent", "was given A's"),
+        ("frozen", "frozen redrawn", "unsettled", "is frozen or loaded"),
+        ("norm", "norm stuck", "different", "norm.running_"),
+        ("average", "average faster_average", "different", "the update of model2.head.weight"),
+        ("", "fewer_rows", "unsettled", "8 rows in B and 16 in A"),
         ("unseeded", "unseeded", "unsettled", "Seed every generator"),
-        ("plain", "frozen", "unsettled", "0.weight is frozen or loaded"),
-        ("plain", "slope", "different", "it starts with 0.3 in B"),
-        ("plain", "stuck", "different", "1.running_"),
-        ("plain", "average", "different", "the update of model2.0.weight"),
+        ("", "numpy", "equivalent", "rounded to float32 outside torch"),
+        # Other random draws
+        ("dropout", "dropout accumulate fused checkpoint", "equivalent", "follows A"),
+        ("dropout", "more_dropout accumulate", "different", "forward pass differs"),
+        ("dropout", "dropout moved", "different", "forward pass differs"),
+        ("dropout", "dropout checkpoint anew", "different", "other random numbers when it recomputes"),
+        ("dropout", "dropout same_masks", "different", "the same masks at each step"),
+        ("dropout", "dropout left_training", "different", "only B draws random numbers"),
+        ("dropout noise", "dropout noise accumulate", "equivalent", "only their rates and places"),
+        ("dropout noise", "dropout noise more_noise accumulate", "different", "forward pass differs"),
+        ("augmented", "augmented workers", "equivalent", "only their rates and places"),
+        # Half precision, and code that has no float64
+        ("", "float16", "equivalent", "that overflowed were passed over"),
+        ("", "half_weights masters", "equivalent", "in float64"),
+        ("", "by_address", "identical", "passes a tensor's address"),
+        ("autocast", "autocast no_double", "identical", "in float32"),
+        ("autocast", "autocast no_double tanh", "different", "the output of the layer activation"),
+        ("autocast", "autocast half_only", "identical", "the run as written decides"),
+        ("autocast", "autocast half_only kernel_off", "unsettled", "errors of 5% would not have been seen"),
     ],
 )
 @pytest.mark.slow
-def test_what_the_gradients_do_not_show_never_passes(cli, a, b, verdict, words):
-    outcome, pair = compare(cli, a, b, "--rounds", "0")
-    assert (outcome.code, pair["verdict"]) == (1, verdict)
-    assert words in pair["reason"]
+def test_verdicts(judge, a, b, name, words):
+    verdict = judge(a, b, 12)
+    assert verdict.name == name, verdict.reason
+    assert words in verdict.reason
+
+
+@pytest.mark.slow
+def test_steps_on_pinned_weights_are_judged_too(judge):
+    verdict = judge("", "late", 30)
+    assert (verdict.name, verdict.component, verdict.step) == ("different", "update", 24), verdict.reason
+    assert "B has ended, but A trains on" in judge("", "short", 30).reason
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("b", "passes", "words"),
     [
-        Case("language", "sdpa fused accumulate scaler checkpoint renamed split two_optimizers ranks"),
-        Case("images", "channels_last workers by_hand"),
-        Case("language", "tanh", "forward", both="bfloat16"),
-        Case("language", "still_scaled", "clipping", both="scaler"),
-        Case("language", "dropout_on", "evaluation", both="dropout"),
+        ("fsdp", True, "follows A"),
+        ("tensor_parallel", True, "follows A"),
+        ("fsdp tanh", False, "the output of the layer 1"),
+        ("alone", False, "not synchronised"),
+        ("summed", False, "the number of ranks, 2"),
     ],
-    ids=lambda case: case.change,
 )
 @pytest.mark.slow
-def test_right_changes_pass_and_wrong_ones_are_found_at_their_stage(case, tmp_path):
-    verdict = case._replace(n_steps=8).run(0, tmp_path)
-    assert (verdict.name, verdict.component) == ("different" if case.stage else "equivalent", case.stage), (
-        verdict.reason
-    )
-
-
-def judged(errors_by_step, n_steps=40):
-    """On tensors of norm 1, whose probes are 1e-5 away."""
-    rule, kinds = Rule(), ("input", "target", "output", "loss", "unclipped", "gradient", "update")
-    for number in range(1, n_steps + 1):
-        errors = errors_by_step.get(number, {})
-        gaps = {Place(kind, "w"): Gap(1.0, errors.get(kind, 1e-7), 1e-5, 2e-7, 1e-6) for kind in kinds}
-        if verdict := rule.add(Measured(number, gaps)):
-            break
-    verdict = verdict or rule.finish()
-    return verdict and (verdict.component, verdict.step)
-
-
-@pytest.mark.parametrize(
-    ("errors", "stage"),
-    [
-        ({"input": 1, "output": 1, "loss": 1, "unclipped": 1, "gradient": 1}, "data"),
-        ({"output": 1, "loss": 1, "unclipped": 1, "gradient": 1}, "forward"),
-        ({"output": 1e-5, "unclipped": 1e-5, "gradient": 1e-5}, "forward"),
-        ({"loss": 1, "unclipped": 1, "gradient": 1}, "loss"),
-        ({"unclipped": 1, "gradient": 1}, "gradient"),
-        ({"gradient": 0.01}, "clipping"),
-        ({"update": 0.01}, "update"),
-        ({"input": 1, "output": 1, "loss": 1, "unclipped": 1}, None),
-    ],
-)
-@pytest.mark.parametrize("step", [1, 40])
-def test_the_earliest_stage_is_named_and_the_gradient_decides(errors, stage, step):
-    assert judged({step: errors}) == (stage and (stage, step))
-
-
-def test_a_small_jump_of_the_gradient_is_excused_only_if_it_is_rare():
-    jump = {"unclipped": 0.01, "gradient": 0.01}
-    assert judged({5: jump, 30: jump}) is None
-    assert judged({5: jump, 15: jump}) == judged({5: jump}, n_steps=6) == ("gradient", 5)
+def test_ranks_and_shards(judge, b, passes, words):
+    verdict = judge("ddp", b, 22, RANKS)
+    assert verdict.passed if passes else verdict.name == "different", verdict.reason
+    assert words in verdict.reason

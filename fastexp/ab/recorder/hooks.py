@@ -10,28 +10,39 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-
-from .messages import Channel
-from .settings import Settings
-
-CLIPPERS = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+from torch.utils._python_dispatch import _disable_current_modes
 
 
-def replace(owner: Any, name: str, patch: Callable[..., Any]) -> None:
-    """`patch` gets the original first. Compiled code leaves its graph to call it."""
+def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool = False) -> None:
+    """`patch` gets the original first. Unless it is traceable, compiled code leaves its graph to call it."""
     original = getattr(owner, name)
-    setattr(
-        owner, name, wraps(original)(torch.compiler.disable(lambda *args, **kwargs: patch(original, *args, **kwargs)))
-    )
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    function = wraps(original)(patched if traceable else torch.compiler.disable(patched))
+    setattr(owner, name, function)
+    if operator := torch.jit._builtins._find_builtin(original):  # TorchScript knows torch's functions by identity.
+        torch.jit._builtins._register_builtin(function, operator)
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For the recorder's own arithmetic."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class StepHooks:
-    """Calls its methods around the outermost backward pass and optimizer step. Each of those ends with a tick."""
+    """Calls its methods around the outermost backward pass and optimizer step.
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.channel = settings, Channel(settings.socket)
-        self.n_ticks = 0
-        self._in_backward = self._in_update = False
+    Each backward pass ends with a tick. Until there has been one, each optimizer step does.
+    """
+
+    def __init__(self) -> None:
+        self.n_ticks = self.rank = 0
+        self.n_ranks = 1
+        self.in_backward = self.in_update = self._has_backward = False
         self._optimizer_depth = 0
 
     def install(self) -> None:
@@ -41,28 +52,32 @@ class StepHooks:
 
     @property
     def is_busy(self) -> bool:
-        """In a recomputed forward pass, in a closure's second call, or in a process that does not train."""
-        is_worker = self.channel.is_inherited or torch.utils.data.get_worker_info() is not None
-        return self._in_backward or self._in_update or is_worker
+        """In a recomputed forward pass, in a closure's second call, or in a loader's worker."""
+        return self.in_backward or self.in_update or torch.utils.data.get_worker_info() is not None
 
     def before_backward(self, tensors: Any) -> None: ...
     def after_backward(self) -> None: ...
     def before_update(self, optimizer: Optimizer) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
-    def tick(self) -> None: ...
+
+    def tick(self) -> None:
+        self.n_ticks += 1
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank, self.n_ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_busy:
             return original(tensors, *args, **kwargs)
-        self.before_backward(tensors)
-        self._in_backward = True
+        with unseen():
+            self.before_backward(tensors)
+        self.in_backward = self._has_backward = True
         try:
             original(tensors, *args, **kwargs)
         finally:
-            self._in_backward = False
-        self.n_ticks += 1
-        self.after_backward()
-        return self.tick()
+            self.in_backward = False
+        self.tick()
+        with unseen():
+            return self.after_backward()
 
     def _enter_optimizer(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         self._optimizer_depth += 1
@@ -83,59 +98,44 @@ class StepHooks:
         return (args[0], observed, *args[2:]), kwargs
 
     def _begin_update(self, optimizer: Optimizer) -> None:
-        if not self._in_update:
-            self.before_update(optimizer)
-            self._in_update = True
+        if not self.in_update:
+            if not self._has_backward:
+                self.tick()
+            with unseen():
+                self.before_update(optimizer)
+            self.in_update = True
 
     def _leave_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         self._optimizer_depth -= 1
         if not self._optimizer_depth:
-            self._in_update = False
-            self.n_ticks += 1
-            self.after_update(optimizer)
-            self.tick()
+            self.in_update = False
+            with unseen():
+                self.after_update(optimizer)
 
 
-def watch_modules(observe: Callable[[nn.Module, Any], Any]) -> None:
-    """Call `observe(module, arguments)` before each outermost module call. It may return a function for the output.
+def watch_modules(observe: Callable[[nn.Module, Any, Any], Any], sees_layers: Callable[[], bool]) -> None:
+    """Call `observe(module, args, kwargs)` before each module call. It may return a function for the output.
 
-    A global forward hook would run inside compiled code. So the call itself is replaced, and put back while it runs.
+    A global forward hook would run inside compiled code. So the call itself is replaced, and unless `sees_layers()`,
+    it is put back while the outermost module runs.
     """
     base: Any = nn.Module
     original = base.__call__
-    around = torch.compiler.disable(observe)
-
-    @contextmanager
-    def put_back() -> Iterator[None]:
-        base.__call__ = original
-        try:
-            yield
-        finally:
-            base.__call__ = call
+    before, after = torch.compiler.disable(observe), torch.compiler.disable(lambda finish, output: finish(output))
 
     @wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or threading.current_thread() is not threading.main_thread():
             return original(module, *args, **kwargs)
-        finish = around(module, (args, kwargs))
+        finish, output = before(module, args, kwargs), None
         if finish is None:
             return original(module, *args, **kwargs)
-        with put_back():
+        base.__call__ = call if sees_layers() else original
+        try:
             output = original(module, *args, **kwargs)
-        torch.compiler.disable(finish)(output)
+        finally:
+            base.__call__ = call
+            after(finish, output)
         return output
 
     base.__call__ = call
-
-
-def watch_clipping(before: Callable[[], None], after: Callable[[], None]) -> None:
-    def clip(original: Any, *args: Any, **kwargs: Any) -> Any:
-        before()
-        norm = original(*args, **kwargs)
-        after()
-        return norm
-
-    for name in CLIPPERS:
-        for module in (nn.utils, nn.utils.clip_grad):
-            if hasattr(module, name):
-                replace(module, name, clip)

@@ -1,47 +1,87 @@
 """Setting up a new Python process. Libraries are patched when the script imports them, and not before."""
 
+import errno
+import gc
 import os
 import random
+import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .files import Overlay
-from .ports import move_ports
-from .settings import Settings
+from .settings import SETTINGS_FILE, Settings, run_folder
+
+LARGE_FILE = 32 << 20
 
 
 def install() -> None:
     settings, seed = Settings.read(), int(os.environ.get("RANK", 0))
-    overlay = Overlay(settings)
-    overlay.patch_python()
 
     def on_torch(torch: Any) -> None:
         from .clock import Clock
         from .recorder import Recorder
 
         torch.manual_seed(seed)
-        overlay.patch_torch(torch)
-        move_ports(torch.distributed, Path(settings.own, "ports"))
         (Clock if settings.n_ticks else Recorder)(settings).install()
 
     # A script that seeds nothing then repeats itself, and one that seeds later overrules this.
     random.seed(seed)
-    actions = {"numpy.random": lambda module: module.seed(seed), "torch": on_torch}
-    sys.meta_path.insert(0, _Finder(actions | {"safetensors": overlay.patch_safetensors}, settings))
+    os.rename, os.replace = _across_mounts(os.rename), _across_mounts(os.replace)
+    actions = {"numpy": _map_privately, "numpy.random": lambda module: module.seed(seed), "torch": on_torch}
+    sys.meta_path.insert(0, _Finder(actions, settings))
     if settings.moved:
         sys.path[:] = [_in_checkout(entry, *settings.moved) for entry in sys.path]
+
+
+def _across_mounts(rename: Any) -> Any:
+    """An overlay cannot rename a folder that existed before it, or move a file into another overlay."""
+
+    @wraps(rename)
+    def move(src: Any, dst: Any, **options: Any) -> None:
+        try:
+            rename(src, dst, **options)
+        except OSError as error:
+            if error.errno != errno.EXDEV or options or subprocess.call(["mv", "-fT", "--", src, dst]):
+                raise
+
+    return move
+
+
+def _map_privately(numpy: Any) -> None:
+    """np.memmap opens its file for writing by default, and an overlay would copy all of a data set for that."""
+    original, started = numpy.memmap.__new__, run_folder().joinpath(SETTINGS_FILE).stat().st_mtime
+
+    def new(cls: Any, filename: Any, dtype: Any = numpy.uint8, mode: str = "r+", *args: Any, **kwargs: Any) -> Any:
+        if mode == "r+" and isinstance(filename, str | os.PathLike):
+            status = Path(filename).stat()
+            mode = "c" if status.st_size > LARGE_FILE and status.st_mtime < started else mode
+        return original(cls, filename, dtype, mode, *args, **kwargs)
+
+    numpy.memmap.__new__ = staticmethod(new)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Searching its objects for garbage takes a third of torch's start, and a check starts it several times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    yield
+    gc.freeze()
+    if was_enabled:
+        gc.enable()
 
 
 class _Finder:
     """Acts after some imports. It also takes a revision's code from its checkout, despite an editable install."""
 
     def __init__(self, actions: dict[str, Callable[[Any], None]], settings: Settings) -> None:
-        self._actions, self._moved = actions, settings.moved
+        self._actions, self._moved, self._is_timed = actions, settings.moved, settings.n_ticks
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._actions and not self._moved:
@@ -54,8 +94,9 @@ class _Finder:
             execute = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                execute(module)
-                action(module)
+                with _without_collecting() if name == "torch" and not self._is_timed else nullcontext():
+                    execute(module)
+                    action(module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec

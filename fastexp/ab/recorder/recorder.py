@@ -1,14 +1,16 @@
-"""Reporting each training step, and taking the weights and gradients that come in answer."""
+"""Writing a record of each training step, and pinning the weights after it."""
 
-import atexit
+import base64
+import multiprocessing.util
+import os
 import sys
-import weakref
-import zlib
+import threading
+from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch._inductor.config
@@ -16,206 +18,333 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from .hooks import StepHooks, replace, watch_clipping, watch_modules
-from .messages import Step, Tensors
+from .blocks import Refusal, Weight
+from .calls import Call, Fingerprints, targets_of, tensors_in
+from .draws import Draws, random_state
+from .fingerprints import Fingerprint, added
+from .hooks import StepHooks, replace, unseen, watch_modules
 from .precision import Precision
-from .settings import Settings
-from .sketches import Sketches, random_state, targets_of, tensors_in
-from .weights import Weights, on_host
+from .settings import LAST_STEP_FILE, Settings, run_folder, write_record
+from .weights import Weights, parameters_of
 
 SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "alpha", "nesterov", "amsgrad", "maximize")
+CLIPPERS = {"clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"}
+ByWeight = dict[str, dict[str, Fingerprint]]
 
 
 @dataclass
-class _Seen:
-    """Of the step in progress."""
-
-    loss: float = 0.0
-    unclipped: Tensors = field(default_factory=dict)
-    clipped: Tensors = field(default_factory=dict)
-    gradients: Tensors = field(default_factory=dict)
-    settings: dict[str, dict[str, Any]] = field(default_factory=dict)
-    sketches: Sketches = field(default_factory=Sketches)
-    draws: dict[str, int] = field(default_factory=dict)
-    has_forward: bool = False
+class _Step:
+    facts: dict[str, Any] = field(default_factory=lambda: {"loss": 0.0, "settings": {}, "drawing": {}, "frozen": []})
+    fingerprints: Fingerprints = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    unclipped: ByWeight = field(default_factory=dict)
+    clipped: ByWeight = field(default_factory=dict)
+    gradients: ByWeight = field(default_factory=dict)
+    updates: ByWeight = field(default_factory=dict)
     has_backward: bool = False
-    has_update: bool = False
 
 
 class Recorder(StepHooks):
-    """A step ends at the next forward or backward pass, so that it includes all optimizers and any edits by hand."""
+    """A step is closed by the first forward or backward pass after an update, so that it includes all optimizers.
+
+    It is written at the next pass with gradients. By then the script has made its own edits to the weights, and has
+    taken back any that it swapped in for evaluation.
+    """
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._weights, self._precision, self._seen = Weights(), Precision(settings.in_float32), _Seen()
-        self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()  # In the order of their making.
-        self._loaded: set[int] = set()
-        self._n_workers, self._place = 0, (0, 1)
+        super().__init__()
+        self._settings, self._mode, self._weights = settings, settings.mode, Weights(settings)
+        self._draws = Draws(self._mode.draws, lambda: "backward" if self.in_backward else self._call and "forward")
+        self._precision = Precision(self._mode.dtype, self._draws, lambda: bool(self._call) or self.is_busy)
+        self._step, self._number = _Step(), 1
+        self._closed: _Step | None = None
+        self._call: Call | None = None
+        self._pid: int | None = None
+        self._n_workers, self._compiles = 0, False
 
     def install(self) -> None:
         super().install()
-        self._precision.install()
-        self._weights.watch_new_modules()
-        watch_modules(self._before_forward)
-        watch_clipping(self._before_clipping, self._after_clipping)
-        replace(Optimizer, "add_param_group", self._add_param_group)
-        replace(nn.Module, "load_state_dict", self._load_state_dict)
+        for part in (self._precision, self._weights):
+            part.install()
+        self._draws.install(is_eager=bool(self._mode.dtype))
+        watch_modules(self._before_forward, lambda: bool(self._mode.dtype) or not self._compiles)
+        for module in (nn.utils, nn.utils.clip_grad):
+            for name in CLIPPERS & vars(module).keys():
+                replace(module, name, self._clip)
         replace(DataLoader, "__iter__", self._iterate_loader)
+        replace(torch, "compile", self._compile, traceable=True)
+        replace(os, "_exit", self._exit)
         torch._inductor.config.fallback_random = True  # Compiled dropout then draws what eager dropout does.
-        atexit.register(self._end_script)
 
-    def _before_forward(self, module: nn.Module, arguments: Any) -> Callable[[Any], None] | None:
-        if self.is_busy or (first := next(module.parameters(), None)) is None:
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
+        if self.is_busy or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
             return None
-        self._end_step_if_updated()
-        self._meet(module.parameters())
-        seen, phase = self._seen, "training" if torch.is_grad_enabled() else "evaluation"
-        name, state = self._weights.names.get(id(first), ""), random_state()
-        seen.has_forward |= phase == "training"
-        seen.sketches.add(phase, "input", name, [x for x in tensors_in(arguments) if x.grad_fn is None])
+        if outer := self._call:
+            return (lambda output: _add_layer(outer, module, output)) if id(module) in outer.layers else None
+        if next(module.parameters(), None) is None:
+            return None
+        # Reentrant checkpointing runs a layer inside an autograd function, where both kinds of gradient are off.
+        is_recomputed = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        has_gradients = torch.is_grad_enabled() or is_recomputed
+        with unseen():
+            self._advance(has_gradients)
+            self._meet(module.parameters())
+            layers, state = self._weights.layer_names(module), random_state()
+            weights = self._weights.of(module.parameters())
+            name = min((piece[0] for weight in weights for piece in weight.pieces), default="")  # Alike in any layout.
+            if name not in self._step.facts["frozen"] and not any(
+                w.tensor.requires_grad or w.has_moved or w.is_trained for w in weights
+            ):
+                self._step.facts["frozen"].append(name)
+            call = self._call = Call(name, layers, is_recomputed)
+            for label, tensor in (*tensors_in(args), *tensors_in(kwargs)):
+                if tensor.grad_fn is None:
+                    call.add("input", call.name, label, tensor)
 
         def after(output: Any) -> None:
-            self._meet(module.parameters())  # A lazy module has them only now.
-            seen.sketches.add(phase, "output", name, list(tensors_in(output)))
-            if (moved := random_state()) != state:
-                seen.draws[phase] = zlib.crc32(f"{state} {moved}".encode(), seen.draws.get(phase, 0))
+            self._call = None
+            with unseen():
+                self._meet(module.parameters())  # A lazy module has them only now.
+                call.add_outputs(output)
+                call.has_drawn = random_state() != state
+            self._step.calls.append(call)
+            if not has_gradients:  # A long evaluation must not pile up.
+                self._add_calls([self._step.calls.pop()])
 
         return after
 
     def before_backward(self, tensors: Any) -> None:
-        self._end_step_if_updated()
-        self._meet_all()
+        self._advance(has_gradients=True)
+        if not self._step.has_backward:
+            self._meet(self._weights.everything(), is_late=not self._step.calls)
         for loss in [tensors] if isinstance(tensors, Tensor) else tensors:
             if isinstance(loss, Tensor) and loss.numel() == 1:
-                self._seen.loss += loss.item() / self._precision.scale
-                self._seen.sketches.add("training", "target", "", targets_of(loss))
+                self._step.facts["loss"] += loss.item() / self._precision.scale
+                self._step.calls.append(call := Call("", {}, is_training=True))
+                for k, target in enumerate(targets_of(loss)):
+                    call.add("target", "", str(k), target)
 
     def after_backward(self) -> None:
-        self._note_place()
-        self._seen.has_backward = True
-        self._seen.unclipped, self._seen.clipped = self._gradients(self._weights.parameters.values()), {}
+        self._step.has_backward = True
+        self._step.unclipped, self._step.clipped = self._gradients(self._weights.all.values(), of_model=True), {}
 
-    def _before_clipping(self) -> None:
-        if not self._seen.clipped:
-            self._seen.unclipped = self._gradients(self._weights.parameters.values())
-
-    def _after_clipping(self) -> None:
-        self._seen.clipped = self._gradients(self._weights.parameters.values())
+    def _clip(self, original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        weights = self._weights.of(parameters)
+        of_model = any(weight.copy is parameters[0] for weight in weights[:1])
+        with unseen():
+            self._step.unclipped |= self._gradients((w for w in weights if w.name not in self._step.clipped), of_model)
+        norm = original(parameters, *args, **kwargs)
+        with unseen():
+            self._step.clipped |= self._gradients(weights, of_model)
+        return norm
 
     def before_update(self, optimizer: Optimizer) -> None:
-        self._meet_all()
-        self._meet(_parameters_of(optimizer))
-        self._note_place()
-        scale = float(getattr(optimizer, "grad_scale", None) or 1)  # A fused optimizer unscales for itself.
-        gradients = self._gradients(_parameters_of(optimizer), scale)
-        self._seen.gradients |= gradients
-        if not self._seen.has_backward:  # They come from torch.autograd.grad.
-            self._seen.unclipped = gradients | self._seen.unclipped
+        if not self._step.has_backward and not self.in_backward:  # The gradients come from torch.autograd.grad.
+            self._meet(self._weights.everything())
+        self._meet(parameters_of(optimizer))
         for group in optimizer.param_groups:
             settings = {key: _plain(group[key]) for key in SETTINGS if key in group}
-            self._seen.settings |= {self._weights.names[id(p)]: settings for p in group["params"] if p.grad is not None}
-        answer = self.channel.ask({"kind": "gradients", "names": list(gradients)})
-        self._weights.overwrite_gradients(answer, scale)
+            weights = [weight for weight in self._weights.of(group["params"]) if weight.tensor.grad is not None]
+            self._step.gradients |= self._gradients(weights)
+            for weight in weights:
+                weight.keep_first()
+                weight.is_trained = weight.has_optimizer = True
+                self._step.facts["settings"] |= {piece[0]: settings for piece in weight.pieces}
+                if not self._mode.n_free and not isinstance(optimizer, torch.optim.LBFGS):
+                    weight.pin_gradient(self._number)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._seen.has_update = True
-        # Compiled code may hide every forward pass. The next weights must then be in place before it starts.
-        waiting = (p for other in self._optimizers.values() for p in _parameters_of(other) if p.grad is not None)
-        if not self._seen.has_forward and all(self._weights.names.get(id(p)) in self._seen.gradients for p in waiting):
-            self._report("step")
+        """Pinning comes at once, so that whatever the script derives from its weights follows the pinned ones."""
+        for weight in self._weights.of(parameters_of(optimizer)):
+            if weight.is_trained:
+                self._add_update(self._step, weight, weight.fingerprints())
+                self._pin(weight)
 
-    def _note_place(self) -> None:
-        """The script may have left its process group by the time that its last step is reported."""
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._place = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    def _advance(self, has_gradients: bool) -> None:
+        """Close the step if it has updated any weight, and write it if the next one has begun."""
+        if self._pid is None:
+            self._begin()
+        step = self._step
+        for name, gradient in step.unclipped.items():
+            weight = self._weights.all[name]
+            if not weight.has_optimizer and _differ(now := weight.fingerprints(), weight.base):
+                weight.is_trained = step.facts["by_hand"] = True
+                step.gradients[name] = step.clipped.get(name, gradient)
+                self._add_update(step, weight, now)
+                self._pin(weight)
+        if step.updates:
+            if self._closed:
+                self._write(self._closed)
+            self._closed, self._step = self._close(), _Step()
+            self._number += 1
+        if self._closed and has_gradients:
+            self._write(self._closed)
 
-    def _gradients(self, parameters: Iterable[Tensor], scale: float | None = None) -> Tensors:
-        return {
-            self._weights.names[id(p)]: on_host(p.grad, widened=True).div_(scale or self._precision.scale_of(p))
-            for p in parameters
-            if p.grad is not None
+    def _close(self) -> _Step:
+        step, precision, weights = self._step, self._precision, self._weights
+        self._add_calls(step.calls)
+        last = run_folder() / LAST_STEP_FILE
+        is_last = self._number >= (int(last.readlink().name) if last.is_symlink() else self._settings.n_steps)
+        step.facts |= {
+            "number": self._number,
+            "is_last": is_last,
+            "n_ticks": self.n_ticks,
+            "drawn": asdict(self._draws.take()),
+            "random_state": random_state(),
+            "clips": bool(step.clipped),
+            "overflowed": precision.overflowed,
+            "constants": sorted(precision.constants),
+            "outlines": weights.outlines,
         }
+        precision.overflowed, precision.constants, weights.outlines = False, set(), []
+        self._add_untrained(step, everything=is_last or self._number == 1)
+        return step
 
-    def _meet_all(self) -> None:
-        if not self._seen.has_backward and not self._seen.has_update:
-            self._meet(p for optimizer in self._optimizers.values() for p in _parameters_of(optimizer))
-            self._meet(self._weights.of_all_modules())
+    def _add_untrained(self, step: _Step, *, everything: bool) -> None:
+        """What is frozen is read at the first and the last step. What has been seen to move is read at each."""
+        step.facts["moved"] = []
+        for name, fingerprint, has_moved in self._weights.buffers(everything=everything):
+            step.fingerprints["buffer", name, "", ""] = fingerprint
+            step.facts["moved"] += [name] * has_moved
+        for weight in self._weights.all.values():
+            is_due = everything or weight.has_moved or weight.tensor._version != weight.version
+            if is_due and not weight.is_trained and weight.tensor.numel():
+                now, weight.version = weight.fingerprints(), weight.tensor._version
+                weight.has_moved |= _differ(now, weight.base)
+                self._add(step, "average", _change(now, weight.base))
+        for weight, tensor in self._weights.copies() if everything and self._number > 1 else ():
+            self._add(step, "copy", weight.fingerprints(tensor))
 
-    def _meet(self, parameters: Iterable[Tensor]) -> None:
-        if not (met := self._weights.meet(parameters)):
-            return
-        if reason := self._refusal(met):
-            self.channel.ask({"kind": "refusal", "reason": reason})
-        self._precision.look_at_tf32()
-        tensors = {name: on_host(weight) for name, weight in met.items()}
-        fixed = [name for name, weight in met.items() if not weight.requires_grad or id(weight) in self._loaded]
-        answer = self.channel.ask(
-            {"kind": "weights", "tensors": tensors, "fixed": fixed, "random_state": random_state()}
-        )
-        self._weights.overwrite(answer)
+    def _write(self, step: _Step) -> None:
+        self._closed = None
+        for name in step.updates if "number" in step.facts else ():
+            weight = self._weights.all[name]
+            if _differ(now := weight.fingerprints(), weight.base):
+                step.facts["by_hand"] = True
+                self._add_update(step, weight, now)
+        kinds = {"unclipped": step.gradients | step.unclipped, "gradient": step.gradients, "update": step.updates}
+        for kind, by_weight in kinds.items():
+            for fingerprints in by_weight.values():
+                self._add(step, kind, fingerprints)
+        numbers = array("d", (x for fingerprint in step.fingerprints.values() for x in fingerprint))
+        shards = {
+            piece[0]: w.replica for w in self._weights.all.values() if w.replica is not None for piece in w.pieces
+        }
+        record = {"places": list(step.fingerprints), "numbers": base64.b64encode(numbers).decode(), "shards": shards}
+        record |= {"n_ranks": self.n_ranks, "n_workers": self._n_workers, "compiles": self._compiles}
+        record |= {"dtypes": sorted(self._precision.used), "casts": sorted(self._precision.casts)}
+        write_record(self.rank, step.facts | record | {"reads_memory": self._precision.reads_memory})
+        if step.facts.get("is_last") and self._pid:
+            threading.Event().wait()  # The script must not go on, or save. It is killed once all ranks are here.
 
-    def _refusal(self, met: Tensors) -> str | None:
-        for name, weight in met.items():
-            if type(weight.data) is not Tensor or weight.is_meta or hasattr(weight, "_fsdp_flattened"):
-                return f"its parameter {name} is sharded, quantised or not in memory, which is not supported"
-        script = Path(getattr(sys.modules["__main__"], "__file__", None) or "")
-        if self.settings.moved and script.is_relative_to(tree := self.settings.moved[0]):
-            own = Path(self.settings.moved[1], script.relative_to(tree))
-            if not script.is_relative_to(sys.prefix) and not (own.exists() and own.samefile(script)):
-                return f"it runs the working tree's {script.name}, and not the revision's. Give a relative path"
+    def _add(self, step: _Step, kind: str, fingerprints: dict[str, Fingerprint]) -> None:
+        for name, fingerprint in fingerprints.items():
+            step.fingerprints[kind, name, "", ""] = added(step.fingerprints.get((kind, name, "", "")), fingerprint)
+
+    def _add_calls(self, calls: list[Call]) -> None:
+        for call in calls:
+            call.add_to(self._step.fingerprints)
+            if call.has_drawn:
+                self._step.facts["drawing"]["training" if call.is_training else "evaluation"] = True
+
+    def _add_update(self, step: _Step, weight: Weight, now: dict[str, Fingerprint]) -> None:
+        step.updates[weight.name] = _change(now, weight.base, step.updates.get(weight.name))
+        weight.base = now
+
+    def _pin(self, weight: Weight) -> None:
+        is_pinned = self._number >= self._mode.n_free
+        if is_pinned:
+            weight.keep_first()
+            weight.pin(self._number)
+        if self._mode.shake:
+            weight.shake(self._mode.shake, self._number)
+        if is_pinned or self._mode.shake:
+            weight.base = weight.fingerprints()
+
+    def _gradients(self, weights: Iterable[Weight], of_model: bool = False) -> ByWeight:
+        holders = ((w, w.copy if of_model and w.copy is not None else w.tensor) for w in weights)
+        return {w.name: w.fingerprints(x.grad, self._precision.scale_of(x)) for w, x in holders if x.grad is not None}
+
+    def _meet(self, parameters: Iterable[Tensor], *, is_late: bool = False) -> None:
+        try:
+            met = self._weights.meet(parameters)
+        except Refusal as refusal:
+            write_record(self.rank, {"refusal": str(refusal)})
+            threading.Event().wait()
+        for weight in met:
+            self._precision.note(weight.tensor)
+            if weight.tensor.requires_grad:
+                weight.keep_first()
+            if self._mode.shake and weight.tensor.is_floating_point():
+                weight.shake(self._mode.shake, 0)
+            weight.base, weight.version = weight.fingerprints(), weight.tensor._version
+        if met and is_late and self._settings.loads_weights:  # Compiled code has hidden a pass on B's own weights.
+            self._precision.overflowed = True
+
+    def _begin(self) -> None:
+        """In a process that trains, unlike a launcher. It goes on from where an earlier program has ended."""
+        self._pid = os.getpid()
+        multiprocessing.util.Finalize(None, self._end, exitpriority=0)  # Unlike atexit, it runs in a forked rank too.
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self.rank, self.n_ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        if (path := run_folder() / f"{self.rank}.state").exists():
+            state = torch.load(path, weights_only=True)
+            self._number, self._step.fingerprints = state["number"], state["fingerprints"]
+            self._weights.take_over(state)
+        script, moved = Path(getattr(sys.modules["__main__"], "__file__", None) or ""), self._settings.moved
+        if moved and script.is_relative_to(moved[0]) and not script.is_relative_to(sys.prefix):
+            own = Path(moved[1], script.relative_to(moved[0]))
+            if not (own.is_symlink() or own.parent.resolve() == script.parent):
+                reason = f"it runs the working tree's {script.name}, and not the revision's. Give a relative path"
+                write_record(self.rank, {"refusal": reason})
+
+    def _end(self) -> None:
+        if self._pid != os.getpid():
+            return None
+        if error := getattr(sys, "last_value", None):  # A pipe or a shell script may hide the exit status.
+            return write_record(self.rank, {"crash": f"{type(error).__name__}: {error}"})
+        with unseen():
+            self._pid = 0
+            self._advance(has_gradients=True)
+            if self._number > 1:
+                self._add_calls(self._step.calls)
+                state = {"number": self._number, "fingerprints": self._step.fingerprints}
+                torch.save(state | self._weights.hand_over(), run_folder() / f"{self.rank}.state")
+                self._add_untrained(self._step, everything=True)
+                self._write(self._step)
         return None
 
-    def _end_step_if_updated(self) -> None:
-        if self._seen.has_update or (self._seen.has_backward and self._weights.have_changed()):
-            self._report("step")
+    def _exit(self, original: Any, status: int) -> None:
+        if not status:
+            self._end()
+        original(status)
 
-    def _end_script(self) -> None:
-        if self.channel.is_used:
-            self._end_step_if_updated()
-            self._report("end")
-
-    def _report(self, kind: Literal["step", "end"]) -> None:
-        seen, self._seen = self._seen, _Seen()
-        updates, (buffers, changed_buffers) = self._weights.take_updates(), self._weights.take_buffers()
-        # A parameter that is updated by hand has the gradient of the last backward pass, or of any clipping.
-        by_hand = {name: x for name, x in (seen.clipped or seen.unclipped).items() if name in updates}
-        step = Step(
-            rank=self._place[0],
-            n_ranks=self._place[1],
-            loss=seen.loss,
-            unclipped=seen.unclipped,
-            gradients=by_hand | seen.gradients,
-            updates=updates,
-            weights={name: on_host(self._weights.parameters[name]) for name in updates if self.settings.leads},
-            buffers=buffers,
-            changed_buffers=changed_buffers,
-            settings=seen.settings,
-            sketches=seen.sketches.joined(),
-            draws=seen.draws,
-            clips=bool(seen.clipped),
-            overflowed=self._precision.overflowed,
-            lower_precision=self._precision.lower,
-            n_workers=self._n_workers,
-            n_ticks=self.n_ticks,
-        )
-        self._weights.overwrite(self.channel.ask({"kind": kind, "step": step}))
-
-    def _add_param_group(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self._optimizers[id(optimizer)] = optimizer
-
-    def _load_state_dict(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        keys = original(module, *args, **kwargs)
-        self._loaded |= {id(weight) for name, weight in module.named_parameters() if name not in keys.missing_keys}
-        return keys
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._compiles |= not kwargs.get("disable")
+        return original(*args, **kwargs)
 
     def _iterate_loader(self, original: Any, loader: DataLoader[Any]) -> Any:
         self._n_workers = max(self._n_workers, loader.num_workers)
         return original(loader)
 
 
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _add_layer(call: Call, layer: nn.Module, output: Any) -> None:
+    with unseen():
+        for _, tensor in list(tensors_in(output))[:1]:
+            call.add("layer", call.layers[id(layer)], "", tensor)
+
+
+def _differ(now: dict[str, Fingerprint], before: dict[str, Fingerprint]) -> bool:
+    return now != before and repr(now) != repr(before)  # NaN is not equal to itself.
+
+
+def _change(
+    now: dict[str, Fingerprint], before: dict[str, Fingerprint], earlier: dict[str, Fingerprint] | None = None
+) -> dict[str, Fingerprint]:
+    """The projections of the change, added to earlier ones. The sum of squares stays the weight's own."""
+    changes = {name: [x - y for x, y in zip(now[name][2:], before[name][2:], strict=True)] for name in now}
+    return {name: [*now[name][:2], *added(earlier and earlier[name][2:], changes[name])] for name in now}  # type: ignore[arg-type]
 
 
 def _plain(value: Any) -> Any:

@@ -16,8 +16,8 @@ from fastexp.support.config_keys import escaped
 from fastexp.support.terminal import log
 
 
-def conclude(sweep: Sweep) -> bool:
-    """Print the report and write its files. Returns whether every job finished and every verdict passes."""
+def conclude(sweep: Sweep) -> int:
+    """Print the report and write its files. Returns the exit status."""
     report = compare_folders([sweep.folder], needs_checks=True)
     needed = [
         pair.verdict.settlement
@@ -39,8 +39,8 @@ def conclude(sweep: Sweep) -> bool:
     if sweep.n_refused:
         log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
     if sweep.is_search:  # It expects some of its trials to fail.
-        return bool(best)
-    return report.passed and not sweep.n_refused
+        return int(not best)
+    return 1 if sweep.n_refused else report.exit_status
 
 
 def _best_trial(report: Report) -> str:
