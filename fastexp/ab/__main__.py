@@ -12,13 +12,11 @@ from fastexp.ab.processes import Failed, Refused, Script, Workspace, workspace
 from fastexp.ab.reporting import as_run, memory_budget, speed_budget
 from fastexp.ab.revisions import checked_out
 from fastexp.ab.sources import Source, read_baseline
-from fastexp.ab.timing import Timed, steps_to_time, time_once
+from fastexp.ab.timing import Timing, time_against, time_for_baseline, time_in_turns
 from fastexp.report.files import publish
 from fastexp.report.report import COMPARISON_FILE, Pair, Report
-from fastexp.report.speedup import speedup_over_runs
 from fastexp.report.verdicts import Verdict
 from fastexp.support.errors import InputError, check_range
-from fastexp.support.machine import hardware
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import command, log
 
@@ -86,44 +84,41 @@ def _save(given: argparse.Namespace, space: Workspace) -> None:
     a = _source("A", given.a, given.revisions, space)
     try:
         steps = record_baseline(a, given.steps)
-        indices = steps_to_time(steps)
-        runs = [time_once(a.script, steps, indices, space, k + 1) for k in range(given.rounds if indices else 0)]
+        timing = time_for_baseline(a.script, steps, space, given.rounds)
     except (Failed, Refused) as error:
         raise InputError(f"No baseline was saved. {error}") from error
-    a.save(given.save, {"hardware": hardware(), "steps": indices, "runs": runs})
+    a.save(given.save, timing)
     log.info(f"Saved a baseline of {len(steps):,} steps in {given.save}, {given.save.stat().st_size / 1e6:.1f} MB.")
 
 
 def _compare(given: argparse.Namespace, space: Workspace, folder: Path) -> Report:
-    revisions, flags = given.revisions or [], []
-    a, saved = read_baseline(given.against) if given.against else (_source("A", given.a, revisions, space), None)
-    b = _source("B", given.b or given.a, revisions[0 if saved else 1 :], space)
-    check = Check(a, b, given.steps or (saved and max(map(len, a.recordings.values()))), given.precision)
-    verdict = check.run()
-    indices, timed = steps_to_time(*check.shown), ([Timed(*run) for run in saved["runs"]] if saved else [], [])
-    if saved and verdict.is_comparable and given.rounds:
-        is_alike = saved["hardware"] == hardware() and saved["runs"]
-        indices = saved["steps"] if is_alike and saved["steps"][-1] < len(check.shown[1]) else []
-        flags.append("A was timed when the baseline was saved, and not in turns with B." if indices else
-                     "The baseline has no times of these steps on this hardware.")  # fmt: skip
-    speedup, n_rounds = None, given.rounds if verdict.is_comparable and indices else 0
+    revisions, saved, n_steps = given.revisions or [], None, given.steps
+    if given.against:
+        a, saved = read_baseline(given.against)
+        n_steps = n_steps or max(map(len, a.recordings.values()))
+    else:
+        a, revisions = _source("A", given.a, revisions, space), revisions[1:]
+    b = _source("B", given.b or given.a, revisions, space)
+    check = Check(a, b, n_steps, given.precision)
+    verdict, failure, timing = check.run(), check.failure, Timing(([], []), None, [])
     try:
-        while len(timed[1]) < n_rounds:
-            for k in [1] if saved else [0, 1] if len(timed[1]) % 2 == 0 else [1, 0]:
-                timed[k].append(time_once((a, b)[k].script, check.shown[k], indices, space, len(timed[k]) + 1))
-            speedup = speedup_over_runs([(x.step_s, y.step_s) for x, y in zip(*timed, strict=False)])
-            is_open = given.min_speedup and speed_budget(speedup, given.min_speedup).is_met is None
-            n_rounds += bool(is_open and not saved and len(timed[1]) == n_rounds < 3 * given.rounds)
-    except Failed as failure:
-        check.failure, verdict = failure, Verdict("incomparable", f"{failure} Before that: {verdict.reason}")
-    errors = {check.failure.script: str(check.failure)} if check.failure else {}
+        if verdict.is_comparable and given.rounds and saved:
+            timing = time_against(saved, b.script, check.shown[1], space, given.rounds)
+        elif verdict.is_comparable and given.rounds:
+            timing = time_in_turns((a.script, b.script), check.shown, space, given.rounds, given.min_speedup)
+    except Failed as error:
+        failure, verdict = error, Verdict("incomparable", f"{error} Before that: {verdict.reason}")
+    errors = {failure.script: str(failure)} if failure else {}
     runs = [
-        as_run(x.script, check.shown[k], timed[k] * bool(timed[1]), errors.get(x.script), folder)
-        for k, x in enumerate((a, b))
+        as_run(side.script, steps, timed, errors.get(side.script), folder)
+        for side, steps, timed in zip((a, b), check.shown, timing.runs, strict=True)
     ]
-    budgets = [speed_budget(speedup, given.min_speedup)] if given.min_speedup else []
-    budgets += [memory_budget(*runs, given.max_memory)] if given.max_memory else []
-    return Report(list(runs), [Pair(runs[0], runs[1], verdict, speedup, flags, budgets if verdict.passed else [])])
+    budgets = []
+    if verdict.passed and given.min_speedup:
+        budgets.append(speed_budget(timing.speedup, given.min_speedup))
+    if verdict.passed and given.max_memory:
+        budgets.append(memory_budget(runs[0], runs[1], given.max_memory))
+    return Report(list(runs), [Pair(runs[0], runs[1], verdict, timing.speedup, timing.flags, budgets)])
 
 
 if __name__ == "__main__":

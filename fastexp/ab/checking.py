@@ -184,7 +184,8 @@ def record_baseline(a: Source, n_steps: int | None) -> list[Step]:
         n_written = len(a.steps(AS_WRITTEN, n_wide, budget_s))
     if draws:
         lengths |= {mode._replace(draws="by_feature"): n for mode, n in lengths.items()}
-    lengths |= {AS_WRITTEN._replace(draws=kind): n_written for kind in ("real", "constant")[: 1 + draws]}
+        lengths[AS_WRITTEN._replace(draws="constant")] = n_written
+    lengths[AS_WRITTEN] = n_written
     for mode, n in lengths.items():
         a.steps(mode, n)
         own = precision_of(mode, *first[-1]["dtypes"])

@@ -1,14 +1,17 @@
 """Step times and peak memory, from runs that have only a clock in them."""
 
 import statistics
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
 from fastexp.ab.processes import Running, Script, Workspace
 from fastexp.ab.recorder.settings import Settings
 from fastexp.ab.steps import Step
+from fastexp.report.speedup import Speedup, speedup_over_runs
+from fastexp.support.machine import hardware
 from fastexp.support.memory import MIB, peak_rss_mb
 
 MOST_STEPS, FEWEST_STEPS, WARMUP_STEPS = 60, 8, 3
@@ -21,7 +24,47 @@ class Timed(NamedTuple):
     device: str
 
 
-def steps_to_time(*sides: list[Step]) -> list[int]:
+class Timing(NamedTuple):
+    runs: tuple[list[Timed], list[Timed]]
+    speedup: Speedup | None
+    flags: list[str]
+
+
+def time_in_turns(
+    scripts: Sequence[Script], steps: Sequence[list[Step]], space: Workspace, n_rounds: int, budget: float | None
+) -> Timing:
+    """While the speed-up's interval contains the budget, up to three times as many rounds are run."""
+    indices, timing = _steps_to_time(*steps), Timing(([], []), None, [])
+    for number in range(1, 3 * n_rounds + 1 if indices else 0):
+        for k in (0, 1) if number % 2 else (1, 0):
+            timing.runs[k].append(_time_once(scripts[k], steps[k], indices, space, number))
+        timing = _timing(*timing.runs)
+        if number >= n_rounds and not (
+            budget and timing.speedup and timing.speedup.low < budget <= timing.speedup.high
+        ):
+            break
+    return timing
+
+
+def time_for_baseline(script: Script, steps: list[Step], space: Workspace, n_rounds: int) -> dict[str, Any]:
+    indices = _steps_to_time(steps)
+    runs = [_time_once(script, steps, indices, space, k + 1) for k in range(n_rounds if indices else 0)]
+    return {"hardware": hardware(), "steps": indices, "runs": runs}
+
+
+def time_against(saved: dict[str, Any], script: Script, steps: list[Step], space: Workspace, n_rounds: int) -> Timing:
+    if saved["hardware"] != hardware() or not saved["runs"] or saved["steps"][-1] >= len(steps):
+        return Timing(([], []), None, ["The baseline has no times of these steps on this hardware."])
+    runs = [_time_once(script, steps, saved["steps"], space, k + 1) for k in range(n_rounds)]
+    flag = "A was timed when the baseline was saved, and not in turns with B."
+    return _timing([Timed(*run) for run in saved["runs"]], runs, flag)
+
+
+def _timing(a: list[Timed], b: list[Timed], *flags: str) -> Timing:
+    return Timing((a, b), speedup_over_runs([(x.step_s, y.step_s) for x, y in zip(a, b, strict=False)]), list(flags))
+
+
+def _steps_to_time(*sides: list[Step]) -> list[int]:
     """Their indices, among half of the checked steps."""
     n_checked = min(sum(step.number is not None for step in side) for side in sides)
     n_steps = min(max(n_checked // 2, FEWEST_STEPS), MOST_STEPS, n_checked)
@@ -30,7 +73,7 @@ def steps_to_time(*sides: list[Step]) -> list[int]:
     return plain if 2 * len(plain) > len(kept) else list(kept)  # Else it belongs to the step, as a teacher's pass does.
 
 
-def time_once(script: Script, steps: list[Step], timed: list[int], space: Workspace, number: int) -> Timed:
+def _time_once(script: Script, steps: list[Step], timed: list[int], space: Workspace, number: int) -> Timed:
     """A step lasts from the last backward pass of the one before it to its own last."""
     ticks, ranks = [step["n_ticks"] for step in steps], {}
     with Running(script, f"Timed run {number} of {script.name}", space, Settings(n_ticks=ticks[timed[-1]])) as run:

@@ -129,7 +129,7 @@ def test_a_spoiled_job_is_incomparable_until_the_sweep_is_repeated(cli, spoil):
     grid = ("-m", "optimizer.lr=0.1,0.2", "loss.impl=reference,optimized")
     sweep = cli.toy(*grid).succeeded()
     spoil(sweep.folder / "1")
-    assert cli.run("compare", sweep.folder).code == 1
+    assert cli.run("compare", sweep.folder).code == 3
     assert sorted(pair["verdict"] for pair in sweep.pairs) == ["identical", "incomparable"]
     cli.toy(*grid, f"hydra.sweep.dir={sweep.folder}").succeeded()
     assert [pair["verdict"] for pair in sweep.pairs] == ["identical", "identical"]

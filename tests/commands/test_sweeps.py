@@ -127,7 +127,7 @@ def test_unsettled_drift_prints_the_command_that_settles_it(cli):
     folder = cli.folder / "a, b=é"
     sweep = cli.toy(*LOSS, *DRIFTING, "compare.settle=false", f"hydra.sweep.dir='{folder}'")
     sweep.folder = folder
-    assert (sweep.code, sweep.pair["verdict"]) == (1, "unsettled")
+    assert (sweep.code, sweep.pair["verdict"]) == (3, "unsettled")
     command = sweep.out.partition("python -m fastexp.train ")[2].splitlines()[0]
     cli.run("train", *shlex.split(command)).succeeded()
     cli.run("compare", folder).succeeded()
@@ -150,7 +150,7 @@ def test_a_short_settling_job_also_checks_the_trained_weights(cli):
 
 def test_a_failed_job_makes_its_pair_incomparable_and_the_rest_go_on(cli):
     sweep = cli.toy("-m", "loss.fault=raise,null", "loss.impl=reference,optimized")
-    assert sweep.code == 1
+    assert sweep.code == 3
     assert [pair["verdict"] for pair in sweep.pairs] == ["incomparable", "identical"]
     assert "KeyError" in sweep.pairs[0]["reason"]
 
@@ -174,7 +174,7 @@ def test_compare_says_what_else_differs(cli, change, named):
     a, b = cli.toy("impl=reference"), cli.toy(change)
     compared = cli.run("compare", a.folder, b.folder, "--output", cli.folder / "out")
     compared.folder = cli.folder / "out"
-    assert (compared.code, compared.pair["verdict"], compared.pair["baseline"]) == (1, "incomparable", "../run0")
+    assert (compared.code, compared.pair["verdict"], compared.pair["baseline"]) == (3, "incomparable", "../run0")
     assert named in compared.pair["reason"]
 
 

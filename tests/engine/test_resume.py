@@ -172,7 +172,7 @@ def test_a_relaunched_sweep_redoes_only_its_broken_jobs(cli):
     plan("raise", 5)
     arguments = ["-m", *PLANNED, "loss.impl=optimized,reference"]
     sweep = cli.toy(*arguments, "seed=1")
-    assert (sweep.code, sweep.pair["verdict"]) == (1, "incomparable")
+    assert (sweep.code, sweep.pair["verdict"]) == (3, "incomparable")
     finished = files(sweep.folder / "1")
 
     cli.toy(*arguments, "seed=0,1", f"hydra.sweep.dir={sweep.folder}").succeeded()

@@ -44,9 +44,10 @@ def members(owner):
 def lines():
     for name in ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]:
         module = import_module(name)
-        if hasattr(module, "main"):
+        command = import_module(f"{name}.__main__") if name == "fastexp.ab" else module
+        if hasattr(command, "main"):
             yield f"python -m {name}"
-            source = "".join(map(inspect.getsource, [module, getattr(module, "add_model_arguments", module.main)]))
+            source = "".join(map(inspect.getsource, [command, getattr(command, "add_model_arguments", command.main)]))
             flags = dict.fromkeys(re.findall(r'add_argument\(\s*"(--[\w-]+)"', source))
             yield from (f"python -m {name} {flag}" for flag in flags)
         for public in getattr(module, "__all__", []):

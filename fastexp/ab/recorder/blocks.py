@@ -54,11 +54,11 @@ class Weight:
     def blocks(self, tensor: Any) -> Iterator[tuple[str, Tensor, int, int]]:
         """Views of the weight, or of a tensor like it: A's name for each, and its first row and column there."""
         own: Any = self.tensor
-        shape, offset = (*own.shape, 1, 1), (0, 0)
+        shape, offset = (*own.shape, 1, 1), [0, 0]
         if is_sharded(own):
             from torch.distributed.tensor._utils import compute_local_shape_and_global_offset as locate
 
-            offset = (*locate(own.shape, own.device_mesh, own.placements)[1], 0, 0)[:2]
+            offset = [*locate(own.shape, own.device_mesh, own.placements)[1], 0, 0]
             if is_sharded(tensor):
                 tensor = tensor.redistribute(placements=own.placements).to_local()
             if tensor.shape[2:] != own.shape[2:]:
@@ -87,7 +87,9 @@ class Weight:
     def outlines(self) -> Iterator[dict[str, Any]]:
         """For pairing and judging first values: the sums of each block, and its part of the first row and column."""
         for name, block, row, column in self.blocks(self.tensor):
-            first_column = block[(slice(max(EDGE - row, 0)), *[0] * (block.ndim - 1))] if not column else block[:0]
+            first_column = (
+                block.as_strided(block.shape[:1], block.stride()[:1])[: max(EDGE - row, 0)] if not column else block[:0]
+            )
             first_row = block[0].flatten()[: max(EDGE - column, 0)] if not row else block[:0]
             yield {
                 "name": name,

@@ -48,7 +48,7 @@ class Draws:
         if self.kind != "real" or is_eager:
             replace(torch.nn.functional, "scaled_dot_product_attention", self._attend, traceable=True)
             for name, weight in DROPOUTS.items():
-                for owner in (torch, torch._VF):  # type: ignore[attr-defined]
+                for owner in (torch, torch._VF):
                     replace(owner, name, partial(self._drop, weight, False), traceable=True)
                     replace(owner, f"{name}_", partial(self._drop, weight, True), traceable=True)
 
@@ -89,7 +89,7 @@ class Draws:
             self.drawn.dropouts[str(width)] = self.drawn.dropouts.get(str(width), 0) + int(n_elements)
 
     def _drop(self, weight: float, in_place: bool, original: Any, x: Tensor, p: float, train: bool) -> Any:
-        if not (train and p and x.ndim) or torch.jit.is_tracing():
+        if not (train and p and x.ndim) or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return original(x, p, train)
         factor: Any = 1 + weight * p
         if self.kind == "by_feature":
@@ -138,8 +138,10 @@ def _fetch_seeded(original: Any, fetcher: Any, indices: Any) -> Any:
 
     def seed(index: Any) -> None:
         number = zlib.crc32(repr(index).encode())
-        for set_seed in (random.seed, torch.default_generator.manual_seed, *([numpy.seed] if numpy else [])):
-            set_seed(number)
+        random.seed(number)
+        torch.default_generator.manual_seed(number)
+        if numpy:
+            numpy.seed(number)
 
     try:
         seed(indices)

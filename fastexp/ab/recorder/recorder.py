@@ -54,7 +54,7 @@ class Recorder(StepHooks):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings, self._mode, self._weights = settings, settings.mode, Weights(settings)
-        self._draws = Draws(self._mode.draws, lambda: "backward" if self.in_backward else self._call and "forward")
+        self._draws = Draws(self._mode.draws, self._phase)
         self._precision = Precision(self._mode.dtype, self._draws, lambda: bool(self._call) or self.is_busy)
         self._step, self._number = _Step(), 1
         self._closed: _Step | None = None
@@ -76,8 +76,11 @@ class Recorder(StepHooks):
         replace(os, "_exit", self._exit)
         torch._inductor.config.fallback_random = True  # Compiled dropout then draws what eager dropout does.
 
+    def _phase(self) -> str | None:
+        return "backward" if self.in_backward else "forward" if self._call else None
+
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
-        if self.is_busy or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        if self.is_busy or torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():
             return None
         if outer := self._call:
             return (lambda output: _add_layer(outer, module, output)) if id(module) in outer.layers else None
@@ -231,10 +234,10 @@ class Recorder(StepHooks):
         shards = {
             piece[0]: w.replica for w in self._weights.all.values() if w.replica is not None for piece in w.pieces
         }
-        record = {"places": list(step.fingerprints), "numbers": base64.b64encode(numbers).decode(), "shards": shards}
-        record |= {"n_ranks": self.n_ranks, "n_workers": self._n_workers, "compiles": self._compiles}
+        record = step.facts | {"places": list(step.fingerprints), "numbers": base64.b64encode(numbers).decode()}
+        record |= {"shards": shards, "n_ranks": self.n_ranks, "n_workers": self._n_workers, "compiles": self._compiles}
         record |= {"dtypes": sorted(self._precision.used), "casts": sorted(self._precision.casts)}
-        write_record(self.rank, step.facts | record | {"reads_memory": self._precision.reads_memory})
+        write_record(self.rank, record | {"reads_memory": self._precision.reads_memory})
         if step.facts.get("is_last") and self._pid:
             threading.Event().wait()  # The script must not go on, or save. It is killed once all ranks are here.
 

@@ -153,17 +153,14 @@ class Weights:
         while name in self.all:  # A layer has been replaced.
             name += "'"
         settings, shape = self._settings, tuple(tensor.shape)
-        whole = Piece(name, shape, (0, 0), (*shape, 1, 1)[:2], (0, 0))
-        weight = Weight(name, tensor, (settings.pieces or {}).get(name, [tuple(whole)]))  # type: ignore[arg-type]
+        whole = Piece(name, shape, (0, 0), ((*shape, 1)[0], (*shape, 1, 1)[1]), (0, 0))
+        weight = Weight(name, tensor, (settings.pieces or {}).get(name, [whole]))
         self.all[name] = self._by_id[id(tensor)] = weight
         facts = {"is_fixed": not tensor.requires_grad or id(tensor) in self._loaded, "tied": list(tied)}
         facts |= {"replica": weight.replica, "random_state": random_state(), "dtype": str(tensor.dtype)[6:]}
         self.outlines += [outline | facts for outline in weight.outlines()]
-        for name, block, *corner in weight.blocks(tensor) if settings.saves_weights else ():
-            path = _folder(settings.saves_weights, name) / f"{corner}"
-            path.parent.mkdir(exist_ok=True)
-            torch.save([block.reshape(len(block), -1).clone(), *corner], partial := path.parent.with_name(uuid4().hex))
-            partial.replace(path)
+        if settings.saves_weights:
+            _save(weight, settings.saves_weights)
         if settings.loads_weights:
             files = {piece[0]: _folder(settings.loads_weights, piece[0]).glob("*") for piece in weight.pieces}
             weight.load({name: [torch.load(file, "cpu") for file in found] for name, found in files.items()})
@@ -189,6 +186,14 @@ class Weights:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _save(weight: Weight, root: str) -> None:
+    for name, block, *corner in weight.blocks(weight.tensor):
+        folder, partial = _folder(root, name), Path(root, uuid4().hex)  # Several ranks may write the same block.
+        folder.mkdir(exist_ok=True)
+        torch.save([block.reshape(len(block), -1).clone(), *corner], partial)
+        partial.replace(folder / f"{corner}")
 
 
 def _folder(root: str, name: str) -> Path:
