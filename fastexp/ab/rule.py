@@ -149,8 +149,9 @@ class Rule:
             sentence += f". The gradient of {gradient.place.name} {gradient}" if gradient else ""
             doubt = "" if models else ". The models' outputs cannot be compared, so the forward pass may be the cause"
             return self._found("loss", f"{sentence}{self._ranks(loss)}{doubt}")
-        if unclipped:
-            return self._found("gradient", f"the gradient of {self._subject(unclipped)}{self._ranks(unclipped)}")
+        if unclipped:  # Ranks that reduce their gradients by hand do so after the backward pass.
+            gap = gradient if gradient and self._ranks(gradient) else unclipped
+            return self._found("gradient", f"the gradient of {self._subject(gap)}{self._ranks(gap)}")
         assert gradient
         sentence = "the gradients agree after the backward pass, but not when the optimizer gets them: that of "
         sentence += self._subject(gradient)

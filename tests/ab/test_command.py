@@ -66,5 +66,5 @@ def test_no_step_and_a_crash_exit_with_3(ab):
 )
 def test_a_file_that_is_no_baseline_is_neither_read_nor_replaced(cli, option, content):
     Path("file").write_bytes(content)
-    assert cli.run("ab", option, "file", "true", "--allow-writes").refused("is no baseline").code == 2
+    assert cli.run("ab.__main__", option, "file", "true", "--allow-writes").refused("is no baseline").code == 2
     assert Path("file").read_bytes() == content

@@ -50,7 +50,7 @@ def test_a_right_rewrite_passes_and_says_what_it_would_have_seen(judge):
         ("unclipped", "clipping", 1, "Only A calls torch's clipping"),
         ("decay", "update", 1, "weight_decay is 0.011 in B, but 0.01 in A"),
         ("beta2", "settings", 1, "betas is (0.9, 0.99) in B"),
-        ("other_rows", "evaluation", 4, "evaluation gets other inputs"),
+        ("other_rows", "evaluation", 5, "evaluation gets other inputs"),
     ],
 )
 def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words):
@@ -89,7 +89,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
         ("", "half_weights masters", "equivalent", "in float64"),
         ("", "by_address", "identical", "passes a tensor's address"),
         ("autocast", "autocast no_double", "identical", "in float32"),
-        ("autocast", "autocast no_double tanh", "different", "the output of the layer activation"),
+        ("autocast", "autocast no_double backward", "different", "exactly 1.001 times"),
         ("autocast", "autocast half_only", "identical", "the run as written decides"),
         ("autocast", "autocast half_only kernel_off", "unsettled", "errors of 5% would not have been seen"),
     ],

@@ -20,7 +20,7 @@ class HalfOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         assert x.dtype in ((torch.bfloat16,) if has("half_only") else (torch.float32, torch.bfloat16))
-        return x * (1.04 if has("kernel_off") else 1)
+        return x * (1.016 if has("kernel_off") else 1)
 
     @staticmethod
     def backward(ctx, gradient):
@@ -61,7 +61,7 @@ class Model(nn.Module):
         x = self.embedding(ids)
         x = self.dropout(x) if has("moved") else x
         x = self.activation(self.norm(self.hidden(x + self.table.to(x.dtype))))
-        x = HalfOnly.apply(x) if has("half_only") or has("no_double") else x
+        x = HalfOnly.apply(x) if self.training and (has("half_only") or has("no_double")) else x
         x = ByAddress.apply(x) if has("by_address") else x
         x = x.detach() + 1.001 * (x - x.detach()) if has("backward") else x
         if has("noise") and self.training:

@@ -55,8 +55,8 @@ class Call:
 def tensors_in(value: Any, label: str = "") -> Iterator[tuple[str, Tensor]]:
     """Each with its place, such as "[0]" or ".logits"."""
     if isinstance(value, Tensor):
-        value = value.trigger_wait() if hasattr(value, "trigger_wait") else value  # A collective's result.
-        is_dense = type(value) is Tensor and value.layout == torch.strided and not value.is_nested
+        is_plain = type(value) is Tensor or hasattr(value, "trigger_wait")  # The latter is a collective's result.
+        is_dense = is_plain and value.layout == torch.strided and not value.is_nested
         if is_dense and value.numel() and not (value.is_meta or value.is_quantized):
             yield label, value
     elif isinstance(value, Mapping) or (is_dataclass(value) and hasattr(value, "__dict__")):

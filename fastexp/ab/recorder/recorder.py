@@ -73,6 +73,7 @@ class Recorder(StepHooks):
                 replace(module, name, self._clip)
         replace(DataLoader, "__iter__", self._iterate_loader)
         replace(torch, "compile", self._compile, traceable=True)
+        replace(torch.jit._trace, "_check_trace", self._check_trace)
         replace(os, "_exit", self._exit)
         torch._inductor.config.fallback_random = True  # Compiled dropout then draws what eager dropout does.
 
@@ -326,6 +327,14 @@ class Recorder(StepHooks):
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._compiles |= not kwargs.get("disable")
         return original(*args, **kwargs)
+
+    def _check_trace(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Tracing runs the model once more without gradients, which is no evaluation."""
+        was_busy, self.in_update = self.in_update, True
+        try:
+            original(*args, **kwargs)
+        finally:
+            self.in_update = was_busy
 
     def _iterate_loader(self, original: Any, loader: DataLoader[Any]) -> Any:
         self._n_workers = max(self._n_workers, loader.num_workers)

@@ -37,6 +37,8 @@ class Weights:
         self._optimizers = weakref.WeakValueDictionary[int, Optimizer]()
         self._loaded: set[int] = set()
         self._buffers: dict[str, tuple[Fingerprint, bool]] = {}
+        self._reseeded_at = 0
+        """A digest of the generator's states that seeding has discarded, since the first module was made."""
 
     def install(self) -> None:
         """A framework may call only a model's parts, compiled code hides all calls, and nobody calls an average."""
@@ -44,6 +46,7 @@ class Weights:
             replace(nn.Module, name, self._make_module, traceable=True)
         replace(nn.Module, "load_state_dict", self._load_state_dict)
         replace(Optimizer, "add_param_group", self._add_param_group)
+        replace(torch, "manual_seed", self._manual_seed)
 
     def of(self, parameters: Iterable[Tensor]) -> list[Weight]:
         return [self._by_id[id(p)] for p in parameters if id(p) in self._by_id]
@@ -157,7 +160,8 @@ class Weights:
         weight = Weight(name, tensor, (settings.pieces or {}).get(name, [whole]))
         self.all[name] = self._by_id[id(tensor)] = weight
         facts = {"is_fixed": not tensor.requires_grad or id(tensor) in self._loaded, "tied": list(tied)}
-        facts |= {"replica": weight.replica, "random_state": random_state(), "dtype": str(tensor.dtype)[6:]}
+        facts |= {"replica": weight.replica, "dtype": str(tensor.dtype)[6:]}
+        facts["random_state"] = [self._reseeded_at, random_state()]
         self.outlines += [outline | facts for outline in weight.outlines()]
         if settings.saves_weights:
             _save(weight, settings.saves_weights)
@@ -177,6 +181,11 @@ class Weights:
     def _add_param_group(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._optimizers[id(optimizer)] = optimizer
+
+    def _manual_seed(self, original: Any, seed: Any) -> Any:
+        if self._modules:
+            self._reseeded_at = hash((self._reseeded_at, random_state()))
+        return original(seed)
 
     def _load_state_dict(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         keys = original(module, *args, **kwargs)
