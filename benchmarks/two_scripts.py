@@ -112,7 +112,51 @@ TUNING = [
     Case("rankings", "nesterov", "update"),
     Case("rankings", "momentum_reset", "update"),
 ]
-SETS = {"tuning": TUNING}
+HELD_OUT = [
+    Case("keywords", "matmul", n_steps=200),
+    Case("keywords", "in_place"),
+    Case("keywords", "norm_by_hand"),
+    Case("keywords", "sdpa"),
+    Case("keywords", "loss_by_hand fused"),
+    Case("keywords", "schedule_by_hand"),
+    Case("keywords", "autocast"),
+    Case("keywords", "checkpoint", both="groups"),
+    Case("keywords", "fused", both="half"),
+    Case("keywords", "sdpa matmul", both="half"),
+    Case("keywords", "norm_by_hand loss_by_hand", both="half"),
+    Case("keywords", "accumulate", both="half groups"),
+    Case("keywords", "compile", both="dropout"),
+    Case("keywords", "frames_first", both="dropout"),
+    Case("keywords", "accumulate checkpoint", both="dropout groups"),
+    Case("keywords", "ranks", both="groups"),
+    Case("keywords", "ranks", both="dropout groups"),
+    Case("keywords", "sharded", both="ranks"),
+    Case("keywords", "no_sync", both="ranks accumulate"),
+    Case("keywords", "sdpa in_place", both="ranks half dropout"),
+    # Wrong by 0.1% or less
+    Case("keywords", "louder", "data"),
+    Case("keywords", "norm_epsilon", "forward"),
+    Case("keywords", "leaky matmul", "forward"),
+    Case("keywords", "shortcut", "forward", both="half"),
+    Case("keywords", "dropout_rate frames_first", "forward", both="dropout"),
+    Case("keywords", "z_loss", "loss", both="half"),
+    Case("keywords", "loss_by_hand guarded_mean", "loss", both="ranks"),
+    Case("keywords", "query_gradient accumulate", "gradient", both="dropout groups"),
+    Case("keywords", "threshold sharded", "clipping", both="ranks"),
+    Case("keywords", "rate fused", "update", both="half"),
+    Case("keywords", "norm_momentum", "evaluation"),
+    # Wrong by more
+    Case("keywords", "same_rows", "data", both="ranks"),
+    Case("keywords", "norm_by_hand unbiased", "forward", both="half"),
+    Case("keywords", "sdpa unmasked", "forward", both="dropout"),
+    Case("keywords", "accumulate", "forward"),
+    Case("keywords", "left_in_eval", "forward"),
+    Case("keywords", "no_sync never_synced", "gradient", both="ranks accumulate"),
+    Case("keywords", "decayed_norms", "update", both="half"),
+    Case("keywords", "schedule_by_epoch", "update"),
+    Case("keywords", "checkpoint", "evaluation"),
+]
+SETS = {"tuning": TUNING, "held_out": HELD_OUT}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""A recurrent forecaster with a moving average of its weights. Held out: written after the limits were frozen."""
+"""A recurrent forecaster with a moving average of its weights."""
 
 import copy
 import math

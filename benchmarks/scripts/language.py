@@ -1,4 +1,4 @@
-"""A small transformer on padded sentences. The limits of `fastexp.ab` were tuned on this script and on images.py."""
+"""A small transformer on padded sentences."""
 
 import os
 import sys

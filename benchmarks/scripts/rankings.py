@@ -1,4 +1,4 @@
-"""A two-tower recommender with sparse embeddings. Held out: written after the limits were frozen."""
+"""A two-tower recommender with sparse embeddings."""
 
 import sys
 from typing import Any

@@ -251,7 +251,8 @@ class Rule:
     def _learn_forms(self) -> None:
         """A rewrite may return logits for probabilities. Evaluation must then agree in the form that training does."""
         for place in self._a.of("output", "training").keys() & self._b.replicas.keys():
-            forms = self._forms[place[1:3]] = self._agreeing_forms(place)
+            forms = self._agreeing_forms(place)
+            self._forms[place[1:3]] = FORMS[:1] if FORMS[0] in forms else forms
             if FORMS[0] not in forms:
                 self.notes["The models' outputs differ in form, though the gradients agree."] = None
         if any(map(_is_beyond, self._measure("loss"))):

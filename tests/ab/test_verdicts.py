@@ -71,6 +71,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
         ("frozen", "frozen redrawn", "unsettled", "is frozen or loaded"),
         ("norm", "norm stuck", "different", "norm.running_"),
         ("average", "average faster_average", "different", "the update of model2.head.weight"),
+        ("", "offset", "different", "in evaluation output of the model"),
         ("", "fewer_rows", "unsettled", "8 rows in B and 16 in A"),
         ("unseeded", "unseeded", "unsettled", "Seed every generator"),
         ("", "numpy", "equivalent", "rounded to float32 outside torch"),

@@ -39,7 +39,8 @@ class Call:
             # The forms in which logits equal log-probabilities and probabilities. A rewrite may return either.
             for _, chunk in chunks(tensor) if tensor.ndim and tensor.is_floating_point() else ():
                 x = in_float64(chunk)
-                self.add("centred", self.name, label, x - x.mean(-1, keepdim=True))
+                if x.ndim > 1 and x.shape[-1] > 1:
+                    self.add("centred", self.name, label, x - x.mean(-1, keepdim=True))
                 if x[0].numel() <= MOST_SCORES:
                     self.add("sigmoid", self.name, label, x.sigmoid())
 
