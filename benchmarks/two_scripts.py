@@ -66,7 +66,7 @@ TUNING = [
     Case("language", "scheduler_twice", "update"),
     Case("language", "beta2", "settings"),
     Case("language", "no_decay", "update"),
-    Case("language", "no_decay", "settings", both="warming"),
+    Case("language", "no_decay", "update", both="warming"),
     Case("images", "by_hand faster", "update"),
     Case("language", "dropout_on", "evaluation", both="dropout"),
     Case("images", "momentum", "evaluation"),

@@ -62,6 +62,7 @@ class Model(nn.Module):
         x = self.dropout(x) if has("moved") else x
         x = self.activation(self.norm(self.hidden(x + self.table.to(x.dtype))))
         x = HalfOnly.apply(x) if self.training and (has("half_only") or has("no_double")) else x
+        x = x.bfloat16().float() if has("rounded") else x
         x = ByAddress.apply(x) if has("by_address") else x
         x = x.detach() + 1.001 * (x - x.detach()) if has("backward") else x
         if has("noise") and self.training:

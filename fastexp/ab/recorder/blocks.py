@@ -102,7 +102,8 @@ class Weight:
     def keep_first(self) -> None:
         if self.first is None:
             local = self.tensor.to_local() if is_sharded(self.tensor) else self.tensor  # type: ignore[attr-defined]
-            self.first = local.detach().to(local.dtype if local.is_complex() else torch.bfloat16, copy=True)
+            dtype = local.dtype if local.is_complex() else torch.bfloat16
+            self.first = torch.empty_like(local, dtype=dtype).copy_(local)  # `to` would count as the script's cast.
 
     def pin(self, step: int) -> None:
         """Set it to its first values, plus noise that follows from A's name for it and the step."""
