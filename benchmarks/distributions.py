@@ -80,9 +80,11 @@ REWRITES = {
 
 
 def alarms(name: str, seed: int, **options: Any) -> bool:
-    reference, candidate, make_input, _ = REWRITES[name]
+    """For a right rewrite, anything but a pass. For a wrong one, only `different`."""
+    reference, candidate, make_input, is_right = REWRITES[name]
     torch.manual_seed(seed)
-    return not check_distribution(reference, candidate, (make_input(),), seed=seed, time_s=0, **options)
+    result = check_distribution(reference, candidate, (make_input(),), seed=seed, time_s=0, **options)
+    return not result if is_right else result.verdict == "different"
 
 
 def main() -> None:

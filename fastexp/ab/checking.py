@@ -54,7 +54,9 @@ class Check:
             return wide.finding
         if wide and written.finding:  # Casts by hand show only in float64, and B may round as A does.
             self._comparer.allowed += wide.a[-1]["casts"]
-            mode = written.mode._replace(draws="by_feature") if _has_noise(wide) else written.mode
+            mode = written.mode
+            if wide.mode.draws != "real":  # Equally many draws can fall on other elements, which float64 has seen.
+                mode = mode._replace(draws="by_feature" if _has_noise(wide) else "constant")
             if mode != written.mode or precision_of(mode, *wide.a[-1]["casts"], written.precision) != written.precision:
                 written = self._as_written(mode, n_written)
             if not written.finding:

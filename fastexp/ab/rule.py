@@ -297,6 +297,8 @@ class Rule:
         allowed = limits.floor * scale
         if place.kind in ("update", "average"):
             allowed += 2 * limits.weights_eps * math.sqrt(a.squares or b.squares)
+        if place.kind == "buffer":  # It is not pinned, so the rounding of its updates adds up.
+            allowed += limits.weights_eps * size * math.sqrt(self._number)
         if self._noise:
             k = min(self._number, len(self._noise)) - 1
             near = [step[place] for step in self._noise[max(k - WINDOW, 0) : k + WINDOW] if place in step]

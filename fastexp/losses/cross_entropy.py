@@ -33,8 +33,9 @@ def cross_entropy_loss(
     scored = within(target_lengths, width)
     if observed is not None:
         scored &= ~observed[:, :width]
+    # Padding may hold NaN or -inf, which `ignore_index` alone would let into the gradient.
     costs = F.cross_entropy(
-        logits[:, :width].flatten(0, 1).to(working_dtype(logits)),
+        logits[:, :width].where(scored[..., None], 0).flatten(0, 1).to(working_dtype(logits)),
         targets[:, :width].where(scored, -100).flatten(),
         label_smoothing=label_smoothing,
         reduction="none",

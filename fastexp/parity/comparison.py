@@ -1,6 +1,7 @@
 """Comparing two sides on one call: what they return, their gradients, and what they change."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,19 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.difference import Difference, Place
+from fastexp.parity.difference import Difference, Gap, Place
 from fastexp.parity.judging.judge import Judge
-from fastexp.parity.judging.outcome import Evidence, Outcome
+from fastexp.parity.judging.outcome import Evidence, Outcome, is_large
 from fastexp.parity.judging.rule import VANISHED
 from fastexp.parity.running.arithmetic import Arithmetic, Poisoned, Shaken, Widened, tf32_operations
 from fastexp.parity.running.calls import Call, named_inputs
+from fastexp.parity.running.rows import Rows
 from fastexp.parity.running.sides import Side
 from fastexp.parity.running.state import Snapshot
-from fastexp.parity.running.traces import Trace, Trial, autocast_devices, dense_or_zero, quietly, trace
+from fastexp.parity.running.traces import Trace, Trial, autocast_devices, quietly, trace
 from fastexp.parity.running.weights import Named, Weights
 from fastexp.parity.tolerance import EXACT
-from fastexp.parity.values import Values, as_tensor, coarsest, compare_dtypes, find_difference, float_dtypes, norm
-from fastexp.support.errors import describe_fault
+from fastexp.parity.values import (
+    Values,
+    are_opaque,
+    as_tensor,
+    coarsest,
+    compare_dtypes,
+    digest_of,
+    find_difference,
+    float_dtypes,
+    norm,
+)
+from fastexp.support.errors import describe_fault, listing
 
 WEIGHTS_RAN = {
     "shared": "with both sides on the candidate's weights",
@@ -69,47 +81,76 @@ class Comparison:
         ours = self._comparable(self.candidate, self.candidate.state.weights())
         self.reference.state = self.reference.state.with_weights(ours)
 
-    def compare(self, call: Call, trial: Trial, *, in_full: bool = True, poisoned: bool = False) -> Outcome:
+    def compare(
+        self, call: Call, trial: Trial, *, in_full: bool = True, poisoned: bool = False, passed: int | None = None
+    ) -> Outcome:
         """Run both sides, and keep their new states if they agree. An exception in the reference propagates.
 
         Args:
             in_full: If false, the measured rule is applied only to tensors that fail a cheap screen.
             poisoned: Whether the candidate's uninitialised memory is filled with NaN.
+            passed: The `digest` of results that have passed. If the candidate repeats them, the reference is not run.
         """
         try:
             # The candidate goes first, so that memory which it fails to write cannot hold the reference's result.
             found = _observe(self.candidate, call, trial, Poisoned() if poisoned else None)
         except Exception as error:
             trace(self.reference, call, trial)
-            return Outcome(
-                Difference(f"the candidate raised {describe_fault(error)}", "exception", found=type(error).__name__)
-            )
+            sentence = f"the candidate raised {describe_fault(error)}"
+            return Outcome(Difference(sentence, "exception", found=type(error).__name__))
+        digest = _digest(found)
+        if passed is not None and digest == passed:
+            return Outcome()
         expected = _observe(self.reference, call, trial)
         if difference := _side_effect(expected.trace, found.trace):
             return Outcome(difference)
 
         theirs, ours = self._state_to_compare(expected, found)
         values = self._values(self.reference, expected.trace, theirs), self._values(self.candidate, found.trace, ours)
-        evidence = self.evidence(call, trial, *values, draws=expected.trace.draws)
+        opaque = [place for place, leaf in values[0].items() if are_opaque(leaf, values[1].get(place))]
+        rows = Rows(*values)
+
+        def compared(own: Values) -> Values:
+            return rows.compact({place: leaf for place, leaf in own.items() if place not in opaque})
+
+        values = compared(values[0]), compared(values[1])
+        evidence = self.evidence(call, trial, *values, draws=expected.trace.draws, view=compared)
         if poisoned:
             rerun = evidence.candidate
             evidence = replace(evidence, candidate=lambda arithmetic: rerun(arithmetic or Poisoned()))
         outcome = self.judge(evidence, in_full=in_full)
         if outcome.difference and outcome.difference.kind in ("value", "shape"):
             outcome.difference = _blame_draws(outcome.difference, expected.trace, found.trace)
+        outcome.difference = outcome.difference and rows.renumbered(outcome.difference)
+        if opaque:
+            words = f"{listing([*map(str, opaque)], 4)}, whose contents cannot be read"
+            outcome.gaps.append(Gap(words, "outputs", "Pass a `select` that picks the values to compare."))
         outputs = ({place: x for place, x in side.items() if place.role == "output"} for side in values)
         difference, notes = compare_dtypes(*outputs)
         outcome.absorb(Outcome(difference, notes=[*notes, TF32_NOTE] if self._uses_tf32 else notes))
-        outcome.changes_inputs = bool(expected.trace.mutation)
-        outcome.reuses_output = found.trace.reuses_output and not expected.trace.reuses_output
-        outcome.is_vacuous = all(map(_says_nothing, (x for p, x in values[0].items() if p.role != "gradient")))
+        outcome.changes_inputs, outcome.digest = bool(expected.trace.mutation), digest
+        outcome.is_large, outcome.has_own_backward = evidence.is_large, found.trace.has_own_backward
+        outcome.has_result = not all(_says_nothing(*item) for item in values[0].items())
         if not outcome.difference:
             # The reference continues from the candidate's state, so that rounding error does not accumulate.
             self.reference.state, self.candidate.state = expected.state.with_weights(ours), found.state
         return outcome
 
-    def evidence(self, call: Call, trial: Trial, expected: Values, found: Values, draws: int | None) -> Evidence:
-        """Bundle a call's results with functions that rerun each side. `draws` is the reference's `Trace.draws`."""
+    def evidence(
+        self,
+        call: Call,
+        trial: Trial,
+        expected: Values,
+        found: Values,
+        draws: int | None,
+        view: Callable[[Values], Values] = dict,
+    ) -> Evidence:
+        """Bundle a call's results with functions that rerun each side.
+
+        Args:
+            draws: The reference's `Trace.draws`.
+            view: Maps a rerun's values to those that are compared.
+        """
         watched = [place.path for place in expected if place.role == "state"]
 
         def rerun(side: Side, arithmetic: Arithmetic | None) -> Values:
@@ -118,7 +159,7 @@ class Comparison:
             if isinstance(arithmetic, Shaken) and again.draws != draws:  # As compiled code does when it runs eagerly.
                 raise RuntimeError("A shaken run drew other random numbers, which would pass for noise.")
             weights = self._comparable(side, side.parameters() | side.buffers()) if watched else {}
-            return self._values(side, again, {name: weights[name].detach().clone() for name in watched})
+            return view(self._values(side, again, {name: weights[name].detach().clone() for name in watched}))
 
         reruns = partial(rerun, self.reference), partial(rerun, self.candidate)
         inputs = [leaf for leaf in named_inputs(call).values() if isinstance(leaf, Tensor | np.ndarray)]
@@ -161,9 +202,17 @@ class Comparison:
         values = run.values | {Place("state", name): tensor for name, tensor in state.items()}
         if run.gradients is None:
             return values
-        gradients = {name: dense_or_zero(run.gradients.get(name), weight) for name, weight in side.parameters().items()}
+        gradients = {
+            name: weight.new_zeros(()).expand_as(weight) if (own := run.gradients.get(name)) is None else own
+            for name, weight in side.parameters().items()
+        }
         if side is self.candidate:
-            gradients = self.weights.as_reference(gradients)
+            try:
+                gradients = self.weights.as_reference(gradients)
+            except RuntimeError:  # Few of torch's views take a sparse tensor.
+                gradients = self.weights.as_reference(
+                    {name: x.to_dense().contiguous() for name, x in gradients.items()}
+                )
         return values | {Place("gradient", name): gradients[name] for name in self.weights.trained}
 
     def _comparable(self, side: Side, weights: Named) -> Named:
@@ -197,7 +246,9 @@ def is_on_gpu(leaves: list[object]) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in leaves)
 
 
-def _says_nothing(leaf: object) -> bool:
+def _says_nothing(place: Place, leaf: object) -> bool:
+    if place.role == "gradient" and isinstance(leaf, Tensor):
+        return not leaf.to_dense().nan_to_num().any()
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel():
         return bool(leaf[(0,) * leaf.ndim].isnan() and leaf.isnan().all())
     return leaf is None or (isinstance(leaf, Tensor | np.ndarray) and 0 in leaf.shape)
@@ -217,6 +268,20 @@ def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None
     return _Observation(run, after, [name for name, x in after.weights().items() if x is not before.get(name)])
 
 
+def _digest(found: _Observation) -> int | None:
+    """Of all that a call gave and changed. None if it is small, or cannot be digested."""
+    run = found.trace
+    leaves = [leaf for leaf in (*run.values.values(), *(run.gradients or {}).values()) if leaf is not None]
+    if run.overwrite or run.reuses_output or not is_large(leaves):
+        return None
+    leaves += [found.state.weights()[name] for name in found.written]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    others = [leaf for leaf in leaves if isinstance(leaf, int | float | str)]
+    if len(tensors) + len(others) < len(leaves):
+        return None
+    return hash((digest_of(x for x in map(as_tensor, tensors) if x is not None), *others))
+
+
 def _side_effect(expected: Trace, found: Trace) -> Difference | None:
     for side, own, other in [("reference", expected, found), ("candidate", found, expected)]:
         if own.mutation and not other.mutation:
@@ -224,6 +289,8 @@ def _side_effect(expected: Trace, found: Trace) -> Difference | None:
     if found.overwrite and not expected.overwrite:
         sentence = f"the candidate's backward pass overwrites a tensor that others may still need: {found.overwrite}"
         return found.overwrite.reworded(sentence, "mutation")
+    if found.reuses_output and not expected.reuses_output:
+        return Difference("the candidate reuses its output's memory, so a call overwrites the last result", "mutation")
     return None
 
 

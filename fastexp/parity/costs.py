@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from fastexp.support.trees import leaves
 ROLES = ("reference", "candidate")
 WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 6, 1000
 """Six rounds are the fewest whose extremes are a 95% interval of the median."""
+SLOW_ROUND_S, PROGRESS_EVERY_S = 0.5, 10.0
 OWN_ALLOCATORS = re.compile(r"\b_?(polars|pyarrow|duckdb|PIL|jax|tensorflow|onnxruntime|faiss|tokenizers)\b")
 OTHER_PROCESSES = re.compile(r"multiprocessing.popen|subprocess\.py")
 
@@ -73,6 +75,19 @@ class Costs:
         return f"{self.table()}\n{self.summary()}"
 
 
+class Progress:
+    """Says on standard error what a long check is doing. A short one prints nothing."""
+
+    def __init__(self, check: str) -> None:
+        self._check = check
+        self._began = self._shown = time.monotonic()
+
+    def __call__(self, doing: str) -> None:
+        if (now := time.monotonic()) - self._shown > PROGRESS_EVERY_S:
+            self._shown = now
+            print(f"{self._check}, after {now - self._began:.0f} s: {doing}", file=sys.stderr, flush=True)
+
+
 def time_text(seconds: float) -> str:
     return f"{1e3 * seconds:,.3f} ms"
 
@@ -100,15 +115,19 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
     """
     variable = [variable_inputs(call) if vary else [] for call in calls]
     rounds: list[list[float]] = []
-    deadline = time.monotonic() + budget_s
+    deadline, n_warmups = time.monotonic() + budget_s, WARMUP_ROUNDS
     with quietly():
-        while len(rounds) < WARMUP_ROUNDS + MIN_ROUNDS or (time.monotonic() < deadline and len(rounds) < MAX_ROUNDS):
+        while len(rounds) < n_warmups + MIN_ROUNDS or (time.monotonic() < deadline and len(rounds) < MAX_ROUNDS):
             seconds = [0.0, 0.0]
             for call, paths in zip(calls, variable, strict=True):
                 varied = slightly_changed(call, paths, seed=len(rounds))
                 for k in (0, 1) if len(rounds) % 2 else (1, 0):
                     seconds[k] += _seconds(_Work(sides[k], varied, trial)) / len(calls)
             rounds.append(seconds)
+            if (
+                len(rounds) == 1 and sum(seconds) > SLOW_ROUND_S
+            ):  # The check has warmed it up, and the median is robust.
+                n_warmups = 0
         peaks = [
             [_peak_mb(_Work(side, slightly_changed(call, paths, seed=-1 - len(rounds)), trial)) for side in sides]
             for call, paths in zip(calls, variable, strict=True)
@@ -116,7 +135,7 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
         unseen = [
             _unseen_memory(_Work(side, slightly_changed(calls[0], variable[0], seed=-1), trial)) for side in sides
         ]
-    times = np.array(rounds[WARMUP_ROUNDS:])
+    times = np.array(rounds[n_warmups:])
     ratios = np.sort(times[:, 0] / times[:, 1])
     low, speedup, high = np.quantile(ratios, [0.25, 0.5, 0.75]).tolist()
     before, after = np.median(times, 0).tolist()
@@ -150,7 +169,9 @@ class _Work:
         given = detached(call, gradients=trial.gradients)
         self._call = fresh_copy(given)
         tensors = [x for x in (*named_inputs(given).values(), *side.parameters().values()) if isinstance(x, Tensor)]
-        self._sources = [tensor for tensor in tensors if tensor.requires_grad and trial.gradients]
+        self._sources = [
+            tensor for tensor in tensors if tensor.requires_grad and trial.gradients and trial.backward != "none"
+        ]
         self._is_reentrant = side.is_reentrant
         self.devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
         self.synchronize()
@@ -204,8 +225,11 @@ def _peak_mb(work: _Work) -> float:
         return (sum(map(torch.cuda.max_memory_allocated, gpus)) - before) / MIB
     if work.devices or torch._C._autograd._profiler_enabled():  # A second profiler would empty the caller's.
         return math.nan
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it prints a line at each start and stop.
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile, _python_peak() as peak:
+    with (
+        patch.dict(os.environ, {"KINETO_LOG_LEVEL": "6"} | dict(os.environ)),  # Or it prints at each start and stop.
+        torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile,
+        _python_peak() as peak,
+    ):
         work()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     in_torch = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)

@@ -1,4 +1,4 @@
-"""What a comparison reports: where two implementations differ, and how."""
+"""What a comparison reports: where two implementations differ and how, or what it could not compare."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -17,6 +17,38 @@ Kind = Literal[
     "distribution",  # Over many draws, the sides are not alike.
     "exception",
 ]
+GapName = Literal[
+    "no_output",
+    "outputs",
+    "gradients",
+    "parameters",
+    "training_mode",
+    "evaluation_mode",
+    "state",
+    "rounding",
+    "time_limit",
+    "exploring",
+    "rare_events",
+    "small_bias",
+]
+"""What `allow` takes. docs/check-pair.md explains each."""
+
+
+class Gap(str):
+    """Words for something that the reference does and a check could not compare.
+
+    Attributes:
+        name: What the caller passes in `allow` to accept it.
+        remedy: A sentence that says how else to close it, or nothing.
+    """
+
+    name: GapName
+    remedy: str
+
+    def __new__(cls, words: str, name: GapName = "outputs", remedy: str = "") -> Self:
+        self = super().__new__(cls, words)
+        self.name, self.remedy = name, remedy
+        return self
 
 
 class Place(NamedTuple):

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from fastexp.parity.comparison import Comparison
-from fastexp.parity.costs import Costs, measure
-from fastexp.parity.difference import Difference, Place
+from fastexp.parity.costs import Costs, Progress, measure
+from fastexp.parity.difference import Difference, Gap, Place
 from fastexp.parity.judging.judge import Judge
 from fastexp.parity.judging.outcome import Outcome
 from fastexp.parity.result import PairResult
@@ -57,7 +57,12 @@ def saved_state(source: Any) -> Snapshot:
 
 
 def compare_sources(
-    sources: tuple[Any, Any], tolerance: Tolerance, select: Callable[[Any], Any] | None, precision: Any, time_s: float
+    sources: tuple[Any, Any],
+    tolerance: Tolerance,
+    select: Callable[[Any], Any] | None,
+    precision: Any,
+    time_s: float,
+    read_s: float,
 ) -> PairResult:
     """Read one epoch of each, from the same state of the random generators."""
     unit = "batch" if isinstance(sources[0], DataLoader) and sources[0].batch_sampler is not None else "item"
@@ -70,7 +75,7 @@ def compare_sources(
         comparison = Comparison(*sides, match_weights(*sides, "own"), Judge(tolerance, learns=True), precision)
         result.difference = _other_length(*sources)
         if result.difference is None:
-            _compare_blocks(comparison, readers[0], result)
+            _compare_blocks(comparison, readers[0], result, read_s)
         if time_s and result.n_cases and not (result.difference and result.difference.kind == "exception"):
             for reader in readers:
                 reader.close()
@@ -78,23 +83,30 @@ def compare_sources(
     return result
 
 
-def _other_length(reference: Any, candidate: Any) -> Difference | None:
+def _length(source: Any) -> int | None:
     try:
-        expected, found = len(reference), len(candidate)
+        return len(source)
     except TypeError:  # A stream has none, and neither has a loader of one.
+        return None
+
+
+def _other_length(reference: Any, candidate: Any) -> Difference | None:
+    expected, found = _length(reference), _length(candidate)
+    if expected is None or found is None:
         return None
     sentence = f"the candidate has a length of {found:,}, but the reference of {expected:,}"
     place = Place("output", "length")
     return None if expected == found else Difference(sentence, "shape", place, expected=expected, found=found)
 
 
-def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairResult) -> None:
+def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairResult, read_s: float) -> None:
     total, start, size = Outcome(), 0, 1
-    deadline = time.monotonic() + BUDGET_S
+    deadline, progress = time.monotonic() + read_s, Progress("check_pair")
     while not total.difference and reference.n_items == start:
-        if time.monotonic() > deadline:
-            result.not_compared.append(f"what follows those, after {BUDGET_S:.0f} s")
+        if time.monotonic() > deadline and start != reference.length:
+            total.gaps.append(Gap(f"what follows those, after {read_s:g} s", "time_limit", "Pass a larger read_s."))
             break
+        progress(f"{result.unit} {start:,}")
         outcome = comparison.compare(Call(start, start + size), Trial(gradients=False), in_full=False)
         outcome.difference = outcome.difference and _renumbered(outcome.difference, result.unit, start)
         # A note on a type holds for every item, and is given once.
@@ -104,8 +116,9 @@ def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairRe
         if reference.n_bytes * 2 * size <= MAX_BLOCK_BYTES * reference.n_items:
             size = min(2 * size, MAX_BLOCK_ITEMS)
     result.n_cases, result.difference, result.notes = reference.n_items, total.difference, total.notes
-    if not reference.n_items:
-        result.not_compared.append("any result, since the reference is empty")
+    result.not_compared, result.is_exact = list({gap.name: gap for gap in total.gaps}.values()), total.is_exact
+    if not total.has_result and not total.difference:
+        result.not_compared.append(Gap("any result, since the reference is empty", "no_output"))
 
 
 def _renumber(text: str, unit: str, start: int) -> str:
@@ -144,7 +157,7 @@ class _Reader:
         self._items: Iterator[Any] = iter(())
         self._position: int | None = None
         self.n_items = self.n_rows = self.n_bytes = 0
-        self.seconds = 0.0
+        self.seconds, self.length = 0.0, _length(source)
 
     def function(self) -> Callable[[int, int], list[Any]]:
         """A closure, since a `Side` would put a method's object back before each call."""

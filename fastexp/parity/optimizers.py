@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastexp.parity.costs import Costs, measure
-from fastexp.parity.difference import Difference, Place
+from fastexp.parity.costs import Costs, Progress, measure
+from fastexp.parity.difference import Difference, Gap, Place
 from fastexp.parity.judging.judge import Judge
 from fastexp.parity.judging.outcome import Evidence, Outcome, Rerun
-from fastexp.parity.result import PairResult
+from fastexp.parity.result import PairResult, allowed_gaps
 from fastexp.parity.running import generators
 from fastexp.parity.running.arithmetic import Arithmetic
 from fastexp.parity.running.calls import Call
@@ -47,6 +47,7 @@ def check_optimizers(
     atol: float | None = None,
     seed: int = 0,
     time_s: float = 1.0,
+    allow: Iterable[str] = (),
 ) -> PairResult:
     """Test whether two optimizers make the same updates and keep the same state, and measure a step of each.
 
@@ -56,18 +57,19 @@ def check_optimizers(
     Args:
         make_reference, make_candidate: Each takes a list of parameters, and returns an optimizer for them.
         model: A module, or its parameters.
-        n_steps: How many steps to compare. A large model gets as many as fit in 30 seconds.
+        n_steps: How many steps to compare. If they do not fit in 30 seconds, the result is `unsettled`.
         rtol, atol: A fixed tolerance, as for `check_pair`.
         seed: Of the gradients.
         time_s: Roughly how many seconds to spend on timing. 0 skips measuring time and memory.
+        allow: As for `check_pair`.
 
     Returns:
-        A `PairResult`, which is falsy if the two differ. Its peak memory includes the optimizer's state.
+        A `PairResult`, which is truthy only for a pass. Its peak memory includes the optimizer's state.
     """
     for name, value in {"rtol": rtol, "atol": atol, "seed": seed, "time_s": time_s}.items():
         check_range(name, value, at_least=0)
     check_range("n_steps", n_steps, at_least=1)
-    weights, sparse = _trained_weights(model)
+    (weights, sparse), allowed = _trained_weights(model), allowed_gaps(allow)
     with generators.forked(), torch.inference_mode(False):
         sides = _Stepper("make_reference", make_reference, weights), _Stepper("make_candidate", make_candidate, weights)
         check = _Check(sides, Judge(Tolerance(rtol, atol), learns=True))
@@ -75,7 +77,7 @@ def check_optimizers(
         result = check.run(gradients, n_steps)
         if time_s and not (result.difference and result.difference.kind == "exception"):
             result.costs = _measure(sides, next(_random_gradients(weights, sparse, seed)), time_s)
-    return result
+    return replace(result, allowed=allowed)
 
 
 def take_step(
@@ -163,11 +165,13 @@ class _Check:
         self._lone_state: set[str] = set()
 
     def run(self, gradients: Iterator[Gradients], n_steps: int) -> PairResult:
-        result, deadline = self._result, time.monotonic() + BUDGET_S
+        result, deadline, progress = self._result, time.monotonic() + BUDGET_S, Progress("check_optimizers")
         for step in range(1, n_steps + 1):
             if step > MIN_STEPS and time.monotonic() > deadline:
-                result.not_compared.append(f"later steps, after {BUDGET_S:.0f} s")
+                remedy = "Pass a smaller model, or a smaller n_steps."
+                self._outcome.gaps.append(Gap(f"later steps, after {BUDGET_S:.0f} s", "time_limit", remedy))
                 break
+            progress(f"step {step} of {n_steps}")
             is_scheduled = step == RATE_FALLS_AT and all(side.groups for side in self._sides)
             for group in (group for side in self._sides for group in side.groups if is_scheduled):
                 group["lr"] *= 0.5
@@ -177,8 +181,9 @@ class _Check:
                 when = "after the learning rate in param_groups was halved, " if is_scheduled else ""
                 result.difference = difference.reworded(f"{when}{difference}")
                 return result
-        if (missing := self._step([None, *next(gradients)[1:]], may_refuse=True).difference) is not None:
-            result.notes.append(f"They differ if a parameter has no gradient: {missing}")
+        if missing := self._step([None, *next(gradients)[1:]], may_refuse=True).difference:
+            result.difference = missing.reworded(f"when a parameter has no gradient, as a frozen one, {missing}")
+            return result
         self._summarise()
         return result
 
@@ -225,9 +230,7 @@ class _Check:
         result.compared = f"the updates of {len(self._sides[0].parameters):,} parameter(s){state}"
         if lone := sorted(self._lone_state - self._shared_state):
             result.notes.append(f"The state {listing(lone)} has no counterpart, and is tested through the updates.")
-        if outcome.swamped:
-            swamped = listing([*map(str, outcome.swamped)], 4)
-            result.not_compared.append(f"{swamped}, where rounding error exceeds the values")
+        result.not_compared, result.is_exact = outcome.gaps, outcome.is_exact
         result.resolution = {"update": outcome.resolution["update"]} if "update" in outcome.resolution else {}
         result.notes += outcome.notes
         if outcome.formulas_agree:

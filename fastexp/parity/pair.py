@@ -1,37 +1,37 @@
 """`check_pair`: whether two callables agree, how much faster one is, and how much memory it saves."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, get_args
 
 import torch
 
 from fastexp.parity.comparison import WEIGHTS_RAN, Comparison
-from fastexp.parity.costs import measure
-from fastexp.parity.difference import Difference, Place, Role
+from fastexp.parity.costs import Progress, measure
+from fastexp.parity.difference import Difference, Gap, GapName, Place, Role
 from fastexp.parity.divergence import first_divergence
 from fastexp.parity.exploring.search import Search, shapes_of
 from fastexp.parity.exploring.source import source_of_test
 from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
 from fastexp.parity.judging.outcome import Outcome
-from fastexp.parity.loaders import compare_sources, is_source
-from fastexp.parity.result import PairResult
+from fastexp.parity.loaders import BUDGET_S, compare_sources, is_source
+from fastexp.parity.result import PairResult, allowed_gaps
 from fastexp.parity.running import generators
 from fastexp.parity.running.calls import Call, cases, first_and_all, named_inputs, needs_gradient
 from fastexp.parity.running.traces import Trial, quietly, trace
 from fastexp.parity.running.weights import Choice, match_weights
 from fastexp.parity.staleness import find_stale_output
-from fastexp.parity.survey import InputGradients, check_functions, surveyed
-from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import as_tensor, dtype_name
+from fastexp.parity.survey import FOR_INFERENCE, WHICH_MATTER, InputGradients, check_functions, surveyed
+from fastexp.parity.tolerance import EXACT, Tolerance
+from fastexp.parity.updates import Update
+from fastexp.parity.values import as_tensor, dtype_name, find_difference
 from fastexp.parity.variants import Mode, Timelines, Variant, extra_variants, modes
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
 """The first cases are timed and run in every variant. Later ones run once per mode, with the cheap screen first."""
-STRIDES = ("strided", "expanded")
-"""Upstream gradients that every backward pass must accept. An exception in another extra variant is only a note."""
 EXPLORE_S = 15.0
 
 
@@ -47,11 +47,14 @@ def check_pair(
     select: Callable[[Any], Any] | None = None,
     precision: torch.dtype | None = None,
     explore: bool | float = False,
+    allow: Iterable[str] = (),
+    read_s: float = BUDGET_S,
 ) -> PairResult:
     """Test whether two functions or modules compute the same result, and measure the time and memory of each.
 
-    Outputs, gradients and side effects are compared in training and evaluation mode, with and without gradients. Under
-    `torch.no_grad()`, only inference is checked and timed. Modules and inputs are left as they were.
+    Outputs, gradients and side effects are compared in training and evaluation mode, with and without gradients, and
+    again after an update of the weights. Under `torch.no_grad()`, only inference is checked and timed. Modules and
+    inputs are left as they were.
 
     Args:
         reference: The function or module that you trust. It may be compiled. A Dataset, a DataLoader or a sampler is
@@ -68,15 +71,18 @@ def check_pair(
         precision: A lower precision that the candidate may use, such as `torch.bfloat16` for a move to autocast.
         explore: Whether to try inputs derived from the first case too: other sizes, strides and scales, duplicates and
             padding. True allows 15 seconds for that, and a number so many seconds.
+        allow: The gaps that you accept, by the names that an `unsettled` result prints.
+        read_s: How many seconds to read two datasets or loaders for, at most.
 
     Returns:
-        A `PairResult`, which is falsy if the two differ. Print it for an explanation.
+        A `PairResult`, which is truthy only for a pass. Print it for an explanation.
     """
-    for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s, "explore": explore}.items():
+    for name, value in {"rtol": rtol, "atol": atol, "time_s": time_s, "explore": explore, "read_s": read_s}.items():
         check_range(name, value, at_least=0)
     check_choice("weights", weights, get_args(Choice))
     if precision is not None and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
         raise ArgumentError(f"precision must be a floating dtype, such as torch.bfloat16, not {precision!r}.")
+    allowed = allowed_gaps(allow)
     declared = getattr(candidate, "tolerance", None)
     tolerance = Tolerance(rtol, atol).otherwise(declared if isinstance(declared, Tolerance) else Tolerance())
 
@@ -84,15 +90,24 @@ def check_pair(
         if not isinstance(inputs, tuple) or inputs or explore:
             raise ArgumentError("Datasets and loaders have no inputs to take or to explore. Give () as the inputs.")
         check_functions(select=select)
-        return compare_sources((reference, candidate), tolerance, select, precision, time_s)
+        result = compare_sources((reference, candidate), tolerance, select, precision, time_s, read_s)
+        return replace(result, allowed=allowed)
 
     check_functions(reference=reference, candidate=candidate, select=select)
     first, calls = first_and_all(cases(inputs, reference))
     trial = Trial(torch.is_grad_enabled(), inference_mode=torch.is_inference_mode_enabled(), select=select)
     with surveyed((reference, candidate), first, trial) as sides:
         check = _Check(Comparison(*sides, match_weights(*sides, weights), Judge(tolerance), precision), trial)
+        if check.has_wrong_guess(first):
+            matched = match_weights(*sides, weights, guesses=False)
+            check = _Check(Comparison(*sides, matched, Judge(tolerance), precision), trial)
         result = check.run(calls, time_s)
-        if explore and result and (failing := check.explore(first, EXPLORE_S if explore is True else explore)):
+        result.allowed = allowed
+        if (
+            explore
+            and not result.difference
+            and (failing := check.explore(first, EXPLORE_S if explore is True else explore))
+        ):
             functions = {"reference": reference, "candidate": candidate} | ({"select": select} if select else {})
             options = {"rtol": rtol, "atol": atol, "weights": weights, "precision": precision}
             given = {name: value for name, value in options.items() if value not in (None, "auto")}
@@ -110,10 +125,18 @@ class _Check:
         self._start = [side.state for side in self._sides]
         self._inputs, self._timelines = InputGradients(self._sides, trial), Timelines(self._sides)
         self._modes = modes(self._sides, trial.gradients)
-        self._own = Variant(self._modes[0])
-        if any(side.is_traced for side in self._sides) and self._modes[-1].training is not None:
-            self._result.not_compared.append("switching between training and evaluation mode, since a module is traced")
-            self._modes = [mode for mode in self._modes if mode.training is None]
+        self._own, self._progress = Variant(self._modes[0]), Progress("check_pair")
+        self._has_one_mode = any(side.is_traced for side in self._sides)
+
+    def has_wrong_guess(self, call: Call) -> bool:
+        """Whether the gradients show that parameters were paired wrongly by their order, or else that one is wrong."""
+        weights = self._comparison.weights
+        if not weights.guessed or weights.relation != "equal":
+            return False
+        with quietly():
+            found = self._afresh()._check_variant(call, self._own, False).difference
+        self._sides[0].state, self._sides[1].state = self._start
+        return bool(found and found.role == "gradient" and found.path in weights.guessed)
 
     def run(self, calls: Iterable[Call], time_s: float) -> PairResult:
         result, timed, warm = self._result, list[Call](), [side.state for side in self._sides]
@@ -145,15 +168,16 @@ class _Check:
     def explore(self, example: Call, budget_s: float) -> Call | None:
         """Add what derived cases show to the result. Returns the smallest that fails, if one does."""
         result, example = self._result, self._inputs.choose(example)
-        as_given = self._not_finite(example)
+        as_given = self._afresh()._not_finite(example)
 
         def accepts(call: Call) -> bool:
             try:
-                return self._not_finite(call) <= as_given
+                return self._afresh()._not_finite(call) <= as_given
             except Exception:
                 return False
 
         def compare(call: Call) -> Difference | None:
+            self._progress(f"exploring {shapes_of(call)}")
             difference = self._afresh()._check_case(call, is_thorough=False, is_derived=True).difference
             return None if difference and difference.kind == "unrepeatable" else difference
 
@@ -169,20 +193,21 @@ class _Check:
             result.difference, result.first_divergence = difference.reworded(sentence), shrunk._result.first_divergence
             result.n_cases, result.resolution, result.notes = result.n_cases + found.n_compared, {}, []
             return call
-        result.n_cases += found.n_compared
+        result.n_cases, result.is_exact = result.n_cases + found.n_compared, False
         result.notes.append(str(found))
         if not found.n_compared:
-            result.not_compared.append("any derived case")
+            result.not_compared.append(Gap("any derived case", "exploring"))
         return None
 
     def _afresh(self) -> "_Check":
         """Another check, from the state in which this one began."""
         self._sides[0].state, self._sides[1].state = self._start
-        return _Check(self._comparison, self._trial)
+        other = _Check(self._comparison, self._trial)
+        other._inputs.added = self._inputs.added
+        return other
 
     def _not_finite(self, call: Call) -> set[Role]:
         """Which of the reference's results have NaN or infinity. A derived case that adds to them counts as refused."""
-        self._sides[0].state = self._start[0]
         with quietly():
             run = trace(self._sides[0], call, self._trial)
         values = run.values | {Place("gradient", name): x for name, x in (run.gradients or {}).items()}
@@ -194,72 +219,168 @@ class _Check:
             return Outcome(Difference.of_frozen(weights.frozen[0]))
         names = [path for path, leaf in named_inputs(call).items() if needs_gradient(leaf)]
         names += ["the parameters"] if weights.trained else []
-        if self._trial.gradients:
+        total.absorb(own := self._check_variant(call, self._own, is_thorough))
+        differentiates = self._trial.gradients and self._trial.backward != "none" and bool(names)
+        if differentiates:
             self._result.gradients_of = list(dict.fromkeys([*self._result.gradients_of, *names]))
-
-        variants = list(map(Variant, self._modes))
-        if is_thorough:
-            differentiates, has_state = self._trial.gradients and bool(names), any(s.has_state for s in self._sides)
-            variants += extra_variants(self._modes, differentiates=differentiates, has_state=has_state)
-        elif is_derived:  # An odd size may leave a tail unwritten.
-            variants.append(Variant(self._modes[0], poisoned=True))
-        for variant in variants:
-            outcome = self._check_variant(call, variant, in_full=is_thorough and not variant.is_extra)
-            total.absorb(self._interpret(outcome, call, variant))
+        # Large results in float32 show any fault to the screen, which has learnt their usual error by now.
+        in_full = is_thorough and (not own.is_large or own.formulas_agree)
+        for variant in () if own.difference else self._variants(call, own, differentiates, is_thorough, is_derived):
+            repeats_own = variant.mode == self._own.mode and not variant.follows
+            outcome = self._check_variant(
+                call, variant, in_full and not variant.is_extra, own.digest if repeats_own else None
+            )
+            total.absorb(outcome)
             if total.difference:
-                return total
-        if is_thorough and not total.changes_inputs:
+                break
+        if is_thorough and not total.difference and not total.changes_inputs:
             self._timelines.start(inference := Variant(Mode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
                 total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._start[1]))
+        if is_thorough and not total.difference:
+            total.absorb(self._check_moved(call, own.is_large, in_full))
         return total
 
-    def _check_variant(self, call: Call, variant: Variant, *, in_full: bool) -> Outcome:
+    def _variants(
+        self, call: Call, own: Outcome, differentiates: bool, is_thorough: bool, is_derived: bool
+    ) -> Iterator[Variant]:
+        """Those after the user's own call. Which are needed depends on how the earlier ones went."""
+        if self._has_one_mode and (other := self._modes[-1].training) is not None:
+            self._modes = [mode for mode in self._modes if mode.training is None]
+            if not self._sides[0].is_traced and self._depends_on_mode(call, other):
+                self._add_mode_gap(other, "since the candidate is traced in the other")
+        yield from map(Variant, self._modes[1:])
+        if is_thorough:  # torch's own backward functions take any strides, and run twice.
+            has_backward = differentiates and (own.has_own_backward or not own.is_large)
+            yield from extra_variants(self._modes, has_backward=has_backward, has_state=self._has_state(own.is_large))
+        elif is_derived:  # An odd size may leave a tail unwritten.
+            yield Variant(self._modes[0], poisoned=True)
+
+    def _has_state(self, is_large: bool) -> bool:
+        return self._timelines.has_changed if is_large else any(side.has_state for side in self._sides)
+
+    def _depends_on_mode(self, call: Call, training: bool) -> bool:
+        """Whether the reference computes or changes anything else in that mode."""
+        reference, found = self._sides[0], []
+        with quietly(), suppress(Exception):
+            for mode in (None, training):
+                self._timelines.start(self._own)
+                reference.set_mode(mode)
+                run = trace(reference, call, self._trial)
+                found.append([[*run.values.values()], run.gradients, reference.snapshot().weights()])
+            return bool(find_difference("", found[0], found[1], EXACT))
+        return True
+
+    def _check_moved(self, call: Call, is_large: bool, in_full: bool) -> Outcome:
+        """Compare again after an update in place, from the state that the case has left in each mode."""
+        self._sides[0].state, self._sides[1].state = self._start
+        update, has_state = Update(self._comparison, call, self._trial), self._has_state(is_large)
+        total = Outcome()
+        for mode in self._modes if update.names else ():
+            if is_large and mode.gradients and mode != self._own.mode:
+                continue
+            for follows in (mode, None) if has_state and self._trial.gradients else (None,):
+                variant = Variant(mode, follows=follows, moved=True)
+                self._progress(f"case {self._result.n_cases}, {variant.describe(self._trial)}")
+                try:
+                    self._timelines.start(variant)
+                    update.apply(mode.training, has_state=has_state and not self._has_one_mode)
+                    with quietly():
+                        found = self._compare(call, variant, in_full and mode == self._own.mode)
+                except Exception:  # The reference may refuse a further call, or these weights.
+                    continue
+                if follows and found.difference and found.difference.kind == "exception":
+                    continue  # A cache of fixed size may be full.
+                if found.difference and found.difference.kind != "random" and self._stays_finite(call):
+                    return self._interpret(Outcome(found.difference), call, variant)
+                total.is_exact &= found.is_exact
+                break
+        return total
+
+    def _stays_finite(self, call: Call) -> bool:
+        """Whether the moved weights are valid ones, unlike a variance that has become negative."""
+        call, moved = self._inputs.without_added(call), self._sides[0].state
+        with_moved = self._not_finite(call)
+        self._sides[0].state = self._start[0]
+        with_first, self._sides[0].state = self._not_finite(call), moved
+        return with_moved <= with_first
+
+    def _check_variant(self, call: Call, variant: Variant, in_full: bool, passed: int | None = None) -> Outcome:
         """Compare one variant. If the reference raises, skip the variant, unless it is the call as the user gave it."""
         has_history = False
+        self._progress(f"case {self._result.n_cases}, {variant.describe(self._trial) or 'as given'}")
         try:
             has_history = self._timelines.start(variant)
             with nullcontext() if variant == self._own else quietly():
-                trial = variant.trial(self._trial)
-                outcome = self._comparison.compare(call, trial, in_full=in_full, poisoned=variant.poisoned)
+                outcome = self._compare(call, variant, in_full, passed)
         except Exception as error:
             where = f"where the reference raises a {type(error).__name__}"
             if variant.is_extra:
                 return Outcome()
             if has_history:  # For example, a cache may hold the previous call's graph.
-                self._result.not_compared.append(f"state that lasts from one case to the next, {where}")
+                gap = Gap(f"state that lasts from one case to the next, {where}", "state", FOR_INFERENCE)
+                self._outcome.absorb(Outcome(gaps=[gap]))
                 self._timelines.forget(variant.mode)
-                return self._check_variant(call, variant, in_full=in_full)
+                return self._check_variant(call, variant, in_full)
+            if variant == self._own and self._has_no_backward(call):
+                self._trial = replace(self._trial, backward="none")
+                return self._check_variant(call, variant, in_full)
             if variant == self._own:
                 raise
-            self._result.not_compared.append(f"what happens {variant.describe(self._trial)}, {where}")
+            if variant.mode.training is not None and variant.mode.gradients == self._trial.gradients:
+                self._add_mode_gap(variant.mode.training, where)
             return Outcome()
         if variant.is_extra:  # Drop the resolution: with a constant upstream gradient, a result may be pure noise.
-            return Outcome(outcome.difference, reuses_output=outcome.reuses_output)
-        if not outcome.difference:
+            outcome = Outcome(outcome.difference, is_exact=outcome.is_exact)
+        elif not outcome.difference:
             self._timelines.keep(variant.mode)
-        return outcome
+        return self._interpret(outcome, call, variant)
+
+    def _compare(self, call: Call, variant: Variant, in_full: bool, passed: int | None = None) -> Outcome:
+        """The reference may refuse, in some mode or case, the gradients of inputs that only the check asked for."""
+        compare = partial(self._comparison.compare, in_full=in_full, poisoned=variant.poisoned, passed=passed)
+        trial = variant.trial(self._trial)
+        try:
+            return compare(call, trial)
+        except Exception:
+            if not self._inputs.added or not self._reference_raises(call, trial):
+                raise
+        return compare(self._inputs.without_added(call), trial)
+
+    def _reference_raises(self, call: Call, trial: Trial) -> bool:
+        with quietly(), suppress(Exception):
+            trace(self._sides[0], call, trial)
+            return False
+        return True
+
+    def _has_no_backward(self, call: Call) -> bool:
+        call, forward = self._inputs.without_added(call), replace(self._trial, backward="none")
+        return self._reference_raises(call, self._trial) and not self._reference_raises(call, forward)
+
+    def _add_mode_gap(self, training: bool, why: str) -> None:
+        name: GapName = "training_mode" if training else "evaluation_mode"
+        self._outcome.absorb(Outcome(gaps=[Gap(f"{name.replace('_', ' ')}, {why}", name, FOR_INFERENCE * training)]))
 
     def _interpret(self, outcome: Outcome, call: Call, variant: Variant) -> Outcome:
-        """Excuse differences that are expected in a variant the user did not ask for. Add context to the others."""
+        """Excuse what only the check's own extra calls bring about. Add context to any other difference."""
         if not (difference := outcome.difference):
             return outcome
-        when = variant.describe(self._trial)
-        if difference.kind == "exception" and variant.is_extra and variant.backward not in STRIDES:
-            note = f"Only the candidate raises a {difference.found} {when}."
-            return Outcome(notes=[] if variant.poisoned else [note])
+        if difference.kind == "exception" and variant.is_extra:
+            # A dispatch mode breaks some code, and a cache of fixed size may be full by a later case. Compiled code
+            # refuses `retain_graph` only because its first backward pass here had none.
+            is_repeat = variant.follows or variant.backward == "interleaved"
+            if variant.poisoned or (is_repeat and self._result.n_cases > 1) or "donated buffers" in difference:
+                return Outcome()
         if variant.mode.training and difference.kind == "random":
-            self._result.not_compared.append("training mode, where the random draws differ")
-            return Outcome()
-        if variant.mode.training and self._comparison.weights.unmatched:
-            self._result.not_compared.append("training mode, where the sides differ, as a converted model may")
+            self._add_mode_gap(True, "where the random draws differ, which fastexp.check_distribution can test")
             return Outcome()
 
-        if variant.mode.training:
-            outcome.notes.append("If the candidate is for inference only, call check_pair under torch.no_grad().")
-        if variant == self._own and difference.role == "gradient" and self._inputs.was_added(difference.path):
-            outcome.notes.append("If that input's gradient does not matter, set requires_grad on those whose does.")
+        if variant.mode.training or (variant.moved and self._trial.gradients):
+            outcome.notes.append(FOR_INFERENCE)
+        if variant == self._own and difference.role == "gradient" and difference.path in self._inputs.added:
+            outcome.notes.append(WHICH_MATTER)
         self._result.first_divergence = first_divergence(self._comparison, call, variant.trial(self._trial), difference)
+        when = variant.describe(self._trial)
         outcome.difference = difference.reworded(f"{when}, {difference}") if when else difference
         return outcome
 
@@ -269,31 +390,30 @@ class _Check:
             result.conditions.append(WEIGHTS_RAN[weights.relation])
         if outcome.precision:
             result.conditions.append(f"at the precision of {dtype_name(outcome.precision)}")
-        if outcome.is_vacuous:
-            result.not_compared.append("any result, since the reference's output is empty, None or all NaN")
-        if outcome.swamped:
-            result.not_compared.append(
-                f"{listing([*map(str, outcome.swamped)], 4)}, where rounding error exceeds the values"
-            )
+        if weights.guessed and weights.relation == "shared":
+            result.conditions.append("with parameters paired by their order")
+        gaps = [*outcome.gaps, *self._inputs.gaps]
+        if not outcome.has_result and not result.difference:
+            gaps.append(Gap("any result, since the reference's output is empty, None or all NaN", "no_output"))
         trained = {name for side in self._sides for name, weight in side.parameters().items() if weight.requires_grad}
         if not self._trial.gradients:
             result.conditions.append("for inference only")
+        elif self._trial.backward == "none":
+            result.conditions.append("without a backward pass, since the reference has none")
         elif lone := [name for name in weights.unmatched if name in trained]:
-            result.not_compared.append(f"the gradients of {listing(lone, 4)}, which have no counterpart")
-        result.not_compared = list(dict.fromkeys([*result.not_compared, *self._inputs.not_compared]))
+            remedy = f"Give the candidate a method as_reference that maps its parameters. {FOR_INFERENCE}"
+            gaps.append(Gap(f"the gradients of {listing(lone, 4)}, which have no counterpart", "parameters", remedy))
+        result.not_compared = list(dict.fromkeys(gaps))
         if not result.difference:
             result.resolution = {str(role): size for role, size in outcome.resolution.items()}
-            result.notes += self._inputs.notes
-            if outcome.reuses_output:
-                result.notes.append(
-                    "The candidate reuses its output's memory, so each call overwrites the last result."
-                )
+            result.notes, result.is_exact = [*result.notes, *self._inputs.notes], outcome.is_exact
             if outcome.changes_inputs:
                 result.notes.append("Both sides change their inputs, in the same way.")
             if outcome.formulas_agree:
                 result.notes.append("The sides also agree in float64, so they have the same formula.")
 
     def _measure(self, calls: list[Call], time_s: float) -> None:
+        self._progress("timing")
         with generators.forked():
             for vary in (True, False):
                 try:

@@ -2,14 +2,15 @@
 
 import math
 import textwrap
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 from fastexp.parity.costs import Costs
-from fastexp.parity.difference import Difference
+from fastexp.parity.difference import Difference, Gap, GapName
 from fastexp.parity.growth import Growth
-from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import to_json
 
 ERRORS_OF = {"output": "an output", "gradient": "a gradient", "input": "a changed input", "update": "an update"}
@@ -32,12 +33,20 @@ class Draws(NamedTuple):
         return f"over {self.n:,} draws a side, at a false-alarm rate of {100 * self.false_alarm_rate:g}%"
 
 
+def allowed_gaps(allow: Iterable[str]) -> tuple[str, ...]:
+    """Validate a check's argument `allow`."""
+    names = tuple(allow) if isinstance(allow, Iterable) and not isinstance(allow, str) else (allow,)
+    for name in names:
+        check_choice("allow", name, get_args(GapName))
+    return names
+
+
 @dataclass
 class PairResult:
-    """The result of a check. It is falsy if the implementations differ, and printing it gives an explanation.
+    """The result of a check. It is truthy only for a pass, and printing it gives an explanation.
 
     Attributes:
-        difference: None if they agree. Otherwise a message string, with the attributes `kind` (such as "value" or
+        difference: None if none was seen. Otherwise a message string, with the attributes `kind` (such as "value" or
             "shape"), `role` (such as "output" or "gradient"), `path`, `index`, `expected` and `found`.
         n_cases: The number of test cases compared. If there is a difference, the last one showed it.
         n_ties: The number of cases in which only the gradients differed, because rounding flipped a discrete choice.
@@ -50,12 +59,14 @@ class PairResult:
         resolution: Roughly the smallest relative error that would have been detected, for "output", "gradient" or
             "update". From `check_distribution`, the smallest bias, "overall" or in a "stretch", and at one "position".
         conditions: What the result assumes, such as shared weights or a lower precision.
-        not_compared: What the check skipped, such as the gradients of parameters that only one module has.
+        not_compared: What the reference does and the check could not compare. Each has a `name` for `allow`.
         unit: What `n_cases` counts: "case", or "item", "batch", "step" or "size".
         compared: What was compared, in words, if it is not the outputs and `gradients_of`.
         draws: From `check_distribution`: `n` draws a side, and the `false_alarm_rate`.
         growth: From `check_scaling`: `sizes`, their `costs`, `time_exponents`, `memory_exponents` and `crossover`.
         reproduction: If `explore` found the difference, the source of a test that shows it.
+        allowed: The names of the gaps that the caller accepts.
+        is_exact: Whether everything that was compared is equal bit for bit.
     """
 
     difference: Difference | None = None
@@ -68,25 +79,36 @@ class PairResult:
     first_divergence: str | None = None
     resolution: dict[str, float] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
+    not_compared: list[Gap] = field(default_factory=list)
     unit: str = "case"
     compared: str | None = None
     draws: Draws | None = None
     growth: Growth | None = None
     reproduction: str | None = None
+    allowed: tuple[str, ...] = ()
+    is_exact: bool = False
+
+    @property
+    def verdict(self) -> Literal["identical", "equivalent", "different", "unsettled"]:
+        """The first two pass. It is `unsettled` if no difference was seen, but a gap is left that was not allowed."""
+        if self.difference is not None:
+            return "different"
+        if self._open_gaps():
+            return "unsettled"
+        return "identical" if self.is_exact and not self.not_compared else "equivalent"
 
     def __bool__(self) -> bool:
-        return self.difference is None
+        return self.verdict in ("identical", "equivalent")
 
     def __repr__(self) -> str:
         lines = self._findings()
         if costs := self.growth or self.costs:
-            warning = "What each side costs, though they do not compute the same:"
+            warning = "What each side costs, though they are not known to compute the same:"
             lines += [str(costs)] if self else [warning, costs.table()]
         return "\n".join([*lines, *self.notes, *self._test()])
 
     def require(self, *, speedup: float | None = None, memory_ratio: float | None = None) -> Self:
-        """Raise an `AssertionError` unless the sides agree and the candidate reaches the targets. Returns the result.
+        """Raise an `AssertionError` unless the check passes and the candidate reaches the targets. Returns the result.
 
         Args:
             speedup: The lower end of the speed-up's 95% interval must be at least this.
@@ -102,21 +124,22 @@ class PairResult:
         return self
 
     def to_json(self) -> str:
-        """The result as a JSON object: `same`, the printed `text`, and the attributes. NaN becomes null."""
+        """The result as a JSON object: `verdict`, `same`, the printed `text`, and the attributes. NaN becomes null."""
         record: dict[str, Any] = {item.name: getattr(self, item.name) for item in fields(self)}
         record |= {
             "difference": self.difference and {"message": str(self.difference), **self.difference.as_record()},
+            "gaps": [gap.name for gap in self.not_compared],
             "costs": self.costs and asdict(self.costs),
             "draws": self.draws and self.draws._asdict(),
             "growth": self.growth and self.growth.as_record(),
         }
-        return to_json({"same": bool(self), "text": str(self), **record}, indent=2)
+        return to_json({"verdict": self.verdict, "same": bool(self), "text": str(self), **record}, indent=2)
 
     def to_markdown(self) -> str:
         """The result as Markdown, for a pull request or a CI job's summary."""
         costs = self.growth or self.costs
-        verdict = "The same in distribution" if self.draws else "The same"
-        heading = f"### {verdict}{', but only in part' if self.not_compared else ''}" if self else "### Not the same"
+        same = "The same in distribution" if self.draws else "The same"
+        heading = f"### {same if self else 'Not the same' if self.difference else 'Not settled'}"
         # As a code block, since it quotes the user's names and values.
         blocks = [heading, textwrap.indent("\n".join([*self._findings(), *self.notes, *self._test()]), "    ")]
         if costs:
@@ -148,21 +171,31 @@ class PairResult:
         return None
 
     def _findings(self) -> list[str]:
-        return self._describe_pass() if self.difference is None else self._describe_difference(self.difference)
+        return self._describe_agreement() if self.difference is None else self._describe_difference(self.difference)
 
-    def _describe_pass(self) -> list[str]:
+    def _open_gaps(self) -> list[Gap]:
+        return [gap for gap in self.not_compared if gap.name not in self.allowed]
+
+    def _describe_agreement(self) -> list[str]:
         count = f"{self.n_cases:,} {self.unit}({'es' if self.unit == 'batch' else 's'})"
         opening = [f"The same on {count}", *([f"with {self.n_ties} tie(s)"] if self.n_ties else [])]
         if self.draws:
             opening = [f"The same in distribution on {count}", str(self.draws)]
+        if gaps := self._open_gaps():
+            names = list(dict.fromkeys([*self.allowed, *(gap.name for gap in gaps)]))
+            return [
+                f"{', '.join([f'UNSETTLED, on {count}', *self.conditions])}. Not compared: {'; '.join(gaps)}.",
+                *dict.fromkeys(gap.remedy for gap in gaps if gap.remedy),
+                f"No difference was seen otherwise. To accept that, pass allow={names!r}.",
+            ]
         verdict = ", ".join([*opening, *self.conditions])
         if self.not_compared:
-            verdict += f", but only in part. Not compared: {'; '.join(self.not_compared)}"
+            verdict += f". Not compared, as allowed: {'; '.join(self.not_compared)}"
         gradients = f"the gradients of {', '.join(self.gradients_of)}" if self.gradients_of else "no gradients"
         lines = [f"{verdict}. Compared: {self.compared or f'the outputs, and {gradients}'}."]
         seen = {name: size for name, size in self.resolution.items() if size}
         if errors := [f"{size:.0e} of {ERRORS_OF[name]}" for name, size in seen.items() if name in ERRORS_OF]:
-            lines.append(f"An error of about {' or '.join(errors)} would have shown.")
+            lines.append(f"An error of about {' or '.join(errors)} would have been seen.")
         if biases := [f"{100 * size:.2g}% {BIASES_IN[name]}" for name, size in seen.items() if name in BIASES_IN]:
             lines.append(f"These biases would have shown: about {', or '.join(biases)}.")
         return lines

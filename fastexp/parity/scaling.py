@@ -28,10 +28,10 @@ def check_scaling(
         make_inputs: Takes a size, and returns the `inputs` for it.
         sizes: At least two positive numbers. Doubling from one to the next works well.
         check: `check_pair`, or `check_distribution` for random code.
-        **options: Keyword arguments for each check, such as `select` or `time_s`.
+        **options: Keyword arguments for each check, such as `select` or `allow`.
 
     Returns:
-        A `PairResult`, which is falsy if the two differ at any size. Its `costs` are those of the largest size,
+        A `PairResult`, which is truthy only if every size passes. Its `costs` are those of the largest size,
         `growth` has every size's, and `plot` draws them.
     """
     ascending = _ascending(sizes)
@@ -72,6 +72,8 @@ def _merged(results: list[PairResult]) -> PairResult:
         n_ties=sum(result.n_ties for result in results),
         resolution={name: max(result.resolution.get(name, 0.0) for result in results) for name in names},
         compared=results[-1].compared,
+        allowed=results[-1].allowed,
+        is_exact=all(result.is_exact for result in results),
         draws=min(draws)._replace(false_alarm_rate=sum(each.false_alarm_rate for each in draws)) if draws else None,
         **lists,
     )

@@ -32,9 +32,8 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
         with quietly():
             expected = trace(comparison.reference, own, trial)
         found = {place: found.get(place, leaf) for place, leaf in expected.values.items()}
-        difference = comparison.judge(
-            comparison.evidence(own, trial, expected.values, found, expected.draws)
-        ).difference
+        evidence = comparison.evidence(own, trial, expected.values, found, expected.draws)
+        difference = comparison.judge(evidence, in_full=False).difference
         candidate.state.restore_for_a_call()
         return difference if difference and difference.kind != "formula" else None
 

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastexp.parity.running.arithmetic import Arithmetic
+from fastexp.parity.difference import Gap, Place
+from fastexp.parity.running.arithmetic import Arithmetic, is_label
 from fastexp.parity.running.calls import Call, map_inputs, named_inputs, needs_gradient
 from fastexp.parity.running.sides import Side
-from fastexp.parity.running.traces import Trial, quietly, trace
+from fastexp.parity.running.traces import Trace, Trial, quietly, trace
 from fastexp.support.errors import ArgumentError
 
 EXTRA_COMPILATIONS = 64
+FOR_INFERENCE = "If the candidate is for inference only, call check_pair under torch.no_grad()."
+WHICH_MATTER = "If that input's gradient does not matter, set requires_grad on those whose does."
 
 
 def check_functions(**functions: Any) -> None:
@@ -35,7 +38,8 @@ def surveyed(functions: tuple[Any, Any], call: Call, trial: Trial) -> Iterator[t
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(trial.gradients))  # Leaving inference mode turns it on.
         stack.enter_context(_room_to_compile())
-        reference, candidate = (Side(function, named_inputs(call).values()) for function in functions)
+        reference = Side(functions[0], named_inputs(call).values())
+        candidate = Side(functions[1], named_inputs(call).values(), twin=reference)
         for side in (reference, candidate):
             _survey(side, call, trial, stack)
         yield reference, candidate
@@ -64,7 +68,7 @@ def _survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
     if isinstance(side.function, nn.Module) and not trial.gradients:
         return
     with quietly(), suppress(Exception):  # The comparison will meet the same exception.
-        leaves, used = trace(side, call, trial).leaves if trial.gradients else [], None
+        leaves, used = trace(side, call, replace(trial, backward="none")).leaves if trial.gradients else [], None
         if side.modules and side.modules != [side.function]:
             trace(side, call, trial, census := Arithmetic())
             used = census.tensors_read | {*map(id, leaves)}
@@ -76,55 +80,70 @@ def _survey(side: Side, call: Call, trial: Trial, stack: ExitStack) -> None:
 class InputGradients:
     """Chooses the inputs whose gradients are compared, for cases in which none requires one.
 
-    It picks the float inputs that both sides differentiate. The first that the reference differentiates is always
-    included, unless the candidate does not use autograd at all.
+    It picks the float inputs that the reference differentiates. If the candidate loses one of those gradients, that is
+    a difference. It is a gap if the candidate runs outside autograd, or if the input looks like labels or a mask.
     """
 
     def __init__(self, sides: tuple[Side, Side], trial: Trial) -> None:
-        self.not_compared: list[str] = []
+        self.gaps: list[Gap] = []
         self.notes: list[str] = []
+        self.added: list[str] = []
+        """The paths of the last case's inputs whose gradients were asked for here, and not by the user."""
         self._sides, self._trial = sides, trial
         self._chosen: dict[tuple[str, ...], list[str]] = {}
-        self._added: list[str] = []
 
     def choose(self, call: Call) -> Call:
         inputs = named_inputs(call)
-        floats = tuple(path for path, leaf in inputs.items() if isinstance(leaf, Tensor) and leaf.is_floating_point())
-        self._added = []
+        floats = tuple(
+            path for path, x in inputs.items() if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+        )
+        self.added = []
         if not self._trial.gradients or not floats or any(map(needs_gradient, inputs.values())):
             return call
         if floats not in self._chosen:
-            expected = self._differentiated(self._sides[0], call, list(floats))
-            found = self._differentiated(self._sides[1], call, expected) if expected else []
-            lost = [path for path in expected[bool(found) :] if path not in found]
-            if lost:
-                self.not_compared.append(f"the gradient of {', '.join(lost)}, which only the reference gives")
-                self.notes.append(f"If the gradient of {lost[0]} matters, set its requires_grad.")
-            if unlike := [path for path in floats if path not in expected]:
-                with quietly(), suppress(Exception):  # It need not accept inputs that require a gradient.
-                    unreached = trace(self._sides[1], _requiring(call, unlike), self._trial).unreached
-                    self.notes += [
-                        f"Only the candidate gives {path} a gradient." for path in unlike if path not in unreached
-                    ]
-            self._chosen[floats] = [path for path in expected if path not in lost]
-        self._added = self._chosen[floats]
-        return _requiring(call, self._added)
+            with quietly():
+                self._chosen[floats] = self._choose(call, list(floats))
+        self.added = self._chosen[floats]
+        return _requiring(call, self.added)
 
-    def was_added(self, path: str | None) -> bool:
-        """Whether the last case's gradient at that path was chosen here, and not by the user."""
-        return path in self._added
+    def without_added(self, call: Call) -> Call:
+        return map_inputs(lambda leaf, path: leaf.detach() if path in self.added else leaf, call)
 
-    def _differentiated(self, side: Side, call: Call, paths: list[str]) -> list[str]:
-        asking = _requiring(call, paths)
-        with quietly():
-            with suppress(Exception):
-                unreached = trace(side, asking, self._trial).unreached
-                return [path for path in paths if path not in unreached]
-            try:
-                trace(side, asking, replace(self._trial, backward="none"))
-            except Exception:  # It leaves autograd. If it fails without gradients too, the comparison shows that.
-                return []
-        return paths  # Its backward pass raises, and the comparison must report that.
+    def _choose(self, call: Call, floats: list[str]) -> list[str]:
+        reference, candidate = self._sides
+        offered, expected = _accepted(reference, call, floats, self._trial)
+        accepted, found = _accepted(candidate, call, offered, self._trial)
+        if accepted != offered:  # If only its backward pass raises, the comparison must report that.
+            accepted = _accepted(candidate, call, offered, replace(self._trial, backward="none"))[0]
+        elif not any(isinstance(leaf, Tensor) for place, leaf in found.values.items() if place.role == "output"):
+            accepted = []
+        else:
+            inputs = named_inputs(call)
+            is_data = {path: inputs[path].is_complex() or not is_label(inputs[path]) for path in offered}
+            accepted = [p for p in offered if is_data[p] or _has_gradient(found, p) or not any(is_data.values())]
+        wanted = [path for path in offered if _has_gradient(expected, path)]
+        if lost := [path for path in wanted if path not in accepted]:
+            words = f"the gradient of {', '.join(lost)}, which only the reference gives"
+            self.gaps.append(Gap(words, "gradients", WHICH_MATTER if accepted else FOR_INFERENCE))
+        extra = [path for path in accepted if _has_gradient(found, path) and path not in expected.reached]
+        self.notes += [f"Only the candidate gives {path} a gradient." for path in extra]
+        return [path for path in accepted if path in expected.reached]
+
+
+def _accepted(side: Side, call: Call, paths: list[str], trial: Trial) -> tuple[list[str], Trace]:
+    """As many of the paths as may require a gradient without making the side raise, and that run."""
+    with suppress(Exception):
+        return paths, trace(side, _requiring(call, paths), trial) if paths else Trace()
+    accepted, run = list[str](), Trace()
+    for path in paths if len(paths) > 1 else ():
+        with suppress(Exception):
+            run = trace(side, _requiring(call, [*accepted, path]), trial)
+            accepted.append(path)
+    return accepted, run
+
+
+def _has_gradient(run: Trace, path: str) -> bool:
+    return path in run.reached and bool(run.values[Place("gradient", path)].to_dense().any())
 
 
 def _requiring(call: Call, paths: list[str]) -> Call:

@@ -1,7 +1,8 @@
 """Comparing nested values leaf by leaf: their structure, shapes and dtypes, and their numbers to a fixed tolerance."""
 
+import inspect
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+from xxhash import xxh3_64
 
 from fastexp.parity.difference import Difference, Place, Role
 from fastexp.parity.tables import as_columns, library_of
@@ -46,7 +49,12 @@ def consumed(tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         items = tree
     elif isinstance(tree, Iterable):
-        items = list(islice(tree, MAX_ITEMS + 1))
+        try:
+            items = list(islice(tree, MAX_ITEMS + 1))
+        except (AttributeError, NotImplementedError):  # As the cache of a state-space model in transformers does.
+            if isinstance(tree, Iterator | Sampler | Dataset | DataLoader):
+                raise
+            return tree
         if len(items) > MAX_ITEMS:
             raise InputError(f"An output yields more than {MAX_ITEMS:,} items. Truncate it with itertools.islice.")
     elif hasattr(tree, "__len__") and hasattr(tree, "__getitem__"):
@@ -80,12 +88,21 @@ def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
 
 def _public_attributes(value: Any) -> dict[str, Any]:
     """Return them only for an object without its own `==`, such as a distribution or a key-value cache."""
-    is_record = isinstance(value, SimpleNamespace) or not any(
-        "__eq__" in vars(base) for base in type(value).__mro__[:-1]
-    )
-    if not is_record or isinstance(value, type | nn.Module):
+    if (_has_equality(value) and not isinstance(value, SimpleNamespace)) or isinstance(value, type | nn.Module):
         return {}
-    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+    slots = (name for base in type(value).__mro__ for name, x in vars(base).items() if inspect.ismemberdescriptor(x))
+    found = {name: getattr(value, name, None) for name in slots if hasattr(type(value), "__slots__")}
+    return {name: item for name, item in (found | getattr(value, "__dict__", {})).items() if not name.startswith("_")}
+
+
+def _has_equality(value: Any) -> bool:
+    return any("__eq__" in vars(base) for base in type(value).__mro__[:-1])
+
+
+def are_opaque(a: Any, b: Any) -> bool:
+    """Whether two leaves are distinct objects that say nothing of their contents, such as closures or handles."""
+    is_value = isinstance(a, type | Enum | torch.dtype | torch.layout | None) or _has_equality(a)
+    return a is not b and type(a) is type(b) and not is_value
 
 
 def flatten(role: Role, name: str, tree: Any) -> Values:
@@ -119,6 +136,13 @@ def as_bytes(tensor: Tensor) -> memoryview:
     """The elements of a dense tensor in row-major order, for a digest."""
     # A tensor of one element or none counts as contiguous with any stride, which the view as bytes would refuse.
     return tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def digest_of(tensors: Iterable[Tensor]) -> int:
+    digest = xxh3_64()
+    for tensor in tensors:
+        digest.update(as_bytes(tensor))
+    return digest.intdigest()
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:

@@ -28,6 +28,8 @@ class Variant(NamedTuple):
     poisoned: bool = False
     follows: Mode | None = None
     """If set, the case is repeated from the state that a call in that mode left."""
+    moved: bool = False
+    """Whether the weights are updated in place first."""
 
     @property
     def is_extra(self) -> bool:
@@ -35,11 +37,13 @@ class Variant(NamedTuple):
         return self != Variant(self.mode)
 
     def trial(self, given: Trial) -> Trial:
-        return replace(given, gradients=self.mode.gradients, backward=self.backward)
+        return replace(
+            given, gradients=self.mode.gradients, backward="none" if given.backward == "none" else self.backward
+        )
 
     def describe(self, given: Trial) -> str:
         """Such as "in evaluation mode and without gradients". It is empty for the user's own call."""
-        words = ["on a repeated call"] if self.follows else []
+        words = ["after an update of the weights"] if self.moved else ["on a repeated call"] if self.follows else []
         if self.mode.training is not None:
             words.append(f"in {'training' if self.mode.training else 'evaluation'} mode")
         if self.mode.gradients != given.gradients:
@@ -55,14 +59,14 @@ def modes(sides: tuple[Side, Side], gradients: bool) -> list[Mode]:
     """List the modes to check, the caller's first. Without gradients, nothing is put into training mode."""
     trainings: list[bool | None] = [None]
     if all(side.modules for side in sides):  # A plain function has no mode to switch.
-        training = all(side.is_in_evaluation_mode for side in sides)
+        training = all(side.is_in_evaluation_mode for side in sides if not side.is_traced)
         trainings += [training] if gradients or not training else []
     return [Mode(on, training) for training in trainings for on in ([True, False] if gradients else [False])]
 
 
-def extra_variants(all_modes: list[Mode], *, differentiates: bool, has_state: bool) -> Iterator[Variant]:
+def extra_variants(all_modes: list[Mode], *, has_backward: bool, has_state: bool) -> Iterator[Variant]:
     own, *others = all_modes
-    backwards: list[Backward] = ["strided", "expanded", "twice"] if differentiates else []
+    backwards: list[Backward] = ["strided", "expanded", "twice"] if has_backward else []
     yield from (Variant(own, backward) for backward in backwards)
     yield Variant(own, "interleaved")
     yield Variant(own, poisoned=True)
@@ -76,7 +80,9 @@ class Timelines:
 
     def __init__(self, sides: tuple[Side, Side]) -> None:
         self._sides = sides
-        self._first = self._states()
+        self._first = self._started = self._states()
+        self.has_changed = False
+        """Whether any call has changed a side's state."""
         self._before: dict[Mode, list[Snapshot]] = {}
         self._after: dict[Mode, list[Snapshot]] = {}
 
@@ -89,11 +95,13 @@ class Timelines:
         if variant.mode.training is not was_training:
             for side in self._sides:
                 side.set_mode(variant.mode.training)
+        self._started = self._states()
         return known is not None
 
     def keep(self, mode: Mode) -> None:
         """Record the sides' state after the case's plain call in that mode."""
         self._after[mode] = self._states()
+        self.has_changed |= not all(map(Snapshot.is_like, self._after[mode], self._started))
 
     def forget(self, mode: Mode) -> None:
         del self._before[mode]

@@ -125,6 +125,8 @@ def _judge_distribution(baseline: Run, candidate: Run, checked: list[Run]) -> Ve
     attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
     for run in attempts:
         if run.finished and (test := run.checks["pairs"]["sampler"].get("distribution")):
+            if gaps := "; ".join(test["not_compared"]):
+                return Verdict("unsettled", f"{opening}, and {test['n']:,} epochs of each could not show {gaps}.")
             reason = f"{opening}, and {_describe_distribution(test)}. The curves and metrics were not compared."
             if parts != ["sampler"]:
                 reason += f" On equal inputs, {describe_checks(run.checks)}."
@@ -137,7 +139,7 @@ def _describe_distribution(test: dict[str, Any]) -> str:
     words = f"{test['n']:,} epochs of each are equal in distribution, at a false-alarm rate of {rate:g}%"
     if test["resolution"]:
         words += f". A bias of about {100 * min(test['resolution'].values()):.2g}% would have shown"
-    return "".join([words, *(f". Not compared: {what}" for what in test["not_compared"])])
+    return words
 
 
 def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_checks: bool) -> Verdict:

@@ -77,6 +77,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
         ("", "numpy", "equivalent", "rounded to float32 outside torch"),
         # Other random draws
         ("dropout", "dropout accumulate fused checkpoint", "equivalent", "follows A"),
+        ("dropout", "dropout transposed", "equivalent", "only their rates and places"),
         ("dropout", "more_dropout accumulate", "different", "forward pass differs"),
         ("dropout", "dropout moved", "different", "forward pass differs"),
         ("dropout", "dropout checkpoint anew", "different", "other random numbers when it recomputes"),

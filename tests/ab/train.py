@@ -71,6 +71,8 @@ class Model(nn.Module):
             x = checkpoint(
                 lambda x: self.dropout(x).square(), x, use_reentrant=False, preserve_rng_state=not has("anew")
             )
+        elif has("transposed"):
+            x = self.dropout(x.T.contiguous()).T.square()
         elif not has("moved"):
             x = self.dropout(x).square()
         else:

@@ -32,19 +32,14 @@ def linear(run):
 
 def test_the_shared_rewrites_get_their_answers(shared):
     module = runpy.run_path(str(shared / "cases/rewrites.py"))
-    notes = {
-        "05": "Only the candidate raises a RuntimeError in a second backward pass",
-        "14b": "Not compared: the gradient of input[1]",
-    }
     beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)  # test_exploring.py has the first two.
     for name, build in module["CASES"].items():
-        if (number := name.partition("_")[0]) in beyond_the_given_inputs + needs_a_compiler:
+        if name.partition("_")[0] in beyond_the_given_inputs + needs_a_compiler:
             continue
         reference, candidate, inputs, is_same, _ = build()
         with torch.no_grad() if name in module["UNDER_NO_GRAD"] else nullcontext():
             result = check(reference, candidate, inputs)
-        assert bool(result) == (is_same or number in notes), (name, result)
-        assert notes.get(number, "") in str(result)
+        assert result if is_same else result.verdict == "different", (name, result)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +108,8 @@ def test_a_result_remembered_by_the_shape_of_ids_does_not_pass():
 
 def test_an_input_that_is_only_redundant_is_a_note():
     weight = torch.randn(8, 8)
-    result = check(lambda x, w, wt: x @ w.T, lambda x, w, wt: x @ wt, (torch.randn(4, 8), weight, weight.T.clone()))
+    inputs = torch.randn(4, 8, requires_grad=True), weight, weight.T.clone()
+    result = check(lambda x, w, wt: x @ w.T, lambda x, w, wt: x @ wt, inputs)
     assert result
     assert "changes with input[1]" in str(result)
 
@@ -153,11 +149,6 @@ def test_each_mode_is_checked_unless_the_caller_only_infers():
         assert result
         assert (result.gradients_of, result.conditions[-1]) == ([], "for inference only")
     assert "in training mode" in check(*(side.eval() for side in sides(lambda m: m.training)), x).difference
-
-
-def test_a_mode_that_cannot_be_run_is_named():
-    model = network().eval()
-    assert "training mode" in check(model, copy.deepcopy(model), torch.randn(1, 16)).not_compared[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -228,9 +219,12 @@ def test_stacked_parameters_are_matched_by_value_and_others_are_named():
     assert check(reference, fused(stacked, lambda w, x: x @ w.T), x).not_compared == []
     assert check(reference, fused(stacked, lambda w, x: x @ scaled_gradient(w, 2.0).T), x).difference.path == "q.weight"
     verdict = str(check(reference, fused(2 * stacked, lambda w, x: x @ w.T / 2), x)).splitlines()[0]
-    assert "only in part. Not compared: the gradients of q.weight, k.weight, both" in verdict
+    assert "Not compared: the gradients of q.weight, k.weight, both" in verdict
+    assert "paired by their order" in str(
+        check(reference, fused(torch.randn(16, 8), lambda w, x: x @ w.T), x).require()
+    )
     with pytest.raises(InputError, match="as_reference"):
-        check(reference, fused(stacked, lambda w, x: x @ w.T), x, weights="shared")
+        check(reference, fused(stacked.flatten(), lambda w, x: x @ w.view(16, 8).T), x, weights="shared")
 
 
 @pytest.mark.parametrize(
@@ -313,7 +307,7 @@ def test_extra_calls_do_not_fill_a_cache():
         assert check_pair(Layers(growing, seen=[]), Window(), tokens, time_s=1e-6).costs
     trained = (Layers(lambda m, x: growing(m, m.layer(x)), layer=nn.Linear(4, 4), seen=[]) for _ in range(2))
     with_graphs = check(*trained, tokens)
-    assert with_graphs
+    assert with_graphs.verdict == "unsettled"
     assert "state that lasts from one case to the next" in with_graphs.not_compared[0]
 
 

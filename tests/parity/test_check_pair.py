@@ -77,12 +77,6 @@ class FrozenBias(nn.Linear):
         return F.linear(x, self.weight, self.bias.detach())
 
 
-def layers_and_their_product():
-    first, second, joined = nn.Linear(10, 7, bias=False), nn.Linear(7, 3, bias=False), nn.Linear(10, 3, bias=False)
-    joined.weight.data = second.weight.data @ first.weight.data
-    return nn.Sequential(first, second), joined
-
-
 class Checkpointed(nn.Linear):
     def forward(self, x):
         return torch.utils.checkpoint.checkpoint(
@@ -136,7 +130,6 @@ RIGHT = {
         lambda x: np.einsum("ij,ij->i", x, x),
         np.linspace(0, 1, 60).reshape(6, 10),
     ),
-    "a candidate outside autograd": (lambda x: x.sum(1), lambda x: x.numpy().sum(1), classified()[0]),
     "a generator and an array": (batches, lambda n, size: np.array(list(batches(n, size))), (12, 4)),
     "a generator as an argument": (
         lambda g: g.random(3),
@@ -150,12 +143,11 @@ RIGHT = {
         classified()[0],
     ),
     "modules": (nn.Linear(10, 3), ByHand(10, 3), classified()[0]),
-    "modules with other weights": (*layers_and_their_product(), classified()[0]),
     "batch statistics": (nn.BatchNorm1d(10), nn.BatchNorm1d(10), [classified()[0], classified(3)[0]]),
     "no gradient for targets": (
         partial(F.mse_loss, reduction="sum"),
         FirstOnly.apply,
-        (classified()[0], classified(2)[0]),
+        (classified()[0].requires_grad_(), classified(2)[0]),
     ),
     "a tie": (lambda x: x.max(0).values, lambda x: x.amax(0), torch.ones(3, 2)),
     "in place on both sides": (lambda x: x.add_(1), lambda x: x.sub_(-1), torch.arange(3)),
@@ -209,6 +201,9 @@ WRONG = {
         classified()[0].requires_grad_(),
         "the gradient of input[0]",
     ),
+    "a detached loss": (torch.norm, lambda x: x.norm().detach(), classified()[0], "the gradient of input[0]"),
+    "a detached weight": (torch.mul, lambda x, w: x * w.detach(), (*[classified(k)[0] for k in (1, 2)],), "input[1]"),
+    "a reused output": (np.sin, partial(np.sin, out=np.empty(9)), np.linspace(0, 1, 9), "reuses its output's memory"),
     "a mask off by one": (
         mean_of_each,
         lambda x, n: (x * (torch.arange(10) <= n[:, None])).sum(1) / n,
@@ -277,7 +272,7 @@ def test_a_right_rewrite_passes(name):
 def test_a_planted_bug_is_found(name):
     *arguments, words = WRONG[name]
     result = check(*arguments)
-    assert not result
+    assert result.verdict == "different"
     assert words in repr(result)
 
 
@@ -389,10 +384,6 @@ def test_dtypes(given, cast, words):
 
 
 def test_pythons_numbers_have_no_width():
-    result = check(lambda x: x.sum(), lambda x: x.flip(0).sum().item(), classified()[0])
+    result = check(lambda x: x.sum(), lambda x: x.flip(0).sum().item(), classified()[0], allow=["gradients"])
     assert result
     assert check(lambda x: x.sum().item(), lambda x: x.flip(0).sum(), classified()[0]).conditions == []
-
-
-def test_agreeing_on_nothing_is_no_plain_pass():
-    assert "only in part" in str(check(lambda: None, lambda: None, ()))

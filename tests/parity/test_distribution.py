@@ -58,7 +58,7 @@ def test_the_benchmarks_rewrites(name):
     ],
 )
 def test_right_rewrites_pass(reference, candidate, inputs):
-    result = check(reference, candidate, *inputs)
+    result = check(reference, candidate, *inputs, n_draws=1500)
     assert result, result
     assert "The same in distribution" in str(result)
 
@@ -93,21 +93,21 @@ def test_the_stated_bias_is_found_and_a_fifth_of_it_is_not():
         return lambda: np.random.rand(50) < p
 
     bias = check(coins(0.2), coins(0.2)).resolution["overall"]
-    assert sum(not check(coins(0.2), coins(0.2 * (1 + bias)), seed=seed) for seed in range(10)) >= 9
+    assert sum(bool(check(coins(0.2), coins(0.2 * (1 + bias)), seed=seed).difference) for seed in range(10)) >= 9
     assert sum(not check(coins(0.2), coins(0.2 * (1 + bias / 5)), seed=seed) for seed in range(10)) <= 2
 
 
 def test_false_alarms_stay_within_a_large_stated_rate():
     results = [check(shuffled, torch.randperm, 5, n_draws=64, false_alarm_rate=0.2, seed=seed) for seed in range(40)]
-    assert sum(not result for result in results) <= 8
+    assert sum(result.verdict == "different" for result in results) <= 8
 
 
 def test_loaders_and_samplers_are_left_as_they_were():
     data, sampler = TensorDataset(X, Y), BalancedSampler(np.arange(60) % 10, 2, 3)
     loader = DataLoader(data, 3, shuffle=True, generator=torch.Generator().manual_seed(1))
     before = loader.generator.get_state(), torch.get_rng_state()
-    assert check(loader, DataLoader(data, 3, sampler=SubsetRandomSampler(range(8))), n_draws=100)
-    assert not check(sampler, lambda: np.random.permutation(60)[:30].reshape(5, 6), select=np.sort, n_draws=100)
+    assert check(loader, DataLoader(data, 3, sampler=SubsetRandomSampler(range(8))), n_draws=100, allow="small_bias")
+    assert check(sampler, lambda: np.random.permutation(60)[:30].reshape(5, 6), select=np.sort, n_draws=100).difference
     assert list(sampler) == list(BalancedSampler(np.arange(60) % 10, 2, 3))
     assert all(map(torch.equal, before, (loader.generator.get_state(), torch.get_rng_state())))
 
@@ -118,12 +118,13 @@ def test_modules_run_on_the_same_weights():
     assert not check(reference, candidate, X, weights="own")
 
 
-def test_a_pass_says_what_it_could_not_see():
+def test_what_it_could_not_see_is_no_pass():
     assert "not random" in check(lambda x: x / 3, lambda x: x * (1 / 3), X).not_compared[0]
     assert "empty or None" in check(lambda: None, lambda: None).not_compared[0]
     assert "gross bias" in check(shuffled, shuffled, 20, n_draws=32).not_compared[0]
     rare = check(lambda: np.random.rand(4), lambda: np.random.rand(4 + (random.random() < 0.003)))
     assert "lacks the shape (4,)" in rare.not_compared[0]
+    assert (rare.verdict, rare.not_compared[0].name) == ("unsettled", "rare_events")
 
 
 def test_check_pair_points_here():

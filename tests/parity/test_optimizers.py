@@ -27,7 +27,7 @@ class Momentum:
 
     @torch.no_grad()
     def step(self):
-        for p in self.parameters:
+        for p in (p for p in self.parameters if p.grad is not None):
             p -= self.state[p]["velocity"].mul_(0.9).add_(self.lr * p.grad)
 
 
@@ -93,8 +93,16 @@ def test_sparse_tables_get_sparse_gradients():
 def test_notes_and_the_memory_of_the_state():
     result = check(partial(SGD, lr=0.1, momentum=0.9), Momentum, [torch.randn(256, 1024)], n_steps=2, time_s=1e-3)
     assert "momentum_buffer, velocity has no counterpart" in str(result)
-    assert "They differ if a parameter has no gradient" in str(result)
     assert result.costs.peak_mb == pytest.approx((1, 2), abs=0.05)
+
+
+def test_moving_a_frozen_weight_is_a_difference(model):
+    def fill(optimizer, group):
+        for parameter in (p for p in group["params"] if p.grad is None):
+            parameter.grad = torch.zeros_like(parameter)
+
+    assert "when a parameter has no gradient" in check(AdamW, partial(Hooked, hook=fill), model).difference
+    assert check(AdamW, AdamW, model).verdict == "identical"
 
 
 def test_misuse_is_named(model):

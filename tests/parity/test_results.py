@@ -45,7 +45,7 @@ def test_a_difference_at_one_size_and_the_memory_at_all():
 
 
 def test_random_code_is_checked_in_distribution():
-    options = {"check": check_distribution, "n_draws": 100, "time_s": 0}
+    options = {"check": check_distribution, "n_draws": 100, "time_s": 0, "allow": ["small_bias"]}
     result = check_scaling(np.random.permutation, torch.randperm, lambda n: (n,), [4, 8], **options)
     assert "The same in distribution on 2 size(s)" in str(result)
     with pytest.raises(InputError, match="two different numbers"):

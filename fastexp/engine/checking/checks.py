@@ -255,9 +255,8 @@ class Checks:
 def _distribution_summary(result: PairResult | None) -> dict[str, Any]:
     if result is None or result.draws is None:
         return {}
-    return {
-        "distribution": {**result.draws._asdict(), "resolution": result.resolution, "not_compared": result.not_compared}
-    }
+    gaps = list(map(str, result.not_compared))
+    return {"distribution": {**result.draws._asdict(), "resolution": result.resolution, "not_compared": gaps}}
 
 
 def _shared_methods(reference: nn.Module, candidate: nn.Module) -> list[str]:

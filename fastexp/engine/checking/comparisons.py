@@ -40,7 +40,7 @@ from fastexp.parity.running.traces import Trial
 from fastexp.parity.running.weights import match_weights
 from fastexp.parity.values import Values, comparable, find_difference
 from fastexp.protocols import Sampler, Side, Split
-from fastexp.support.errors import ArgumentError
+from fastexp.support.errors import ArgumentError, InputError
 from fastexp.support.trees import map_every_leaf, map_leaves
 
 FULL_EVERY = 100
@@ -207,6 +207,8 @@ class ModuleComparison(Comparison):
                 if outcome.difference and (inner := first_divergence(comparison, call, trial, outcome.difference)):
                     sentence = f"{outcome.difference}. The first submodule that differs on equal inputs is {inner}"
                     outcome.difference = outcome.difference.reworded(sentence)
+                if unread := next((gap for gap in outcome.gaps if gap.name == "outputs"), None):
+                    raise InputError(f"impl=checked cannot compare {unread}. Return tensors, or plain containers.")
         finally:
             live.restore()
         return outcome
@@ -223,7 +225,8 @@ class ModuleComparison(Comparison):
         self._n_calls.clear()
 
     def _connect(self, where: Device) -> CallComparison:
-        pair = sides.Side(self.reference.to(where.where)), sides.Side(self.candidate)
+        reference = sides.Side(self.reference.to(where.where))
+        pair = reference, sides.Side(self.candidate, twin=reference)
         weights = match_weights(*pair, "shared")
         self._comparison = CallComparison(*pair, weights, self._judge, shared_buffers=self._shared_buffers)
         return self._comparison

@@ -48,7 +48,10 @@ class JoinedTables(nn.Module):
         others = {name: tensor for name, tensor in tensors.items() if name != f"{prefix}weight"}
         if len(others) == len(tensors):
             return tensors
-        return others | dict(zip(self._names(prefix), tensors[f"{prefix}weight"].split(self.table_sizes), strict=True))
+        joined = tensors[f"{prefix}weight"]
+        narrow = joined.narrow_copy if joined.is_sparse else joined.narrow
+        spans = zip(self._names(prefix), accumulate(self.table_sizes, initial=0), self.table_sizes, strict=False)
+        return others | {name: narrow(0, start, size) for name, start, size in spans}
 
     def _names(self, prefix: str) -> list[str]:
         return [f"{prefix}tables.{k}.weight" for k in range(len(self.table_sizes))]

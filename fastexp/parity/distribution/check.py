@@ -12,13 +12,13 @@ import torch
 
 from fastexp.parity.comparison import WEIGHTS_RAN, Comparison
 from fastexp.parity.costs import measure
-from fastexp.parity.difference import Difference
+from fastexp.parity.difference import Difference, Gap
 from fastexp.parity.distribution.draws import Draw, Drawer
 from fastexp.parity.distribution.statistics import Kind
 from fastexp.parity.distribution.tally import Tally
 from fastexp.parity.judging.judge import Judge
 from fastexp.parity.loaders import is_source, items_of, saved_state
-from fastexp.parity.result import Draws, PairResult
+from fastexp.parity.result import Draws, PairResult, allowed_gaps
 from fastexp.parity.running import generators
 from fastexp.parity.running.calls import Call, cases, first_and_all
 from fastexp.parity.running.traces import Trial
@@ -49,6 +49,7 @@ def check_distribution(
     select: Callable[[Any], Any] | None = None,
     weights: Choice = "auto",
     time_s: float = 1.0,
+    allow: Iterable[str] = (),
 ) -> PairResult:
     """Test whether two random implementations are equal in distribution, and measure the time and memory of each.
 
@@ -62,16 +63,17 @@ def check_distribution(
         false_alarm_rate: The largest chance of reporting a difference between sides that are equal in distribution.
         seed: Of the draws. With `n_draws`, it makes the result repeatable.
         select: Maps each output to what matters, such as its sorted rows if their order does not.
-        weights, time_s: As for `check_pair`.
+        weights, time_s, allow: As for `check_pair`.
 
     Returns:
-        A `PairResult`, which is falsy if the two differ. Its `resolution` says how small a bias would have shown.
+        A `PairResult`, which is truthy only for a pass. Its `resolution` says how small a bias would have shown.
     """
     check_range("n_draws", n_draws, at_least=FEWEST_DRAWS)
     check_range("false_alarm_rate", false_alarm_rate, above=0, below=1)
     check_range("seed", seed, at_least=0)
     check_range("time_s", time_s, at_least=0)
     check_choice("weights", weights, get_args(Choice))
+    allowed = allowed_gaps(allow)
     with ExitStack() as stack, generators.forked():
         functions = _as_function(reference, 0, stack), _as_function(candidate, 1, stack)
         check_functions(reference=functions[0], candidate=functions[1], select=select)
@@ -87,7 +89,7 @@ def check_distribution(
             side.state.restore()
 
         conditions = [WEIGHTS_RAN[matched.relation]] if matched.relation in WEIGHTS_RAN else []
-        result = PairResult(conditions=conditions, compared=COMPARED)
+        result = PairResult(conditions=conditions, compared=COMPARED, allowed=allowed)
         for call in calls:
             result.n_cases += 1
             drawers = (Drawer(f, call, select, (seed, result.n_cases, k)) for k, f in enumerate(functions))
@@ -193,13 +195,14 @@ class _Test:
         for name, bias in resolution.items():
             if bias < 1:
                 result.resolution[name] = max(bias, result.resolution.get(name, 0))
-        result.not_compared += [f"events as rare as this: {rule}" for rule in tally.broken_rules()[:1]]
+        gaps, more = result.not_compared, "Pass a larger n_draws."
+        gaps += [Gap(f"events as rare as this: {rule}", "rare_events", more) for rule in tally.broken_rules()[:1]]
         if not tally.size:
-            result.not_compared.append("any result, since the reference's output is empty or None")
+            gaps.append(Gap("any result, since the reference's output is empty or None", "no_output"))
         elif _is_constant(pilot):
-            result.not_compared.append("small errors, since the reference is not random, and check_pair would see more")
+            gaps.append(Gap("small errors, since the reference is not random", "small_bias", "Use check_pair."))
         elif min(resolution.values(), default=0) >= 1:
-            result.not_compared.append("any but a gross bias, for which n_draws must be larger or the output smaller")
+            gaps.append(Gap("any but a gross bias", "small_bias", "Pass a larger n_draws, or a smaller output."))
         return None
 
     def _chunks(self, tally: Tally, n_draws: int, seconds: float) -> Iterator[int]:

@@ -88,6 +88,23 @@ def with_equal_rows(tensor: Tensor) -> Tensor:
     return tensor[torch.arange(len(tensor)) // 2 * 2]
 
 
+def with_one_row(tensor: Tensor) -> Tensor:
+    return tensor[torch.zeros(len(tensor), dtype=torch.long)] if tensor.ndim and is_data(tensor) else tensor
+
+
+def with_rows_by_label(labels: list[int]) -> Edit:
+    firsts = torch.tensor([labels.index(label) for label in labels])
+    return lambda tensor: tensor[firsts] if tensor.shape[:1] == firsts.shape and is_data(tensor) else tensor
+
+
+def with_both_signs(tensor: Tensor) -> Tensor:
+    """Every second element changes its sign."""
+    if not is_data(tensor) or normaliser(tensor):
+        return tensor
+    is_even = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 2 == 0
+    return tensor.where(is_even | (tensor.abs() >= FILLS_FROM), -tensor)
+
+
 def with_equal_values(tensor: Tensor) -> Tensor:
     if tensor.ndim < 2 or tensor.dtype == torch.bool or _is_ascending(tensor):
         return tensor

@@ -19,6 +19,8 @@ MAX_GROWTH, SMALL_ENOUGH = 4, 1 << 18
 """A case may have this many times the example's elements, or else this many."""
 N_COMBINATIONS = 16
 IGNORE_INDEX = -100
+FACTORS = (100, -1, 1e-3, -0.1, 1e4, 0.1, 1e-6, -100)
+MAX_LABELS = 4096
 
 
 class Change(NamedTuple):
@@ -37,9 +39,11 @@ LAYOUTS = (
     Change("{} as a slice of a wider tensor", edits.sliced),
     Change("{} with the second axis last in memory", edits.channels_last),
 )
-SCALES = tuple(Change(f"{{}} scaled by {factor:g}", edits.scaled(factor)) for factor in (100, 1e-3, 1e4, 1e-6, -100))
+SCALES = tuple(Change(f"{{}} scaled by {factor:g}", edits.scaled(factor)) for factor in FACTORS)
+SIGNS = (Change("both signs in {}", edits.with_both_signs),)
 DUPLICATES = (
     Change("equal rows in {}", edits.with_equal_rows),
+    Change("all rows equal in {}", edits.with_one_row),
     Change("equal values within the rows of {}", edits.with_equal_values),
 )
 PADDINGS = (
@@ -101,9 +105,8 @@ class Example:
         """The kinds take turns, so that a lack of time cuts them all alike. The order is always the same."""
         resized = [Recipe(sizes) for sizes in self._other_sizes() if self._fits(sizes)]
         layouts = [Recipe(layout=change) for change in self._each(LAYOUTS)]
-        scales, ties, paddings = (
-            [Recipe(values=(c,)) for c in self._each(kind)] for kind in (SCALES, DUPLICATES, PADDINGS)
-        )
+        kinds = SIGNS + SCALES, self._by_label() + DUPLICATES, PADDINGS
+        scales, ties, paddings = ([Recipe(values=(change,)) for change in self._each(kind)] for kind in kinds)
         recipes = [
             recipe for turn in zip_longest(resized, layouts, scales, ties, paddings) for recipe in turn if recipe
         ]
@@ -140,6 +143,14 @@ class Example:
         before = sum(x.numel() for x in self.tensors.values())
         after = sum(math.prod(sizes.get(size, size) for size in x.shape) for x in self.tensors.values())
         return after <= max(MAX_GROWTH * before, SMALL_ENOUGH)
+
+    def _by_label(self) -> tuple[Change, ...]:
+        """For each argument that could be the labels of a batch: a vector or a list of integers, with repeats."""
+        arguments = (*self.call.args, *self.call.kwargs.values())
+        vectors = [x for x in arguments if isinstance(x, list) and {*map(type, x)} in ({int}, {str})]
+        vectors += [x.tolist() for x in self.tensors.values() if x.ndim == 1 and edits.is_integer(x)]
+        labels = [x for x in vectors if len(set(x)) < len(x) <= MAX_LABELS and len(x) in self._leading]
+        return tuple(Change("equal rows within each label in {}", edits.with_rows_by_label(x)) for x in labels)
 
     def _each(self, changes: tuple[Change, ...]) -> list[Change]:
         """On all inputs at once, and then on each alone."""

@@ -5,7 +5,6 @@ from collections import defaultdict, deque
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_64
 
 from fastexp.parity.difference import Difference, Place
 from fastexp.parity.judging.noise import WORST_LIMIT, relative_errors
@@ -16,9 +15,9 @@ from fastexp.parity.tolerance import Tolerance, rounding_size
 from fastexp.parity.values import (
     IN_THE_REFERENCE,
     Values,
-    as_bytes,
     beyond_tolerance,
     coarsest,
+    digest_of,
     float_dtypes,
     match_values,
     norm,
@@ -36,6 +35,7 @@ class Judge:
 
     Args:
         learns: Whether the screen adapts to errors that have passed, which suits a training run's similar calls.
+            It always does for large results.
     """
 
     def __init__(self, tolerance: Tolerance, *, learns: bool = False) -> None:
@@ -47,17 +47,20 @@ class Judge:
     def __call__(self, evidence: Evidence, *, in_full: bool = True) -> Outcome:
         """Unless `in_full`, the measured rule is applied only to the tensors that fail a cheap screen."""
         floats, difference = match_values(evidence.expected, evidence.found)
+        floats = {place: pair for place, pair in floats.items() if pair[0].numel()}
+        unequal = {place for place, pair in floats.items() if not same_bits(*pair)}
         if difference:
             outcome = Outcome(difference)
         elif self.tolerance == Tolerance():
-            outcome = self._measure(evidence, floats, in_full)
+            outcome = self._measure(evidence, floats, unequal, in_full)
         else:
             outcome = self._apply_tolerance(evidence, floats)
         if outcome.difference and outcome.difference.kind != "unrepeatable":
             outcome.difference = _unrepeatable(evidence, "reference", "candidate") or outcome.difference
+        outcome.is_exact = not unequal
         return outcome
 
-    def _measure(self, evidence: Evidence, floats: Floats, in_full: bool) -> Outcome:
+    def _measure(self, evidence: Evidence, floats: Floats, unequal: set[Place], in_full: bool) -> Outcome:
         outcome, groups = Outcome(precision=evidence.precision), defaultdict[float, list[Place]](list)
         narrower = {p: c.dtype for p, (r, c) in floats.items() if p.role == "output" and c.itemsize < r.itemsize}
         # A Python float has no dtype, so a tensor in its place does not count as narrower.
@@ -65,15 +68,15 @@ class Judge:
         outcome.precision = outcome.precision or (coarsest(typed) if typed else None)
         digests = []
         for place, (reference, candidate) in floats.items():
-            if not reference.numel() or ((not in_full or not reference.any()) and same_bits(reference, candidate)):
+            if place not in unequal and (not in_full or not reference.any()):
                 continue
             # A narrower output passes at its own precision, and so do the gradients that flow back through it.
             allowed = [dtype for other, dtype in narrower.items() if place == other or place.role == "gradient"]
             allowed += [evidence.precision] if evidence.precision else []
             size = rounding_size(coarsest([reference.dtype, *allowed]))
-            if not in_full and self._screen.passes(place, reference, candidate, size, evidence.floors.get(place)):
+            if not in_full and self._screen.passes(place, reference, candidate, size, evidence):
                 continue
-            if (digest := _digest(reference, candidate)) in self._approved:
+            if (digest := digest_of([reference, candidate])) in self._approved:
                 outcome.tie = outcome.tie or self._approved[digest]
             else:
                 groups[rounding_size(coarsest(allowed)) if allowed else 0.0].append(place)
@@ -81,7 +84,8 @@ class Judge:
         if not groups:
             return outcome
         # A nondeterministic reference would show enough noise to excuse any error.
-        if difference := _unrepeatable(evidence, "reference"):
+        is_close = evidence.is_large and not _beyond_tolerance(floats, Tolerance(), evidence.dtype)
+        if not is_close and (difference := _unrepeatable(evidence, "reference")):
             return Outcome(difference)
         for at_least, places in groups.items():
             outcome.absorb(Measurement(evidence, floats, places, at_least).judge())
@@ -89,7 +93,7 @@ class Judge:
                 return outcome
             if not outcome.tie:
                 for place in places:
-                    self._screen.approve(place, *floats[place], evidence.floors.get(place))
+                    self._screen.approve(place, *floats[place], evidence)
         self._approved |= dict.fromkeys(digests, outcome.tie)
         return outcome
 
@@ -148,8 +152,8 @@ class _Screen:
         self._learns = learns
         self._history = defaultdict[Place, deque[tuple[float, float]]](lambda: deque(maxlen=self.HISTORY))
 
-    def passes(self, place: Place, reference: Tensor, candidate: Tensor, size: float, floor: Tensor | None) -> bool:
-        rms, worst = errors = self._errors(reference, candidate, size, floor)
+    def passes(self, place: Place, reference: Tensor, candidate: Tensor, size: float, evidence: Evidence) -> bool:
+        rms, worst = errors = self._errors(place, reference, candidate, size, evidence)
         # The full rule would pass this much even if the shaken runs showed no noise at all.
         rms_limit, worst_limit = size / 2 * (1 + 3 / math.sqrt(reference.numel())), WORST_LIMIT * size / 2
         if (rms > rms_limit or worst > worst_limit) and (history := self._history[place]):
@@ -162,13 +166,17 @@ class _Screen:
             self._history[place].append(errors)
         return passes
 
-    def approve(self, place: Place, reference: Tensor, candidate: Tensor, floor: Tensor | None) -> None:
-        if self._learns:
-            self._history[place].append(self._errors(reference, candidate, rounding_size(reference.dtype), floor))
+    def approve(self, place: Place, reference: Tensor, candidate: Tensor, evidence: Evidence) -> None:
+        if self._learns or evidence.is_large:
+            errors = self._errors(place, reference, candidate, rounding_size(reference.dtype), evidence)
+            self._history[place].append(errors)
 
-    def _errors(self, reference: Tensor, candidate: Tensor, size: float, floor: Tensor | None) -> tuple[float, float]:
+    def _errors(
+        self, place: Place, reference: Tensor, candidate: Tensor, size: float, evidence: Evidence
+    ) -> tuple[float, float]:
         # In float32, even an error in a very small column stands out against the whole tensor's rounding.
-        by_lines = not self._learns or size > rounding_size(torch.float32)
+        by_lines = not (self._learns or evidence.is_large) or size > rounding_size(torch.float32)
+        floor = evidence.floors.get(place)
         return relative_errors(reference, candidate, None if floor is None else floor / size, by_lines=by_lines)
 
 
@@ -200,10 +208,3 @@ def _unrepeatable(evidence: Evidence, *sides: str) -> Difference | None:
             advice = "If it has a random generator of its own, use fastexp.check_distribution"
             return difference.reworded(f"the {side} disagrees with itself: {difference}. {advice}", "unrepeatable")
     return None
-
-
-def _digest(*tensors: Tensor) -> int:
-    digest = xxh3_64()
-    for tensor in tensors:
-        digest.update(as_bytes(tensor))
-    return digest.intdigest()

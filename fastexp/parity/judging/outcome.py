@@ -1,15 +1,17 @@
 """What goes into the judgement of one call, and what comes out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fastexp.parity.difference import Difference, Place, Role
+from fastexp.parity.difference import Difference, Gap, Place, Role
 from fastexp.parity.running.arithmetic import Arithmetic
 from fastexp.parity.values import Values
 
+LARGE = 1 << 20
 Rerun = Callable[[Arithmetic | None], Values]
 Floats = dict[Place, tuple[Tensor, Tensor]]
 """The reference's tensor and the candidate's."""
@@ -33,6 +35,15 @@ class Evidence:
     is_random: bool = False
     has_equal_weights: bool = True
 
+    @cached_property
+    def is_large(self) -> bool:
+        return is_large(self.expected.values())
+
+
+def is_large(leaves: Iterable[object]) -> bool:
+    """Whether a call has so many results that reruns which can add little are left out."""
+    return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_sparse) > LARGE
+
 
 @dataclass
 class Outcome:
@@ -47,23 +58,26 @@ class Outcome:
     """The coarser dtype that was allowed for, if any."""
     changes_inputs: bool = False
     """Both sides modify their inputs."""
-    reuses_output: bool = False
-    """Only the candidate overwrites its output in the next call."""
-    is_vacuous: bool = False
-    """The reference's output is empty, None or all NaN."""
-    swamped: list[Place] = field(default_factory=list)
-    """Values that are smaller than their rounding error, and could not be compared in float64."""
+    has_result: bool = False
+    """The reference gave something other than None, empty tensors and NaN."""
+    is_exact: bool = True
+    gaps: list[Gap] = field(default_factory=list)
+    is_large: bool = False
+    has_own_backward: bool = False
+    """The candidate's graph has a backward function that is not one of torch's."""
+    digest: int | None = None
+    """Of the candidate's results, if they are large."""
     notes: list[str] = field(default_factory=list)
 
     def absorb(self, other: "Outcome") -> None:
         self.difference = self.difference or other.difference
         self.tie = self.tie or other.tie
         self.changes_inputs |= other.changes_inputs
-        self.reuses_output |= other.reuses_output
-        self.is_vacuous |= other.is_vacuous
+        self.has_result |= other.has_result
+        self.is_exact &= other.is_exact
         self.formulas_agree |= other.formulas_agree
         self.precision = self.precision or other.precision
-        self.swamped += [place for place in other.swamped if place not in self.swamped]
+        self.gaps += [gap for gap in other.gaps if gap not in self.gaps]
         self.notes += [note for note in other.notes if note not in self.notes]
         for role, resolution in other.resolution.items():
             self.resolution[role] = max(self.resolution.get(role, 0.0), resolution)

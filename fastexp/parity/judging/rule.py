@@ -5,21 +5,27 @@ docs/rounding.md explains each step.
 
 import math
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from itertools import count, islice
 
 import psutil
 import torch
 from torch import Tensor
 
-from fastexp.parity.difference import Place
+from fastexp.parity.difference import Gap, Place
 from fastexp.parity.judging.noise import Deviation, Noise, deviation, gaps_between, with_fills_of
 from fastexp.parity.judging.outcome import Evidence, Floats, Outcome, Rerun
 from fastexp.parity.running.arithmetic import Shaken, Widened
 from fastexp.parity.tolerance import DEFAULTS, rounding_size
 from fastexp.parity.values import Values, as_tensor, describe_worst, norm, split_like
+from fastexp.support.errors import listing
 
-SHAKEN_RUNS = (4, 4, 8)
-"""More runs are added only while some tensor fails."""
+SHAKEN_RUNS, SHAKEN_RUNS_IF_LARGE = (4, 4, 8), (1, 3, 4, 8)
+"""More runs are added only while some tensor fails. Many elements show their noise in a single run."""
+CLEAR_EXCESS = 8.0
+"""Beyond this, float64 is asked before any more runs are made."""
+BLIND = 0.05
+"""A larger error than this is no pass on rounding alone."""
 TIE_RUNS = 8
 NEAR = 2.0
 """A rerun counts as the same computation if its outputs are within this many times the tolerance."""
@@ -33,7 +39,7 @@ WIDE_ROUNDING = 1e-11
 VANISHED = 1e-6
 NUDGE = 1e-9
 MAX_WIDE_INPUT = 1 << 24
-WIDE_BYTES_PER_ELEMENT = 128
+WIDE_BYTES_PER_ELEMENT = 80
 
 Tensors = dict[Place, Tensor]
 
@@ -56,6 +62,8 @@ class Measurement:
         self._outputs = [place for place in self._floats if place.role == "output"]
         self._noises: dict[Place, Noise] = {}
         self._deviations: dict[Place, Deviation] = {}
+        gradients = (reference for place, (reference, _) in self._floats.items() if place.role == "gradient")
+        self._largest_gradient = max(map(_rms, gradients), default=0.0)
         self._runs = count()
         self._coarsest = 0.0
         self._shakes_operations, self._shakes_inputs = True, False
@@ -66,26 +74,49 @@ class Measurement:
     def judge(self) -> Outcome:
         self._start()
         failing = self._places
-        for n_runs in SHAKEN_RUNS:
+        for k, n_runs in enumerate(SHAKEN_RUNS_IF_LARGE if self._evidence.is_large else SHAKEN_RUNS):
             if failing:
                 self._shake(n_runs)
                 failing = self._failing(failing)
+            if not k and (clear := self._with_another_formula(failing)):
+                return self._rejection(clear)
         failing = failing and self._appeal_to_float64(failing)
         outcome = self._excuse(failing) if failing else Outcome()
         if outcome.difference:
             return outcome
 
-        coarse = [place for place in self._places if self._deviations[place].resolution > COARSE]
-        if coarse := [place for place in coarse if place not in failing]:
+        if coarse := [place for place in self._places if place not in failing and self._could_hide_a_fault(place)]:
             try:
                 outcome.absorb(self._compare_formulas(coarse))
             except Unavailable as reason:
                 outcome.notes.append(f"The formulas were not compared in float64, since {reason}.")
-                outcome.swamped = [place for place in coarse if math.isinf(self._deviations[place].resolution)]
+                found = {place: self._deviations[place] for place in coarse if not self._is_negligible(place)}
+                if blind := [str(place) for place, x in found.items() if x.gap > BLIND * x.size]:
+                    words = f"{listing(blind, 4)}, where rounding could explain an error of over {BLIND:.0%}"
+                    outcome.gaps.append(Gap(words, "rounding", "Check in a higher precision, or on a smaller case."))
         for place in self._places:
             if math.isfinite(resolution := self._deviations[place].resolution):
                 outcome.absorb(Outcome(resolution={place.role: resolution}))
         return outcome
+
+    def _with_another_formula(self, failing: list[Place]) -> Place | None:
+        """The first place that fails clearly, and in float64 too."""
+        clear = [place for place in failing if self._deviations[place].excess > CLEAR_EXCESS]
+        with suppress(Unavailable):
+            if clear and (difference := self._compare_formulas(clear).difference):
+                return next(place for place in clear if place == (difference.role, difference.path))
+        return None
+
+    def _could_hide_a_fault(self, place: Place) -> bool:
+        found = self._deviations[place]
+        if self._evidence.is_large and self._coarsest <= rounding_size(torch.float32):
+            return found.gap > COARSE * found.size and not self._is_negligible(place)  # No fault exceeds what was seen.
+        return found.resolution > COARSE
+
+    def _is_negligible(self, place: Place) -> bool:
+        """Whether it is a gradient that holds only the others' rounding, as that of attention's key bias does."""
+        is_noise = place.role == "gradient" and math.isinf(self._deviations[place].resolution)
+        return is_noise and max(map(_rms, self._floats[place])) <= rounding_size(torch.float32) * self._largest_gradient
 
     def _start(self) -> None:
         """Use a first shaken run to decide whether to shake operations or inputs, and find the coarsest rounding."""
@@ -96,13 +127,12 @@ class Measurement:
             shaken = Shaken(0, self._at_least, operations=self._shakes_operations, inputs=True)
             self._first = self._try(self._evidence.reference, shaken)
         used = shaken.coarsest_size or rounding_size(self._evidence.dtype)
-        largest_gradient = max((_rms(r) for p, (r, _) in self._floats.items() if p.role == "gradient"), default=0.0)
         for place, (reference, _) in self._floats.items():
             # A float64 result, such as a Python number, is no more precise than what it was computed from.
             size = max(used if reference.dtype == torch.float64 else rounding_size(reference.dtype), self._at_least)
             floor = self._evidence.floors.get(place, 0.0)
             if place.role == "gradient" and not reference.any():  # It holds rounding from the other gradients.
-                floor = size * largest_gradient / 100
+                floor = size * self._largest_gradient / 100
             self._noises[place] = Noise(reference, size, floor)
             self._coarsest = max(self._coarsest, used, size)
 
@@ -153,15 +183,16 @@ class Measurement:
             del self._centres[place]
         return failing
 
-    def _excuse(self, failing: list[Place]) -> Outcome:
-        """Accept a tie or a small loss of accuracy if the sides agree in float64. Report any other failure."""
-        place, worst = failing[0], self._deviations[failing[0]]
-        reference, candidate = self._floats[place]
+    def _rejection(self, place: Place) -> Outcome:
+        (reference, candidate), worst = self._floats[place], self._deviations[place]
         badness = gaps_between(candidate, reference).div_(self._noises[place].sigma()).abs_()
         extent = f"off by {worst.error:.2g} of its norm, and " if math.isfinite(worst.error) else ""
         extent += f"{worst.excess:.2g} times what rounding explains" if worst.excess < 1e30 else "that is no rounding"
-        rejection = Outcome(describe_worst(place, reference, candidate, badness, extent))
-        del badness
+        return Outcome(describe_worst(place, reference, candidate, badness, extent))
+
+    def _excuse(self, failing: list[Place]) -> Outcome:
+        """Accept a tie or a small loss of accuracy if the sides agree in float64. Report any other failure."""
+        rejection = self._rejection(failing[0])
         try:
             if all(map(self._is_a_rounded_zero, failing)):
                 return Outcome(formulas_agree=True)
@@ -172,7 +203,7 @@ class Measurement:
                     outcome.notes.append(
                         f"The candidate has the reference's formula, but is less accurate: {rejection.difference}."
                     )
-                    outcome.resolution = {place.role: LESS_ACCURATE_ERROR}
+                    outcome.resolution = {failing[0].role: LESS_ACCURATE_ERROR}
                     return outcome
             if self._could_be_a_tie(failing) and not self._compare_formulas(failing, labels=failing).difference:
                 return Outcome(tie=rejection.difference, formulas_agree=True)

@@ -23,9 +23,10 @@ class Side:
 
     Args:
         arguments: Values that the callable will be given. Modules among them count as its own.
+        twin: The other side. Weights that are equal on both are saved only once.
     """
 
-    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any] = ()) -> None:
+    def __init__(self, function: Callable[..., Any], arguments: Iterable[Any] = (), twin: "Side | None" = None) -> None:
         self.function = function
         given = [value for value in arguments if isinstance(value, nn.Module)]
         self.modules = _outermost([*reachable(function, nn.Module), *given])
@@ -37,7 +38,8 @@ class Side:
         """Whether it was seen to use reentrant checkpointing, which refuses `autograd.grad`."""
         self._parameters = self._named(nn.Module.named_parameters)
         self._owners = [*_owners(function), *self.modules]
-        self.state = Snapshot(self._owners, self._parameters | self.buffers())
+        twins = twin.state.weights() if twin else None
+        self.state: Snapshot = Snapshot(self._owners, self._parameters | self.buffers(), twins=twins)
         self._given_modes = {part: part.training for module in self.modules for part in module.modules()}
 
     @property

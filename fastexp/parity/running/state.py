@@ -45,6 +45,7 @@ class Snapshot:
     Args:
         named: The parameters and buffers among them.
         earlier: A snapshot of the same objects, whose copies are shared for the tensors that have not changed.
+        twins: Copies of another side's tensors, by name, which are shared in the same way.
         max_bytes: Tensors and arrays that no longer fit in this are left out.
     """
 
@@ -54,9 +55,12 @@ class Snapshot:
         named: dict[str, Tensor],
         earlier: "Snapshot | None" = None,
         *,
+        twins: dict[str, Tensor] | None = None,
         max_bytes: float = math.inf,
     ) -> None:
         self._named = named
+        copies = {id(named[name]): values for name, values in (twins or {}).items() if name in named}
+        copies |= {key: saved[2] for key, saved in earlier._tensors.items()} if earlier else {}
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
         """By id: the tensor, an alias of its memory, and a copy of its values."""
         self._gradients = [(x, x.grad) for x in named.values() if x.requires_grad and x.is_leaf]
@@ -69,8 +73,10 @@ class Snapshot:
             if not isinstance(item, Tensor):
                 self._contents.append((item, _contents(item)))
             elif _is_dense(item):
-                memory, known = item.data, earlier._tensors.get(id(item)) if earlier else None
-                values = known[2] if known and same_bits(known[2], memory) else memory.clone()
+                memory, known = item.data, copies.get(id(item))
+                values = (
+                    known if known is not None and _is_dense(known) and same_bits(known, memory) else memory.clone()
+                )
                 self._tensors[id(item)] = item, memory, values
 
     def restore(self) -> None:
@@ -82,9 +88,16 @@ class Snapshot:
             if not same_bits(memory, values):
                 with torch.inference_mode(memory.is_inference()):
                     memory.copy_(values)
+                if isinstance(tensor, nn.Parameter) or tensor.requires_grad:  # A cache may be keyed by the version.
+                    torch.autograd.graph.increment_version(tensor)
         for tensor, gradient in self._gradients:
             if tensor.grad is not gradient:
                 tensor.grad = gradient
+
+    def is_like(self, earlier: "Snapshot") -> bool:
+        """Whether nothing has changed since an earlier snapshot. Arrays and generators count as changed."""
+        tensors = ([saved[2] for saved in own._tensors.values()] for own in (self, earlier))
+        return _is_same(*tensors) and _is_same(self._contents, earlier._contents)
 
     def restore_for_a_call(self) -> None:
         """With a copy of each `.grad`, since code that calls `backward` itself adds to them in place."""
@@ -172,6 +185,16 @@ def _contents(item: Any) -> Any:
     if isinstance(item, np.random.Generator):
         return item.bit_generator.state
     return item.getstate() if isinstance(item, random.Random) else item.get_state()
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return type(a) in ATOMS and a == b
 
 
 def _put_back(item: Any, contents: Any) -> None:

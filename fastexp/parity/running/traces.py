@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from fastexp.parity.difference import Difference, Place
@@ -49,10 +50,12 @@ class Trace:
     """The outputs, the inputs if the call changed any, and the inputs' gradients."""
     gradients: dict[str, Tensor | None] | None = None
     """After a backward pass: of the side's parameters that require one, by name."""
-    unreached: list[str] = field(default_factory=list)
-    """The inputs that require a gradient, and got none."""
+    reached: list[str] = field(default_factory=list)
+    """The inputs that got a gradient."""
     leaves: list[Tensor] = field(default_factory=list)
     """The tensors other than inputs at which the call's graph ends."""
+    has_own_backward: bool = False
+    """Whether the graph has a backward function that is not one of torch's."""
     mutation: Difference | None = None
     """How the forward pass changed its inputs."""
     overwrite: Difference | None = None
@@ -73,6 +76,8 @@ def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = 
         run.forward()
         if trial.backward == "interleaved":
             run.call_again()
+        if trial.gradients:
+            run.walk_graph()
         if trial.gradients and trial.backward != "none":
             run.backward()
         if (end := generators.position(generators.get_state())) != generators.position(start):
@@ -117,24 +122,29 @@ class _Run:
             outputs_of(self._side, fresh_copy(changed(self._given)), self._trial)
         self.trace.reuses_output = bool(self._changed_output())
 
+    def walk_graph(self) -> None:
+        inputs = {*map(id, named_inputs(self._given).values())}
+        nodes = list(_new_nodes(filter(needs_gradient, self._outputs.values()), self._first_node))
+        self.trace.leaves = [n.variable for n in nodes if hasattr(n, "variable") and id(n.variable) not in inputs]
+        names = {type(node).__name__ for node in nodes if isinstance(node, BackwardCFunction)} - {"_CopyBackward"}
+        self.trace.has_own_backward = bool(names) or any(type(node).__name__ == "CppFunction" for node in nodes)
+        self._side.is_reentrant |= "CheckpointFunctionBackward" in names
+
     def backward(self) -> None:
         inputs = {id(x): (path, x) for path, x in reversed(named_inputs(self._given).items()) if needs_gradient(x)}
         parameters = {name: weight for name, weight in self._side.parameters().items() if weight.requires_grad}
         sources = [*(x for _, x in inputs.values()), *parameters.values()]
         outputs = {place.path: leaf for place, leaf in self._outputs.items() if needs_gradient(leaf)}
-        nodes = list(_new_nodes(outputs.values(), self._first_node))
-        self.trace.leaves = [n.variable for n in nodes if hasattr(n, "variable") and id(n.variable) not in inputs]
-
         gradients: dict[int, Tensor | None] = {}
         if outputs and sources:
-            self._side.is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes)
             gradients = dict(zip(map(id, sources), self._backpropagate(outputs, sources), strict=True))
         for key, added in self._side.state.take_added_gradients().items():  # If the side calls `backward` itself.
             gradients[key] = added if (known := gradients.get(key)) is None else added + known
         for path, source in reversed(inputs.values()):
-            self.trace.values[Place("gradient", path)] = dense_or_zero(gradients.get(id(source)), source)
-            if gradients.get(id(source)) is None:
-                self.trace.unreached.append(path)
+            gradient = gradients.get(id(source))
+            self.trace.values[Place("gradient", path)] = torch.zeros_like(source) if gradient is None else gradient
+            if gradient is not None:
+                self.trace.reached.append(path)
         self.trace.gradients = {name: gradients.get(id(weight)) for name, weight in parameters.items()}
 
     def _backpropagate(self, outputs: dict[str, Tensor], sources: list[Tensor]) -> Gradients:
@@ -162,10 +172,6 @@ class _Run:
             if is_array and (change := find_difference(place.path, self.trace.values[place], leaf, EXACT, "before")):
                 return change
         return None
-
-
-def dense_or_zero(gradient: Tensor | None, source: Tensor) -> Tensor:
-    return torch.zeros_like(source) if gradient is None else gradient.to_dense()
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
-from types import EllipsisType
 from typing import Literal
 
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor
 from fastexp.parity.running.sides import Side
 from fastexp.parity.values import as_tensor, same_bits
 from fastexp.support.errors import ArgumentError
+from fastexp.support.pairing import Edges, Link, Pairing
 
 Choice = Literal["auto", "shared", "own"]
 Named = dict[str, Tensor]
 Relation = Literal["equal", "shared", "edited", "own"]
 Mapper = Callable[[Named], Named]
-Part = EllipsisType | Literal["T"] | slice
-"""A whole tensor, its transpose, or some of its rows."""
 
 
 @dataclass(frozen=True)
@@ -36,43 +35,42 @@ class Weights:
     """The parameters of either side that have no counterpart."""
     prefixes: tuple[str, str]
     """What wrappers add to the names of the reference's submodules, and to the candidate's."""
+    guessed: tuple[str, ...] = ()
+    """The reference's parameters that were paired only by their order and shapes."""
 
     @property
     def are_alike(self) -> bool:
         return self.relation in ("equal", "shared")
 
 
-def match_weights(reference: Side, candidate: Side, choice: Choice) -> Weights:
-    """Match parameters by the candidate's method `as_reference`, else by name, else by value."""
+def match_weights(reference: Side, candidate: Side, choice: Choice, *, guesses: bool = True) -> Weights:
+    """Match parameters by the candidate's method `as_reference`, else by name, else as `Pairing` does."""
     theirs, ours = reference.parameters(), candidate.parameters()
     prefixes = _wrapper_prefixes(theirs, ours)
 
     def by_name(tensors: Named) -> Named:
         return {prefixes[0] + name.removeprefix(prefixes[1]): tensor for name, tensor in tensors.items()}
 
-    def in_order(tensors: Named) -> Named:
-        return dict(zip(theirs, tensors.values(), strict=True))
-
     as_reference: Mapper = getattr(candidate.root, "as_reference", by_name)
     mapped = as_reference(dict(ours))
-    if choice == "shared" and mapped.keys() != theirs.keys() and _shape_list(theirs) == _shape_list(ours):
-        as_reference, mapped = in_order, in_order(ours)
-    unmatched: list[str] = []
+    guessed, unmatched = list[str](), list[str]()
     is_rearranged = choice != "shared" and as_reference is by_name and _is_rearranged(theirs, mapped)
-    if _shapes(mapped) == _shapes(theirs) and not reference.captured and not is_rearranged:
-        relation = _relation(theirs, mapped, choice)
-    elif choice == "shared" and not reference.captured:
-        odd = min(name for name, _ in _shapes(mapped).items() ^ _shapes(theirs).items())
+    if _shapes(mapped) != _shapes(theirs) or reference.captured or is_rearranged:
+        links, guessed = _links(theirs, ours, choice, guesses)
+        as_reference = partial(_as_linked, links, _shapes(theirs))
+        mapped = as_reference(ours)
+        for k, side in enumerate((theirs, ours)):
+            paired = {name for link in links for name in link.names[k]}
+            unmatched += [name for name in side if name not in paired and name not in unmatched and side[name].numel()]
+    if unmatched and choice == "shared" and not reference.captured:
         raise ArgumentError(
-            f"weights cannot be shared, since the parameter {odd} has no counterpart of its name and shape. "
+            f"weights cannot be shared, since the parameter {unmatched[0]} has no counterpart. "
             "Give the candidate a method as_reference that maps its parameters to the reference's."
         )
-    else:
-        as_reference, unmatched = _by_value(theirs, ours)
-        mapped, relation = as_reference(ours), "own" if unmatched else "equal"
+    relation = "own" if unmatched else _relation({name: theirs[name] for name in mapped}, mapped, choice)
     trained = [name for name in theirs if name in mapped and theirs[name].requires_grad]
     frozen = [name for name in trained if not mapped[name].requires_grad] if as_reference is by_name else []
-    return Weights(as_reference, relation, trained, frozen, unmatched, prefixes)
+    return Weights(as_reference, relation, trained, frozen, unmatched, prefixes, tuple(guessed))
 
 
 def _relation(theirs: Named, ours: Named, choice: Choice) -> Relation:
@@ -98,46 +96,50 @@ def _common_prefixes(names: Named) -> Iterator[str]:
     yield from (prefix for prefix in prefixes if all(name.startswith(prefix) for name in names))
 
 
-def _by_value(theirs: Named, ours: Named) -> tuple[Mapper, list[str]]:
-    """Find parameters that were renamed, transposed, or stacked into one as queries, keys and values often are.
-
-    Also returns the names of the rest.
-    """
-    sources: dict[str, tuple[str, Part]] = {}
-    for name, weight in theirs.items():
-        found = [(own, part) for own in ours for part in _parts_holding(ours[own], weight)]
-        found = [source for source in found if source[0] == name] or found
-        if len(found) == 1:  # Constants, such as a norm's ones, match several parameters.
-            sources[name] = found[0]
-    uses = list(sources.values())
-    sources = {name: source for name, source in sources.items() if uses.count(source) == 1}
-
-    def as_reference(tensors: Named) -> Named:
-        return {name: tensors[own].T if part == "T" else tensors[own][part] for name, (own, part) in sources.items()}
-
-    used = {own for own, _ in sources.values()}
-    unmatched = [name for name in theirs if name not in sources] + [name for name in ours if name not in used]
-    return as_reference, list(dict.fromkeys(unmatched))
+def _links(theirs: Named, ours: Named, choice: Choice, guesses: bool) -> tuple[list[Link], list[str]]:
+    """The links that can be relied on, and the reference's names in those that are guesses."""
+    pairing = Pairing(*({name: _edges(x) for name, x in side.items() if x.numel()} for side in (theirs, ours)))
+    links = [link for link in pairing.links if guesses or link not in pairing.by_order]
+    mapped = _as_linked(links, _shapes(theirs), ours)
+    is_whole = links == pairing.links and not any(pairing.unpaired)
+    if not is_whole or _relation({name: theirs[name] for name in mapped}, mapped, choice) != "shared":
+        # Other values may mean another parametrisation, whose gradients are rightly other ones.
+        unequal = {
+            name
+            for name in mapped
+            if not same_bits(_dense(mapped[name]).to(_dense(theirs[name])), _dense(theirs[name]))
+        }
+        is_cast = {name: mapped[name].dtype != theirs[name].dtype for name in mapped}
+        links = [link for link in links if all(name not in unequal or is_cast[name] for name in link.names[0])]
+    return links, [name for link in links if link in pairing.by_order for name in link.names[0]]
 
 
-def _parts_holding(whole: Tensor, weight: Tensor) -> list[Part]:
-    whole, weight = _dense(whole), _dense(weight)
-    if same_bits(whole, weight):
-        return [...]
-    if whole.ndim == 2 and same_bits(whole.T, weight):
-        return ["T"]
-    if whole.ndim != weight.ndim or whole.shape[1:] != weight.shape[1:] or not 0 < weight.numel() < whole.numel():
-        return []
-    first_column = whole.reshape(len(whole), -1)[:, 0]
-    starts = (first_column == weight.flatten()[0].item()).nonzero()[:8, 0].tolist()
-    return [slice(k, k + len(weight)) for k in starts if same_bits(whole[k : k + len(weight)], weight)]
+def _as_linked(links: list[Link], shapes: dict[str, torch.Size], tensors: Named) -> Named:
+    mapped = {}
+    for (theirs, ours), axis, transposed in links:
+        parts = [tensors[name] for name in ours]
+        if len(theirs) > 1 or len(ours) > 1:
+            whole = torch.cat([torch.atleast_1d(part.to_dense()) for part in parts], axis)
+            parts = list(whole.split([(*shapes[name], 1)[axis] for name in theirs], axis))
+        for name, part in zip(theirs, parts, strict=True):
+            part = part.to_dense().T if transposed else part
+            mapped[name] = part if part.shape == shapes[name] else part.reshape(shapes[name])
+    return mapped
+
+
+def _edges(weight: Tensor) -> Edges:
+    matrix = torch.atleast_1d(_dense(weight))
+    matrix = matrix[..., 0] if weight.is_complex() and weight.ndim else matrix
+    matrix = matrix.reshape(len(matrix), -1)
+    return Edges(tuple(weight.shape), [edge.cpu().double().numpy() for edge in (matrix[:, 0], matrix[0])])
 
 
 def _is_rearranged(theirs: Named, ours: Named) -> bool:
     """Whether the candidate holds one of the reference's weights transposed, or in another's place."""
     moved = [name for name in theirs if name in ours and not same_bits(_dense(theirs[name]), _dense(ours[name]))]
-    varied = [name for name in moved if _dense(theirs[name]).flatten()[:64].unique().numel() > 1]
-    return any(_parts_holding(ours[other], theirs[name]) for name in varied[:8] for other in moved)
+    varied = [_dense(theirs[name]) for name in moved if _dense(theirs[name]).flatten()[:64].unique().numel() > 1]
+    others = [_dense(ours[name]) for name in moved]
+    return any(same_bits(x, y) or (y.ndim == 2 and same_bits(x, y.T)) for x in varied[:8] for y in others)
 
 
 def _is_edited_copy(theirs: Named, ours: Named) -> bool:
@@ -155,10 +157,6 @@ def _is_edited_copy(theirs: Named, ours: Named) -> bool:
             agreement += len(a) * float(torch.corrcoef(torch.stack([a, b]))[0, 1].nan_to_num())
     is_beyond_chance = agreement > 4 * math.sqrt(n_elements) or agreement > 0.99 * n_elements >= 4
     return is_beyond_chance or n_equal > n_edited
-
-
-def _shape_list(tensors: Named) -> list[torch.Size]:
-    return [tensor.shape for tensor in tensors.values()]
 
 
 def _dense(tensor: Tensor) -> Tensor:
