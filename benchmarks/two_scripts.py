@@ -111,8 +111,6 @@ TUNING = [
     Case("rankings", "accumulator", "update"),
     Case("rankings", "nesterov", "update"),
     Case("rankings", "momentum_reset", "update"),
-]
-HELD_OUT = [
     Case("keywords", "matmul", n_steps=200),
     Case("keywords", "in_place"),
     Case("keywords", "norm_by_hand"),
@@ -133,7 +131,6 @@ HELD_OUT = [
     Case("keywords", "sharded", both="ranks"),
     Case("keywords", "no_sync", both="ranks accumulate"),
     Case("keywords", "sdpa in_place", both="ranks half dropout"),
-    # Wrong by 0.1% or less
     Case("keywords", "louder", "data"),
     Case("keywords", "norm_epsilon", "forward"),
     Case("keywords", "leaky matmul", "forward"),
@@ -145,7 +142,6 @@ HELD_OUT = [
     Case("keywords", "threshold sharded", "clipping", both="ranks"),
     Case("keywords", "rate fused", "update", both="half"),
     Case("keywords", "norm_momentum", "evaluation"),
-    # Wrong by more
     Case("keywords", "same_rows", "data", both="ranks"),
     Case("keywords", "norm_by_hand unbiased", "forward", both="half"),
     Case("keywords", "sdpa unmasked", "forward", both="dropout"),
@@ -155,6 +151,50 @@ HELD_OUT = [
     Case("keywords", "decayed_norms", "update", both="half"),
     Case("keywords", "schedule_by_epoch", "update"),
     Case("keywords", "checkpoint", "evaluation"),
+]
+HELD_OUT = [
+    Case("segments", "channels_last", n_steps=200),
+    Case("segments", "mean repeat"),
+    Case("segments", "linear in_place"),
+    Case("segments", "einsum soft_targets"),
+    Case("segments", "foreach zeros inference_mode"),
+    Case("segments", "autocast"),
+    Case("segments", "compile"),
+    Case("segments", "accumulate", both="groups"),
+    Case("segments", "channels_last", both="half"),
+    Case("segments", "mean repeat linear", both="half"),
+    Case("segments", "foreach einsum", both="half"),
+    Case("segments", "accumulate", both="half groups dropout"),
+    Case("segments", "channels_last", both="dropout"),
+    Case("segments", "compile linear", both="dropout"),
+    Case("segments", "accumulate", both="dropout whole_maps groups"),
+    Case("segments", "ranks", both="groups"),
+    Case("segments", "ranks reduce_by_hand", both="groups dropout"),
+    Case("segments", "bucket_view zeros", both="ranks"),
+    Case("segments", "channels_last", both="ranks dropout"),
+    Case("segments", "repeat soft_targets", both="ranks half"),
+    # Wrong by 0.1% or less
+    Case("segments", "brighter", "data", both="half"),
+    Case("segments", "skip_scale channels_last", "forward"),
+    Case("segments", "dropout_rate accumulate", "forward", both="dropout groups"),
+    Case("segments", "smooth einsum", "loss", both="half"),
+    Case("segments", "dice_weight", "loss", both="ranks"),
+    Case("segments", "skip_gradient channels_last", "gradient", both="dropout"),
+    Case("segments", "clip", "clipping", both="ranks half"),
+    Case("segments", "decay foreach", "update"),
+    Case("segments", "power", "update", both="half"),
+    Case("segments", "average_rate", "update"),
+    Case("segments", "momentum", "evaluation", both="dropout"),
+    # Wrong by more
+    Case("segments", "flipped_labels", "data"),
+    Case("segments", "reflect", "forward", both="half"),
+    Case("segments", "whole_maps", "forward", both="dropout"),
+    Case("segments", "batch_dice", "loss"),
+    Case("segments", "cut_skip", "gradient", both="half"),
+    Case("segments", "zero_seldom", "gradient"),
+    Case("segments", "reduce_by_hand summed", "gradient", both="ranks groups"),
+    Case("segments", "no_nesterov", "update"),
+    Case("segments", "dropout_on", "evaluation", both="dropout"),
 ]
 SETS = {"tuning": TUNING, "held_out": HELD_OUT}
 

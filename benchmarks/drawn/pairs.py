@@ -30,7 +30,8 @@ SMALL = {
     32: "hidden_size d_model embedding_size",
     16: "head_dim",
     4: "num_experts num_local_experts n_routed_experts",
-    2: "num_hidden_layers decoder_layers num_attention_heads decoder_attention_heads num_key_value_heads num_experts_per_tok",
+    2: "num_hidden_layers decoder_layers num_attention_heads decoder_attention_heads num_key_value_heads "
+    "num_experts_per_tok",
     0: "pad_token_id",
 }
 MOST_PARAMETERS = 1_000_000

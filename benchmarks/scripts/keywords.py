@@ -1,4 +1,4 @@
-"""A keyword spotter with batch norm, ReLUs and attention pooling. Held out: written after the limits were frozen."""
+"""A keyword spotter with batch norm, ReLUs and attention pooling."""
 
 import math
 import os

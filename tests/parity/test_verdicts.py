@@ -195,6 +195,11 @@ def test_a_wrong_guess_of_the_order_is_no_difference():
     assert [gap.name for gap in check(norms("a", "b"), norms("d", "c"), X).not_compared] == ["parameters"]
 
 
+def test_random_code_has_its_formula_compared_too():
+    sides = lambda x: x + torch.randn_like(x), lambda x: (x + torch.randn_like(x)) * 1.001
+    assert check(*sides, X.bfloat16()).difference.kind == "formula"
+
+
 def test_faults_of_a_backward_function_are_found_at_any_size(size):
     assert (
         "not contiguous"

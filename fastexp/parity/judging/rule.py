@@ -241,7 +241,7 @@ class Measurement:
         return not self._failing(failing)
 
     def _compare_formulas(self, places: list[Place], labels: Collection[Place] = ()) -> Outcome:
-        (exact, reference_run), (wide, candidate_run) = self._in_float64("reference"), self._in_float64("candidate")
+        (exact, reference_run), (wide, candidate_run) = self._both_in_float64()
         unequal = [place for place in places if self._formula_test(place, exact, wide).excess > 1]
         if not unequal:
             return Outcome(formulas_agree=True)
@@ -283,16 +283,24 @@ class Measurement:
         rtol = max(DEFAULTS[torch.float32].rtol or 0.0, self._coarsest)
         return norm(gaps_between(wide[place], exact[place])) <= 4 * max(rtol * norm(exact[place]), own_error)
 
-    def _in_float64(self, side: str) -> tuple[Tensors, Widened]:
-        """The side's results in float64, provided that they are its results as given, up to rounding."""
+    def _in_float64(self, side: str, *, as_given: bool = True) -> tuple[Tensors, Widened]:
+        """The side's results in float64. With `as_given`, they must be its results as given, up to rounding."""
         if side not in self._wide:
-            tensors = self._widen(side, arithmetic := Widened())
-            for place in self._outputs or self._floats:
-                moved = self._distance(place, tensors, side)
-                if moved.excess > NEAR and (moved.error > 1e-3 or self._evidence.is_random):
-                    raise Unavailable(f"the {side} gives a different result in float64")
-            self._wide[side] = tensors, arithmetic
+            self._wide[side] = self._widen(side, arithmetic := Widened()), arithmetic
+        for place in (self._outputs or self._floats) if as_given else ():
+            moved = self._distance(place, self._wide[side][0], side)
+            if moved.excess > NEAR and (moved.error > 1e-3 or self._evidence.is_random):
+                raise Unavailable(f"the {side} gives a different result in float64")
         return self._wide[side]
+
+    def _both_in_float64(self) -> list[tuple[Tensors, Widened]]:
+        """Random code may draw other numbers in float64. It can still be compared if both sides draw the same."""
+        if self._evidence.is_random:
+            both = [self._in_float64(side, as_given=False) for side in ("reference", "candidate")]
+            (exact, _), (wide, _) = both
+            if all(norm(gaps_between(wide[p], exact[p])) <= self._coarsest * norm(exact[p]) for p in self._outputs):
+                return both
+        return [self._in_float64(side) for side in ("reference", "candidate")]
 
     def _distance(self, place: Place, tensors: Tensors, side: str) -> Deviation:
         """Measure how far `tensors` are from the side's original result."""
