@@ -15,6 +15,8 @@ WINDOW = 8
 """A probe may happen to land close to A. So its median over so many steps on either side counts too."""
 TIE_SIZE, TIE_STEPS = 0.05, 6
 """Rounding can flip a ReLU that the probe did not. That moves the gradient a little, at few of the next steps."""
+HALF_FLOOR, VANISHING = 1e-4, 1e-3
+"""The gradient of a bias before a batch norm vanishes in a float32 A and its probe, but not in half precision."""
 SETTINGS_RTOL = 1e-6
 """A learning rate may be kept in a float32 tensor."""
 
@@ -295,6 +297,8 @@ class Rule:
         size, limits = _size(place, a), self.limits
         scale = math.hypot(size, others * (1 if place.kind == "update" else 0.01))
         allowed = limits.floor * scale
+        if limits.floor > HALF_FLOOR and size < VANISHING * others:
+            allowed = limits.floor * others
         if place.kind in ("update", "average"):
             allowed += 2 * limits.weights_eps * math.sqrt(a.squares or b.squares)
         if place.kind == "buffer":  # It is not pinned, so the rounding of its updates adds up.

@@ -89,6 +89,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
         # Half precision, and code that has no float64
         ("", "float16", "equivalent", "that overflowed were passed over"),
         ("", "half_weights masters", "equivalent", "in float64"),
+        ("norm", "norm autocast", "equivalent", "follows A"),
         ("", "rounded", "different", "agree in float64, but not as written"),
         ("rounded", "rounded accumulate", "equivalent", "follows A"),
         ("", "by_address", "identical", "passes a tensor's address"),

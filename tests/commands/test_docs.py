@@ -82,9 +82,9 @@ def test_the_examples_of_check_pair(capsys, page):
 
 
 def test_the_examples_of_exploring_and_of_the_other_checks(capsys, tmp_path):
-    first, _, exploring, in_a_suite = blocks("docs/check-pair.md", "python")
+    first, gaps, _, exploring, in_a_suite = blocks("docs/check-pair.md", "python")
     names = {}
-    for block in (first, exploring, in_a_suite.replace("speedup=1.2, ", "")):
+    for block in (first, gaps, exploring, in_a_suite.replace("speedup=1.2, ", "")):
         exec(block, names)
     names["test_cross_entropy_is_the_same_and_faster"](tmp_path)
     assert "size 63 in place of 64" in capsys.readouterr().out

@@ -24,3 +24,13 @@ def test_observed_targets_cost_nothing():
 def test_unequal_lengths_are_refused():
     with pytest.raises(InputError, match="input_lengths must equal target_lengths"):
         CrossEntropyLoss()(torch.zeros(1, 3, 4), torch.ones(1, 3, dtype=torch.long), [3], [2])
+
+
+@pytest.mark.parametrize("fill", [torch.nan, -torch.inf])
+def test_padding_gets_a_zero_gradient_whatever_it_holds(fill):
+    logits = torch.zeros(2, 4, 6)
+    logits[1, 2:] = fill
+    targets = torch.tensor([[1, 2, 3, 4], [1, 2, -100, -100]])
+    CrossEntropyLoss()(logits.requires_grad_(), targets, [4, 2], [4, 2]).backward()
+    assert logits.grad.isfinite().all()
+    assert not logits.grad[1, 2:].any()

@@ -95,6 +95,24 @@ def test_duplicates_padding_and_arrays():
     assert ".numpy()" in as_stored.reproduction
 
 
+def test_a_threshold_that_a_negative_example_never_reaches():
+    sides = (partial(lambda x, at: torch.where(x > at, x, x.expm1()), at=at) for at in (0, 1))
+    assert explore(*sides, torch.tensor([-8.0, -3.0])).verdict == "different"
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2] * 3, torch.arange(9) % 3])
+def test_equal_rows_within_a_label(labels):
+    def spread(x, labels, floor=0.0):
+        assert x.shape == (9, 4)
+        assert torch.as_tensor(labels).equal(torch.arange(9) % 3)
+        assert not x[0].equal(x[1])
+        gap = (x[0] - x[3]).abs().sum() + (x[0] - x[6]).abs().sum()
+        return gap + floor * (gap == 0)
+
+    result = explore(spread, partial(spread, floor=1.0), (torch.randn(9, 4), labels))
+    assert "equal rows within each label" in result.difference
+
+
 def test_equal_dimensions_stay_equal_and_the_candidate_sees_only_what_the_reference_takes():
     seen = []
 
