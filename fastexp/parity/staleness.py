@@ -43,7 +43,9 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
     previous = outputs()
     for path in changes(own, paths, 0.75):  # noqa: B007
         latest = outputs()
-        frozen = {place: leaf for place, leaf in latest.items() if _equal(leaf, previous.get(place))}
+        frozen = {
+            place: leaf for place, leaf in latest.items() if leaf is not None and _equal(leaf, previous.get(place))
+        }
         if frozen and (difference := disagreement(frozen)):
             break
         previous = latest

@@ -25,6 +25,7 @@ Values = dict[Place, Any]
 
 MAX_ITEMS = 10_000_000
 WORST_ELEMENTS = 5
+WORD_WISE_FROM = 1 << 16
 FILL_FROM = 1e4
 """Values this large and exactly equal are taken for a mask's fill, which in the norm would hide any other error."""
 IN_THE_REFERENCE = "in the reference"
@@ -149,7 +150,18 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two dense tensors are equal, with NaN equal to NaN."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
+    if a.numel() > WORD_WISE_FROM and _fills_words(a) and _fills_words(b) and _words(a).equal(_words(b)):
+        return True
     return a.equal(b) or (a.is_floating_point() and bool(a.sum().isnan()) and not _unequal(a, b).any())
+
+
+def _fills_words(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes % 8 == 0 and tensor.storage_offset() == 0 and not tensor.is_conj()
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """`equal` takes as long for an element of any width."""
+    return tensor.detach().view(-1).view(torch.int64)
 
 
 def norm(tensor: Tensor) -> float:

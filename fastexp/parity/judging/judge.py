@@ -26,6 +26,8 @@ from fastexp.parity.values import (
 
 NOISE_FLOOR = 0.01
 """With a fixed tolerance, near-zero gradients get an absolute tolerance of this fraction of the largest gradient's."""
+LARGE_RMS, LARGE_WORST = 2e-5, 2e-3
+"""What the screen allows a large call in float32, since a model's other modes and weights round otherwise."""
 TIE_SHARE, TIES_BY_CHANCE = 0.05, 4
 """More ties than the larger of these count as a difference, or a fault could hide among them."""
 
@@ -83,10 +85,6 @@ class Judge:
                 digests.append(digest)
         if not groups:
             return outcome
-        # A nondeterministic reference would show enough noise to excuse any error.
-        is_close = evidence.is_large and not _beyond_tolerance(floats, Tolerance(), evidence.dtype)
-        if not is_close and (difference := _unrepeatable(evidence, "reference")):
-            return Outcome(difference)
         for at_least, places in groups.items():
             outcome.absorb(Measurement(evidence, floats, places, at_least).judge())
             if outcome.difference:
@@ -94,6 +92,12 @@ class Judge:
             if not outcome.tie:
                 for place in places:
                     self._screen.approve(place, *floats[place], evidence)
+        # A nondeterministic reference would show enough noise to excuse any error. In a large call, the rule
+        # excuses only tiny ones without asking float64, or saying that it could not.
+        if (not evidence.is_large or outcome.notes or outcome.tie) and (
+            difference := _unrepeatable(evidence, "reference")
+        ):
+            return Outcome(difference)
         self._approved |= dict.fromkeys(digests, outcome.tie)
         return outcome
 
@@ -161,6 +165,8 @@ class _Screen:
             # Not the largest rms, or one flip of a ReLU would widen the limit for all that follows.
             rms_limit = max(rms_limit, 2 * rms_history[(len(history) - 1) * 9 // 10])
             worst_limit = max(worst_limit, 2 * worst_history[-1])
+        if evidence.is_large and not self._learns and size == rounding_size(torch.float32):
+            rms_limit, worst_limit = max(rms_limit, LARGE_RMS), max(worst_limit, LARGE_WORST)
         passes = rms <= rms_limit and worst <= worst_limit
         if passes and self._learns:
             self._history[place].append(errors)
