@@ -46,7 +46,8 @@ class Gap(NamedTuple):
             return "is not finite in B" if self.size else "is zero only in A"
         a, b = self.a.projections, self.b.projections
         ratio = sum(x * y for x, y in zip(a, b, strict=True)) / sum(x * x for x in a)
-        if math.dist(b, [ratio * x for x in a]) > 1e-3 * math.dist(a, b):
+        is_scalar = self.a.n == 1 and not self.place.phase  # Any number is a multiple of another.
+        if (is_scalar and ratio) or math.dist(b, [ratio * x for x in a]) > 1e-3 * math.dist(a, b):
             return f"is off by {self.error / self.size:.2g} of its norm"
         return f"is {_ratio(ratio)} A's" if ratio else "is zero only in B"
 

@@ -108,10 +108,10 @@ class Comparison:
         theirs, ours = self._state_to_compare(expected, found)
         values = self._values(self.reference, expected.trace, theirs), self._values(self.candidate, found.trace, ours)
         opaque = [place for place, leaf in values[0].items() if are_opaque(leaf, values[1].get(place))]
-        rows = Rows(*values)
+        rows, left_out = Rows(*values), {*opaque, *(expected.trace.attributes.keys() ^ found.trace.attributes.keys())}
 
         def compared(own: Values) -> Values:
-            return rows.compact({place: leaf for place, leaf in own.items() if place not in opaque})
+            return rows.compact({place: leaf for place, leaf in own.items() if place not in left_out})
 
         values = compared(values[0]), compared(values[1])
         evidence = self.evidence(call, trial, *values, draws=expected.trace.draws, view=compared)
@@ -159,7 +159,9 @@ class Comparison:
             if isinstance(arithmetic, Shaken) and again.draws != draws:  # As compiled code does when it runs eagerly.
                 raise RuntimeError("A shaken run drew other random numbers, which would pass for noise.")
             weights = self._comparable(side, side.parameters() | side.buffers()) if watched else {}
-            return view(self._values(side, again, {name: weights[name].detach().clone() for name in watched}))
+            return view(
+                self._values(side, again, {name: weights[name].detach().clone() for name in watched if name in weights})
+            )
 
         reruns = partial(rerun, self.reference), partial(rerun, self.candidate)
         inputs = [leaf for leaf in named_inputs(call).values() if isinstance(leaf, Tensor | np.ndarray)]
@@ -199,7 +201,7 @@ class Comparison:
 
     def _values(self, side: Side, run: Trace, state: Named) -> Values:
         """Collect the outputs, state and gradients to compare, under the reference's names."""
-        values = run.values | {Place("state", name): tensor for name, tensor in state.items()}
+        values = run.values | run.attributes | {Place("state", name): tensor for name, tensor in state.items()}
         if run.gradients is None:
             return values
         gradients = {
@@ -271,7 +273,11 @@ def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None
 def _digest(found: _Observation) -> int | None:
     """Of all that a call gave and changed. None if it is small, or cannot be digested."""
     run = found.trace
-    leaves = [leaf for leaf in (*run.values.values(), *(run.gradients or {}).values()) if leaf is not None]
+    leaves = [
+        leaf
+        for leaf in (*run.values.values(), *run.attributes.values(), *(run.gradients or {}).values())
+        if leaf is not None
+    ]
     if run.overwrite or run.reuses_output or not is_large(leaves):
         return None
     leaves += [found.state.weights()[name] for name in found.written]
@@ -297,6 +303,9 @@ def _side_effect(expected: Trace, found: Trace) -> Difference | None:
 def _blame_draws(difference: Difference, expected: Trace, found: Trace) -> Difference:
     if expected.draws == found.draws:
         return difference
+    if difference.role == "gradient":  # The outputs come first, so they agree.
+        advice = "The outputs agree, so a recomputed forward pass may have drawn other random numbers"
+        return difference.reworded(f"{difference}. {advice}")
     if expected.draws is None or found.draws is None:
         side = "candidate" if expected.draws is None else "reference"
         return difference.reworded(f"{difference}. Only the {side} draws random numbers. {IF_RANDOM}")

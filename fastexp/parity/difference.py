@@ -105,8 +105,8 @@ class Difference(str):
         return self
 
     @classmethod
-    def of_frozen(cls, name: str) -> "Difference":
-        sentence = f"the parameter {name} requires a gradient only in the reference"
+    def of_frozen(cls, name: str, trained_in: str) -> "Difference":
+        sentence = f"the parameter {name} requires a gradient only in the {trained_in}"
         return cls(sentence, "missing", Place("gradient", name))
 
     def reworded(self, sentence: str, kind: Kind | None = None) -> "Difference":

@@ -216,7 +216,8 @@ class _Check:
     def _check_case(self, call: Call, *, is_thorough: bool, is_derived: bool = False) -> Outcome:
         weights, total = self._comparison.weights, Outcome()
         if self._trial.gradients and weights.frozen:
-            return Outcome(Difference.of_frozen(weights.frozen[0]))
+            side = "reference" if weights.frozen[0] in weights.trained else "candidate"
+            return Outcome(Difference.of_frozen(weights.frozen[0], side))
         names = [path for path, leaf in named_inputs(call).items() if needs_gradient(leaf)]
         names += ["the parameters"] if weights.trained else []
         total.absorb(own := self._check_variant(call, self._own, is_thorough))
@@ -375,8 +376,12 @@ class _Check:
             self._add_mode_gap(True, "where the random draws differ, which fastexp.check_distribution can test")
             return Outcome()
 
-        if variant.mode.training or (variant.moved and self._trial.gradients):
+        if variant.moved and self._trial.gradients:
+            outcome.notes.append("Look for a stale cache of weights, or a fault that their first values hide.")
+        elif variant.mode.training:
             outcome.notes.append(FOR_INFERENCE)
+        if variant == self._own and difference.role == "output" and self._comparison.weights.relation == "shared":
+            outcome.notes.append('If the parameters mean something else in the candidate, pass weights="own".')
         if variant == self._own and difference.role == "gradient" and difference.path in self._inputs.added:
             outcome.notes.append(WHICH_MATTER)
         self._result.first_divergence = first_divergence(self._comparison, call, variant.trial(self._trial), difference)

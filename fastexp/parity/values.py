@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
@@ -73,6 +74,9 @@ def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
     if isinstance(tree, np.ma.MaskedArray):
         return {"data": tree.filled(0), "mask": np.ma.getmaskarray(tree)}
     if isinstance(tree, torch.distributions.Distribution):
+        with suppress(NotImplementedError):  # Reading them fills in `probs` from `logits`, and the reverse.
+            for name in tree.arg_constraints:
+                getattr(tree, name, None)
         tree = {"type": type(tree).__name__, **_public_attributes(tree)}
     tree = consumed(tree)
     if not isinstance(tree, Tensor | np.ndarray) and library_of(tree):

@@ -82,7 +82,7 @@ def test_the_examples_of_check_pair(capsys, page):
 
 
 def test_the_examples_of_exploring_and_of_the_other_checks(capsys, tmp_path):
-    first, gaps, _, exploring, in_a_suite = blocks("docs/check-pair.md", "python")
+    first, _, gaps, exploring, in_a_suite = blocks("docs/check-pair.md", "python")
     names = {}
     for block in (first, gaps, exploring, in_a_suite.replace("speedup=1.2, ", "")):
         exec(block, names)

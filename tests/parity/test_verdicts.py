@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.rewrites import Layers, scaled_gradient, twins, with_backward
 from fastexp import InputError, check_pair
@@ -193,6 +195,38 @@ def test_a_wrong_guess_of_the_order_is_no_difference():
 
     assert check(norms("a", "b"), norms("c", "d"), X)
     assert [gap.name for gap in check(norms("a", "b"), norms("d", "c"), X).not_compared] == ["parameters"]
+
+
+def test_a_frozen_torchscript_module():
+    model = nn.Sequential(nn.Linear(8, 8)).eval()
+    with torch.no_grad():
+        assert check(model, torch.jit.freeze(torch.jit.script(model)), X)
+
+
+def test_a_layer_that_only_the_candidate_trains():
+    reference, candidate = linears(*[lambda m, x: m.layer(x)] * 2)
+    reference.layer.weight.requires_grad_(False)
+    assert "layer.weight requires a gradient only in the candidate" in check(reference, candidate, X).difference
+
+
+def test_an_auxiliary_loss_in_an_attribute():
+    def run(m, x, factor=1, name="balance"):
+        setattr(m, name, factor * m.layer(x).square().mean())
+        return m.layer(x)
+
+    assert check(*linears(run, partial(run, factor=2)), X).difference.path == "balance"
+    assert check(*linears(run, partial(run, name="other")), X)
+
+
+def test_masks_that_are_not_replayed_are_a_difference_and_no_gap():
+    def run(m, x):
+        return checkpoint(partial(dropping, m), x, use_reentrant=False, preserve_rng_state=False)
+
+    assert "recomputed forward pass" in check(*(m.eval() for m in linears(dropping, run)), X).difference
+
+
+def test_distributions_are_compared_whichever_parameter_they_were_given():
+    assert check(lambda x: Categorical(probs=x.softmax(1)), lambda x: Categorical(logits=x), X)
 
 
 def test_random_code_has_its_formula_compared_too():

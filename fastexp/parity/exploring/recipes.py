@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain, zip_longest
 from typing import Any, NamedTuple
 
@@ -107,6 +108,7 @@ class Example:
         layouts = [Recipe(layout=change) for change in self._each(LAYOUTS)]
         kinds = SIGNS + SCALES, self._by_label() + DUPLICATES, PADDINGS
         scales, ties, paddings = ([Recipe(values=(change,)) for change in self._each(kind)] for kind in kinds)
+        scales += [Recipe(values=(change,)) for change in self._as_fractions()]
         recipes = [
             recipe for turn in zip_longest(resized, layouts, scales, ties, paddings) for recipe in turn if recipe
         ]
@@ -143,6 +145,14 @@ class Example:
         before = sum(x.numel() for x in self.tensors.values())
         after = sum(math.prod(sizes.get(size, size) for size in x.shape) for x in self.tensors.values())
         return after <= max(MAX_GROWTH * before, SMALL_ENOUGH)
+
+    def _as_fractions(self) -> list[Change]:
+        """An example that was typed as whole numbers looks like labels. If it is the only input, it is data."""
+        if len(self.tensors) != 1 or not all(
+            x.is_floating_point() and not edits.is_data(x) for x in self.tensors.values()
+        ):
+            return []
+        return [Change(f"{{}} scaled by {factor:g}", partial(torch.mul, other=factor)) for factor in (0.1, -0.1, -1)]
 
     def _by_label(self) -> tuple[Change, ...]:
         """For each argument that could be the labels of a batch: a vector or a list of integers, with repeats."""

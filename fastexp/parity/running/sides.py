@@ -40,7 +40,8 @@ class Side:
         self._owners = [*_owners(function), *self.modules]
         twins = twin.state.weights() if twin else None
         self.state: Snapshot = Snapshot(self._owners, self._parameters | self.buffers(), twins=twins)
-        self._given_modes = {part: part.training for module in self.modules for part in module.modules()}
+        parts = (part for module in self.modules for part in module.modules())
+        self._given_modes = {part: getattr(part, "training", False) for part in parts}
 
     @property
     def root(self) -> nn.Module | None:
@@ -57,15 +58,19 @@ class Side:
 
     @property
     def is_traced(self) -> bool:
-        """Tracing and exporting fix a module in the mode that it was in."""
+        """Tracing, exporting and freezing fix a module in the mode that it was in."""
         fixed = (torch.jit._trace.TopLevelTracedModule, torch.fx.GraphModule)
-        return any(isinstance(part, fixed) for part in self._given_modes)
+        return any(isinstance(part, fixed) or not hasattr(part, "training") for part in self._given_modes)
 
     def parameters(self) -> dict[str, Tensor]:
         return self._parameters
 
     def buffers(self) -> dict[str, Tensor]:
         return self._named(nn.Module.named_buffers)
+
+    def kept_scalars(self) -> dict[str, Tensor]:
+        """The float scalars in its modules' plain attributes, such as an auxiliary loss."""
+        return self._named(_scalar_attributes)
 
     def snapshot(self) -> Snapshot:
         return Snapshot([*self._owners, *self.captured], self._parameters | self.buffers(), self.state)
@@ -106,6 +111,13 @@ class Side:
         return {
             f"{k}.{plain_name(name)}": tensor for k, module in enumerate(self.modules) for name, tensor in named(module)
         }
+
+
+def _scalar_attributes(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for prefix, part in module.named_modules():
+        for name, value in vars(part).items():
+            if isinstance(value, Tensor) and not value.ndim and value.is_floating_point():
+                yield f"{prefix}.{name}".removeprefix("."), value
 
 
 def plain_name(name: str) -> str:

@@ -175,7 +175,7 @@ def is_users_object(value: Any) -> bool:
 
 def _contents(item: Any) -> Any:
     if isinstance(item, nn.Module):
-        return item.training, dict(vars(item))
+        return getattr(item, "training", None), dict(vars(item))  # A frozen TorchScript module has no mode.
     if isinstance(item, dict):
         return dict(item)
     if isinstance(item, list | deque | set):
@@ -201,7 +201,9 @@ def _put_back(item: Any, contents: Any) -> None:
     """Restore `item` in place. Unchanged containers are not written to, which would disturb dynamo's guards."""
     if isinstance(item, nn.Module):
         _put_back(vars(item), contents[1])
-        if item.training != contents[0]:  # A scripted module keeps it outside its attributes.
+        if (
+            contents[0] is not None and item.training != contents[0]
+        ):  # A scripted module keeps it outside its attributes.
             item.training = contents[0]
     elif isinstance(item, dict):
         if list(item) != list(contents) or not all(map(is_, item.values(), contents.values())):

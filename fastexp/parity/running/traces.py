@@ -48,6 +48,8 @@ class Trial:
 class Trace:
     values: Values = field(default_factory=dict)
     """The outputs, the inputs if the call changed any, and the inputs' gradients."""
+    attributes: Values = field(default_factory=dict)
+    """The scalars that the call has left in its modules' attributes."""
     gradients: dict[str, Tensor | None] | None = None
     """After a backward pass: of the side's parameters that require one, by name."""
     reached: list[str] = field(default_factory=list)
@@ -107,8 +109,11 @@ class _Run:
         self._own = fresh_copy(self._given)
 
     def forward(self) -> None:
+        before = self._side.kept_scalars()
         with self._applied():
             self._outputs = outputs_of(self._side, self._own, self._trial)
+        scalars = self._side.kept_scalars().items()
+        self.trace.attributes = {Place("state", name): kept(x) for name, x in scalars if x is not before.get(name)}
         # Another call or the backward pass may write to them. The results of a rerun are used up at once.
         self.trace.values = {place: kept(leaf, copy=not self._arithmetic) for place, leaf in self._outputs.items()}
         self._inputs = contents(self._given)

@@ -30,7 +30,7 @@ class Weights:
     trained: list[str]
     """The reference's parameters whose gradients are compared."""
     frozen: list[str]
-    """Those of them that require no gradient in the candidate."""
+    """The reference's parameters that require a gradient on one side only."""
     unmatched: list[str]
     """The parameters of either side that have no counterpart."""
     prefixes: tuple[str, str]
@@ -69,7 +69,8 @@ def match_weights(reference: Side, candidate: Side, choice: Choice, *, guesses: 
         )
     relation = "own" if unmatched else _relation({name: theirs[name] for name in mapped}, mapped, choice)
     trained = [name for name in theirs if name in mapped and theirs[name].requires_grad]
-    frozen = [name for name in trained if not mapped[name].requires_grad] if as_reference is by_name else []
+    frozen = [name for name in mapped if name in theirs and mapped[name].requires_grad != theirs[name].requires_grad]
+    frozen = [] if hasattr(candidate.root, "as_reference") else frozen  # It need not keep `requires_grad`.
     return Weights(as_reference, relation, trained, frozen, unmatched, prefixes, tuple(guessed))
 
 
