@@ -41,7 +41,7 @@ bench: .venv-peers/.installed
 
 # How often a verdict is wrong, resuming fails, a check cries wolf, or an interval misleads. It takes three hours.
 trust: .venv/.installed
-	status=0; for name in verdicts distributions two_scripts soak false_alarms calibration; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+	status=0; for name in drawn verdicts distributions two_scripts soak false_alarms calibration; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 .venv/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fastexp needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -229,6 +229,11 @@ def test_distributions_are_compared_whichever_parameter_they_were_given():
     assert check(lambda x: Categorical(probs=x.softmax(1)), lambda x: Categorical(logits=x), X)
 
 
+def test_a_pole_excuses_no_error_elsewhere():
+    x = torch.linspace(-1, 1, 400).view(20, 20).bfloat16()
+    assert check(torch.atanh, lambda x: scaled_gradient(x, 0.8).atanh(), x).verdict == "different"
+
+
 def test_random_code_has_its_formula_compared_too():
     sides = lambda x: x + torch.randn_like(x), lambda x: (x + torch.randn_like(x)) * 1.001
     assert check(*sides, X.bfloat16()).difference.kind == "formula"

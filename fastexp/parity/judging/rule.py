@@ -265,7 +265,7 @@ class Measurement:
             for other in (*self._outputs, place):  # Code that rounds internally ignores so small a nudge.
                 expected, found = moved_exact[other] - exact[other], moved_wide[other] - wide[other]
                 in_float64 = 1e-14 / self._coarsest * norm(self._noises[other].sigma())
-                if norm((found - expected).nan_to_num()) > 0.1 * norm(expected.nan_to_num()) + in_float64:
+                if _finite_norm(found - expected) > 0.1 * _finite_norm(expected) + in_float64:
                     raise Unavailable("a side rounds to a lower precision outside torch")
         sentence = f"the candidate has another formula, within rounding as given. In float64, {difference}"
         return Outcome(difference.reworded(sentence, "formula"))
@@ -279,9 +279,9 @@ class Measurement:
         return deviation(exact[place], wide[place], sigma, 0.75 * size)
 
     def _could_be_rounding(self, place: Place, exact: Tensors, wide: Tensors) -> bool:
-        own_error = norm(gaps_between(self._floats[place][0], exact[place]))
+        own_error = _finite_norm(gaps_between(self._floats[place][0], exact[place]))
         rtol = max(DEFAULTS[torch.float32].rtol or 0.0, self._coarsest)
-        return norm(gaps_between(wide[place], exact[place])) <= 4 * max(rtol * norm(exact[place]), own_error)
+        return norm(gaps_between(wide[place], exact[place])) <= 4 * max(rtol * _finite_norm(exact[place]), own_error)
 
     def _in_float64(self, side: str, *, as_given: bool = True) -> tuple[Tensors, Widened]:
         """The side's results in float64. With `as_given`, they must be its results as given, up to rounding."""
@@ -298,7 +298,9 @@ class Measurement:
         if self._evidence.is_random:
             both = [self._in_float64(side, as_given=False) for side in ("reference", "candidate")]
             (exact, _), (wide, _) = both
-            if all(norm(gaps_between(wide[p], exact[p])) <= self._coarsest * norm(exact[p]) for p in self._outputs):
+            if all(
+                norm(gaps_between(wide[p], exact[p])) <= self._coarsest * _finite_norm(exact[p]) for p in self._outputs
+            ):
                 return both
         return [self._in_float64(side) for side in ("reference", "candidate")]
 
@@ -320,5 +322,11 @@ class Measurement:
 
 
 def _rms(tensor: Tensor) -> float:
-    size = norm(tensor) / math.sqrt(max(tensor.numel(), 1))
+    size = _finite_norm(tensor) / math.sqrt(max(tensor.numel(), 1))
     return size if math.isfinite(size) else 0.0
+
+
+def _finite_norm(tensor: Tensor) -> float:
+    """One infinite element must not excuse an error in the others."""
+    size = norm(tensor)
+    return size if math.isfinite(size) else norm(tensor.nan_to_num(0, 0, 0))
