@@ -23,11 +23,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.drawn.pairs import SOURCES, Pair, architecture, mutated
+from benchmarks.drawn.pairs import SOURCES, Pair, architecture, mutated, python_reference
 from fastexp import check_pair
 from fastexp.support.machine import usable_cores
 
-RIGHT_BELOW, WRONG_FROM, SLIGHT_BELOW = 1e-5, 2e-4, 1e-2
+RIGHT_BELOW, WRONG_FROM, SLIGHT_BELOW, PLAINLY_WRONG_FROM = 1e-5, 2e-4, 1e-2, 0.5
 MOST_FALSE_ALARMS, MOST_UNSETTLED = 0.005, 0.05
 
 
@@ -68,11 +68,11 @@ def results(side: Any, pair: Pair, *, wide: bool, gradients: bool, training: boo
     return [x.detach() for x in (*outputs, *found, *buffers)]
 
 
-def error_of(pair: Pair, gradients: bool, training: bool | None = None) -> float:
-    """The largest relative error of any result in float64."""
-    expected, found = (results(x, pair, wide=True, gradients=gradients, training=training) for x in pair[1:3])
+def error_of(pair: Pair, gradients: bool, training: bool | None = None, *, wide: bool = True) -> float:
+    """The largest relative error of any result, in float64 or as given."""
+    expected, found = (results(x, pair, wide=wide, gradients=gradients, training=training) for x in pair[1:3])
     expected, found = ([x.to(torch.complex128).flatten() for x in side] for side in (expected, found))
-    floor = 1e-6 * max((float(x[x.isfinite()].norm()) for x in expected), default=0) + 1e-12
+    floor = (1e-6 if wide else 1e-2) * max((float(x[x.isfinite()].norm()) for x in expected), default=0) + 1e-12
     gaps = [(a - b)[(a != b) & ~(a.isnan() & b.isnan())].norm() for a, b in zip(expected, found, strict=True)]
     errors = (gap / (a[a.isfinite()].norm() + floor) for gap, a in zip(gaps, expected, strict=True))
     return max((float(error.nan_to_num(math.inf)) for error in errors), default=0.0)
@@ -86,26 +86,28 @@ def can_differentiate(side: Any, pair: Pair) -> bool:
 
 
 def draw(chance: random.Random, source: Any, kind: str) -> tuple[Pair, float, bool, bool]:
-    """A pair and its error; whether it has gradients, and whether only the reference has. Raises if it is unfit."""
+    """A pair and its error; whether it has gradients, and whether to check it for inference. Raises if it is unfit."""
     torch.manual_seed(chance.getrandbits(32))
     pair = source(chance, chance.choice([torch.float32, torch.bfloat16]))
     offers, gives = (can_differentiate(side, pair) for side in pair[1:3])
     expected, found = (results(side, pair, wide=False, gradients=offers and gives) for side in pair[1:3])
     assert [(x.dtype, x.shape) for x in expected] == [(x.dtype, x.shape) for x in found]
     assert error_of(pair, offers and gives) < RIGHT_BELOW
+    assert error_of(pair, offers and gives, wide=False) < PLAINLY_WRONG_FROM  # Such as NaN on one side alone.
+    for_inference = not gives and (offers or source is python_reference)  # torch's prims have no backward pass.
     if isinstance(pair.reference, nn.Module):
         errors = [0.0]
         with suppress(Exception):
             errors.append(error_of(pair, offers and gives, not pair.reference.training))
         assert max(errors) < RIGHT_BELOW
     if kind == "right":
-        return pair, 0.0, offers and gives, offers and not gives
+        return pair, 0.0, offers and gives, for_inference
     pair = mutated(pair, chance, slightly=kind == "slight")
     results(pair.candidate, pair, wide=False, gradients=offers and gives)
     error = error_of(pair, offers and gives)
     assert error >= WRONG_FROM
     assert (error < SLIGHT_BELOW) == (kind == "slight")
-    return pair, error, offers and gives, offers and not gives
+    return pair, error, offers and gives, for_inference
 
 
 def score(seed: int, number: int) -> Score:

@@ -96,7 +96,7 @@ class Check:
                 outcome = self._compare(outcome.mode._replace(n_free=0), n_steps, self._budget_s)
                 self._notes["Numbers that are rounded to float32 outside torch limit how closely they agree."] = None
         except Failed as failure:
-            return None, f"Float64 cannot be used: {str(failure).rstrip('.')}."
+            return None, f"Float64 cannot be used: {str(failure).rstrip('.: ')}."
         except Unrecorded:
             return None, "The baseline lacks the run in float64 that B needs."
         if outcome.finding and any(step["reads_memory"] for step in outcome.at_finding):
@@ -213,7 +213,8 @@ def _doubt(outcome: Outcome, *, decides: bool) -> str | None:
         return f"In {n_steps:,} step(s), A never had a gradient other than zero, or a loss scaler skipped them all."
     for place, errors in rule.errors.items():
         error = max(statistics.median_low(errors[k : k + 8]) for k in range(max(len(errors) - 7, 1)))
-        said = f"The {place.kind} of {place.name} is off by {error:.0%} in B. Rounding in {outcome.precision} could"
+        kind = "update" if place.kind == "update" else "gradient"
+        said = f"The {kind} of {place.name} is off by {error:.0%} in B. Rounding in {outcome.precision} could"
         # Half of the limit is kept for an error that rounding happens to cancel, or that the projections understate.
         if decides and error > COARSEST / 2:
             return f"{said} explain that, but errors of 5% would not have been seen."

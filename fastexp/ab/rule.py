@@ -69,6 +69,8 @@ class Rule:
         self.notes: dict[str, None] = {}
         self._forms: dict[tuple[str, str], list[tuple[str, str]]] = {}
         self._ties: list[Verdict] = []
+        self._is_random = False
+        """The gradients have differed by more than float64 rounds, so Adam's first updates may have either sign."""
 
     def judge(self, a_steps: list[Step], b_steps: list[Step]) -> Verdict | None:
         doubt = None
@@ -102,11 +104,13 @@ class Rule:
         self.is_exact &= self._a.loss == self._b.loss and not any(gap.error for gap in gaps)
         self.largest_error = max((gap.error / gap.scale for gap in gaps if gap.scale), default=0)
         size, allowed = self._total("size"), self._total("allowed")
+        self._is_random |= not self.limits.has_ties and bool(self._noise) and self._total("error") > VANISHING * size
         if not math.isfinite(size) or (size and allowed > size * self.limits.times_noise / 2):
             self.n_blind += 1
         elif size:
             self.resolutions.append(allowed / size)
-        for gap in (*self._gaps["gradient"], *self._gaps["update"]):
+        unclipped = self._gaps["unclipped"] if self._a["clips"] and self._b["clips"] else []  # Clipping hides a factor.
+        for gap in (*unclipped, *self._gaps["gradient"], *self._gaps["update"]):
             if gap.size > 0.9 * gap.scale:
                 self.errors[gap.place].append(gap.error / gap.size)
 
@@ -184,7 +188,7 @@ class Rule:
     def _judge_update(self) -> Verdict | None:
         setting = next(filter(None, (_other_setting(self._a["settings"], rank) for rank in self._b.ranks)), None)
         # An update by hand gets no pinned gradient, so it may carry a tie along.
-        is_excused = self._ties and (self._a["by_hand"] or self._b["by_hand"])
+        is_excused = self._is_random or (self._ties and (self._a["by_hand"] or self._b["by_hand"]))
         if (update := self._worst("update") or self._worst("average")) and not is_excused:
             cause = f". In the optimizer, {setting}" if setting else self._ranks(update)
             return self._found("update", f"the gradients agree, but the update of {self._subject(update)}{cause}")

@@ -20,7 +20,7 @@ class HalfOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         assert x.dtype in ((torch.bfloat16,) if has("half_only") else (torch.float32, torch.bfloat16))
-        return x * (1.016 if has("kernel_off") else 1)
+        return x * (1.025 if has("kernel_off") else 1)
 
     @staticmethod
     def backward(ctx, gradient):
@@ -77,7 +77,7 @@ class Model(nn.Module):
             x = self.dropout(x).square()
         else:
             x = x.square()
-        return self.head(x) * self.gain + (has("offset") and not self.training)
+        return self.head(x) * self.gain + float(has("offset") and not self.training)
 
 
 class Rows(torch.utils.data.Dataset):

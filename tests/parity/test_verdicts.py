@@ -234,6 +234,11 @@ def test_a_pole_excuses_no_error_elsewhere():
     assert check(torch.atanh, lambda x: scaled_gradient(x, 0.8).atanh(), x).verdict == "different"
 
 
+def test_a_probability_of_one_does_not_keep_float64_away():
+    inputs = torch.rand(4, 50).clamp(max=0.9).bfloat16(), (2 * torch.rand(4, 50)).clamp(max=1).bfloat16()
+    assert check(F.binary_cross_entropy, lambda *x: F.binary_cross_entropy(*x) * 1.001, inputs).verdict == "different"
+
+
 def test_random_code_has_its_formula_compared_too():
     sides = lambda x: x + torch.randn_like(x), lambda x: (x + torch.randn_like(x)) * 1.001
     assert check(*sides, X.bfloat16()).difference.kind == "formula"

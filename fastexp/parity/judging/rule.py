@@ -265,7 +265,9 @@ class Measurement:
             for other in (*self._outputs, place):  # Code that rounds internally ignores so small a nudge.
                 expected, found = moved_exact[other] - exact[other], moved_wide[other] - wide[other]
                 in_float64 = 1e-14 / self._coarsest * norm(self._noises[other].sigma())
-                if _finite_norm(found - expected) > 0.1 * _finite_norm(expected) + in_float64:
+                # Another formula responds otherwise too, but only in proportion to how far off it is.
+                by_formula = 20 * NUDGE * _finite_norm(wide[other] - exact[other])
+                if _finite_norm(found - expected) > max(0.1 * _finite_norm(expected), by_formula) + in_float64:
                     raise Unavailable("a side rounds to a lower precision outside torch")
         sentence = f"the candidate has another formula, within rounding as given. In float64, {difference}"
         return Outcome(difference.reworded(sentence, "formula"))

@@ -173,6 +173,8 @@ class Widened(Arithmetic):
             return self._widen(value, is_constant=False)
         wide = value.detach().double()
         if self._nudge and (path in self._labels or not is_label(value)):
+            if wide.numel() and wide.abs().max() == 1:  # A probability or a cosine has to remain one.
+                wide = wide * (1 - 2 * self._nudge)
             wide = nudged(wide, self._nudge, zlib.crc32(path.encode()) % NOISE_PERIOD)
         return wide.requires_grad_(value.requires_grad)
 
