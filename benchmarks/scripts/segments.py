@@ -1,4 +1,4 @@
-"""A small U-Net with a Dice loss and a moving average. Held out: written after the limits were frozen."""
+"""A small U-Net with a Dice loss and a moving average. It was written after the limits were frozen."""
 
 import os
 import sys
