@@ -98,7 +98,7 @@ class Comparison:
             trace(self.reference, call, trial)
             sentence = f"the candidate raised {describe_fault(error)}"
             return Outcome(Difference(sentence, "exception", found=type(error).__name__))
-        digest = _digest(found)
+        digest = _digest(found) if in_full or passed is not None else None
         if passed is not None and digest == passed:
             return Outcome()
         expected = _observe(self.reference, call, trial)

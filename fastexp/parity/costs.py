@@ -124,10 +124,8 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
                 for k in (0, 1) if len(rounds) % 2 else (1, 0):
                     seconds[k] += _seconds(_Work(sides[k], varied, trial)) / len(calls)
             rounds.append(seconds)
-            if (
-                len(rounds) == 1 and sum(seconds) > SLOW_ROUND_S
-            ):  # The check has warmed it up, and the median is robust.
-                n_warmups = 0
+            if len(rounds) == 1 and sum(seconds) > SLOW_ROUND_S:
+                n_warmups = 0  # The check has warmed it up, and the median is robust.
         peaks = [
             [_peak_mb(_Work(side, slightly_changed(call, paths, seed=-1 - len(rounds)), trial)) for side in sides]
             for call, paths in zip(calls, variable, strict=True)

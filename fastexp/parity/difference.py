@@ -1,6 +1,6 @@
 """What a comparison reports: where two implementations differ and how, or what it could not compare."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 Role = Literal["output", "gradient", "input", "state", "update", "data"]
@@ -113,6 +113,13 @@ class Difference(str):
         """The same fields under another sentence, which usually quotes this one."""
         other = Difference(sentence)
         vars(other).update(vars(self), kind=kind or self.kind)
+        return other
+
+    def renumbered(self, renumber: Callable[[str], str]) -> "Difference":
+        """With `renumber` applied to the sentence, the path and the worst elements."""
+        other = self.reworded(renumber(self))
+        other.path = self.path and renumber(self.path)
+        other.worst_elements = list(map(renumber, self.worst_elements))
         return other
 
     def as_record(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -108,7 +109,8 @@ def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairRe
             break
         progress(f"{result.unit} {start:,}")
         outcome = comparison.compare(Call(start, start + size), Trial(gradients=False), in_full=False)
-        outcome.difference = outcome.difference and _renumbered(outcome.difference, result.unit, start)
+        renumber = partial(_renumber, unit=result.unit, start=start)
+        outcome.difference = outcome.difference and outcome.difference.renumbered(renumber)
         # A note on a type holds for every item, and is given once.
         outcome.notes = [_renumber(note, result.unit, 0) for note in outcome.notes if not start]
         total.absorb(outcome)
@@ -122,15 +124,8 @@ def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairRe
 
 
 def _renumber(text: str, unit: str, start: int) -> str:
-    return re.sub(r"\boutput\[(\d+)", lambda match: f"{unit}[{start + int(match[1])}", text)
-
-
-def _renumbered(difference: Difference, unit: str, start: int) -> Difference:
     """With positions that count from the epoch's start, and not from the block's."""
-    other = difference.reworded(_renumber(difference, unit, start))
-    other.path = difference.path and _renumber(difference.path, unit, start)
-    other.worst_elements = [_renumber(line, unit, start) for line in difference.worst_elements]
-    return other
+    return re.sub(r"\boutput\[(\d+)", lambda match: f"{unit}[{start + int(match[1])}", text)
 
 
 def _measure(sources: tuple[Any, Any], reference: "_Reader", time_s: float, unit: str) -> Costs:

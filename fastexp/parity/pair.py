@@ -226,15 +226,17 @@ class _Check:
             self._result.gradients_of = list(dict.fromkeys([*self._result.gradients_of, *names]))
         # Large results in float32 show any fault to the screen, which has learnt their usual error by now.
         in_full = is_thorough and (not own.is_large or own.formulas_agree)
-        for variant in () if own.difference else self._variants(call, own, differentiates, is_thorough, is_derived):
+        if own.difference:
+            return total
+        for variant in self._variants(call, own, differentiates, is_thorough, is_derived):
             repeats_own = variant.mode == self._own.mode and not variant.follows
             outcome = self._check_variant(
                 call, variant, in_full and not variant.is_extra, own.digest if repeats_own else None
             )
             total.absorb(outcome)
             if total.difference:
-                break
-        if is_thorough and not total.difference and not total.changes_inputs:
+                return total
+        if is_thorough and not total.changes_inputs:
             self._timelines.start(inference := Variant(Mode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
                 total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._start[1]))
@@ -277,7 +279,9 @@ class _Check:
         self._sides[0].state, self._sides[1].state = self._start
         update, has_state = Update(self._comparison, call, self._trial), self._has_state(is_large)
         total = Outcome()
-        for mode in self._modes if update.names else ():
+        if not update.names:
+            return total
+        for mode in self._modes:
             if is_large and mode.gradients and mode != self._own.mode:
                 continue
             for follows in (mode, None) if has_state and self._trial.gradients else (None,):

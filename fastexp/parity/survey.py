@@ -135,7 +135,9 @@ def _accepted(side: Side, call: Call, paths: list[str], trial: Trial) -> tuple[l
     with suppress(Exception):
         return paths, trace(side, _requiring(call, paths), trial) if paths else Trace()
     accepted, run = list[str](), Trace()
-    for path in paths if len(paths) > 1 else ():
+    if len(paths) == 1:
+        return accepted, run
+    for path in paths:
         with suppress(Exception):
             run = trace(side, _requiring(call, [*accepted, path]), trial)
             accepted.append(path)

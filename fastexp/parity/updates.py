@@ -11,6 +11,7 @@ from torch import Tensor
 from fastexp.parity.comparison import Comparison
 from fastexp.parity.running.arithmetic import NOISE_PERIOD, Arithmetic, nudged
 from fastexp.parity.running.calls import Call
+from fastexp.parity.running.sides import Side
 from fastexp.parity.running.traces import Trial, quietly, trace
 from fastexp.parity.running.weights import Named
 
@@ -43,15 +44,21 @@ class Update:
     def apply(self, training: bool | None, *, has_state: bool) -> None:
         """Leaves the sides in that mode. As in a loop, a call in training mode comes first, which may clear a cache."""
         sides = self._comparison.reference, self._comparison.candidate
-        for side in sides if self._trial.gradients and has_state else ():
-            with quietly(), suppress(Exception):
-                side.set_mode(True)
-                trace(side, self._call, replace(self._trial, backward="none"))
-                side.state = side.snapshot()
+        trains = self._trial.gradients and has_state
+        if trains:
+            for side in sides:
+                self._call_in_training_mode(side)
         sides[1].state = sides[1].state.with_weights(self._moved)
         self._comparison.share_weights()
-        for side in sides if self._trial.gradients and has_state else ():
-            side.set_mode(training)
+        if trains:
+            for side in sides:
+                side.set_mode(training)
+
+    def _call_in_training_mode(self, side: Side) -> None:
+        with quietly(), suppress(Exception):
+            side.set_mode(True)
+            trace(side, self._call, replace(self._trial, backward="none"))
+            side.state = side.snapshot()
 
 
 def _can_move(weight: Tensor) -> bool:

@@ -66,7 +66,7 @@ class Outcome:
     has_own_backward: bool = False
     """The candidate's graph has a backward function that is not one of torch's."""
     digest: int | None = None
-    """Of the candidate's results, if they are large."""
+    """Of the candidate's results, if they are large and were checked in full."""
     notes: list[str] = field(default_factory=list)
 
     def absorb(self, other: "Outcome") -> None:

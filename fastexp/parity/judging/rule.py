@@ -289,7 +289,9 @@ class Measurement:
         """The side's results in float64. With `as_given`, they must be its results as given, up to rounding."""
         if side not in self._wide:
             self._wide[side] = self._widen(side, arithmetic := Widened()), arithmetic
-        for place in (self._outputs or self._floats) if as_given else ():
+        if not as_given:
+            return self._wide[side]
+        for place in self._outputs or self._floats:
             moved = self._distance(place, self._wide[side][0], side)
             if moved.excess > NEAR and (moved.error > 1e-3 or self._evidence.is_random):
                 raise Unavailable(f"the {side} gives a different result in float64")

@@ -35,9 +35,8 @@ class Rows:
         def renumber(text: str) -> str:
             return re.sub(rf"(?<={re.escape(place.path)}\[)\d+", lambda match: str(rows[int(match[0])]), text)
 
-        other = difference.reworded(renumber(difference))
+        other = difference.renumbered(renumber)
         other.index = (rows[difference.index[0]], *difference.index[1:])
-        other.worst_elements = list(map(renumber, difference.worst_elements))
         return other
 
 

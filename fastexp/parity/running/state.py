@@ -201,9 +201,8 @@ def _put_back(item: Any, contents: Any) -> None:
     """Restore `item` in place. Unchanged containers are not written to, which would disturb dynamo's guards."""
     if isinstance(item, nn.Module):
         _put_back(vars(item), contents[1])
-        if (
-            contents[0] is not None and item.training != contents[0]
-        ):  # A scripted module keeps it outside its attributes.
+        # A scripted module keeps its mode outside its attributes.
+        if contents[0] is not None and item.training != contents[0]:
             item.training = contents[0]
     elif isinstance(item, dict):
         if list(item) != list(contents) or not all(map(is_, item.values(), contents.values())):
