@@ -10,6 +10,7 @@ from fastexp.engine.jobs.sweep import conclude
 from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import command, log
+from fastexp.sweep_plan import PlannedJob, add_to_plan
 
 
 def ablate(job: Job) -> None:
@@ -19,11 +20,17 @@ def ablate(job: Job) -> None:
     if not (parts := [part for part in find_pairs(job.config) if "." not in part]):
         raise InputError("No part of this run is a pair, so there is nothing to flip.")
     variants = {"reference": [], **{part: [part] for part in parts}, **({"all": parts} if parts[1:] else {})}
-    for name, flipped in variants.items():
+    impls = {
+        name: {part: "optimized" if part in flipped else "reference" for part in parts}
+        for name, flipped in variants.items()
+    }
+    planned = [PlannedJob([f"{part}.impl={impl}" for part, impl in own.items()], name) for name, own in impls.items()]
+    add_to_plan(job.folder, job.launch or "", dict(enumerate(planned)))
+    for name in variants:
         log.info(f"Job {name}")
         config, folder = copy.deepcopy(job.config), job.folder / name
         for part in parts:
-            config[part]["impl"] = "optimized" if part in flipped else "reference"
+            config[part]["impl"] = impls[name][part]
         launch("train", replace(job, folder=folder, config=config, in_sweep=True, resumes=folder.exists()))
     sys.exit(conclude(Sweep(job.folder, is_local=True)))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fastexp.report.files import publish
 from fastexp.report.report import COMPARISON_FILE, compare_folders
+from fastexp.report.story import winners
 from fastexp.report.terminal import show
 from fastexp.support.terminal import command, log
 
@@ -29,7 +30,7 @@ def main() -> None:
             publish(report, first)
         else:
             show(report)
-        if not report.pairs:
+        if not report.pairs and not winners(report):
             log.info("\nThere is no verdict, since no two of the runs differ in impl alone.")
         sys.exit(report.exit_status)
 

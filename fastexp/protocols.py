@@ -99,6 +99,8 @@ class Dataset(Protocol):
 
     Optional members:
         export(folder): Writes the prepared data in another format, for `python -m fastexp.prepare export=DIR`.
+        digest_items(limit_s): For a dataset whose fingerprint covers only a sample. It returns a digest of every item,
+            or None if it cannot do so in that time. A repeated sweep reuses a finished job only if this is unchanged.
         find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
             dataset, it returns a sentence that says how they differ, or None.
         absent_keys: A class attribute: what each key means in a config that lacks it, so that saved runs outlive a new

@@ -1,4 +1,4 @@
-"""The record in a run's result.json. `RunFolder` reads it, and changes it through named transitions."""
+"""The record in a run's result.json. `RunFolder` reads it, and changes it."""
 
 import math
 from types import UnionType
@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict, cast, get_args, get_origin
 
 RESULT_KEYS = {"command", "status", "error", "steps", "metrics", "data", "checks", "overrides", "hardware"}
 OUTCOME_KEYS = ("metrics", "headline_metrics", "monitor", "maximizes", "best_step", "weights_sha256", "data", "prepare")
-LASTING_KEYS = ("earlier_code", "init_from_digest")
+LASTING_KEYS = ("earlier_code", "init_from_digest", "files_read")
 
 Sources = dict[str, dict[str, str]]
 """The `file` and the `digest` of each module, by its name."""
@@ -29,9 +29,15 @@ class Result(TypedDict, total=False):
     git_commit: str | None
     hardware: dict[str, Any]
     earlier_code: list[dict[str, Any]]
-    # mark_loaded, and mark_warm_started
+    rerun_of: str
+    # mark_loaded, and `record` for the others
     sources: Sources
+    libraries: dict[str, str]
+    files_read: dict[str, str]
     init_from_digest: str
+    items_digest: str | None
+    checked_against: str
+    reproduced: bool
     # mark_prepared
     prepare: dict[str, Any] | None
     data: dict[str, Any] | None
@@ -43,7 +49,7 @@ class Result(TypedDict, total=False):
     numerics: dict[str, Any] | None
     n_parameters: int
     sampler_equal_in_distribution: bool
-    # mark_trained, or mark_mismatch
+    # record
     weights_sha256: str | None
     checks: dict[str, Any] | None
     # mark_measured

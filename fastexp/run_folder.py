@@ -97,6 +97,10 @@ class RunFolder:
         return self.path / "mismatch.pt"
 
     @property
+    def race_file(self) -> Path:
+        return self.path / "race.json"
+
+    @property
     def trace_file(self) -> Path:
         return self.path / "trace.json"
 
@@ -185,23 +189,20 @@ class RunFolder:
 
     def mark_prepared(self, prepared: Prepared, files: dict[str, str]) -> None:
         cost = {"time_s": prepared.time_s, "peak_rss_mb": prepared.peak_rss_mb, "cached": prepared.cached}
-        self._update(prepare=cost, data={key: getattr(prepared, key) for key in DATA_KEYS} | {"files": files})
+        self.record(prepare=cost, data={key: getattr(prepared, key) for key in DATA_KEYS} | {"files": files})
 
-    def mark_loaded(self, sources: Sources) -> None:
+    def mark_loaded(self, sources: Sources, libraries: dict[str, str]) -> None:
         """A module's first digest stays, since that is of the text that was imported."""
-        self._update(sources=sources | self.read_result().get("sources", {}))
-
-    def mark_warm_started(self, digest: str) -> None:
-        self._update(init_from_digest=digest)
+        self.record(sources=sources | self.read_result().get("sources", {}), libraries=libraries)
 
     def mark_resumed(self, step: int) -> None:
         self._rewind(step)
-        self._update(resumed_from=[*(self.read_result()["resumed_from"] or []), step], metrics={}, weights_sha256=None)
+        self.record(resumed_from=[*(self.read_result()["resumed_from"] or []), step], metrics={}, weights_sha256=None)
 
     def mark_training(
         self, started: float, device: str, numerics: dict[str, Any], n_parameters: int, in_distribution: bool = False
     ) -> None:
-        self._update(
+        self.record(
             started=started,
             device=device,
             numerics=numerics,
@@ -209,21 +210,16 @@ class RunFolder:
             sampler_equal_in_distribution=in_distribution,
         )
 
-    def mark_trained(self, weights_sha256: str) -> None:
-        self._update(weights_sha256=weights_sha256)
-
-    def mark_mismatch(self, checks: dict[str, Any]) -> None:
-        self._update(checks=checks)
-
     def mark_measured(self, measurements: Result) -> None:
         """The checks of a rank that has found a mismatch stay."""
-        self._update(**measurements | {"checks": self.read_result()["checks"] or measurements["checks"]})
+        self.record(**measurements | {"checks": self.read_result()["checks"] or measurements["checks"]})
 
     def add_warnings(self, warnings: list[str]) -> None:
         if warnings:
-            self._update(warnings=list(dict.fromkeys([*self.read_result().get("warnings", []), *warnings])))
+            self.record(warnings=list(dict.fromkeys([*self.read_result().get("warnings", []), *warnings])))
 
-    def _update(self, **entries: Unpack[Result]) -> None:
+    def record(self, **entries: Unpack[Result]) -> None:
+        """Add entries to the result."""
         with self._lock("result"):
             write_json(self.result_file, self.read_result() | entries)
 
@@ -238,42 +234,39 @@ class RunFolder:
 
     def _rewind(self, step: int) -> None:
         """Forget what came after that step's checkpoint, which is saved before that step's validation."""
-        steps, validations = (file.read_bytes().split(b"\n")[:-1] if file.exists() else [] for file in self._records)
+        steps, validations = (file.read_bytes().split(b"\n")[:-1] if file.exists() else [] for file in self._logs)
         if len(steps) < step:
             raise InputError(f"{self.steps_file} has only {len(steps):,} of the {step:,} steps before the checkpoint.")
         kept = (
             steps[:step],
             list(takewhile(lambda line: line[:1] == b"{" and json.loads(line)["step"] < step, validations)),
         )
-        for file, lines in zip(self._records, kept, strict=True):
+        for file, lines in zip(self._logs, kept, strict=True):
             if file.exists():
                 os.truncate(file, sum(len(line) + 1 for line in lines))
         for stale in (self.mismatch_file, *self.path.glob("checkpoints/.*.partial")):
             stale.unlink(missing_ok=True)
 
     @property
-    def _records(self) -> tuple[Path, Path]:
+    def _logs(self) -> tuple[Path, Path]:
         return self.steps_file, self.validation_file
 
     def read_steps(self) -> list[dict[str, Any]]:
-        return list(self._steps())
+        return list(_records(self.steps_file))
 
-    def _steps(self) -> Iterator[dict[str, Any]]:
-        """A last line that a kill cut short is left out."""
-        if not self.steps_file.exists():
-            return
-        with self.steps_file.open("rb") as lines:
-            for number, line in enumerate((line for line in lines if line.endswith(b"\n")), 1):
-                try:
-                    yield json.loads(line)
-                except ValueError as error:
-                    raise InputError(f"{self.steps_file}, line {number} is damaged: {error}.") from error
+    def read_validations(self, metric: str) -> dict[int, float]:
+        """Return the metric at each step at which it was validated, and was defined."""
+        try:
+            values = {int(record["step"]): record.get(metric) for record in _records(self.validation_file)}
+            return {step: float(value) for step, value in values.items() if value is not None}
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self.validation_file} is damaged: a line is no whole validation.") from error
 
     def read_curves(self, n_steps: int | None = None) -> Curves:
         """Refuses a file that has not `n_steps` of them."""
         numbers = count(1)
         try:
-            curves = Curves.of(step for step, _ in zip(self._steps(), numbers, strict=False))
+            curves = Curves.of(step for step, _ in zip(_records(self.steps_file), numbers, strict=False))
         except InputError:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
@@ -295,6 +288,18 @@ class RunFolder:
             if entry.name != ".locks":  # The config and the result go last, so that a kill leaves the job stale.
                 entry.rename(kept / entry.name)
         return kept
+
+
+def _records(file: Path) -> Iterator[dict[str, Any]]:
+    """Yield the lines of a JSON Lines file, but for a last one that a kill cut short."""
+    if not file.exists():
+        return
+    with file.open("rb") as lines:
+        for number, line in enumerate((line for line in lines if line.endswith(b"\n")), 1):
+            try:
+                yield json.loads(line)
+            except ValueError as error:
+                raise InputError(f"{file}, line {number} is damaged: {error}.") from error
 
 
 def start_file(init_from: Path) -> Path:

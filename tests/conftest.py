@@ -146,7 +146,8 @@ class Commands:
         folder = self.folder / f"run{next(self._numbers)}"
         where = f"hydra.{'sweep' if '-m' in arguments else 'run'}.dir={folder}"
         own = [] if "--config-dir" in arguments else ["--config-dir", TESTS / "conf"]
-        outcome = self.run(command, *own, where, f"trainer.isolate={fresh}", *arguments, fresh=fresh, env=env)
+        quick = [f"trainer.isolate={fresh}", "compare.race=false"]
+        outcome = self.run(command, *own, where, *quick, *arguments, fresh=fresh, env=env)
         outcome.folder = folder
         return outcome
 

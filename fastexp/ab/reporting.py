@@ -11,10 +11,10 @@ from fastexp.ab.steps import Step
 from fastexp.ab.timing import Timed
 from fastexp.report.report import Budget
 from fastexp.report.runs import ScriptRun
-from fastexp.report.speedup import Speedup
 from fastexp.result import Result
 from fastexp.run_folder import Curves, RunFolder
 from fastexp.support.machine import hardware
+from fastexp.support.timing import Speedup
 
 
 def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | None, folder: Path) -> ScriptRun:
@@ -43,8 +43,7 @@ def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | N
 def speed_budget(speedup: Speedup | None, least: float) -> Budget:
     if speedup is None:
         return Budget("min_speedup", least, None, None)
-    is_clear = not speedup.low < least <= speedup.high
-    return Budget("min_speedup", least, speedup.median, speedup.median >= least if is_clear else None)
+    return Budget("min_speedup", least, speedup.median, None if speedup.allows(least) else speedup.median > least)
 
 
 def memory_budget(a: ScriptRun, b: ScriptRun, most: float) -> Budget:

@@ -10,9 +10,9 @@ import psutil
 from fastexp.ab.processes import Running, Script, Workspace
 from fastexp.ab.recorder.settings import Settings
 from fastexp.ab.steps import Step
-from fastexp.report.speedup import Speedup, speedup_over_runs
 from fastexp.support.machine import hardware
 from fastexp.support.memory import MIB, peak_rss_mb
+from fastexp.support.timing import Speedup, turn_order
 
 MOST_STEPS, FEWEST_STEPS, WARMUP_STEPS = 60, 8, 3
 
@@ -36,12 +36,10 @@ def time_in_turns(
     """While the speed-up's interval contains the budget, up to three times as many rounds are run."""
     indices, timing = _steps_to_time(*steps), Timing(([], []), None, [])
     for number in range(1, 3 * n_rounds + 1 if indices else 0):
-        for k in (0, 1) if number % 2 else (1, 0):
+        for k in turn_order(number - 1):
             timing.runs[k].append(_time_once(scripts[k], steps[k], indices, space, number))
         timing = _timing(*timing.runs)
-        if number >= n_rounds and not (
-            budget and timing.speedup and timing.speedup.low < budget <= timing.speedup.high
-        ):
+        if number >= n_rounds and not (budget and timing.speedup and timing.speedup.allows(budget)):
             break
     return timing
 
@@ -61,7 +59,8 @@ def time_against(saved: dict[str, Any], script: Script, steps: list[Step], space
 
 
 def _timing(a: list[Timed], b: list[Timed], *flags: str) -> Timing:
-    return Timing((a, b), speedup_over_runs([(x.step_s, y.step_s) for x, y in zip(a, b, strict=False)]), list(flags))
+    times = [(x.step_s, y.step_s) for x, y in zip(a, b, strict=False)]
+    return Timing((a, b), Speedup.of(times, "runs") if len(times) > 1 else None, list(flags))
 
 
 def _steps_to_time(*sides: list[Step]) -> list[int]:

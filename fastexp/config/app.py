@@ -21,8 +21,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from fastexp.config.checks import describe_omegaconf_error, not_a_pair, parse_config, unknown_key
-from fastexp.config.hydra_compat import Callback, root_of, run_hydra, swept_values
+from fastexp.config.checks import (
+    check_something_is_varied,
+    describe_omegaconf_error,
+    not_a_pair,
+    parse_config,
+    unknown_key,
+)
+from fastexp.config.hydra_compat import Callback, planned_overrides, root_of, run_hydra, swept_values
 from fastexp.config.launchers import following, requeueing, stop_file
 from fastexp.config.options import built_in_groups, refuse_shadowed
 from fastexp.config.restarts import earlier_folder, note_folder
@@ -35,6 +41,7 @@ from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to
+from fastexp.sweep_plan import PlannedJob, add_to_plan, read_plan
 
 FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
 LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
@@ -55,6 +62,8 @@ class Job:
     """Within its launch of a sweep."""
     direction: str | None = None
     """Either "minimize" or "maximize", under a sweeper that searches, such as Optuna's."""
+    original: Path | None = None
+    """The run whose saved config this job was composed from."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,7 @@ class Sweep:
     is_local: bool
     n_refused: int = 0
     """Jobs that never started, and so left no folder."""
+    n_begun: int = 1
     is_search: bool = False
 
 
@@ -84,7 +94,9 @@ class SweepCallback(Callback):
             for variant in _single_changes(config):
                 if "${hydra:" not in OmegaConf.to_yaml(variant):  # Such a value exists only inside a job.
                     parse_config(resolve(variant))
-        except InputError as error:
+            grid = planned_overrides(config.hydra.sweeper, _as_typed(config.hydra.overrides.task))
+            add_to_plan(folder, self.launch, dict(enumerate(map(PlannedJob, grid))))
+        except (InputError, HydraException, OSError) as error:
             log.error(str(error))
             sys.exit(1)  # Hydra would turn an exception into a warning.
         SweepCallback.started = Sweep(folder, _is_local(config.hydra), is_search=is_search)
@@ -123,21 +135,25 @@ class _Command:
         folder, resumes = Path(settings.runtime.output_dir), self.resumes
         overrides, in_sweep = _as_typed(settings.overrides.task), settings.mode == RunMode.MULTIRUN
         number, direction = (settings.job.num, _direction(settings)) if in_sweep else (None, None)
+        sweep = Path(settings.sweep.dir).absolute()
         try:
             refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
             config = freeze(composed)
             if in_sweep:
-                folder, resumes = place_in_sweep(folder, config, self.swept_keys, self.launch, number)
+                swept_keys = self.swept_keys | {key.lstrip("+") for key in settings.sweeper.get("params") or {}}
+                check_something_is_varied(config, swept_keys)
+                folder, resumes = place_in_sweep(folder, config, swept_keys, self.launch, number)
+                planned = PlannedJob(overrides, Path(os.path.relpath(folder, sweep)).as_posix())
+                add_to_plan(sweep, self.launch, {settings.job.num: planned})
             else:
                 note_folder(SweepCallback.typed, folder)
-            return self.run(
-                Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line, number, direction)
-            )
+            job = Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line, number, direction)
+            return self.run(replace(job, original=_original(settings)))
         except InputError as error:
             log.error(str(error))
             if not in_sweep:
                 sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
-            Path(settings.sweep.dir, f".refused-{self.launch}-{settings.job.num}").touch()
+            add_to_plan(sweep, self.launch, {settings.job.num: PlannedJob(overrides, refusal=str(error))})
             return {"minimize": math.inf, "maximize": -math.inf, None: math.nan}[direction]  # Optuna fails on NaN.
 
 
@@ -171,12 +187,20 @@ def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     sweep: Sweep | None = SweepCallback.started
     if sweep is None:
         return None
-    refused = list(sweep.folder.glob(f".refused-{launch}-*"))
-    for marker in (*refused, stop_file(sweep.folder, launch)):
-        marker.unlink(missing_ok=True)
+    stop_file(sweep.folder, launch).unlink(missing_ok=True)
     if interruption.requested:
         raise KeyboardInterrupt
-    return replace(sweep, n_refused=len(refused))
+    jobs = read_plan(sweep.folder)[launch].values()
+    n_refused = sum(job.refusal is not None for job in jobs)
+    return replace(sweep, n_refused=n_refused, n_begun=len(jobs) - n_refused)
+
+
+def _original(settings: Any) -> Path | None:
+    """Return the run that `--config-dir RUN --config-name run` names."""
+    folders = [RunFolder(Path(source.path).absolute()) for source in settings.runtime.config_sources]
+    name = Path(settings.job.config_name).stem
+    runs = [folder.path for folder in folders if folder.config_file.stem == name and folder.result_file.is_file()]
+    return runs[0] if runs else None
 
 
 def _is_local(settings: Any) -> bool:

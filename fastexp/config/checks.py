@@ -1,6 +1,6 @@
 """The start-up checks that need no component imported, and so no torch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any, cast
 
@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.config.schema import IMPLS, Config
-from fastexp.support.config_keys import COMPONENTS, escaped, find_pairs
+from fastexp.support.config_keys import COMPONENTS, FOLLOWS_IMPL, escaped, find_pairs, flatten, has_key
 from fastexp.support.errors import InputError, check_choice, check_range, suggest
 
 
@@ -53,10 +53,24 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
 
 def check_something_is_checked(tree: Mapping[str, Any]) -> None:
     pairs = find_pairs(tree)
-    is_checked = "checked" in (*pairs.values(), tree["trainer"]["compile"])
+    if tree["check"]["against"] and str(tree["compare"]["over"]).partition(".")[0] not in COMPONENTS:
+        raise InputError("check.against needs compare.over, set to the key of a component in which that run differs.")
+    is_checked = "checked" in (*pairs.values(), tree["trainer"]["compile"]) or tree["check"]["against"]
     if not is_checked and (tree["impl"] == "checked" or tree["check"]["settles"]):
         reason = f"each pair has another impl ({', '.join(pairs)})" if pairs else "no part of this run is a pair"
         raise InputError(f"impl=checked has nothing to check: {reason}.")
+
+
+def check_something_is_varied(saved: Mapping[str, Any], swept_keys: Collection[str]) -> None:
+    """Refuse a sweep's job whose verdict would be on an implementation that never ran."""
+    pairs, over = find_pairs(saved), saved["compare"]["over"]
+    if "impl" in swept_keys and FOLLOWS_IMPL not in pairs.values():
+        reason = f"each pair has an impl of its own ({', '.join(pairs)})" if pairs else "no part of this run is a pair"
+        raise InputError(
+            f"Sweeping impl would vary nothing: {reason}. Write `impl: ${{impl}}` in the YAML of the part to compare."
+        )
+    if over and not has_key(saved, over):
+        raise InputError(f"compare.over: the config has no {over}.{suggest(over, flatten(saved))}")
 
 
 def unknown_key(key: str, known: Iterable[str]) -> InputError:

@@ -1,7 +1,10 @@
 """Checking a config node against its constructor, and building it."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from inspect import Parameter
@@ -19,6 +22,7 @@ PAIR_TARGET = "fastexp.pair"
 IN_DISTRIBUTION = "equal_in_distribution"
 PAIR_KEYS = ("impl", *get_args(Side), IN_DISTRIBUTION)
 HYDRAS_KEYS = ("_target_", "_partial_", "_args_")
+TYPO_SIMILARITY = 0.8
 
 
 @dataclass(frozen=True)
@@ -136,10 +140,32 @@ class Component:
                 optional = [key for key, other in self.parameters.items() if other.default is not Parameter.empty]
                 settable = [key for key in self.parameters if key in self.node or key in optional]
                 raise unknown_key(f"{self.key}.{name}", settable)
+            if parameter is None and (meant := self._near_miss(name)):
+                raise InputError(
+                    f"Unknown key {self.key}.{name}. Did you mean {self.key}.{meant}? "
+                    f"{self.node['_target_']} accepts any key, so it could ignore this one."
+                )
             is_plain = not _is_component(value) and name != "impl"
             if is_plain and parameter is not None and value is not parameter.default:
                 check_type(f"{self.key}.{name}", value, parameter.annotation)
             _map_components(f"{self.key}.{name}", value, lambda inner: inner.check(pairs))
+
+    def _near_miss(self, name: str) -> str | None:
+        """Return the argument, of this constructor or a base's, of which a key for **kwargs looks like a typo."""
+        owners: Sequence[Any] = self.target.__mro__[:-1] if inspect.isclass(self.target) else [self.target]
+        arguments = set(self.parameters)
+        for owner in owners[1:]:
+            with suppress(ValueError, TypeError):
+                arguments |= inspect.signature(owner).parameters.keys()
+        arguments -= {"args", "kwargs"}
+        close = difflib.get_close_matches(name.lower(), arguments, n=1, cutoff=TYPO_SIMILARITY)
+        if name in arguments or not close or re.sub(r"\d", "", name) == re.sub(r"\d", "", close[0]):  # As in beta2.
+            return None
+        for owner in owners:
+            with suppress(OSError, TypeError):
+                if re.search(rf"[\"']{re.escape(name)}[\"']", inspect.getsource(owner)):  # As in kwargs.pop("name").
+                    return None
+        return close[0]
 
     def build(self, checked_as: Side = "optimized") -> Any:
         """A component never sees `impl="checked"`: it gets `checked_as` instead."""

@@ -9,13 +9,16 @@ from typing import Any
 
 import hydra
 import hydra.utils
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from fastexp.config.options import CONF_DIR
 
-__all__ = ["Callback", "root_of", "run_hydra", "swept_values"]
+__all__ = ["Callback", "planned_overrides", "root_of", "run_hydra", "swept_values"]
 
 
 def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
@@ -37,6 +40,15 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
             stack.callback(setattr, argparse.ArgumentParser, "_check_help", check_help)
             argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
         hydra.main(config_path=str(CONF_DIR), config_name="config", **options)(task)()
+
+
+def planned_overrides(sweeper: DictConfig, overrides: list[str]) -> list[list[str]]:
+    """Return the overrides of each job of a grid, in order. Other sweepers choose their jobs as they go."""
+    if not sweeper._target_.endswith(".BasicSweeper"):
+        return []
+    words = [*(f"{key}={value}" for key, value in (sweeper.params or {}).items()), *overrides]
+    parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
+    return BasicSweeper.split_arguments(parser.parse_overrides(words), None)[0]
 
 
 def swept_values(override: Override) -> Iterator[Any]:

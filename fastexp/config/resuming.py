@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from functools import lru_cache
 from itertools import count
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from fastexp.config.options import built_in_groups
-from fastexp.config.schema import Config
+from fastexp.config.saved import with_defaults
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import (
     COMPONENTS,
@@ -31,7 +30,7 @@ from fastexp.support.terminal import log
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.patience")
 FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS, "compare", "logger")
-DEFAULTS = flatten({key: value for key, value in asdict(Config()).items() if key not in COMPONENTS})
+DEFAULTS = flatten(with_defaults({}))
 RESUMED = "resumed"
 
 

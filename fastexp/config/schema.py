@@ -5,6 +5,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from fastexp.support.config_keys import COMPILE_KEY, COMPONENTS, MACHINE_KEYS
 from fastexp.support.errors import InputError, check_choice, check_range
 from fastexp.support.machine import check_device
 
@@ -78,6 +79,7 @@ class CheckConfig:
     atol: float | None = None
     settles: str | None = None
     until: int | None = None
+    against: str | None = None
 
     def check(self) -> None:
         check_range("check.every", self.every, at_least=1)
@@ -90,10 +92,19 @@ class CheckConfig:
 
 @dataclass
 class CompareConfig:
+    over: str | None = None
     settle: bool = True
+    race: bool = True
     budget_s: float = 300.0
+    trust_data: bool = False
 
     def check(self) -> None:
+        others = ("impl", COMPILE_KEY, *MACHINE_KEYS)
+        if self.over is not None and self.over not in others and self.over.partition(".")[0] not in COMPONENTS:
+            raise InputError(
+                f"compare.over must be a key of a component ({', '.join(COMPONENTS)}), or one of {', '.join(others)}; "
+                f"not {self.over}. Without compare.over, a sweep over any key ranks its runs."
+            )
         check_range("compare.budget_s", self.budget_s, at_least=0)
 
 

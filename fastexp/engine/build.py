@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
-from fastexp.config.schema import Config, TrainerConfig
+from fastexp.config.schema import IMPLS, Config, TrainerConfig
 from fastexp.engine import checkpoints
 from fastexp.engine.compiling import compile_model
 from fastexp.engine.data import Position, global_batches, read_by_index
@@ -55,7 +55,7 @@ def check_parts(config: Config) -> str:
     pairs = list(find_pairs(vars(config)))
     for component in components.values():
         component.check(pairs)
-    _warn_of_pairs_left_behind(config, components)
+    _check_impl_reaches_pairs(config, components)
     if config.logger:
         Component("logger", config.logger).check(pairs)
     if components["task"].is_checked:
@@ -142,11 +142,16 @@ def _planned_steps(trainer: TrainerConfig, steps_per_epoch: int) -> int:
     return max(min(limit for limit in limits if limit is not None), 1)
 
 
-def _warn_of_pairs_left_behind(config: Config, components: dict[str, Component]) -> None:
+def _check_impl_reaches_pairs(config: Config, components: dict[str, Component]) -> None:
     """Otherwise a sweep of `impl` could pass without ever having varied the part that it was meant for."""
     for group, component in components.items():
-        if "impl" in component.parameters and "impl" not in component.node:
-            log.warning(f"The {group} takes an impl, but its YAML file lacks `impl: ${{impl}}`, so it is no pair.")
+        argument = component.parameters.get("impl")
+        is_unlinked = argument and "impl" not in component.node and argument.default in (*IMPLS, None)
+        if is_unlinked and config.impl != "optimized":
+            raise InputError(
+                f"impl={config.impl} would not reach the {group}, whose class takes an impl. Write `impl: ${{impl}}` "
+                f"in its YAML, or fix it with +{group}.impl=reference or optimized."
+            )
     if config.impl != "optimized":
         for part, impl in find_pairs(vars(config)).items():
             if impl != config.impl and "." not in part:  # A pair inside a part is meant to be set apart.

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import islice, takewhile
 from pathlib import Path
@@ -76,14 +76,19 @@ class Trainer:
         batches = islice(self.batches(), None if steps is None else steps - self.position.step)
         return takewhile(lambda batch: epochs is None or batch.epoch < epochs, batches)
 
+    @contextmanager
+    def feeding(self, batches: Iterable[GlobalBatch]) -> Iterator[Feed]:
+        """Yield the batches' data, on the device. Loader workers end with the block."""
+        reader = Reader(self.parts.train, self.config.seed, self.take_step.partition)
+        with closing(reader.read(batches, self.config.trainer.workers)) as items:
+            yield Feed(items, self.task.counts, self.device)
+
     def fit(self, batches: Iterable[GlobalBatch], n_steps: int, *, saves: bool = True) -> None:
         """Take a step for each batch, of which there are about `n_steps`. Ctrl-C waits for the end of its step."""
         settings = self.config.trainer
-        items = Reader(self.parts.train, self.config.seed, self.take_step.partition).read(batches, settings.workers)
-        feed = Feed(items, self.task.counts, self.device)
         with (
             interruption.deferred(saves),
-            closing(items),
+            self.feeding(batches) as feed,
             profiling(self.folder.trace_file, settings.profile_steps if self.ranks.is_first else None) as profile,
             progress("Training", n_steps) as advance,
         ):

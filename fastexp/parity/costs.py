@@ -17,7 +17,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fastexp.parity.running.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
@@ -26,11 +25,13 @@ from fastexp.parity.running.traces import Trial, backward_pass, quietly
 from fastexp.parity.running.variations import slightly_changed, variable_inputs
 from fastexp.parity.values import consumed
 from fastexp.support.memory import MIB
+from fastexp.support.timing import Speedup, turn_order
 from fastexp.support.trees import leaves
 
 ROLES = ("reference", "candidate")
 WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 6, 1000
-"""Six rounds are the fewest whose extremes are a 95% interval of the median."""
+MOST_BLOCKS = 10
+"""The noise of neighbouring rounds is correlated, so the interval is over blocks of them."""
 SLOW_ROUND_S, PROGRESS_EVERY_S = 0.5, 10.0
 OWN_ALLOCATORS = re.compile(r"\b_?(polars|pyarrow|duckdb|PIL|jax|tensorflow|onnxruntime|faiss|tokenizers)\b")
 OTHER_PROCESSES = re.compile(r"multiprocessing.popen|subprocess\.py")
@@ -49,7 +50,7 @@ class Costs:
     n_rounds: int
     _: KW_ONLY
     speedup_interval: tuple[float, float] = (math.nan, math.nan)
-    """A 95% confidence interval of the median."""
+    """A 95% confidence interval, over blocks of rounds."""
     timed: str = ""
     """What was timed, such as "cases 1 to 8"."""
     items_per_s: tuple[float, float] | None = None
@@ -121,7 +122,7 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
             seconds = [0.0, 0.0]
             for call, paths in zip(calls, variable, strict=True):
                 varied = slightly_changed(call, paths, seed=len(rounds))
-                for k in (0, 1) if len(rounds) % 2 else (1, 0):
+                for k in turn_order(len(rounds)):
                     seconds[k] += _seconds(_Work(sides[k], varied, trial)) / len(calls)
             rounds.append(seconds)
             if len(rounds) == 1 and sum(seconds) > SLOW_ROUND_S:
@@ -134,27 +135,21 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
             _unseen_memory(_Work(side, slightly_changed(calls[0], variable[0], seed=-1), trial)) for side in sides
         ]
     times = np.array(rounds[n_warmups:])
-    ratios = np.sort(times[:, 0] / times[:, 1])
-    low, speedup, high = np.quantile(ratios, [0.25, 0.5, 0.75]).tolist()
+    low, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.75]).tolist()
+    blocks = np.array_split(times, min(len(times), MOST_BLOCKS))
+    speedup = Speedup.of([np.median(block, 0).tolist() for block in blocks], "blocks of calls")
     before, after = np.median(times, 0).tolist()
     before_mb, after_mb = np.where(list(map(bool, unseen)), math.nan, np.max(peaks, 0)).tolist()
     return Costs(
         (before, after),
         (before_mb, after_mb),
-        speedup,
+        speedup.median,
         (low, high),
         len(times),
-        speedup_interval=_median_interval(ratios),
+        speedup_interval=(speedup.low, speedup.high),
         timed=case_numbers(len(calls)),
         unseen=tuple(sorted(unseen[0] | unseen[1])),
     )
-
-
-def _median_interval(ordered: NDArray[np.float64]) -> tuple[float, float]:
-    """The order statistics that enclose the median with a chance of 95%, whatever the distribution."""
-    n = len(ordered)
-    n_outside = sum(tail <= 2**n / 40 for tail in accumulate(math.comb(n, k) for k in range(n))) - 1
-    return float(ordered[n_outside]), float(ordered[-1 - n_outside])
 
 
 class _Work:

@@ -1,60 +1,66 @@
 """Finding the runs in some folders, and standing in for the jobs of a sweep that are missing or cannot be read."""
 
-import copy
 import os
 import re
-from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import getitem
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+from omegaconf import OmegaConf
 
 from fastexp.report.runs import Run
 from fastexp.result import Result, Status
 from fastexp.run_folder import RESULT_FILE, SUPERSEDED, Curves, RunFolder
-from fastexp.support.config_keys import FOLLOWS_IMPL, find_pairs
+from fastexp.support.config_keys import get_key, has_key, resolved, set_key
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import describe_mistake
+from fastexp.sweep_plan import PLAN_FILE, PlannedJob, read_plan
 
-SWEPT_IMPL = re.compile(r"(?P<key>([\w.]+\.)?impl)=(choice\()?(?P<values>\w+(, ?\w+)+)\)?")
+SWEPT_SIDES = re.compile(r"(?P<key>([\w.]+\.)?impl|trainer\.compile)=(choice\()?(?P<values>\w+(, ?\w+)+)\)?")
 
 
 def find_runs(roots: Iterable[Path]) -> tuple[list[Run], list[str]]:
-    """The training runs in or under the folders, in the order of their numbers, and what else cannot be read."""
+    """The training runs in or under the folders, in the order of their sweeps, and what else cannot be read."""
     runs: dict[Path, Run] = {}
     problems: list[str] = []
     for root in roots:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder.")
         found, unread = _read_all(root.resolve())
-        if not any(run.is_readable for run in found):
+        if not any(run.is_readable for run in found.values()):
             nothing = f"{root} holds no training run: no folder in it has one's run.yaml and {RESULT_FILE}."
             raise InputError(next(iter(unread.values()), nothing))
-        runs |= {run.folder.path: run for run in found}
-        lost = {path: problem for path, problem in unread.items() if path not in runs}
-        runs |= {run.folder.path: run for run in _missing(found, root.resolve(), lost)}
-        problems += [problem for path, problem in lost.items() if path not in runs]
-    return list(runs.values()), problems
+        for sweep in dict.fromkeys(_sweep_of(path, root.resolve()) for path in found if path != root.resolve()):
+            problems += _follow_plan(sweep, found, unread)
+        runs |= found
+        problems += [problem for path, problem in unread.items() if path not in runs]
+    return list(runs.values()), list(dict.fromkeys(problems))
 
 
-def _read_all(root: Path) -> tuple[list[Run], dict[Path, str]]:
+def read_run(folder: RunFolder) -> Run:
+    config, result = folder.read_config(), folder.read_result()
+    return Run(folder, config, result, folder.read_curves(result["steps"] if result["status"] == "finished" else None))
+
+
+def _read_all(root: Path) -> tuple[dict[Path, Run], dict[Path, str]]:
     """A run whose config alone is whole is among both the runs and the problems."""
-    runs, configs, unread = [], {}, {}
-    for folder in sorted(_run_folders(root), key=lambda folder: [(len(name), name) for name in folder.path.parts]):
+    runs, unread = {}, {}
+    folders = sorted(_run_folders(root), key=lambda folder: [(len(name), name) for name in folder.path.parts])
+    for folder in folders:
         try:
             if folder.path.is_symlink():
                 raise InputError(f"{folder.path} is a symbolic link. Put the job itself there.")
-            configs[folder] = folder.read_config()
-            if (result := folder.read_result())["command"] == "train":
-                steps = folder.read_curves(result["steps"] if result["status"] == "finished" else None)
-                runs.append(Run(folder, configs.pop(folder), result, steps))
-            else:
-                del configs[folder]
+            if (run := read_run(folder)).result["command"] == "train":
+                runs[folder.path] = run
         except (InputError, OSError) as error:
             unread[folder.path] = describe_mistake(error)
-    like = next((run.result for run in runs), Result())
-    damaged = [_stand_in(folder, config, like, "damaged", unread[folder.path]) for folder, config in configs.items()]
-    return runs + damaged, unread
+    like = next((run.result for run in runs.values()), Result())
+    for path in (path for path in unread if not path.is_symlink()):
+        with suppress(InputError, OSError):
+            runs[path] = _stand_in(RunFolder(path), RunFolder(path).read_config(), like, "damaged", unread[path])
+    return {folder.path: runs[folder.path] for folder in folders if folder.path in runs}, unread
 
 
 def _run_folders(root: Path) -> Iterator[RunFolder]:
@@ -68,41 +74,75 @@ def _run_folders(root: Path) -> Iterator[RunFolder]:
                 yield folder
 
 
-def _missing(runs: list[Run], root: Path, lost: dict[Path, str]) -> Iterator[Run]:
-    """A stand-in for each `impl` that a job's command swept, where the sweep's folder has no such job."""
-    present = {(run.folder.path.parent, run.group, _impls(run.config)) for run in runs}
-    for run in (run for run in runs if run.folder.path != root):
-        for swept in filter(None, map(SWEPT_IMPL.fullmatch, run.result.get("command_line", []))):
+def _sweep_of(run: Path, root: Path) -> Path:
+    """Return the nearest folder above the run that has a plan, or else its parent."""
+    above = (folder for folder in run.parents if folder.is_relative_to(root))
+    return next((folder for folder in above if (folder / PLAN_FILE).exists()), run.parent)
+
+
+def _follow_plan(sweep: Path, runs: dict[Path, Run], unread: Mapping[Path, str]) -> list[str]:
+    """Put a sweep's runs in their planned order, with a stand-in for each missing one. Returns the problems left."""
+    has_plan = (sweep / PLAN_FILE).exists()
+    try:
+        jobs = _planned_jobs(sweep, runs) if has_plan else _jobs_of_old_sweep(sweep, runs)
+    except (InputError, OSError) as error:
+        return [describe_mistake(error)]
+    paths = [Path(os.path.normpath(sweep / (job.folder or f"missing-{k}"))) for k, job in enumerate(jobs)]
+    present = [(job, runs[path]) for job, path in zip(jobs, paths, strict=True) if path in runs]
+    problems = []
+    for job, path in zip(jobs, paths, strict=True):
+        fate = f"was refused. {job.refusal}" if job.refusal else f"is missing. {unread.get(path, '')}"
+        problem = f"The job with {' '.join(job.overrides)} {fate}".strip()
+        run = runs.pop(path, None) or _missing(job, RunFolder(path), present, problem)
+        if run:
+            runs[path] = replace(run, is_planned=has_plan)
+        else:
+            problems.append(problem)
+    return problems
+
+
+def _planned_jobs(sweep: Path, runs: Mapping[Path, Run]) -> list[PlannedJob]:
+    """Return the jobs of each launch, from the latest. A launch is past once later ones have taken all its runs."""
+    jobs: list[PlannedJob] = []
+    for launch in reversed(read_plan(sweep).values()):
+        folders, typed = {job.folder for job in jobs} - {None}, {tuple(job.overrides) for job in jobs}
+        own = [job for _, job in sorted(launch.items()) if job.folder not in folders]
+        if any(job.folder and Path(os.path.normpath(sweep / job.folder)) in runs for job in own):
+            jobs += [job for job in own if job.folder or tuple(job.overrides) not in typed]
+    return jobs
+
+
+def _jobs_of_old_sweep(sweep: Path, runs: Mapping[Path, Run]) -> list[PlannedJob]:
+    """Format 1 may have no plan. Each of its runs then calls for every side that its command line swept."""
+    own = [run for path, run in runs.items() if path.parent == sweep and run.is_readable]
+    jobs = {
+        frozenset(run.result["overrides"]): PlannedJob(run.result["overrides"], run.folder.path.name) for run in own
+    }
+    for run in own:
+        for swept in filter(None, map(SWEPT_SIDES.fullmatch, run.result.get("command_line", []))):
+            others = [word for word in run.result["overrides"] if not word.startswith(f"{swept['key']}=")]
             for value in re.findall(r"\w+", swept["values"]):
-                override, sweep = f"{swept['key']}={value}", run.folder.path.parent
-                config = _with_impl(run, swept["key"], value)
-                if (sweep, run.group, _impls(config)) not in present:
-                    present.add((sweep, run.group, _impls(config)))
-                    suspects = {path: problem for path, problem in lost.items() if path.parent == sweep}
-                    path = next(iter(suspects)) if len(suspects) == 1 else sweep / f"missing-{len(present)}"
-                    error = " ".join([f"No job with {override} can be read.", *list(suspects.values())[:3]])
-                    stand_in = _stand_in(RunFolder(path), config, run.result, "missing", error)
-                    stand_in.result["overrides"] = [
-                        override if word.startswith(f"{swept['key']}=") else word for word in run.result["overrides"]
-                    ]
-                    yield stand_in
+                overrides = [*others, f"{swept['key']}={value.capitalize() if value in ('true', 'false') else value}"]
+                jobs.setdefault(frozenset(overrides), PlannedJob(overrides))
+    is_whole = all(job.folder for job in jobs.values())
+    return [] if is_whole else list(jobs.values())
 
 
-def _with_impl(run: Run, key: str, value: str) -> dict[str, Any]:
-    config = copy.deepcopy(run.config)
-    if key == "impl":
-        follows = find_pairs(run.folder.read_saved_config())
-        parts = [part for part, impl in follows.items() if impl == FOLLOWS_IMPL]
-        config["impl"] = value
-    else:
-        parts = [part for part in run.impls if f"{part}.impl" == key]
-    for part in parts:
-        reduce(getitem, part.split("."), config)["impl"] = value
-    return config
-
-
-def _impls(config: dict[str, Any]) -> str:
-    return repr(sorted(find_pairs(config).items()))
+def _missing(job: PlannedJob, folder: RunFolder, present: list[tuple[PlannedJob, Run]], error: str) -> Run | None:
+    """Return a stand-in, with the config of the nearest job that differs in plain keys alone, if there is one."""
+    for other, run in sorted(present, key=lambda entry: len({*job.overrides} - {*entry[0].overrides})):
+        changes = [word.lstrip("+") for word in job.overrides if word not in other.overrides]
+        keys = [word.partition("=")[0] for word in changes]
+        if run.is_readable and all(
+            has_key(run.config, k) and not isinstance(get_key(run.config, k), dict) for k in keys
+        ):
+            saved, values = run.folder.read_saved_config(), OmegaConf.to_container(OmegaConf.from_dotlist(changes))
+            for key in keys:
+                set_key(saved, key, get_key(cast(dict[str, Any], values), key))
+            stand_in = _stand_in(folder, resolved(saved), run.result, "missing", error)
+            stand_in.result["overrides"] = job.overrides
+            return stand_in
+    return None
 
 
 def _stand_in(folder: RunFolder, config: dict[str, Any], like: Result, status: Status, error: str) -> Run:

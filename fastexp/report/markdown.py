@@ -14,7 +14,8 @@ def to_markdown(report: Report) -> str:
     blocks = [
         f"### {_text(story.headline(report))}",
         _table(tables.verdicts(report)),
-        _list(story.reasons(report)),
+        _list([*story.reasons(report), *story.winners(report)]),
+        *map(_table, tables.rankings(report)),
         _table(tables.parts(report)),
         *map(_table, tables.metrics(report)),
         _list([*story.remarks(report), *story.warnings(*report.runs)]),

@@ -13,6 +13,8 @@ from fastexp.run_folder import STEP_PHASES
 
 OPEN_SECTIONS = 4
 """With more pairs or runs than this, the charts of all but the first failing ones start folded."""
+MOST_LINES = 8
+"""report.css has as many colours."""
 
 
 def to_html(report: Report) -> str:
@@ -31,6 +33,7 @@ def to_html(report: Report) -> str:
         tables=tables,
         frame=charts,
         curves=_curves,
+        progress=_progress(report),
         speed_scale=_speed_scale(report),
         phases=STEP_PHASES,
         phase_bars=_phase_bars(report),
@@ -52,6 +55,16 @@ def _curves(runs: dict[str, Run]) -> list[charts.Chart]:
             "Resident memory (MiB)", "seconds", {k: (x, y) for k, (x, y) in memory.items()}, from_zero=True
         )
     )
+    return [chart for chart in found if chart]
+
+
+def _progress(report: Report) -> list[charts.Chart]:
+    """Return a chart of each ranking's metric against time, with the first seed of its best few entries."""
+    found = []
+    for ranking in report.rankings[0]:
+        lines = {report.names[runs[0]]: ranking.curves[runs[0]] for runs in ranking.entries[:MOST_LINES]}
+        if len(lines) > 1 and (ranking.rivals or any(len(scores) > 1 for _, scores in lines.values())):
+            found.append(charts.line_chart(ranking.metric, "seconds of training", lines))
     return [chart for chart in found if chart]
 
 

@@ -3,10 +3,11 @@
 from collections import defaultdict
 
 from fastexp.report.runs import Run, differences
+from fastexp.support.config_keys import get_key
 
 
 def pair_up(runs: list[Run], *, both_named: bool = False) -> list[tuple[Run, Run]]:
-    """(baseline, candidate) pairs. Runs that differ only in `impl` form a group, compared with its baseline.
+    """(baseline, candidate) pairs. Runs that differ only in their `sides` form a group, compared with its baseline.
 
     A run that is alone in its group is paired, to be called incomparable, only where a comparison was plainly meant:
     with another lone run of another `impl`, or when `both_named` says that the user named just these two.
@@ -50,9 +51,14 @@ def _across_commits(group: list[Run]) -> list[tuple[Run, Run]]:
 
 
 def _within(group: list[Run]) -> list[tuple[Run, Run]]:
-    """Of several possible baselines, a candidate gets the one with its own threads, workers and hardware."""
-    most = max(map(_references, group))
-    baselines = sorted((run for run in group if _references(run) == most), key=lambda run: not run.finished)
+    """The baseline has the first value of `compare.over`, and then the most reference implementations.
+
+    Of several such runs, a candidate gets the one with its own threads, workers and hardware.
+    """
+    over = group[0].config["compare"].get("over")
+    firsts = [run for run in group if not over or get_key(run.config, over) == get_key(group[0].config, over)]
+    most = max(map(_references, firsts))
+    baselines = sorted((run for run in firsts if _references(run) == most), key=lambda run: not run.finished)
     candidates = [run for run in group if run not in baselines]
     if not candidates:
         return [(baselines[0], run) for run in baselines[1:]]

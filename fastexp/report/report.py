@@ -1,20 +1,23 @@
 """The comparison of some runs."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from fastexp.report.finding import find_runs
 from fastexp.report.pairing import pair_up
+from fastexp.report.ranking import Ranking, rank
 from fastexp.report.runs import Run
-from fastexp.report.speedup import Speedup, estimate_speedup, order_flags, timing_flags
+from fastexp.report.speedup import Race, timing_flags
 from fastexp.report.verdicts import Verdict, judge
 from fastexp.run_folder import RESULT_FILE
+from fastexp.support.config_keys import get_key
+from fastexp.support.errors import listing
 from fastexp.support.files import write_json
+from fastexp.support.timing import Speedup
 
 FORMAT = 1
 COMPARISON_FILE = "comparison.json"
@@ -51,7 +54,7 @@ class Report:
     """Without the settling jobs, which are evidence and no entries."""
     pairs: list[Pair]
     problems: Sequence[str] = ()
-    """Of folders that cannot be read, and that no run stands in for."""
+    """What keeps the report from being whole, such as a folder that cannot be read and that no run stands in for."""
 
     @property
     def exit_status(self) -> int:
@@ -64,11 +67,28 @@ class Report:
 
     @cached_property
     def names(self) -> dict[Run, str]:
+        return {run: " ".join(words) for run, words in self._words.items()}
+
+    @cached_property
+    def _words(self) -> dict[Run, list[str]]:
         """Each run's folder, and those of its overrides that not all runs have."""
         parent = os.path.commonpath([run.folder.path.parent for run in self.runs])
         shared = set.intersection(*(set(run.result["overrides"]) for run in self.runs if run.is_readable))
-        own = {run: [word for word in run.result["overrides"] if word not in shared] for run in self.runs}
-        return {run: " ".join([run.folder.path.relative_to(parent).as_posix(), *own[run]]) for run in self.runs}
+        own = {run: [word.lstrip("+") for word in run.result["overrides"] if word not in shared] for run in self.runs}
+        return {run: [run.folder.path.relative_to(parent).as_posix(), *own[run]] for run in self.runs}
+
+    def label(self, pair: Pair) -> str:
+        """Return a short name for a comparison, such as "seed=1 impl=optimized vs reference"."""
+        (first, *before), (second, *after) = (self._words[run] for run in (pair.baseline, pair.candidate))
+        shared = [word for word in after if word in before]
+        ours, theirs = ([word for word in words if word not in shared] for words in (after, before))
+        if len(ours) == len(theirs) == 1 and ours[0].partition("=")[0] == theirs[0].partition("=")[0]:
+            theirs = [theirs[0].partition("=")[2] or theirs[0]]
+        return " ".join([*shared, *(ours or [second]), "vs", *(theirs or [first])])
+
+    @cached_property
+    def rankings(self) -> tuple[list[Ranking], list[str]]:
+        return rank(self.runs)
 
     def write(self, folder: Path) -> None:
         pairs = [
@@ -87,33 +107,50 @@ class Report:
             }
             for pair in self.pairs
         ]
-        write_json(folder / COMPARISON_FILE, {"format": FORMAT, "pairs": pairs})
+        ranking = [_relative(run, folder) for ranking in self.rankings[0] for run in ranking.best_first]
+        write_json(folder / COMPARISON_FILE, {"format": FORMAT, "pairs": pairs, "ranking": ranking})
 
 
-def compare_folders(folders: Sequence[Path], *, needs_checks: bool = False) -> Report:
-    """Compare the runs in any run folders and sweep folders. For `needs_checks`, see `judge`."""
+def compare_folders(folders: Sequence[Path]) -> Report:
+    """Compare the runs in any run folders and sweep folders."""
     known, problems = find_runs(folders)
     runs = [run for run in known if not run.is_settling_job] or known
     problems += [run.result["error"] or "" for run in known if run.is_settling_job and not run.is_readable]
     both_named = len(runs) == 2 and all((folder / RESULT_FILE).exists() for folder in folders)
-    verdicts = {pair: judge(*pair, known, needs_checks=needs_checks) for pair in pair_up(runs, both_named=both_named)}
-    by_seed: dict[str, dict[int, tuple[Run, Run]]] = defaultdict(dict)
+    verdicts = {pair: judge(*pair, known) for pair in pair_up(runs, both_named=both_named)}
+    races: dict[str, Race] = {}
+    for pair in verdicts:
+        race = Race.read(*pair)
+        if race and (race.times or timing_group(*pair) not in races):
+            races[timing_group(*pair)] = race
+
+    pairs = []
     for pair, verdict in verdicts.items():
-        if verdict.is_comparable:
-            by_seed[_identity_but_for_seed(pair)][pair[1].config["seed"]] = pair
-
-    pairs, estimate = [], cache(estimate_speedup)
-    for pair, verdict in verdicts.items():
-        if verdict.is_comparable:
-            seeded = tuple((by_seed[_identity_but_for_seed(pair)] | {pair[1].config["seed"]: pair}).values())
-            pairs.append(Pair(*pair, verdict, estimate(seeded), timing_flags(*pair, known) + order_flags(seeded)))
-        else:
-            pairs.append(Pair(*pair, verdict, None, []))
-    return Report(runs, pairs, problems)
+        race = races.get(timing_group(*pair)) if verdict.is_comparable else None
+        flags = timing_flags(*pair, race, known) if verdict.is_comparable else []
+        pairs.append(Pair(*pair, verdict, race.speedup if race else None, flags))
+    return Report(runs, pairs, [*problems, *_unvaried(runs, pairs)])
 
 
-def _identity_but_for_seed(pair: tuple[Run, Run]) -> str:
-    return "".join(run.identity_but_for_seed for run in pair)
+def timing_group(baseline: Run, candidate: Run) -> str:
+    """Return a key that is equal for comparisons that differ only in their seeds, and so share one race."""
+    return baseline.identity_but_for_seed + candidate.identity_but_for_seed
+
+
+def _unvaried(runs: list[Run], pairs: list[Pair]) -> list[str]:
+    """Return a problem for each of a sweep's jobs that `compare.over` should have had judged, but did not."""
+    varied = {pair.baseline for pair in pairs if _differ_in_over(pair)}
+    judged = varied | {pair.candidate for pair in pairs if pair.baseline in varied}
+    left = [run for run in runs if run.is_planned and run.config["compare"].get("over") and run not in judged]
+    if not left:
+        return []
+    over, names = left[0].config["compare"]["over"], listing([run.folder.path.name for run in left])
+    return [f"compare.over={over} has judged nothing for job(s) {names}: no other job differs in that key alone."]
+
+
+def _differ_in_over(pair: Pair) -> bool:
+    over = pair.candidate.config["compare"].get("over")
+    return bool(over) and get_key(pair.baseline.config, over) != get_key(pair.candidate.config, over)
 
 
 def _relative(run: Run, folder: Path) -> str:

@@ -1,6 +1,6 @@
 """Finished and unfinished runs, as a report sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,17 +12,21 @@ from fastexp.run_folder import STEP_PHASES, Curves, RunFolder
 from fastexp.support.config_keys import (
     COMPILE_KEY,
     COMPILED_MODEL,
+    COMPONENTS,
     MACHINE_KEYS,
     RECORDING_KEYS,
     comparable_text,
     differing,
     find_pairs,
     flatten,
+    get_key,
     is_data_path,
 )
+from fastexp.support.errors import InputError
 
 INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare", "logger")
 """They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
+PATHS = ("path", "store")
 MAX_WARMUP_STEPS = 5
 
 
@@ -32,6 +36,8 @@ class Run:
     config: dict[str, Any]
     result: Result
     curves: Curves
+    is_planned: bool = field(default=False, kw_only=True)
+    """Whether a sweep's plan has it, so that a checked job is due even if it is bit-identical."""
 
     @property
     def n_steps(self) -> int:
@@ -53,6 +59,23 @@ class Run:
     @property
     def is_settling_job(self) -> bool:
         return self.config["check"]["settles"] is not None
+
+    @property
+    def is_checked(self) -> bool:
+        return "checked" in self.impls.values() or bool(self.config["check"].get("against"))
+
+    @property
+    def over(self) -> str | None:
+        """The key of `compare.over`, if it is a component's own. It is then one more part with sides."""
+        key: str = self.config["compare"].get("over") or ""
+        return key if key.partition(".")[0] in COMPONENTS and not key.endswith(".impl") else None
+
+    def validations(self, metric: str) -> dict[int, float]:
+        """Return a metric, such as "val/loss", by step. A damaged file gives none, since no verdict needs them."""
+        try:
+            return self.folder.read_validations(metric.removeprefix("val/"))
+        except (InputError, OSError):
+            return {}
 
     @property
     def data(self) -> dict[str, Any]:
@@ -88,9 +111,10 @@ class Run:
 
     @cached_property
     def sides(self) -> dict[str, str]:
-        """Which side of each pair trained."""
+        """Which side of each pair trained, and the value of the key that `compare.over` names."""
         trained = {part: "reference" if impl == "reference" else "optimized" for part, impl in self.impls.items()}
-        return trained | {COMPILED_MODEL: trained.get(COMPILED_MODEL, "reference")}
+        trained.setdefault(COMPILED_MODEL, "reference")
+        return trained | ({self.over: repr(get_key(self.config, self.over))} if self.over else {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -100,6 +124,7 @@ class Run:
             key: value
             for key, value in flatten(self.config).items()
             if not ({key, key.split(".")[0]} & ignored or key.split(".")[-1] == "impl" or is_data_path(key, value))
+            and not f"{key}.".startswith(f"{self.over}.")
         }
 
     @cached_property
@@ -116,13 +141,21 @@ class Run:
     @cached_property
     def phase_times(self) -> NDArray[np.float64]:
         """(steps, STEP_PHASES) seconds, without those that compile, or the first, which warm the caches."""
+        return np.delete(self.curves.time_s, self._cold_steps, axis=0)
+
+    @cached_property
+    def _cold_steps(self) -> list[int]:
         warmup = min(max(self.n_steps // 5, 1), MAX_WARMUP_STEPS)
         cold = [start + k for start in (0, *self.resumed_from) for k in range(warmup) if start + k < self.n_steps]
-        return np.delete(self.curves.time_s, [*cold, *np.flatnonzero(self.curves.compiled)], axis=0)
+        return [*cold, *np.flatnonzero(self.curves.compiled).tolist()]
 
     @property
     def step_s(self) -> float:
         return float(self.phase_times.sum(1).mean()) if len(self.phase_times) else 0.0
+
+    @property
+    def samples_per_s(self) -> float:
+        return float(np.delete(self.curves.samples, self._cold_steps).mean()) / self.step_s if self.step_s else 0.0
 
     @property
     def commit(self) -> str | None:
@@ -130,7 +163,9 @@ class Run:
 
     @cached_property
     def identity_but_for_seed(self) -> str:
-        return repr((self.settings | {"seed": None}, self.fingerprint, self.impls, self.machine, self.commit))
+        return repr(
+            (self.settings | {"seed": None}, self.fingerprint, self.impls, self.sides, self.machine, self.commit)
+        )
 
     def share_of_step(self, part: str) -> float | None:
         """An upper bound, where a phase also holds other work: the sampler and the dataset share `data`."""
@@ -139,8 +174,9 @@ class Run:
         shares = dict(zip(STEP_PHASES, (self.phase_times.mean(0) / self.step_s).tolist(), strict=True))
         loss = self.result.get("loss_share")
         model = shares["forward"] + shares["backward"] - (loss or 0)
+        group = part.partition(".")[0] if part == self.over else part
         by_part = {"sampler": shares["data"], "dataset": shares["data"], "optimizer": shares["optimizer"]}
-        return {**by_part, "loss": loss, "model": model, COMPILED_MODEL: model}.get(part)
+        return {**by_part, "loss": loss, "model": model, COMPILED_MODEL: model}.get(group)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,6 +189,10 @@ class ScriptRun(Run):
     def impls(self) -> dict[str, str]:
         return {}
 
+    @property
+    def over(self) -> str | None:
+        return None
+
     @cached_property
     def phase_times(self) -> NDArray[np.float64]:
         return np.zeros((0, len(STEP_PHASES)))
@@ -160,6 +200,10 @@ class ScriptRun(Run):
     @property
     def step_s(self) -> float:
         return float(self.step_times.mean()) if len(self.step_times) else 0.0
+
+    @property
+    def samples_per_s(self) -> float:
+        return 0.0
 
 
 def differences(a: Run, b: Run) -> list[str]:
@@ -180,10 +224,13 @@ def differences(a: Run, b: Run) -> list[str]:
 def same_data(a: Run, b: Run) -> bool:
     if a.fingerprint and b.fingerprint:
         inputs = a.data["inputs"]
-        if inputs is None and any(side != b.sides.get(part) for part, side in a.sides.items() if "dataset." in part):
+        varied = [part for part, side in a.sides.items() if part.startswith("dataset") and side != b.sides.get(part)]
+        if a.over in varied and all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in PATHS):
+            return has_same_files(a.data, b.data)  # The swept key is among the inputs, so those differ anyway.
+        if inputs is None and any("." in part for part in varied):
             return has_same_files(a.data, b.data)  # Whether the two sides' items are alike is for a check to say.
         return is_same_data(a.data, b.data) or (inputs is not None and inputs == b.data["inputs"])
-    return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in ("path", "store"))
+    return all(a.config["dataset"].get(key) == b.config["dataset"].get(key) for key in PATHS)
 
 
 def edited_between(a: Run, b: Run) -> list[str]:

@@ -1,92 +1,84 @@
-"""How much faster a candidate's steps are, and how sure that is."""
+"""The record of a race between two runs, and what to bear in mind about their times and memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
-
-import numpy as np
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 
 from fastexp.report.runs import Run, edited_between
-from fastexp.support.errors import listing
+from fastexp.support.errors import InputError, listing
+from fastexp.support.files import read_json, write_json
+from fastexp.support.timing import Speedup
 
-CONFIDENCE = 0.95
-MAX_BLOCKS = 8
-BETWEEN_PROCESSES = 1.15
-"""Two runs of the same code can be this far apart, which their steps do not show. One pair's interval allows for it."""
+FORMAT = 1
 MOST_OTHER_LOAD = 0.1
-OVERLAP_FLAG = "Jobs overlapped in time, and may have slowed each other."
+FAR_APART, FEWEST_STEPS = 1.6, 50
+"""Whole runs of this many steps seldom differ from their race by this factor, unless the race has missed a cost."""
+OVERLAP_FLAG = "Jobs overlapped in time, so their own step times may be too long."
+NO_RACE_FLAG = "No race was run, so no speed-up is claimed. A sweep on this machine runs one, with compare.race=true."
 
 
 @dataclass(frozen=True)
-class Speedup:
-    median: float
-    low: float
-    high: float
-    over: Literal["seeds", "steps", "runs"]
-    n: int
+class Race:
+    """The content of race.json, which lies in the candidate's folder."""
 
+    times: list[list[float]]
+    """The baseline's and the candidate's seconds a step, in each round."""
+    together: bool
+    """Whether both processes of a round were alive, and took turns of a few steps."""
+    failure: str | None = None
 
-def estimate_speedup(pairs: Sequence[tuple[Run, Run]]) -> Speedup | None:
-    """From (baseline, candidate) pairs that differ in their seeds, or from one. None if there are too few steps.
+    @property
+    def speedup(self) -> Speedup | None:
+        return Speedup.of(self.times, "pairs of processes") if self.times else None
 
-    Ratios of times are taken as log-normal: the median is their geometric mean, and the interval is Student's. The
-    steps of one pair are averaged in a few blocks first, because the noise of neighbours is correlated, and because a
-    cost that comes once an epoch must count.
-    """
-    times = [[run.phase_times.sum(1) for run in pair] for pair in pairs]
-    n_steps = min(len(side) for pair in times for side in pair)
-    if n_steps < (1 if len(pairs) > 1 else 2):
+    def write(self, baseline: Run, candidate: Run) -> None:
+        write_json(candidate.folder.race_file, {"format": FORMAT, "runs": _ends(baseline, candidate), **asdict(self)})
+
+    @classmethod
+    def read(cls, baseline: Run, candidate: Run) -> "Race | None":
+        """Return None unless there is a whole record of just these two runs. A repeated sweep then races again."""
+        with suppress(OSError, InputError, KeyError, TypeError, ValueError):
+            saved = read_json(candidate.folder.race_file)
+            times = [[float(first), float(second)] for first, second in saved["times"]]
+            is_whole = len(times) != 1 and all(0 < seconds < float("inf") for both in times for seconds in both)
+            if is_whole and (saved["format"], saved["runs"]) == (FORMAT, _ends(baseline, candidate)):
+                return cls(times, bool(saved["together"]), saved["failure"] and str(saved["failure"]))
         return None
-    if len(pairs) == 1:
-        times = list(
-            map(list, zip(*(np.array_split(side, min(n_steps, MAX_BLOCKS)) for side in times[0]), strict=True))
-        )
-    means = [(baseline.mean(), candidate.mean()) for baseline, candidate in times]
-    if len(pairs) > 1:
-        return Speedup(*_interval(means), "seeds", len(pairs))
-    return Speedup(*_interval(means, BETWEEN_PROCESSES), "steps", n_steps)
 
 
-def speedup_over_runs(times: Sequence[tuple[float, float]]) -> Speedup | None:
-    """From the (baseline, candidate) step times of runs that took turns."""
-    return Speedup(*_interval(times), "runs", len(times)) if len(times) > 1 else None
+def _ends(*runs: Run) -> list[float | None]:
+    """Return when the runs ended, which tells them from any that take their folders later."""
+    return [run.result.get("ended") for run in runs]
 
 
-def _interval(times: Sequence[tuple[float, float]], widening: float = 1.0) -> tuple[float, float, float]:
-    from scipy.special import stdtrit
-
-    logs = np.log([baseline / candidate for baseline, candidate in times])
-    margin = stdtrit(len(logs) - 1, (1 + CONFIDENCE) / 2) * logs.std(ddof=1) / np.sqrt(len(logs)) + np.log(widening)
-    median, low, high = np.exp(logs.mean() + np.array([0, -margin, margin])).tolist()
-    return median, low, high
-
-
-def timing_flags(baseline: Run, candidate: Run, runs: Sequence[Run]) -> list[str]:
-    """Why the two runs' times and memory may not be comparable."""
+def timing_flags(baseline: Run, candidate: Run, race: Race | None, runs: Sequence[Run]) -> list[str]:
+    """Return the caveats on a comparison's speed-up, times and memory."""
     flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
+    load = max(run.result.get("other_load") or 0 for run in (baseline, candidate))
+    speedup = race.speedup if race else None
     if any(overlap(run, other) for run in (baseline, candidate) for other in runs):
         flags.append(OVERLAP_FLAG)
-    elif (load := max(run.result.get("other_load") or 0 for run in (baseline, candidate))) > MOST_OTHER_LOAD:
+    elif load > MOST_OTHER_LOAD and not speedup:
         flags.append(f"Other programs took {load:.0%} of the cores during a run, which may have slowed it.")
+    elif load <= MOST_OTHER_LOAD and speedup and min(baseline.n_steps, candidate.n_steps) >= FEWEST_STEPS:
+        ratio = baseline.step_s / candidate.step_s if candidate.step_s else speedup.median
+        if not speedup.low / FAR_APART < ratio < speedup.high * FAR_APART:
+            flags.append(f"The whole runs gave {ratio:.2f}x, so a cost may lie in steps that the race did not take.")
+    if baseline.is_checked or candidate.is_checked:
+        flags.append("The times include checking, so no speed-up is claimed.")
+    elif not race or race.failure:
+        flags.append(race.failure if race and race.failure else NO_RACE_FLAG)
+    elif not race.together:
+        flags.append("The two sides could not be alive at once, so the race alternated short whole runs.")
     if names := edited_between(baseline, candidate):
         flags.append(f"The code was edited between the runs: {listing(names)}.")
     if baseline.resumed_from or candidate.resumed_from:
-        flags.append("A run was resumed, so its times are of several processes, and its memory is the last one's.")
+        flags.append("A run was resumed, so its peak memory is that of its last process.")
     if any(run.config["trainer"].get("profile_steps") for run in (baseline, candidate)):
-        flags.append("The times include profiling.")
-    if "checked" in (*baseline.impls.values(), *candidate.impls.values()):
-        flags.append("The times include checking.")
+        flags.append("The runs' own times and memory include profiling.")
     if not (baseline.config["trainer"]["isolate"] and candidate.config["trainer"]["isolate"]):
         flags.append("With trainer.isolate=false, a job's peak memory includes that of earlier jobs.")
     return flags
-
-
-def order_flags(pairs: Sequence[tuple[Run, Run]]) -> list[str]:
-    """If one side ran with all its seeds before the other began, a change in the machine's speed looks like a gain."""
-    first, second = ([run.result.get("started", 0) for run in side] for side in zip(*pairs, strict=True))
-    if len(pairs) > 1 and (max(first) < min(second) or max(second) < min(first)):
-        return ["The sides did not take turns, so a drifting machine could bias this. Put seed=... before the impl."]
-    return []
 
 
 def overlap(a: Run, b: Run) -> bool:

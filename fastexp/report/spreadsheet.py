@@ -26,11 +26,17 @@ RESULT_KEYS = (
 def to_csv(report: Report) -> str:
     """A row for each run: its result, its verdict as a candidate, its metrics, and its whole config."""
     pairs, rows = {pair.candidate: pair for pair in report.pairs}, []
+    standings = {
+        run: {"rank": k, "seconds_to_target": None if ranking.target is None else ranking.seconds_to_target(run)}
+        for ranking in report.rankings[0]
+        for k, run in enumerate(ranking.best_first, 1)
+    }
     for run, name in report.names.items():
         row = {"run": name, "folder": str(run.folder.path), **{key: run.result.get(key) for key in RESULT_KEYS}}
         if pair := pairs.get(run):
             row |= {"baseline": report.names[pair.baseline], "verdict": pair.verdict.name}
             row |= {f"speedup_{key}": getattr(pair.speedup, key, None) for key in ("median", "low", "high")}
+        row |= standings.get(run, {})
         if len(run.phase_times):
             row |= {
                 f"{phase}_s_per_step": seconds

@@ -1,15 +1,17 @@
 """What a report says in words: the outcome, its caveats, the setting, and how to repeat it."""
 
 import shlex
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
 from fastexp.report.pairing import differing_parts
+from fastexp.report.ranking import Ranking
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run, ScriptRun
-from fastexp.report.speedup import BETWEEN_PROCESSES, OVERLAP_FLAG, overlap
-from fastexp.report.tables import Table, data_memory, memory
-from fastexp.report.verdicts import describe_checks
+from fastexp.report.speedup import OVERLAP_FLAG, overlap
+from fastexp.report.tables import Table, data_memory, entry_name, memory, other_gains
+from fastexp.report.verdicts import describe_checks, other_scores
 from fastexp.result import Result
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import listing
@@ -26,6 +28,8 @@ MEANINGS = {
 def headline(report: Report) -> str:
     n_unfinished = sum(not run.finished for run in report.runs)
     unfinished = f" {n_unfinished:,} of {len(report.runs):,} runs did not finish." if n_unfinished else ""
+    if not report.pairs and len(said := winners(report)) == 1:
+        return f"{said[0].partition('. ')[0].rstrip('.')}.{unfinished}"
     if not report.pairs:
         return f"{len(report.runs):,} run(s), no two of which differ in their implementation alone.{unfinished}"
     if len(report.pairs) == 1:
@@ -46,19 +50,21 @@ def in_words(pair: Pair) -> str:
         meaning = "The same in distribution"
     if s is None:
         return f"{meaning}."
-    if s.low <= 1 <= s.high:
-        return f"{meaning}, with no clear difference in speed."
+    if s.allows(1):
+        gains = f" The gain is in {' and '.join(other_gains(pair))}, not in the step." if other_gains(pair) else ""
+        return f"{meaning}, with no clear difference in speed.{gains}"
     return f"{meaning}, and {f'{s.median:.2f} times as fast' if s.low > 1 else f'{1 / s.median:.2f} times as slow'}."
 
 
 def in_full(pair: Pair) -> str:
     """The verdict, the speed-up with its interval, and the memory."""
-    words = in_words(pair).removesuffix(".")
+    words, _, gains = in_words(pair).partition(". ")
+    words = words.removesuffix(".")
     sentence = f"{pair.verdict.name}: {words[0].lower()}{words[1:]}"
     if s := pair.speedup:
         sentence += f" (speed-up {s.low:.2f}x to {s.high:.2f}x, a 95% interval over {s.n:,} {s.over})"
-    elif pair.verdict.passed and not isinstance(pair.candidate, ScriptRun):
-        sentence += ", with too few steps to time"
+    if gains:
+        sentence += f". {gains.removesuffix('.')}"
     if pair.verdict.is_comparable and memory(pair):
         sentence += f". Peak memory changes by {memory(pair)}"
     if data_memory(pair) != "-":
@@ -71,27 +77,39 @@ def reasons(report: Report) -> list[str]:
     said = (
         (pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags, *map(str, pair.budgets)]
     )
-    lines = [f"{report.names[pair.candidate]}: {text}" if report.pairs[1:] else text for pair, text in said]
+    lines = [f"{report.label(pair)}: {text}" if report.pairs[1:] else text for pair, text in said]
     return [*lines, *caveats(report.pairs)]
 
 
 def caveats(pairs: Sequence[Pair]) -> list[str]:
     varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
     others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
-    lines = [f"Pairs varied: {', '.join(varied) or 'none'}.{f' Not varied: {listing([*others])}.' if others else ''}"]
-    lines = lines if varied or others else []
+    lines = [f"Pairs varied: {', '.join(varied) or 'none'}. Not varied: {listing([*others])}."] if others else []
     rounded = [p for p in pairs if p.verdict.name == "equivalent" and not p.verdict.in_distribution]
-    if any(p.baseline.result["metrics"] != p.candidate.result["metrics"] for p in rounded):
+    if any(other_scores(p.baseline, p.candidate) for p in rounded):
         lines.append(
             "Equivalent runs can end with different metrics: training amplifies rounding errors, "
             "as it would any tiny change to the weights."
         )
-    if any(pair.speedup and pair.speedup.over == "steps" for pair in pairs):
-        lines.append(
-            f"With one seed, a speed-up's interval allows a guessed {BETWEEN_PROCESSES - 1:.0%} for timing noise "
-            "between processes. To measure that noise, put seed=0,1,2,3,4 before impl."
-        )
     return lines if pairs else []
+
+
+def winners(report: Report) -> list[str]:
+    """Name the best setting of each ranking that has rivals, and say whether its lead is clear."""
+    return [_winner(report, ranking) for ranking in report.rankings[0] if ranking.rivals]
+
+
+def _winner(report: Report, ranking: Ranking) -> str:
+    best = ranking.entries[0]
+    score = f"{ranking.metric} {statistics.fmean(map(ranking.score, best)):.4g}"
+    behind = [ranking.is_clearly_behind(runs) for runs in ranking.rivals]
+    if all(behind):
+        return f"The winner is {entry_name(report, best)}, with {score}. Its lead is clear at 95% confidence."
+    opening = f"The order is not clear, but {entry_name(report, best)} leads with {score}."
+    if None in behind:
+        return f"{opening} One seed cannot tell a lead from luck: add seed=0,1,2 to the sweep."
+    close = [entry_name(report, runs) for runs, is_behind in zip(ranking.rivals, behind, strict=True) if not is_behind]
+    return f"{opening} Over the seeds, these could be as good: {listing(close, 3)}."
 
 
 def remarks(report: Report) -> list[str]:
@@ -111,7 +129,7 @@ def remarks(report: Report) -> list[str]:
                 lines.append(f"{name}: {listing(code['edited'])} changed after step {code['steps']:,}.")
         if run.resumed_from:
             lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
-    lines += report.problems
+    lines += [*report.rankings[1], *report.problems]
     if not report.pairs and any(overlap(a, b) for a in report.runs for b in report.runs):
         lines.append(OVERLAP_FLAG)
     return list(dict.fromkeys(lines))

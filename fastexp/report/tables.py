@@ -2,18 +2,21 @@
 
 import math
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from fastexp.report.pairing import differing_parts
+from fastexp.report.ranking import Ranking, by_seeds
 from fastexp.report.report import Pair, Report
 from fastexp.report.runs import Run
 from fastexp.run_folder import STEP_PHASES
+from fastexp.support.timing import margin_of_mean
 
 SPEEDS_SHOWN = 2
 METRICS_SIDE_BY_SIDE = 6
 NEGLIGIBLE_SHARE = 0.05
+LARGE_RATIO, LARGE_S, LARGE_SHARE, LARGE_MB = 2, 1, 0.1, 50
+"""Preparation is a gain if it takes half the time and saves a second, and memory if it falls by 10% and 50 MiB."""
 UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
 MEMORY_HEADERS = ("peak memory", "data and tensors")
 
@@ -26,18 +29,42 @@ class Table(NamedTuple):
 
 
 def verdicts(report: Report) -> Table:
-    rows = [
-        (report.names[p.baseline], report.names[p.candidate], p.verdict.name, speedup(p), memory(p), data_memory(p))
-        for p in report.pairs
-    ]
-    return Table(["baseline", "candidate", "verdict", "speed-up (95% interval)", *MEMORY_HEADERS], rows, 4)
+    rows = [(report.label(p), p.verdict.name, speedup(p), gain(p), memory(p), data_memory(p)) for p in report.pairs]
+    return _without_empty_columns(
+        Table(["comparison", "verdict", "speed-up (95% interval)", "gain", *MEMORY_HEADERS], rows, 4)
+    )
+
+
+def _without_empty_columns(table: Table) -> Table:
+    kept = [k for k in range(len(table.headers)) if any(row[k] not in ("", "-") for row in table.rows)]
+    rows = [[row[k] for k in kept] for row in table.rows]
+    return Table([table.headers[k] for k in kept], rows, sum(k < table.n_text_columns for k in kept))
 
 
 def speedup(pair: Pair) -> str:
     if pair.speedup is None:
         return "not timed" if pair.verdict.passed else "-"
-    s = pair.speedup
-    return f"{s.median:.2f}x ({s.low:.2f} to {s.high:.2f}, over {s.n:,} {s.over})"
+    return f"{pair.speedup.median:.2f}x ({pair.speedup.low:.2f} to {pair.speedup.high:.2f})"
+
+
+def gain(pair: Pair) -> str:
+    """Return where the candidate is clearly better."""
+    gains = ["step time"] * bool(pair.speedup and pair.speedup.low > 1) + other_gains(pair)
+    return ", ".join(gains) if pair.verdict.is_comparable else ""
+
+
+def other_gains(pair: Pair) -> list[str]:
+    """Return "preparation" and "memory", as far as the candidate needs much less of them. Each is measured once."""
+    runs, gains = (pair.baseline, pair.candidate), []
+    before_s, after_s = ((run.result.get("prepare") or {}).get("time_s") or 0 for run in runs)
+    if after_s and before_s > max(LARGE_RATIO * after_s, after_s + LARGE_S):
+        gains.append("preparation")
+    before, after = (run.peaks_mb if run.config.get("trainer", {}).get("isolate", True) else {} for run in runs)
+    if any(
+        before[where] - after[where] > max(LARGE_SHARE * before[where], LARGE_MB) for where in before.keys() & after
+    ):
+        gains.append("memory")
+    return gains
 
 
 def memory(pair: Pair) -> str:
@@ -60,16 +87,15 @@ def parts(report: Report) -> Table:
     rows = []
     for pair in report.pairs:
         part, *others = differing_parts(pair.baseline, pair.candidate) or [""]
-        if others or (share := pair.baseline.share_of_step(part)) is None:
+        if others or pair.verdict.name == "incomparable" or (share := pair.baseline.share_of_step(part)) is None:
             continue
-        saved_ms = 1e3 * (pair.baseline.step_s - pair.candidate.step_s)
         ceiling = f"{1 / (1 - share):.2f}x" if share < 0.99 else "-"
         remark = "breaks parity" if pair.verdict.name == "different" else ""
         if share < NEGLIGIBLE_SHARE and not remark:
             remark = "too small a share to matter"
         bought = "-", "-"
         if s := pair.speedup:
-            bought = f"{saved_ms:.1f}", f"{s.median:.2f}x ({s.low:.2f} to {s.high:.2f})"
+            bought = f"{1e3 * pair.baseline.step_s * (1 - 1 / s.median):.1f}", speedup(pair)
         named = report.names[pair.candidate], part, pair.verdict.name, remark
         rows.append((*named, *bought, memory(pair), data_memory(pair), f"{share:.0%}", ceiling))
     figures = "ms saved a step", "speed-up", *MEMORY_HEADERS, "share of the step", "at most"
@@ -87,17 +113,16 @@ def costs(report: Report) -> Table:
     memories = {title: by_run for title, by_run in sizes.items() if any(by_run.values())}
     rows = []
     for run in runs:
-        times = [""] * (len(phases) + 1)
+        times = [""] * (len(phases) + 2)
         if run.step_s:
-            times = [
-                f"{1e3 * seconds:.1f}" for seconds in (run.step_s, *(run.phase_times[:, k].mean() for k in phases))
-            ]
+            means = run.step_s, *(run.phase_times[:, k].mean() for k in phases)
+            times = [_rate(run.samples_per_s), *(f"{1e3 * seconds:.1f}" for seconds in means)]
         peaks = ["" if by_run[run] is None else f"{by_run[run]:,.0f}" for by_run in memories.values()]
         cost = run.result["prepare"] or {}
         preparing = f"{cost['time_s']:.1f} s, {cost['peak_rss_mb']:,.0f} MiB" if cost.get("peak_rss_mb") else ""
         rows.append([report.names[run], f"{run.result['steps']:,}", *times, *peaks, preparing])
     last = "preparing" if any(row[-1] for row in rows) else ""
-    return Table(["run", "steps", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, last], rows)
+    return Table(["run", "steps", "samples/s", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, last], rows)
 
 
 def metrics(report: Report) -> Iterator[Table]:
@@ -107,24 +132,39 @@ def metrics(report: Report) -> Iterator[Table]:
     """
     scored = [run for run in report.runs if run.result["metrics"]]
     for headlines in dict.fromkeys(tuple(run.result["headline_metrics"]) for run in scored):
-        groups = defaultdict(list)
-        for run in (run for run in scored if tuple(run.result["headline_metrics"]) == headlines):
-            groups[run.identity_but_for_seed].append(run)
-        rows = [
-            row
-            for runs in groups.values()
-            for row in ([runs] if len({run.config["seed"] for run in runs}) == len(runs) else [[run] for run in runs])
-        ]
+        rows = by_seeds([run for run in scored if tuple(run.result["headline_metrics"]) == headlines])
         keys = [f"{split}/{name}" for split in ("val", "test") for name in headlines]
         keys = [key for key in keys if any(key in runs[0].result["metrics"] for runs in rows)]
         keys += dict.fromkeys(key for runs in rows for key in list(runs[0].result.get("inference", {}))[:SPEEDS_SHOWN])
-        cells = [["run", *keys], *([_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows)]
+        cells = [["run", *keys], *([entry_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows)]
         if len(keys) > max(METRICS_SIDE_BY_SIDE, len(rows)):
             cells = [list(column) for column in zip(*cells, strict=True)]
         yield Table(cells[0], cells[1:])
 
 
-def _name(report: Report, runs: list[Run]) -> str:
+def rankings(report: Report) -> Iterator[Table]:
+    """A table for each ranking in which settings compete, from the best."""
+    for ranking in (ranking for ranking in report.rankings[0] if ranking.rivals):
+        is_seeded = any(len(runs) > 1 for runs in ranking.entries)
+        headers = ["best first", ranking.metric + " (95% interval)" * is_seeded, "samples/s"]
+        headers.append(f"seconds to {ranking.target:.4g}" if ranking.target is not None else "")
+        rows = [[entry_name(report, runs), *_standing(ranking, runs)] for runs in ranking.entries]
+        yield _without_empty_columns(Table(headers, rows))
+
+
+def _standing(ranking: Ranking, runs: list[Run]) -> list[str]:
+    scores = list(map(ranking.score, runs))
+    mean, seconds = statistics.fmean(scores), statistics.fmean(map(ranking.seconds_to_target, runs))
+    interval = f" ({mean - margin_of_mean(scores):.4g} to {mean + margin_of_mean(scores):.4g})" if runs[1:] else ""
+    rate = statistics.fmean(run.samples_per_s for run in runs)
+    return [f"{mean:#.4g}{interval}", _rate(rate), "" if math.isnan(seconds) else _rate(seconds)]
+
+
+def _rate(value: float) -> str:
+    return "" if not value else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def entry_name(report: Report, runs: list[Run]) -> str:
     if len(runs) == 1:
         return report.names[runs[0]]
     shared = [word for word in report.names[runs[0]].split() if all(word in report.names[run].split() for run in runs)]

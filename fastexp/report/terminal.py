@@ -21,7 +21,7 @@ def show(report: Report, closing: str = "") -> None:
     """The tables, the remarks and `closing`, and last the verdicts."""
     console = PlainConsole()
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
-    for table in (tables.costs(report), *tables.metrics(report), tables.parts(report)):
+    for table in (tables.costs(report), *tables.metrics(report), tables.parts(report), *tables.rankings(report)):
         for columns in _fitting(table, console.width) if table.rows else ():
             _print_table(console, table, columns)
     if remarks := [*story.remarks(report), *story.caveats(report.pairs)]:
@@ -30,6 +30,9 @@ def show(report: Report, closing: str = "") -> None:
         _print_prose(console, remark, hanging="  ")
     if closing:
         console.print(f"\n{closing}", soft_wrap=True)
+    for winner in story.winners(report):
+        console.print()
+        _print_prose(console, winner, style="bold")
     for pair in report.pairs:
         _print_verdict(console, report, pair)
 
@@ -38,9 +41,11 @@ def _print_verdict(console: Console, report: Report, pair: Pair) -> None:
     console.print()
     _print_prose(console, f"Run {report.names[pair.candidate]} against run {report.names[pair.baseline]}", hanging="  ")
     verdict = pair.verdict
-    _print_prose(console, " ".join([verdict.reason.removesuffix(verdict.command), *pair.flags]), "  ", "  ", "dim")
+    _print_prose(console, verdict.reason.removesuffix(verdict.command), "  ", "  ", "dim")
     if verdict.command:  # In one piece, so that it can be pasted.
         console.print(f"    {verdict.command}", soft_wrap=True)
+    if pair.flags:
+        _print_prose(console, " ".join(pair.flags), "  ", "  ", "dim")
     _print_prose(console, story.in_full(pair), "  ", "  ", f"bold {COLOURS.get(verdict.name, 'magenta')}")
 
 

@@ -1,7 +1,7 @@
 """Whether two runs computed the same thing.
 
 Curves alone cannot say: rounding makes correct runs drift apart by any amount, and a real bug may not move a short run
-at all. So runs that are not bit-identical are judged by a checked run, which gives both sides equal inputs.
+at all. So a pass rests on a checked run, which gives both sides equal inputs.
 """
 
 import math
@@ -12,13 +12,13 @@ import numpy as np
 
 from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run, differences, edited_between, is_other_code
-from fastexp.report.settling import Settlement, checkable_parts
-from fastexp.support.config_keys import COMPILED_MODEL
+from fastexp.report.settling import Settlement, checkable_parts, checks_all, is_evidence
 from fastexp.support.errors import listing
 
 CURVE_RTOL, CURVE_ATOL = 1e-4, 1e-6
-METRIC_RTOL, DOUBTFUL_METRIC_RTOL = 0.01, 0.1
+METRIC_RTOL = 0.01
 HALF_PRECISION_RTOL = 0.01
+NO_TASK = "a task cannot be checked. Make its model or loss the pair."
 SPLITTING_KEYS = ("trainer.ranks", "trainer.accumulate", "device")
 """They change which random numbers dropout draws for a row."""
 
@@ -47,23 +47,21 @@ class Verdict:
         return self.name in ("identical", "equivalent")
 
 
-def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool = False) -> Verdict:
-    """Compare two runs.
-
-    Args:
-        runs: All that are known. The checked ones among them are the evidence.
-        needs_checks: Whether curves that agree leave the verdict unsettled, unless `compare.settle` is off.
-    """
+def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
+    """Compare two runs. The checked ones among `runs` are the evidence."""
     if apart := differences(baseline, candidate):
-        return Verdict("incomparable", f"The runs differ in more than impl: {', '.join(apart)}.")
+        return Verdict("incomparable", f"The runs differ in more than {candidate.over or 'impl'}: {', '.join(apart)}.")
 
     parts = differing_parts(baseline, candidate)
+    impls = baseline.config["impl"], candidate.config["impl"]
+    if not parts and "reference" in impls and impls[0] != impls[1]:
+        return Verdict("incomparable", "The runs differ in impl, but no part follows it, so both ran the same code.")
     groups = {part.split(".")[0] for part in parts}
-    alike = [run for run in runs if run.group == candidate.group and run.checks and not differences(run, candidate)]
-    alike = [run for run in alike if run is baseline or _compiles_alike(run, candidate)]
+    alike = [run for run in runs if run.group == candidate.group and run.is_checked and not differences(run, candidate)]
+    alike = [run for run in alike if is_evidence(run, baseline, candidate)]
     checked = [run for run in alike if run is baseline or not edited_between(run, candidate)]
     for run in checked:
-        mismatch = run.checks["mismatch"]
+        mismatch = run.checks.get("mismatch")
         if mismatch and (mismatch["component"] in groups or run in (baseline, candidate)):
             component, step = mismatch["component"], mismatch["step"]
             when = f"in evaluation, after step {step}" if mismatch.get("split") else f"at step {step}"
@@ -76,7 +74,8 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
     for role, run in [("baseline", baseline), ("candidate", candidate)]:
         if not run.finished:
             error = run.result["error"] or "It is still at work, or died with its command."
-            alone = run.result["status"] == "failed" and (baseline.finished or candidate.finished) and parts
+            alone = run.result["status"] == "failed" and (baseline.finished or candidate.finished)
+            alone = alone and any(part in run.impls for part in parts[:1])
             hint = f" The other side finished, so {parts[0]}.impl=checked may show why." if alone else ""
             return Verdict("incomparable", f"The {role}'s status is {run.result['status']}: {error}{hint}")
 
@@ -86,27 +85,21 @@ def judge(baseline: Run, candidate: Run, runs: list[Run], *, needs_checks: bool 
         if "dataset" in parts:  # A pair inside the dataset, such as its features, may agree only within a tolerance.
             return Verdict("different", "From the same files, the dataset's sides built other arrays.", "dataset", 1)
 
+    attempts = [run for run in checked if checks_all(run, baseline, candidate)]
     if step := _first_other_batch(baseline, candidate):
         if "sampler" in groups and candidate.result.get("sampler_equal_in_distribution"):
-            return _judge_distribution(baseline, candidate, checked)
+            return _judge_distribution(baseline, candidate, attempts)
         aside = "" if is_other_code(baseline, candidate) else ", though both runs have the same one"
         if "sampler" in groups:
             aside = ". If its sides need only draw alike, declare the pair equal_in_distribution"
         return Verdict("different", f"The sampler gave other batches at step {step}{aside}.", "sampler", step)
 
-    verdict = _judge_curves(baseline, candidate, checked, needs_checks)
+    verdict = _judge_curves(baseline, candidate, attempts)
     if verdict.command and (outdated := [run for run in alike if run not in checked]):
         names = listing(edited_between(outdated[-1], candidate))
         reason = f"The code was edited between the candidate and its checked run ({names}). Repeat the sweep."
         return Verdict("unsettled", reason, step=verdict.step)
     return verdict
-
-
-def _compiles_alike(a: Run, b: Run) -> bool:
-    """A check of a compiled model says nothing of the eager one, nor of the other side compiled."""
-    if COMPILED_MODEL not in a.impls | b.impls:
-        return True
-    return all(a.sides.get(part) == b.sides.get(part) for part in (COMPILED_MODEL, "model"))
 
 
 def _first_other_batch(a: Run, b: Run) -> int | None:
@@ -117,18 +110,17 @@ def _first_other_batch(a: Run, b: Run) -> int | None:
     return None if a.n_steps == b.n_steps or shorter.result.get("stopped_early") else n_steps + 1
 
 
-def _judge_distribution(baseline: Run, candidate: Run, checked: list[Run]) -> Verdict:
+def _judge_distribution(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
     """Runs with other batches have no curves to compare, so everything rests on a checked run."""
     opening, parts = "The samplers draw other batches, as declared", differing_parts(baseline, candidate)
     if parts != checkable_parts(baseline, candidate):
-        return Verdict("unsettled", f"{opening}, and a task cannot be checked. Make its model or loss the pair.")
-    attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
+        return Verdict("unsettled", f"{opening}, and {NO_TASK}")
     for run in attempts:
         if run.finished and (test := run.checks["pairs"]["sampler"].get("distribution")):
             if gaps := "; ".join(test["not_compared"]):
                 return Verdict("unsettled", f"{opening}, and {test['n']:,} epochs of each could not show {gaps}.")
             reason = f"{opening}, and {_describe_distribution(test)}. The curves and metrics were not compared."
-            if parts != ["sampler"]:
+            if any(not part.startswith("sampler") for part in parts):
                 reason += f" On equal inputs, {describe_checks(run.checks)}."
             return Verdict("equivalent", reason, in_distribution=True)
     return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, None))
@@ -142,41 +134,46 @@ def _describe_distribution(test: dict[str, Any]) -> str:
     return words
 
 
-def _judge_curves(baseline: Run, candidate: Run, checked: list[Run], needs_checks: bool) -> Verdict:
-    """For two finished runs that had the same batches."""
+def _judge_curves(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
+    """For two finished runs that had the same batches. `attempts` are the runs that set out to check them."""
     if baseline.fingerprint != candidate.fingerprint:
-        return _judge_drift(
-            baseline,
-            candidate,
-            1,
-            checked,
-            "The two stores differ" if candidate.data.get("store") else "The two sides' items differ",
-        )
+        opening = "The two stores differ" if candidate.data.get("store") else "The two sides' items differ"
+        return _judge_by_check(baseline, candidate, 1, attempts, opening)
 
     parts = differing_parts(baseline, candidate)
     n_steps = candidate.n_steps
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
-    if same_weights and parts and (difference := _other_scores(baseline, candidate)):
+    if same_weights and parts and (difference := other_scores(baseline, candidate)):
         # A checked job can name the part, and the element.
-        is_untried = checkable_parts(baseline, candidate) and not any(run.is_settling_job for run in checked)
+        is_untried = checkable_parts(baseline, candidate) and not any(run.is_settling_job for run in attempts)
         settlement = Settlement.plan(baseline, candidate, None) if is_untried else None
         part = parts[0] if len(parts) == 1 else None
         return Verdict("different", f"The same weights score {difference}.", part, n_steps, settlement)
-    if (
-        same_weights
-        and np.array_equal(baseline.curves.loss, candidate.curves.loss)
-        and _evaluate_alike(baseline, candidate)
-    ):
-        aside = (
-            "" if parts or is_other_code(baseline, candidate) else " Both runs trained with the same implementations."
-        )
-        return Verdict("identical", f"The same batches, losses, final weights and scores over {n_steps} steps.{aside}")
+    same_losses = np.array_equal(baseline.curves.loss, candidate.curves.loss)
+    if same_weights and same_losses and _evaluate_alike(baseline, candidate):
+        return _judge_identical(baseline, candidate, attempts)
 
     rtol = _curve_rtol(candidate)
     if drift := _first_drift(baseline, candidate, rtol):
-        return _judge_drift(baseline, candidate, drift, checked, f"The curves drift from step {drift}")
+        return _judge_by_check(baseline, candidate, drift, attempts, f"The curves drift from step {drift}")
     opening = f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{min(baseline.n_steps, n_steps)}"
-    return _judge_agreement(baseline, candidate, checked, opening, needs_checks)
+    return _judge_by_check(baseline, candidate, None, attempts, opening)
+
+
+def _judge_identical(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
+    """float32 can round a wrong formula away, such as a weight decay at a small rate, so a sweep checks these too."""
+    opening = f"The same batches, losses, final weights and scores over {candidate.n_steps} steps"
+    if not checkable_parts(baseline, candidate):
+        is_twin = not differing_parts(baseline, candidate) and not is_other_code(baseline, candidate)
+        return Verdict(
+            "identical", opening + (". Both runs trained with the same implementations." if is_twin else ".")
+        )
+    if run := next((run for run in attempts if run.finished), None):
+        reason = f"{opening}, and on equal inputs, {describe_checks(run.checks)}."
+        return Verdict("identical", reason, resolution=_resolution(run))
+    if attempts or (candidate.is_planned and candidate.config["compare"]["settle"]):
+        return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, None))
+    return Verdict("identical", f"{opening}. The parts were not checked on equal inputs.")
 
 
 def _evaluate_alike(a: Run, b: Run) -> bool:
@@ -185,68 +182,67 @@ def _evaluate_alike(a: Run, b: Run) -> bool:
     return a.result["metrics"] == b.result["metrics"] and all(second.get(split, x) == x for split, x in first.items())
 
 
-def _other_scores(a: Run, b: Run, rtol: float = METRIC_RTOL) -> str | None:
+def other_scores(a: Run, b: Run) -> str | None:
     """A fault in evaluation shows in the metrics. Rounding moves those by far less than this."""
     for name, value in a.result["metrics"].items():
         other = b.result["metrics"].get(name)
         is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
-        if is_headline and value is not None and other is not None and not math.isclose(value, other, rel_tol=rtol):
+        if (
+            is_headline
+            and value is not None
+            and other is not None
+            and not math.isclose(value, other, rel_tol=METRIC_RTOL)
+        ):
             return f"{name} {value:.4g} on one side and {other:.4g} on the other"
     return None
 
 
-def _judge_agreement(baseline: Run, candidate: Run, checked: list[Run], opening: str, needs_checks: bool) -> Verdict:
-    parts = checkable_parts(baseline, candidate)
-    scores = _other_scores(baseline, candidate, DOUBTFUL_METRIC_RTOL)
-    doubt = f" Evaluation was not compared, and the runs score {scores}." if scores else ""
-    curves_only = f"{opening}, but only curves were compared, which can hide a bug.{doubt}"
-    if not parts:
-        return Verdict("equivalent", curves_only)
-
-    attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
-    for run in attempts:
-        checks = run.checks
-        if run.finished and _repeats(run, candidate, min(checks["steps"][0][1], candidate.n_steps)):
-            reason = f"{opening}, and on equal inputs, {describe_checks(checks)}."
-            if parts != differing_parts(baseline, candidate):
-                reason += f" For the task, only curves were compared.{doubt}"
-            elif "model" in parts and not checks["pairs"]["model"].get("evaluation_checks"):
-                reason += doubt or " No call to the model was seen in evaluation."
-            return Verdict("equivalent", reason)
-
-    settlement = Settlement.plan(baseline, candidate, None)
-    if attempts or (needs_checks and candidate.config["compare"]["settle"]):
-        return _unsettled(opening, attempts, settlement)
-    advice = f"To compare the parts on equal inputs, run this and compare again: {settlement.command}"
-    return Verdict("equivalent", f"{curves_only} {advice}", command=settlement.command)
-
-
-def _judge_drift(baseline: Run, candidate: Run, drift: int, checked: list[Run], opening: str) -> Verdict:
+def _judge_by_check(baseline: Run, candidate: Run, drift: int | None, attempts: list[Run], opening: str) -> Verdict:
+    """For runs that are not bit-identical. `drift` is the step at which their curves part, if they do."""
     parts = differing_parts(baseline, candidate)
-    if is_other_code(baseline, candidate) and baseline.machine == candidate.machine and not parts:
-        if drift == 1:
-            return Verdict(
-                "different", "The old and the new code give another loss or gradient at the first step.", step=1
-            )
-        advice = (
-            "Only a check on equal inputs can tell: make the old and the new code a pair, or use fastexp.check_pair."
-        )
-        return Verdict("unsettled", f"{opening}, between two versions of the code. {advice}", step=drift)
     if not parts:
-        if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
-            return Verdict("incomparable", f"{opening}, and the runs differ not in impl but in {', '.join(machine)}.")
-        return Verdict("unsettled", f"{opening} with the same implementations: the run does not repeat.", step=drift)
-
+        return _judge_without_pair(baseline, candidate, drift, opening)
     if parts != checkable_parts(baseline, candidate):
-        return Verdict(
-            "unsettled", f"{opening}, and a task cannot be checked. Make its model or loss the pair.", step=drift
-        )
-
-    attempts = [run for run in checked if all(run.impls.get(part) == "checked" for part in parts)]
-    for run in attempts:
-        if run.finished and run.checks["steps"][0][1] >= drift and _repeats(run, candidate, drift):
+        return Verdict("unsettled", f"{opening}, {'and' if drift else 'but'} {NO_TASK}", step=drift)
+    for run in (run for run in attempts if run.finished):
+        n_checked = run.checks["steps"][0][1]
+        if drift is None and _repeats(run, candidate, min(n_checked, candidate.n_steps)):
+            reason = f"{opening}, and on equal inputs, {describe_checks(run.checks)}."
+            return _equivalent(baseline, candidate, run, reason)
+        if drift is not None and n_checked >= drift and _repeats(run, candidate, drift):
             return _judge_checked_drift(baseline, candidate, run, opening)
     return _unsettled(opening, attempts, Settlement.plan(baseline, candidate, drift))
+
+
+def _judge_without_pair(baseline: Run, candidate: Run, drift: int | None, opening: str) -> Verdict:
+    """The runs differ in their code or their machine, or in nothing, so no checked run can settle them."""
+    if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
+        reason = f"{opening}, and the runs differ not in impl but in {', '.join(machine)}, which no check can judge."
+        return Verdict("incomparable" if drift else "unsettled", reason)
+    if not is_other_code(baseline, candidate):
+        problem = "" if drift else ", but not bit for bit,"
+        reason = f"{opening}{problem} with the same implementations: the run does not repeat."
+        return Verdict("unsettled", reason, step=drift)
+    if drift == 1:
+        return Verdict("different", "The old and the new code give another loss or gradient at the first step.", step=1)
+    advice = "Only a check on equal inputs can tell: make the old and the new code a pair, or use fastexp.ab."
+    return Verdict("unsettled", f"{opening}, between two versions of the code. {advice}", step=drift)
+
+
+def _equivalent(baseline: Run, candidate: Run, checked: Run, reason: str) -> Verdict:
+    """Return the pass that a checked run backs, unless the scores differ and it saw nothing of evaluation."""
+    model = checked.checks["pairs"].get("model")
+    if model and not model.get("evaluation_checks"):
+        if scores := other_scores(baseline, candidate):
+            reason += f" But no call to the model was seen in evaluation, and the runs score {scores}."
+            return Verdict("unsettled", reason)
+        reason += " No call to the model was seen in evaluation, where the scores agree within 1%."
+    return Verdict("equivalent", reason, resolution=_resolution(checked))
+
+
+def _resolution(checked: Run) -> float | None:
+    """Return that of the part whose check was coarsest."""
+    return max(filter(None, (pair.get("resolution") for pair in checked.checks["pairs"].values())), default=None)
 
 
 def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: str) -> Verdict:
@@ -267,7 +263,7 @@ def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: s
                 "such as drawing random numbers or changing a global setting."
             )
             return Verdict("different", reason, parts[0] if len(parts) == 1 else None, 1)
-    return Verdict("equivalent", f"{opening}, but {cause}: on equal inputs, {evidence}.")
+    return _equivalent(baseline, candidate, checked, f"{opening}, but {cause}: on equal inputs, {evidence}.")
 
 
 def _first_gradient_gap(baseline: Run, candidate: Run, checked: Run) -> float | None:

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from fastexp.support.trees import map_leaves
@@ -28,6 +30,23 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in node.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat
+
+
+def has_key(config: Mapping[str, Any], key: str) -> bool:
+    return any(f"{other}.".startswith(f"{key}.") for other in flatten(config))
+
+
+def get_key(config: Mapping[str, Any], key: str) -> Any:
+    """Return the value or the node at a dotted key, or None."""
+    node: Any = config
+    for name in key.split("."):
+        node = node.get(name) if isinstance(node, Mapping) else None
+    return node
+
+
+def set_key(config: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    reduce(getitem, parents, config)[name] = value
 
 
 def find_pairs(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import psutil
 
 MIB = 1 << 20
 PROC_STATUS = Path("/proc/self/status")
+MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def own_peak_rss_mb() -> float:
@@ -26,6 +27,14 @@ def own_peak_rss_mb() -> float:
 def peak_rss_mb(pid: int) -> float:
     """Of another process. Only Linux tells its peak, so elsewhere this is what it holds now."""
     return _peak_on_linux(Path(f"/proc/{pid}/status")) or psutil.Process(pid).memory_info().rss / MIB
+
+
+def available_mb() -> float:
+    """Return what new processes may take: the machine's free memory, or less under a container's limit."""
+    free = [psutil.virtual_memory().available]
+    with suppress(OSError, ValueError):  # No such file, or a limit of "max".
+        free.append(int(MEMORY_LIMIT.read_text()))
+    return float(min(free)) / MIB
 
 
 def _peak_on_linux(status: Path) -> float | None:

@@ -1,4 +1,9 @@
+from contextlib import nullcontext
+
 import pytest
+
+from fastexp import InputError
+from fastexp.config.component import Component
 
 
 @pytest.mark.parametrize(
@@ -94,3 +99,31 @@ def test_help_and_typos_answer_without_torch(cli, argument, code):
     assert "hydra" in run.err
     assert "| torch" not in run.err
     assert not list(cli.folder.glob("outputs/*"))
+
+
+class Layers:
+    def __init__(self, n_layers=1, beta1=0.9, **options):
+        self.legacy = options.pop("n_layer", None)
+
+
+class Wider(Layers):
+    def __init__(self, width=8, **options):
+        super().__init__(**options)
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("widht", "width"),
+        ("Width", "width"),
+        ("nlayers", "n_layers"),
+        ("n_layers", None),
+        ("n_layer", None),
+        ("beta2", None),
+        ("dropout", None),
+    ],
+)
+def test_a_near_miss_of_an_argument_is_refused_behind_kwargs(key, meant):
+    component = Component("model", {"_target_": f"{__name__}.Wider", key: 2})
+    with pytest.raises(InputError, match=f"Did you mean model.{meant}") if meant else nullcontext():
+        component.check([])

@@ -71,7 +71,7 @@ def test_samplers_that_draw_other_batches(cli, monkeypatch, how, declared, verdi
     passes = verdict == "equivalent"
     assert (sweep.pair["verdict"], sweep.pair["in_distribution"], sweep.code) == (verdict, passes, int(not passes))
     assert words in sweep.pair["reason"]
-    assert ("the same in distribution" in sweep.out) == bool(sweep.pair["speedup"]) == passes
+    assert ("the same in distribution" in sweep.out) == passes
 
 
 def test_a_file_that_a_built_in_name_would_hide_is_refused(cli):

@@ -10,25 +10,23 @@ from pathlib import Path
 import psutil
 import pytest
 from devices import PEAKS_ARE_OWN
+from waiting import posix_only, wait_until
 
 from fastexp.run_folder import RunFolder
 from fastexp.support import memory
 from fastexp.support.signals import is_alive
 
-posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
 
 @pytest.mark.slow
 def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
     data = [f"dataset.path={shared / 'data/translation/multi30k'}", "dataset.limit=500", "dataset.vocab_size=500"]
-    settings = ["trainer.max_steps=8", "model.dropout=0.1", f"cache_dir={cli.folder / 'cache'}"]
+    settings = [
+        "trainer.max_steps=8",
+        "model.dropout=0.1",
+        "compare.race=true",
+        "compare.budget_s=3",
+        f"cache_dir={cli.folder / 'cache'}",
+    ]
     sweep = cli.nat("-m", "impl=reference,optimized", *data, *settings, fresh=True).succeeded()
     first, second = sweep.result("0"), sweep.result("1")
     assert sweep.pair["verdict"] == "equivalent"

@@ -3,12 +3,17 @@
 import json
 import shutil
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click_logs import as_text, random_rows
 
+from fastexp.datasets.from_torch.dataset import PRIME, SAMPLED_ITEMS, TorchDataset
+from fastexp.engine.jobs.launch import launch
+from fastexp.engine.jobs.sources import installed_libraries
 from fastexp.run_folder import RunFolder
 
 OWN_LOSS = """
@@ -150,3 +155,119 @@ def test_an_edit_to_what_a_dataset_imports_gives_a_new_store(cli, monkeypatch):
         monkeypatch.delitem(sys.modules, "numbers_of_mine.sizes", raising=False)
         stores.append(import_module("numbers_of_mine").Numbers(path="toy.py", cache_dir="cache").prepare())
     assert [(store.splits["train"], store.cached) for store in stores] == [(3, False), (3, True), (40, False)]
+
+
+READER = """
+import os
+import numpy as np
+import torch
+
+class Files(torch.utils.data.Dataset):
+    def __init__(self):
+        self.y = LABELS.copy()  # No file is seen, as if a C library had read it.
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, k):
+        return np.float32([k % 3, 1]), self.y[k]
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+
+    def forward(self, x):
+        late = 1 if self.training else float(open("scale.txt").read())
+        return super().forward(x) * late * float(os.environ["SCALE"])
+"""
+READER_CONFIG = """# @package _global_
+defaults: [{override /dataset: torch}, _self_]
+dataset: {train: {_target_: reader.Files}, val: {_target_: reader.Files}}
+model: {_target_: reader.Net}
+loss: {_target_: torch.nn.CrossEntropyLoss}
+trainer: {max_steps: 2}
+"""
+
+
+@pytest.fixture
+def repeat(cli, monkeypatch):
+    """Runs a sweep of one job on a Dataset of 5,000 items, and returns its exit status and whether it trained."""
+    monkeypatch.syspath_prepend(cli.folder)
+    monkeypatch.delitem(sys.modules, "reader", raising=False)
+    monkeypatch.setenv("SCALE", "1")
+    Path("reader.py").write_text(READER)
+    Path("scale.txt").write_text("1")
+    import_module("reader").LABELS = np.zeros(5000, np.int64)
+    folder = RunFolder(cli.folder / "sweep/0")
+
+    def run(*arguments):
+        before = folder.read_result()["ended"] if folder.result_file.exists() else None
+        sweep = cli.train(
+            "-m", "experiment=reader", "seed=0", "hydra.sweep.dir=sweep", "--config-dir", "conf", *arguments
+        )
+        return sweep.code, folder.read_result()["ended"] != before
+
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/reader.yaml").write_text(READER_CONFIG)
+    assert run() == (0, True)
+    return run
+
+
+def test_a_finished_job_is_reused_only_while_all_that_it_read_is_unchanged(repeat, monkeypatch):
+    assert repeat() == (0, False)
+    sampled = np.arange(SAMPLED_ITEMS) * PRIME % 5000
+    import_module("reader").LABELS[np.setdiff1d(np.arange(5000), sampled)[-1]] = 1
+    assert [repeat(), repeat()] == [(0, True), (0, False)]
+    Path("scale.txt").write_text("2")
+    assert [repeat(), repeat()] == [(0, True), (0, False)]
+    monkeypatch.setenv("SCALE", "2")
+    assert [repeat(), repeat()] == [(0, True), (0, False)]
+    monkeypatch.setitem(installed_libraries(), "numpy", "99.0")
+    assert repeat() == (0, True)
+
+
+def test_a_dataset_that_is_too_large_to_digest_is_not_taken_for_unchanged(repeat, monkeypatch):
+    monkeypatch.setattr(TorchDataset, "digest_items", lambda *_: None)
+    assert [repeat(), repeat()] == [(0, True), (0, True)]
+    assert repeat("compare.budget_s=0") == (1, False)  # A long job is not set aside unasked.
+    assert repeat("compare.trust_data=true") == (0, False)
+
+
+def test_a_rerun_says_whether_it_reproduced_its_original_and_stops_on_other_data(cli):
+    Path("day.tsv").write_bytes(as_text(random_rows(200)))
+    first = cli.criteo("dataset.path=day.tsv", "trainer.max_steps=2").succeeded()
+    rerun = partial(cli.train, "--config-dir", first.folder, "--config-name", "run")
+    assert rerun().succeeded().result()["reproduced"]
+    assert "reproduced" not in rerun("optimizer.lr=0.5").succeeded().result()
+    RunFolder(first.folder).record(weights_sha256="other")
+    assert rerun().succeeded().result()["reproduced"] is False
+
+    for name in ("day.tsv", "moved.tsv"):
+        Path(name).write_bytes(as_text(random_rows(200, seed=1)))
+    for changes in ([], ["optimizer.lr=0.5"], ["dataset.path=moved.tsv"]):
+        assert rerun(*changes).refused("The data is not that of").result()["steps"] == 0
+    rerun("dataset.path=moved.tsv", "trainer.max_steps=3").succeeded()
+
+
+@pytest.mark.parametrize("key", ["trainer.compile=false,true", "seed=0,1", "sampler=shuffle,sequential"])
+def test_a_planned_job_that_is_gone_is_noticed(cli, monkeypatch, key):
+    monkeypatch.setattr("fastexp.engine.build.compile_model", lambda model: None)
+    sweep = cli.toy("-m", key).succeeded()
+    shutil.rmtree(sweep.folder / "1")
+    compared = cli.run("compare", sweep.folder)
+    assert compared.code == (3 if "compile" in key else 1)
+    assert "is missing" in " ".join(compared.out.split())
+    cli.toy("-m", key, f"hydra.sweep.dir={sweep.folder}").succeeded()
+
+
+def test_a_planned_job_that_never_began_is_noticed(cli, monkeypatch):
+    def interrupt(stage, job):
+        if job.number:
+            raise KeyboardInterrupt
+        return launch(stage, job)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("fastexp.train.launch", interrupt)
+        sweep = cli.toy("-m", "loss.at=1,2,3", "compare.over=loss.at")
+    compared = cli.run("compare", sweep.folder, "--output", sweep.folder)
+    assert (compared.code, [pair["verdict"] for pair in sweep.pairs]) == (3, ["incomparable"] * 2)

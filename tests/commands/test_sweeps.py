@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -19,11 +20,9 @@ def test_the_built_in_pairs_are_equivalent(cli):
     sweep = cli.nat(*BOTH, "trainer.max_steps=8").succeeded()
     pair = sweep.pair
     assert (pair["baseline"], pair["candidate"], pair["verdict"]) == ("0", "1", "equivalent")
-    assert 0 < pair["speedup"]["low"] <= pair["speedup"]["median"] <= pair["speedup"]["high"]
+    assert 0 < pair["resolution"] < 0.01
     said = " ".join(sweep.out.split())  # Lines may break anywhere.
-    assert [
-        word for word in ["equivalent", "95% interval", "backward", "data MiB", "val/bleu"] if word not in said
-    ] == []
+    assert [word for word in ["equivalent", "samples/s", "backward", "data MiB", "val/bleu"] if word not in said] == []
 
 
 def test_the_two_samplers_are_identical(cli):
@@ -52,10 +51,26 @@ def test_curves_that_agree_are_backed_by_a_short_checked_job(cli):
 
 
 def test_weight_decay_that_float32_rounds_away_fails_its_check(cli):
-    """On some processors the two runs are then equal bit for bit, so only a checked run can tell."""
-    adamw = ["optimizer=toy", "optimizer._target_=toy.AdamW", "optimizer.lr=1e-6", "optimizer.impl=checked"]
-    cli.nat(*adamw).succeeded()
-    cli.nat(*adamw, "optimizer.fault=true").refused("the update of model.", "another formula")
+    """The two runs are then equal bit for bit, so only a checked run can tell."""
+    adamw = ["-m", "optimizer=toy", "optimizer._target_=toy.AdamW", "optimizer.lr=1e-6"]
+    adamw.append("optimizer.impl=reference,optimized")
+    assert cli.nat(*adamw).succeeded().result("1/settle")["status"] == "finished"
+    assert cli.nat(*adamw, "optimizer.fault=true").refused("another formula").pair["verdict"] == "different"
+
+
+def test_a_bit_identical_sweep_is_unsettled_until_its_check_has_run(cli):
+    sweep = cli.toy(*LOSS).succeeded()
+    assert sweep.pair["verdict"] == "identical"
+    shutil.rmtree(sweep.folder / "1/settle")
+    assert (cli.run("compare", sweep.folder).code, sweep.pair["verdict"]) == (3, "unsettled")
+
+
+def test_a_sweep_of_impl_that_reaches_no_part_is_refused(cli):
+    fixed = [f"{part}.impl=reference" for part in ("dataset", "model", "loss", "optimizer")]
+    sweep = cli.toy(*BOTH, *fixed, "sampler=shuffle").refused("Sweeping impl would vary nothing")
+    assert not list(sweep.folder.glob("*/result.json"))
+    runs = [cli.toy(f"impl={impl}", *fixed, "sampler=shuffle").folder for impl in ("reference", "optimized")]
+    assert cli.run("compare", *runs).code == 3
 
 
 def test_weight_decay_that_no_curve_shows_is_different(cli):
@@ -72,9 +87,9 @@ def test_weight_decay_that_no_curve_shows_is_different(cli):
     assert "the update of model." in pair["reason"]
 
 
-def test_without_settling_the_reason_says_that_only_curves_were_compared(cli):
-    unchecked = cli.toy("-m", "model.impl=reference,optimized", "compare.settle=false").succeeded()
-    assert "only curves were compared" in unchecked.pair["reason"]
+def test_without_settling_curves_that_agree_are_unsettled(cli):
+    unchecked = cli.toy("-m", "model.impl=reference,optimized", "compare.settle=false")
+    assert (unchecked.code, unchecked.pair["verdict"]) == (3, "unsettled")
     assert not (unchecked.folder / "1/settle").exists()
 
 
@@ -161,10 +176,9 @@ def test_a_sweep_of_other_keys_ends_with_metrics_and_no_verdict(cli):
     assert all(word in sweep.out for word in ["loss=axe", "loss=cross_entropy", "val/bleu"])
 
 
-def test_seeds_give_the_interval(cli):
+def test_each_seed_is_compared_with_its_own(cli):
     pairs = cli.toy(*LOSS, "seed=0,1,2").succeeded().pairs
     assert [(pair["baseline"], pair["candidate"]) for pair in pairs] == [("0", "3"), ("1", "4"), ("2", "5")]
-    assert {(pair["speedup"]["over"], pair["speedup"]["n"]) for pair in pairs} == {("seeds", 3)}
 
 
 @pytest.mark.parametrize(

@@ -115,9 +115,10 @@ def test_state_in_plain_attributes_raises_no_alarm_and_is_not_disturbed(cli, eve
 
 
 def test_a_pair_that_impl_does_not_reach_is_named(cli):
-    run = cli.nat("impl=checked", "loss.impl=optimized", "~sampler.impl", "optimizer=sgd").succeeded()
+    run = cli.nat("impl=checked", "loss.impl=optimized", "optimizer=sgd").succeeded()
     assert "impl=checked does not reach the loss" in run.err
-    assert "The sampler takes an impl, but its YAML file lacks" in run.err
+    for impl in ("reference", "checked"):
+        cli.nat(f"impl={impl}", "~sampler.impl").refused(f"impl={impl} would not reach the sampler")
 
 
 def test_a_wrong_constant_in_a_buffer_is_a_mismatch(cli):

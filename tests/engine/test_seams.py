@@ -37,7 +37,7 @@ def test_any_path_key_of_a_dataset_is_a_path(cli, own):
     assert (saved["vocab_path"], saved["drop_path"]) == (str(Path("v1.txt").resolve()), 0.1)
 
     second = own("+dataset.vocab_path=v2.txt", "+dataset.drop_path=0.1").succeeded()
-    cli.run("compare", first.folder, second.folder).succeeded()
+    assert "unsettled" in cli.run("compare", first.folder, second.folder).out  # And not incomparable.
     cli.run("train", f"resume={first.folder}", "dataset.vocab_path=v2.txt", "trainer.max_steps=99").succeeded()
     cli.run("train", f"resume={first.folder}", "dataset.drop_path=0.2").refused("dataset.drop_path was 0.1")
 

@@ -1,5 +1,6 @@
 """`dataset=torch` from one YAML file."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -169,6 +170,7 @@ def pairs(gap):
 @pytest.mark.parametrize("k", range(5))
 def test_each_part_can_be_a_pair(own, k):
     (part, right), (_, wrong) = pairs(1e-7)[k], pairs(0.01)[k]
+    right, wrong = ({"model": {"_target_": "own.Net", "impl": "reference"}} | sections for sections in (right, wrong))
     assert own("-m", "impl=reference,optimized", **right).succeeded().pair["verdict"] in ("identical", "equivalent")
     found = own("-m", "impl=reference,optimized", **wrong).pair
     assert (found["verdict"], found["component"], found["step"]) == ("different", part, 1)
@@ -211,3 +213,11 @@ def test_a_fault_of_the_compiler_is_not_laid_on_the_model(own, monkeypatch):
     model = PAIR | {"_target_": "own.Net", "gap": 1e-7}
     sweep = own("-m", "trainer.compile=false,true", "impl=reference,optimized", model=model)
     assert [pair["verdict"] for pair in sweep.pairs] == ["equivalent", "different", "different"]
+
+
+def test_runs_with_other_losses_are_not_ranked_by_their_losses(own):
+    sweep = own("-m", "+loss.reduction=mean,sum", "optimizer.lr=0.001,0.3").succeeded()
+    ranking = json.loads((sweep.folder / "comparison.json").read_text())["ranking"]
+    accuracies = [sweep.result(job)["metrics"]["val/accuracy"] for job in ranking]
+    assert accuracies == sorted(accuracies, reverse=True)
+    assert accuracies[1] > accuracies[2]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastexp import InputError, PairResult, check_distribution, check_pair, check_scaling
-from fastexp.parity.costs import Costs, _median_interval
+from fastexp.parity.costs import Costs
 
 
 def costs(before, after, peak_mb=(4.0, 1.0)):
@@ -64,11 +64,6 @@ def test_a_requirement_is_judged_by_the_interval():
     ]:
         with pytest.raises(AssertionError, match=words):
             unmet.require(**targets)
-
-
-@pytest.mark.parametrize(("n", "interval"), [(6, (1, 6)), (20, (6, 15)), (100, (40, 61))])
-def test_the_interval_is_that_of_the_sign_test(n, interval):
-    assert _median_interval(np.arange(1.0, n + 1)) == interval
 
 
 def test_json_markdown_and_the_timed_cases():

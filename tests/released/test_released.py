@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -54,9 +55,16 @@ def test_a_run_repeats_and_resumes_from_its_store(cli, released, dataset):
     assert json.loads(Path(dataset, "run/result.json").read_text())["resumed_from"] == [2]
 
 
-def test_a_sweep_gets_the_verdict_that_it_had(cli, released):
+def test_a_sweep_keeps_its_curves_and_times_but_claims_nothing_that_it_did_not_check(cli, released):
     (before,) = json.loads(Path("sweep/comparison.json").read_text())["pairs"]
-    assert before["verdict"] in cli.run("compare", "sweep", "--output", "report").succeeded().out
+    compared = cli.run("compare", "sweep", "--output", "report")
+    (now,) = json.loads(Path("report/comparison.json").read_text())["pairs"]
+    assert now["reason"].startswith(before["reason"].rstrip("."))
+    assert (compared.code, now["verdict"], now["speedup"]) == (3, "unsettled", None)
+    assert "ms/step" in compared.out
+
+    shutil.rmtree("sweep/1")
+    assert "incomparable" in cli.run("compare", "sweep").out
 
 
 def raise_format(path, *keys):

@@ -32,7 +32,7 @@ class Elements(HTMLParser):
 
 
 @pytest.fixture
-def folder(make_run, tmp_path):
+def folder(make_run, add_race, tmp_path):
     scored = {"headline_metrics": ["auc"], "rss_mb_by_second": [[0, 100], [2, 150]]}
     for seed in range(3):
         for impl, seconds in [("reference", 2.0), ("optimized", 1.0)]:
@@ -46,6 +46,9 @@ def folder(make_run, tmp_path):
                 metrics={"val/auc": 0.6 + seed / 10},
                 **scored,
             )
+        checks = {"pairs": {"loss": {"checks": 20, "ties": 0}}, "every": 1, "steps": [[1, 20]], "mismatch": None}
+        make_run(f"{seed}optimized/settle", "checked", seed=seed, losses=losses, checks=checks, settles="yes")
+    add_race("0reference", "0optimized", [[2.02, 1], [2, 1.01], [2, 1]])
     make_run(
         "broken",
         "optimized",
@@ -107,8 +110,8 @@ def test_two_commits_are_compared_like_with_like(make_run, tmp_path):
         for p in compare_folders([tmp_path]).pairs
     }
     assert found == {
-        ("a-reference", "a-optimized"): "equivalent",
-        ("b-reference", "b-optimized"): "equivalent",
+        ("a-reference", "a-optimized"): "unsettled",
+        ("b-reference", "b-optimized"): "unsettled",
         ("a-reference", "b-reference"): "different",
         ("a-optimized", "b-optimized"): "different",
     }

@@ -1,9 +1,13 @@
 """Pairing, verdicts and speed-ups."""
 
+import json
+from functools import partial
+
 import pytest
 
 from fastexp.report import story
 from fastexp.report.report import compare_folders
+from fastexp.report.speedup import NO_RACE_FLAG
 from fastexp.report.terminal import show
 
 
@@ -15,26 +19,50 @@ def checks(mismatch=None):
     return {"pairs": {"loss": {"checks": 20, "ties": 0}}, "every": 1, "steps": [[1, 20]], "mismatch": mismatch}
 
 
-def test_the_speed_up_leaves_out_the_warm_up(make_run, tmp_path):
+def test_without_a_race_the_times_are_shown_and_no_speed_up_is_claimed(make_run, tmp_path):
     make_run("a", "reference", [3.0] * 20)
     make_run("b", "optimized", [100.0] + [1.0] * 19)
-    speedup = pairs(tmp_path)["a", "b"].speedup
-    assert (speedup.low, speedup.median, speedup.high) == pytest.approx((3 / 1.15, 3, 3 * 1.15))
+    pair = pairs(tmp_path)["a", "b"]
+    assert (pair.speedup, pair.flags) == (None, [NO_RACE_FLAG])
+    assert (pair.baseline.step_s, pair.candidate.step_s, pair.candidate.samples_per_s) == (3, 1, 8)
 
 
-def test_the_interval_over_seeds_is_students(make_run, tmp_path):
-    for seed, seconds in enumerate([1.0, 2.0, 4.0]):
-        make_run(f"a{seed}", "reference", [seconds] * 20, seed=seed)
+def test_the_interval_is_students_over_the_rounds_of_one_race_for_all_seeds(make_run, add_race, tmp_path):
+    for seed in range(2):
+        make_run(f"a{seed}", "reference", seed=seed)
         make_run(f"b{seed}", "optimized", seed=seed)
+    add_race("a0", "b0", [[1, 1], [6, 3], [4, 1]])
     speedup = pairs(tmp_path)["a1", "b1"].speedup
     margin = 2 ** (4.3027 / 3**0.5)
     assert (speedup.low, speedup.median, speedup.high) == pytest.approx((2 / margin, 2, 2 * margin), rel=1e-3)
 
 
-def test_too_few_steps_give_no_speed_up(make_run, tmp_path):
-    make_run("a", "reference", [1.0, 1.0])
-    make_run("b", "optimized", [1.0, 1.0])
+@pytest.mark.parametrize("spoil", ["rerun", "[[1, 0], [1, 1]]", "[[2, 1]]", '"text"', "[[1], [2]]"])
+def test_a_race_of_other_runs_or_a_damaged_one_claims_nothing(make_run, add_race, tmp_path, spoil):
+    make_run("a", "reference", started=0, ended=1)
+    make_run("b", "optimized", started=1, ended=2)
+    add_race("a", "b", [[2, 1], [2.1, 1]] if spoil == "rerun" else json.loads(spoil))
+    if spoil == "rerun":
+        assert pairs(tmp_path)["a", "b"].speedup
+        make_run("a", "reference", started=3, ended=4)
     assert pairs(tmp_path)["a", "b"].speedup is None
+
+
+def test_whole_runs_that_contradict_their_race_are_flagged(make_run, add_race, tmp_path):
+    make_run("a", "reference", [1.0] * 60)
+    add = partial(add_race, "a", "b", [[1.01, 1], [1, 1.01]])
+    for late_s, n_flags in [(1.0, 0), (9.0, 1)]:
+        make_run("b", "optimized", [1.0] * 40 + [late_s] * 20)
+        add()
+        assert len(pairs(tmp_path)["a", "b"].flags) == n_flags
+
+
+def test_a_gain_outside_the_step_is_named(make_run, add_race, tmp_path):
+    make_run("a", "reference", peak_rss_mb=2000, prepare={"time_s": 9, "peak_rss_mb": 1})
+    for costs, gains in [({}, ["preparation", "memory"]), ({"peak_rss_mb": 1900}, ["preparation"])]:
+        make_run("b", "optimized", **costs)
+        add_race("a", "b", [[1.01, 1], [1, 1.01]])
+        assert f"The gain is in {' and '.join(gains)}, not in the step." in story.in_full(pairs(tmp_path)["a", "b"])
 
 
 def test_the_baseline_has_the_most_reference_parts(make_run, tmp_path):
@@ -52,7 +80,7 @@ def test_like_threads_are_paired_and_unlike_ones_flagged(make_run, tmp_path):
         ("d", "optimized", 4),
     ]:
         make_run(name, impl, threads=threads)
-    flags = {names: pair.flags for names, pair in pairs(tmp_path).items()}
+    flags = {names: pair.flags[:-1] for names, pair in pairs(tmp_path).items()}
     assert flags == {("b", "c"): [], ("a", "d"): ["The runs differ in trainer.threads."]}
 
 
@@ -66,7 +94,7 @@ def test_overlapping_jobs_are_flagged(make_run, tmp_path):
 def test_other_load_is_flagged(make_run, tmp_path, load, flags):
     make_run("a", "reference", other_load=load)
     make_run("b", "optimized", other_load=0.01)
-    assert [flag[:23] for flag in pairs(tmp_path)["a", "b"].flags] == ["Other programs took 45%"] * flags
+    assert [flag[:23] for flag in pairs(tmp_path)["a", "b"].flags[:-1]] == ["Other programs took 45%"] * flags
 
 
 def test_memory_is_given_with_and_without_libraries(make_run, tmp_path):
@@ -94,12 +122,10 @@ def test_a_checked_run_of_other_code_settles_nothing(make_run, tmp_path):
     assert pairs(tmp_path)["a", "b"].verdict.name == "equivalent"
 
 
-def test_curves_alone_pass_only_where_no_checked_job_was_due(make_run, tmp_path):
+def test_curves_alone_settle_nothing(make_run, tmp_path):
     make_run("a", "reference")
     make_run("b", "optimized")
-    verdict = pairs(tmp_path)["a", "b"].verdict
-    assert (verdict.name, "only curves were compared" in verdict.reason) == ("equivalent", True)
-    assert compare_folders([tmp_path], needs_checks=True).pairs[0].verdict.name == "unsettled"
+    assert pairs(tmp_path)["a", "b"].verdict.name == "unsettled"
     make_run("c", "checked", status="failed", error="out of memory", checks=checks())
     assert pairs(tmp_path)["a", "b"].verdict.name == "unsettled"
 
@@ -107,7 +133,7 @@ def test_curves_alone_pass_only_where_no_checked_job_was_due(make_run, tmp_path)
 def test_runs_are_identical_only_if_their_evaluation_is(make_run, tmp_path):
     for name, impl, digest in [("a", "reference", "x"), ("b", "optimized", "x"), ("c", "optimized", "y")]:
         make_run(name, impl, weights_sha256="same", evaluation_digests={"val": digest})
-    assert [pair.verdict.name for pair in pairs(tmp_path).values()] == ["identical", "equivalent"]
+    assert [pair.verdict.name for pair in pairs(tmp_path).values()] == ["identical", "unsettled"]
 
 
 def test_a_mismatch_outweighs_curves_that_agree(make_run, tmp_path):
@@ -124,3 +150,13 @@ def test_users_text_is_not_markup(make_run, tmp_path, capsys):
     out = capsys.readouterr().out
     assert "x=[bold]:smile:" in out
     assert "[/red] broke" in out
+
+
+def test_scores_that_differ_where_evaluation_was_not_checked_are_no_pass(make_run, tmp_path):
+    make_run("a", "reference", scores=[0.9])
+    seen = checks()
+    seen["pairs"]["model"] = {"checks": 20, "ties": 0, "evaluation_checks": 0}
+    make_run("c", "checked", checks=seen)
+    for score, verdict in [(0.9001, "equivalent"), (0.5, "unsettled")]:
+        make_run("b", "optimized", scores=[score])
+        assert pairs(tmp_path)["a", "b"].verdict.name == verdict

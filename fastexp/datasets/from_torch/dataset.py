@@ -1,6 +1,9 @@
 """The dataset that wraps a user's own torch Datasets."""
 
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from fastexp.protocols import Prepared
 from fastexp.support.errors import InputError
 
 SAMPLED_ITEMS, SAMPLED_BYTES, REREAD_ITEMS = 2048, 1 << 24, 8
+ITEMS_AT_ONCE = 16
 PRIME = 2_654_435_761
 """Its multiples visit all items of a split, spread over the whole of it."""
 
@@ -75,6 +79,23 @@ class TorchDataset:
         """Describe the data. Its fingerprint covers each split's length, and up to 2,048 items or 16 MiB of it."""
         return self._prepared
 
+    def digest_items(self, limit_s: float) -> str | None:
+        """Return a digest of every item, each under a fixed seed. Return None if that would take over `limit_s`."""
+        splits, digest, began = list(map(self.open, self._sources)), xxh3_128(), time.monotonic()
+        n_read, n_items = 0, sum(map(len, splits))
+        for items in splits:
+            for start in range(0, len(items), ITEMS_AT_ONCE):
+                indices = list(range(start, min(start + ITEMS_AT_ONCE, len(items))))
+                try:
+                    for piece in _content(items.fetch(indices, seeds_of(indices).tolist()), _pickled):
+                        digest.update(piece)
+                except (pickle.PicklingError, TypeError, RecursionError):
+                    return None
+                n_read, spent_s = n_read + len(indices), time.monotonic() - began
+                if spent_s > limit_s / 10 and spent_s / n_read * n_items > limit_s:
+                    return None
+        return digest.hexdigest()
+
     def open(self, split: str) -> Items:
         """Return the split "train", "val" or "test"."""
         if split not in self._splits:
@@ -121,14 +142,26 @@ def _sample_digest(items: Items, n_items: int) -> bytes:
     return digest.digest()
 
 
-def _content(value: Any) -> Iterator[bytes | memoryview]:
+def _pickled(value: Any) -> Iterator[bytes | memoryview]:
+    """Yield the content of an object of any other class: its attributes, or else its pickle."""
+    if hasattr(value, "__dict__") and not isinstance(value, type | Enum):
+        yield from _content(vars(value), _pickled)
+    else:
+        yield pickle.dumps(value)
+
+
+def _content(
+    value: Any, other: Callable[[Any], Iterable[bytes | memoryview]] = lambda _: ()
+) -> Iterator[bytes | memoryview]:
     if isinstance(value, torch.Tensor):
         yield as_bytes(value.detach().to_dense())
     elif isinstance(value, str | bytes | int | float | Path) or (type(value) is list and {*map(type, value)} == {int}):
         yield ascii(value).encode()
     elif isinstance(value, Mapping | tuple | list):
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _content(part)
+            yield from _content(part, other)
     elif hasattr(value, "__array_interface__"):  # Also an image of Pillow's.
         array = np.asarray(value)
-        yield from _content(array.tolist()) if array.dtype.hasobject else [array.tobytes()]
+        yield from _content(array.tolist(), other) if array.dtype.hasobject else [array.tobytes()]
+    else:
+        yield from other(value)

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 from fastexp.config.app import Job
 from fastexp.config.resuming import LIMITS, changes, forbidden_change
 from fastexp.engine.jobs.processes import Stage, run_stage
+from fastexp.engine.jobs.reruns import expected_data, say_whether_reproduced
 from fastexp.engine.jobs.sources import edited
 from fastexp.engine.jobs.staleness import why_stale
 from fastexp.engine.jobs.worker import work
@@ -32,7 +33,12 @@ def launch(stage: Stage, job: Job) -> Result:
             log.info(f"{reason}, so this job runs again. The old run is kept in {folder.set_aside()}")
         if folder.steps_file.exists() or (folder.result_file.exists() and _was_cut_short(folder.read_result())):
             raise InputError(f"{folder.path} already holds a run. Choose another folder, or set resume={folder.path}")
-        return _run(folder, job, run, command=stage, overrides=job.overrides)
+        if stage != "train" or not job.original:
+            return _run(folder, job, run, command=stage, overrides=job.overrides)
+        entries = expected_data(job.original, job) | {"command": stage, "overrides": job.overrides}
+        if _run(folder, job, run, **entries)["status"] == "finished":
+            say_whether_reproduced(job.original, folder)
+        return folder.read_result()
 
 
 def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
@@ -82,6 +88,8 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
         log.info(f"It has already finished.{advice}")
         if not job.in_sweep:
             _other_code(before)
+        elif any(key.startswith("compare.") for key in changed):  # The report goes by this launch's keys.
+            folder.write_config(folder.read_saved_config() | {"compare": job.config["compare"]})
         return before
     if before["status"] == "finished":
         _check_is_raised(job.config["trainer"], changed, before)

@@ -7,14 +7,13 @@ from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine.checking.stores import store_difference
 from fastexp.engine.jobs.processes import Stage, run_stage
+from fastexp.engine.jobs.sources import MAX_DIGESTED_BYTES
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs, flatten
 from fastexp.support.errors import AlreadyReported, InputError
 from fastexp.support.files import digest_file
 from fastexp.support.terminal import log
-
-MAX_DIGESTED_BYTES = 1 << 28
 
 
 def dataset_component(config: Config) -> Component:

@@ -6,33 +6,53 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal
+from typing import Literal, TypeAlias
 
+from fastexp.engine.jobs.forking import CAN_FORK, Forked, Preload
 from fastexp.result import has_trained
 from fastexp.run_folder import RunFolder
 from fastexp.support.machine import Member
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
-Stage = Literal["train", "prepare", "store", "reference-store"]
-"""The two commands, and building a store for either."""
-POLL_S = 0.02
+Stage = Literal["train", "prepare", "store", "reference-store", "race", "first-step"]
+"""The two commands; building a store for either; and taking steps to time them, or to see whether they have changed."""
+TORCH_STAGES = ("train", "race", "first-step")
+"""The others are measured without torch."""
+Process: TypeAlias = "subprocess.Popen[bytes] | Forked"
+WORKER = (sys.executable, "-m", "fastexp.engine.jobs.worker")
+POLL_S = 0.01
 SAVING_GRACE_S = 300
 FAILING_GRACE_S = 3
 
 
-def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
-    """Whether it succeeded. If not, the folder's result says why, and the user has been told. No process is left."""
-    workers: list[subprocess.Popen[bytes]] = []
+@contextmanager
+def started(
+    stage: Stage, folder: RunFolder, n_ranks: int = 1, preload: Preload | None = None
+) -> Iterator[list[Process]]:
+    """Yield a process for each rank. None outlives the block."""
+    workers: list[Process] = []
     with TemporaryDirectory(prefix="fastexp-") as scratch:
         try:
             for rank in range(n_ranks):
                 member = json.dumps(Member(rank, n_ranks, rank, Path(scratch, "ranks").as_uri()))
                 arguments = stage, str(folder.path), str(os.getpid()), member
-                workers.append(subprocess.Popen([sys.executable, "-m", "fastexp.engine.jobs.worker", *arguments]))
+                if CAN_FORK and stage in TORCH_STAGES:
+                    workers.append(Forked((*WORKER, "serve"), arguments, Path(scratch, f"status-{rank}"), preload))
+                else:
+                    workers.append(subprocess.Popen([*WORKER, *arguments]))
+            yield workers
+        finally:
+            _kill(workers)
+
+
+def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
+    """Whether it succeeded. If not, the folder's result says why, and the user has been told."""
+    with started(stage, folder, n_ranks) as workers:
+        try:
             _wait(lambda codes: any(codes) or _have_ended(codes), workers)
             is_interrupted = EXIT_INTERRUPTED in [worker.poll() for worker in workers]
             codes = _wait(_have_ended, workers, _saving_s(folder) if is_interrupted else FAILING_GRACE_S)
@@ -45,8 +65,6 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
             _kill(workers)
             folder.end("interrupted", "Interrupted.")
             raise
-        finally:
-            _kill(workers)
     if any(codes):
         _report(stage, folder, codes)
     return not any(codes)
@@ -62,7 +80,7 @@ def _have_ended(codes: list[int | None]) -> bool:
 
 
 def _wait(
-    is_over: Callable[[list[int | None]], bool], workers: "list[subprocess.Popen[bytes]]", limit_s: float = float("inf")
+    is_over: Callable[[list[int | None]], bool], workers: Sequence[Process], limit_s: float = float("inf")
 ) -> list[int | None]:
     deadline = time.monotonic() + limit_s
     while not is_over(codes := [worker.poll() for worker in workers]) and time.monotonic() < deadline:
@@ -70,10 +88,10 @@ def _wait(
     return codes
 
 
-def _kill(workers: "list[subprocess.Popen[bytes]]") -> None:
+def _kill(workers: Sequence[Process]) -> None:
     for worker in workers:
         worker.kill()
-        worker.wait()
+    _wait(_have_ended, workers)
 
 
 def _report(stage: Stage, folder: RunFolder, codes: list[int | None]) -> None:

@@ -1,9 +1,13 @@
-"""Digests of the code that a run has executed, by which a later command can tell that it has been edited."""
+"""The code, the libraries and the files that a run has read, by which a later command can tell what has changed."""
 
+import os
 import sys
-from collections.abc import Mapping
+import traceback
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,11 @@ from fastexp.support.modules import is_library
 PACKAGE = Path(__file__).parents[2]
 UNTRACKED = ("fastexp", "torch", "__main__", "__mp_main__", "_remote_module_non_scriptable")
 """Not by their files. torch writes some modules, such as the last, into temporary folders."""
+MAX_DIGESTED_BYTES = 1 << 28
+MOST_FILES_OF_A_KIND = 100
+"""More files with one suffix are a Dataset's items, which have a digest of their own."""
+SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
+CACHING_MODULES = ("importlib.", "_frozen_importlib", "numba.", "triton.", "torch._inductor", "torch._dynamo")
 
 
 def loaded_sources(config: Mapping[str, Any]) -> Sources:
@@ -63,6 +72,93 @@ def _locate(name: str, before: Path) -> Path:
                 if Path(folder, *within).is_file():
                     return Path(folder, *within)
     return before
+
+
+@cache
+def installed_libraries() -> dict[str, str]:
+    """Return, for the top-level name of each installed package, the versions of the distributions that hold it."""
+    versions = {distribution.name: distribution.version for distribution in metadata.distributions()}
+    holders = metadata.packages_distributions()
+    return {name: " ".join(sorted({versions[holder] for holder in holders[name]})) for name in holders}
+
+
+def loaded_libraries() -> dict[str, str]:
+    return {name: version for name, version in installed_libraries().items() if name in sys.modules}
+
+
+def upgraded(libraries: Mapping[str, str]) -> list[str]:
+    """Return those that now have another version, or are gone."""
+    return [name for name, version in libraries.items() if installed_libraries().get(name) != version]
+
+
+class FileWatch:
+    """Collects the `file_stamp` of each file that the user's code opens for reading through Python, in a `with` block.
+
+    Files under the `ignored` folders are left out, and so are those that the job has written itself.
+    """
+
+    _current: "FileWatch | None" = None
+    _is_hooked = False
+
+    def __init__(self, ignored: Sequence[Path]) -> None:
+        self._ignored = (*SYSTEM_FOLDERS, *(f"{folder}{os.sep}" for folder in ignored))
+        self._stamps: dict[str, str | None] = {}
+        self._n_by_suffix: Counter[str] = Counter()
+
+    def __enter__(self) -> "FileWatch":
+        if not FileWatch._is_hooked:  # An audit hook cannot be removed.
+            sys.addaudithook(FileWatch._audit)
+        FileWatch._current, FileWatch._is_hooked = self, True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        FileWatch._current = None
+
+    @property
+    def stamps(self) -> dict[str, str]:
+        """By the path as it was given. A file that is gone again was a temporary one."""
+        return {name: stamp for name, stamp in self._stamps.items() if stamp and Path(name).exists()}
+
+    @staticmethod
+    def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and FileWatch._current and not isinstance(arguments[0], int):
+            FileWatch._current._note(Path(os.fsdecode(arguments[0])), flags=arguments[2])
+
+    def _note(self, path: Path, flags: int) -> None:
+        name, suffix, place = str(path), path.suffix, str(path.absolute())
+        if name in self._stamps or self._n_by_suffix[suffix] >= MOST_FILES_OF_A_KIND or suffix in (".py", ".pyc"):
+            return
+        if place.startswith(self._ignored) or is_library(place) or not _is_called_by_user():
+            return
+        self._stamps[name] = None  # First, since taking the stamp opens it again.
+        if not flags & (os.O_WRONLY | os.O_TRUNC):
+            self._n_by_suffix[suffix] += 1
+            self._stamps[name] = file_stamp(path)
+
+
+def _is_called_by_user() -> bool:
+    """Return whether the job has called the user's code, and that no import or compiler, which read their caches."""
+    for frame, _ in traceback.walk_stack(None):
+        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+        if module.startswith((*CACHING_MODULES, "fastexp.engine.jobs.training")):
+            return False
+        if is_users(module, file):
+            return True
+    return False
+
+
+def is_users(module: str, file: str) -> bool:
+    return module.partition(".")[0] not in UNTRACKED and Path(file).is_absolute() and not is_library(file)
+
+
+def file_stamp(path: Path) -> str | None:
+    """Return a file's digest, or the size and time of a large one. For anything that cannot be read, return None."""
+    with suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            is_large = status.st_size > MAX_DIGESTED_BYTES
+            return f"{status.st_size} {status.st_mtime_ns}" if is_large else digest_file(path)
+    return None
 
 
 @cache

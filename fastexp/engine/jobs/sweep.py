@@ -1,46 +1,68 @@
-"""The end of a sweep: the checked jobs that back its verdicts, and the report."""
+"""The end of a sweep: the checked jobs that back its verdicts, the races that time it, and the report."""
 
 import math
-from dataclasses import asdict
-from functools import reduce
-from operator import getitem
 
 from fastexp.config.app import Job, Sweep
-from fastexp.config.schema import TrainerConfig
+from fastexp.config.saved import with_defaults
 from fastexp.engine.jobs.launch import launch
+from fastexp.engine.jobs.race import race
+from fastexp.engine.jobs.sources import edited
 from fastexp.report.files import publish
-from fastexp.report.report import Report, compare_folders
+from fastexp.report.report import Pair, Report, compare_folders, timing_group
 from fastexp.report.settling import Settlement
 from fastexp.result import merit
-from fastexp.support.config_keys import escaped
+from fastexp.support.config_keys import escaped, set_key
+from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
 
 
 def conclude(sweep: Sweep) -> int:
     """Print the report and write its files. Returns the exit status."""
-    report = compare_folders([sweep.folder], needs_checks=True)
-    needed = [
-        pair.verdict.settlement
-        for pair in report.pairs
-        if pair.verdict.settlement and sweep.is_local and pair.candidate.config["compare"]["settle"]
-    ]
-    for settlement in needed:
-        if settlement.drift_step:
-            log.info(
-                f"The curves diverge at step {settlement.drift_step}. Running impl=checked to tell rounding from a bug."
-            )
-        else:
-            log.info("The runs are not bit-identical. Running impl=checked to compare them on equal inputs.")
-        launch("train", _job(settlement))
-    if needed:
-        report = compare_folders([sweep.folder], needs_checks=True)
+    if not sweep.n_begun:
+        raise InputError("Every job was refused, as said above.")
+    report = compare_folders([sweep.folder])
+    if sweep.is_local and _settle(report):
+        report = compare_folders([sweep.folder])
+    if sweep.is_local and _race(report):
+        report = compare_folders([sweep.folder])
     best = _best_trial(report) if sweep.is_search else ""
     publish(report, sweep.folder, best)
     if sweep.n_refused:
-        log.error(f"{sweep.n_refused} job(s) were refused, as said above, and are not in these tables.")
+        log.error(f"{sweep.n_refused} job(s) were refused, as said above.")
     if sweep.is_search:  # It expects some of its trials to fail.
         return int(not best)
     return 1 if sweep.n_refused else report.exit_status
+
+
+def _settle(report: Report) -> bool:
+    """Run the checked jobs that the verdicts ask for. Returns whether there were any."""
+    pairs = [pair for pair in report.pairs if pair.verdict.settlement and pair.candidate.config["compare"]["settle"]]
+    for pair in pairs:
+        assert pair.verdict.settlement
+        step = pair.verdict.settlement.drift_step
+        why = f", since the loss curves diverge at step {step}" if step else ""
+        log.info(f"Checking {report.label(pair)} on equal inputs{why}")
+        launch("train", _job(pair.verdict.settlement))
+    return bool(pairs)
+
+
+def _race(report: Report) -> bool:
+    """Time each comparison that has no speed-up yet, once for all its seeds. Returns whether there were any."""
+    pairs: dict[str, Pair] = {}
+    for pair in report.pairs:
+        if pair.verdict.is_comparable and not pair.speedup and _can_race(pair):
+            pairs.setdefault(timing_group(pair.baseline, pair.candidate), pair)
+    for pair in pairs.values():
+        log.info(f"Timing {report.label(pair)} in turns")
+        race(pair.baseline, pair.candidate).write(pair.baseline, pair.candidate)
+    return bool(pairs)
+
+
+def _can_race(pair: Pair) -> bool:
+    """A race runs today's code, so it cannot speak for a job that an earlier launch has left with other code."""
+    runs = pair.baseline, pair.candidate
+    is_current = all("sources" in run.result and not edited(run.result["sources"]) for run in runs)
+    return pair.candidate.config["compare"].get("race", True) and is_current and not any(run.is_checked for run in runs)
 
 
 def _best_trial(report: Report) -> str:
@@ -57,10 +79,7 @@ def _best_trial(report: Report) -> str:
 
 
 def _job(settlement: Settlement) -> Job:
-    tree = settlement.candidate.read_saved_config()
-    tree.setdefault("logger", None)
-    tree["trainer"] = asdict(TrainerConfig()) | tree["trainer"]  # An older release's run lacks some keys.
+    tree = with_defaults(settlement.candidate.read_saved_config())
     for key, value in settlement.changes.items():
-        *parents, name = key.split(".")
-        reduce(getitem, parents, tree)[name] = escaped(value)
+        set_key(tree, key, escaped(value))
     return Job(settlement.folder, tree, settlement.overrides, in_sweep=True)

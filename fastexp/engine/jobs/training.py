@@ -14,14 +14,14 @@ from fastexp.engine.checking.checks import Checks, Mismatch
 from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.jobs.preparation import dataset_component, find_or_prepare
-from fastexp.engine.jobs.sources import loaded_sources
+from fastexp.engine.jobs.sources import FileWatch, loaded_libraries, loaded_sources
 from fastexp.engine.recording.timing import LOSS_SPAN, CudaClock, Stopwatch
 from fastexp.engine.trainer import Trainer
 from fastexp.protocols import Dataset, Prepared
 from fastexp.result import Result, is_resuming, is_same_data
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
-from fastexp.support.files import digest_file
+from fastexp.support.files import digest_file, digest_json
 from fastexp.support.machine import Member, ProcessorTime
 from fastexp.support.memory import libraries
 from fastexp.support.terminal import log
@@ -29,6 +29,8 @@ from fastexp.support.terminal import log
 TRAINED_STEPS = 100
 """The most steps that a shortened settling job checks from the candidate's last checkpoint."""
 CHECKED_VALIDATION_BATCHES = 2
+DIGESTING_S, DIGESTING_SHARE = 10, 0.1
+"""A Dataset may take this long to digest all its items, or this share of the time that its job took."""
 FEWEST_CORE_SECONDS = 1
 """To tell the load from. The system counts in hundredths of a second."""
 LESS_MEMORY = (
@@ -47,7 +49,18 @@ class Usage(NamedTuple):
 
 @explaining_lack_of_memory(LESS_MEMORY)
 def train(folder: RunFolder, config: Config, member: Member) -> None:
-    trainer, started = _set_up(folder, config, member)
+    if not folder.read_result().get("in_sweep") or config.check.settles or member.rank:
+        _train(folder, config, member)
+        return
+    with FileWatch([folder.path, Path(str(config.cache_dir))]) as watch:  # A repeated sweep may reuse this job.
+        try:
+            _train(folder, config, member, digests_items=True)
+        finally:
+            folder.record(files_read=watch.stamps | folder.read_result().get("files_read", {}))
+
+
+def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: bool = False) -> None:
+    trainer, started = set_up(folder, config, member)
     ranks, checks, before = trainer.ranks, trainer.checks, ProcessorTime.now()
     usages: list[Usage] = []
     n_parameters = sum(parameter.numel() for parameter in trainer.task.parameters())
@@ -65,20 +78,23 @@ def train(folder: RunFolder, config: Config, member: Member) -> None:
         if ranks.is_first:
             if checks:
                 checks.refuse_unchecked()
-            folder.mark_trained(checkpoints.weights_sha256(trainer.task))
+            folder.record(weights_sha256=checkpoints.weights_sha256(trainer.task))
         if not config.check.settles:
             trainer.finish(has_test=bool(trainer.parts.prepared.splits.get("test")))
         usages = ranks.gather(_usage(trainer, before))
         ranks.leave()
     except Mismatch as mismatch:
-        folder.mark_mismatch(mismatch.summary)
+        folder.record(checks=mismatch.summary)
         raise
     finally:
         if ranks.is_first:
             folder.mark_measured(_measurements(trainer, started, usages or [_usage(trainer, before)], bool(usages)))
+    if digests_items and (digest_items := getattr(trainer.parts.dataset, "digest_items", None)):
+        limit_s = max(DIGESTING_S, DIGESTING_SHARE * (time.time() - started))
+        folder.record(items_digest=digest_items(limit_s))
 
 
-def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
+def set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
     """Returns the trainer, ready for its next step, and the time at which its data was ready."""
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")
@@ -92,6 +108,11 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
     dataset = component.build()
     prepared = _prepare(component, dataset, folder, config, ranks)
     if earlier["data"] and not is_same_data(earlier["data"], ranks.from_first(folder.read_result()["data"])):
+        if "rerun_of" in earlier:
+            raise InputError(
+                f"The data is not that of {earlier['rerun_of']}, so this would be no rerun of it. Restore the data. "
+                "To train on the new data with that config, copy its run.yaml to another folder."
+            )
         raise InputError("The data has changed since this run began, so it cannot go on. Restore it, or start anew.")
     ranks.start_training(device.where)
 
@@ -101,9 +122,12 @@ def _set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer,
         if trained:
             warm_start(parts, trained, config.seed)
         if ranks.is_first:
-            folder.mark_loaded(loaded_sources(vars(config)))
+            folder.mark_loaded(loaded_sources(vars(config)), loaded_libraries())
             if trained:
-                folder.mark_warm_started(digest_file(trained["file"]))
+                folder.record(init_from_digest=digest_file(trained["file"]))
+            if config.check.against and config.compare.over:
+                component = parts.components[config.compare.over.partition(".")[0]]
+                folder.record(checked_against=digest_json(component.node["reference"]))
         ranks.copy_from_first(parts.task.parameters())
         checks = None
         if config.trainer.compile == "checked" or any(part.is_checked for part in parts.components.values()):

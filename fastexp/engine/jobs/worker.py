@@ -1,20 +1,26 @@
-"""A job's process: python -m fastexp.engine.jobs.worker STAGE FOLDER PARENT_PID MEMBER."""
+"""A job's process: this module with STAGE FOLDER COMMAND_PID MEMBER, or a fork of it with `serve PIPE`."""
 
 import atexit
 import gc
+import io
 import json
 import logging
+import os
 import sys
+import threading
 import traceback
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import cast
+from typing import NoReturn, cast
 
 from fastexp.config.checks import parse_config
+from fastexp.config.component import IN_DISTRIBUTION, PAIR_TARGET
+from fastexp.config.schema import Config
+from fastexp.engine.jobs.forking import serve
 from fastexp.engine.jobs.preparation import build_store, prepare
-from fastexp.engine.jobs.processes import Stage
-from fastexp.engine.jobs.sources import loaded_sources
+from fastexp.engine.jobs.processes import TORCH_STAGES, Stage
+from fastexp.engine.jobs.sources import installed_libraries, is_users, loaded_libraries, loaded_sources
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import AlreadyReported, InputError, describe_fault
 from fastexp.support.machine import Member
@@ -22,22 +28,26 @@ from fastexp.support.signals import exit_with_parent, interruption
 from fastexp.support.terminal import EXIT_INTERRUPTED, NOTICE, describe_mistake, log, logging_to
 
 ALONE = Member()
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+"""With it, asking whether there is a GPU does not start CUDA, which no fork could then use."""
 
 
 def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
     """Run the stage in this process. A failure goes to the result and the terminal, and its traceback to the log."""
-    shown = NOTICE if folder.read_result().get("in_sweep") else logging.INFO
+    in_sweep = folder.read_result().get("in_sweep")
+    shown = logging.CRITICAL if stage in ("race", "first-step") else NOTICE if in_sweep else logging.INFO
     with logging_to(folder.log_file, shown=shown, only_errors=member.rank > 0) as warnings:
         try:
-            config = parse_config(folder.read_config())
+            config = _with_other_side(parse_config(folder.read_config()))
             if stage == "prepare":
                 prepare(folder, config)
-            elif stage != "train":
+            elif stage not in TORCH_STAGES:
                 build_store(folder, config, "optimized" if stage == "store" else "reference")
             else:
-                from fastexp.engine.jobs.training import train  # Preparing is measured without torch.
+                from fastexp.engine.jobs import rehearsal, training  # Preparing is measured without torch.
 
-                train(folder, config, member)
+                run = {"train": training.train, "race": rehearsal.take_turns, "first-step": rehearsal.take_first_step}
+                run[stage](folder, config, member)
         except AlreadyReported:
             return False
         except KeyboardInterrupt:
@@ -62,33 +72,75 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
             with suppress(OSError):
                 folder.add_warnings(warnings)
                 if stage == "train" and member.rank == 0:  # Again, for what was imported late or has failed early.
-                    folder.mark_loaded(loaded_sources(folder.read_config()))
+                    folder.mark_loaded(loaded_sources(folder.read_config()), loaded_libraries())
     return True
+
+
+def _with_other_side(config: Config) -> Config:
+    """For `check.against`, make the swept component a checked pair, with that run's as its reference."""
+    if not (config.check.against and config.compare.over):
+        return config
+    group = config.compare.over.partition(".")[0]
+    reference, optimized = RunFolder(Path(config.check.against)).read_config()[group], getattr(config, group)
+    pair = {"_target_": PAIR_TARGET, "impl": "checked", "reference": reference, "optimized": optimized}
+    if IN_DISTRIBUTION in optimized:
+        pair[IN_DISTRIBUTION] = optimized[IN_DISTRIBUTION]
+    setattr(config, group, pair)
+    return config
 
 
 def _import_torch_quickly() -> None:
     """A quarter of its time would go to the collector's searches among objects that live as long as the process."""
     gc.disable()
-    for module in ("fastexp.engine.jobs.training", "torch._dynamo"):  # Every optimizer imports the second.
+    was_set = NVML_CHECK in os.environ
+    os.environ.setdefault(NVML_CHECK, "1")
+    for module in ("fastexp.engine.jobs.rehearsal", "torch._dynamo"):  # Every optimizer imports the second.
         import_module(module)
+    if not was_set:
+        del os.environ[NVML_CHECK]
     gc.freeze()
     gc.enable()
-    atexit.register(gc.unfreeze)  # Or Triton's bindings would report its objects as leaked.
+
+
+def _exit_quickly(status: int) -> NoReturn:
+    """End as Python would, but finalise only the job's own objects. Taking torch apart would cost two seconds."""
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        for module in list(sys.modules.values()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and is_users(module.__name__, file):
+                vars(module).clear()  # So that a file which it holds is closed.
+        gc.collect()
+        for stream in (sys.stdout, sys.stderr, *(x for x in gc.get_objects() if issubclass(type(x), io.IOBase))):
+            with suppress(OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(status)
 
 
 def main() -> None:
-    stage, path, parent_pid, place = sys.argv[1:]
-    folder, member = RunFolder(Path(path)), Member(*json.loads(place))
-    leads = stage in ("train", "prepare") and member.rank == 0
-    exit_with_parent(int(parent_pid), lambda: leads and folder.end("killed", "The command of this job was killed."))
+    arguments, server_pid = sys.argv[1:], None
     try:
+        if arguments[0] in ("serve", *TORCH_STAGES):
+            _import_torch_quickly()
+        if arguments[0] == "serve":
+            installed_libraries()  # Once for all the children.
+            server_pid, arguments = os.getpid(), serve(int(arguments[1]))
+        stage, path, command_pid, place = arguments
+        folder, member = RunFolder(Path(path)), Member(*json.loads(place))
+        leads = stage in ("train", "prepare") and member.rank == 0
+        exit_with_parent(
+            server_pid or int(command_pid),
+            lambda: leads and folder.end("killed", "The command of this job was killed."),
+        )
         with interruption.handled(), folder.in_use() if leads else nullcontext():
-            if stage == "train":
-                _import_torch_quickly()
-            succeeded = work(cast(Stage, stage), folder, member)
+            status = int(not work(cast(Stage, stage), folder, member))
     except KeyboardInterrupt:
-        sys.exit(EXIT_INTERRUPTED)
-    sys.exit(not succeeded)
+        status = EXIT_INTERRUPTED
+    if gc.get_freeze_count():
+        _exit_quickly(status)
+    sys.exit(status)
 
 
 if __name__ == "__main__":
