@@ -4,11 +4,15 @@ import copy
 import sys
 from dataclasses import replace
 
-from fastexp.config.app import Job, Sweep, run_jobs
+from fastexp.config.app import Job, Sweep, running_jobs
+from fastexp.config.sweep_folder import taking_sweep_folder
 from fastexp.engine.jobs.launch import launch
 from fastexp.engine.jobs.sweep import conclude
+from fastexp.report.files import report_paths
+from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
+from fastexp.support.outputs import overwriting
 from fastexp.support.terminal import command, log
 from fastexp.sweep_plan import PlannedJob, add_to_plan
 
@@ -25,19 +29,22 @@ def ablate(job: Job) -> None:
         for name, flipped in variants.items()
     }
     planned = [PlannedJob([f"{part}.impl={impl}" for part, impl in own.items()], name) for name, own in impls.items()]
-    add_to_plan(job.folder, job.launch or "", dict(enumerate(planned)))
-    for name in variants:
-        log.info(f"Job {name}")
-        config, folder = copy.deepcopy(job.config), job.folder / name
-        for part in parts:
-            config[part]["impl"] = impls[name][part]
-        launch("train", replace(job, folder=folder, config=config, in_sweep=True, resumes=folder.exists()))
-    sys.exit(conclude(Sweep(job.folder, is_local=True)))
+    with overwriting(job.config["overwrite"], "overwrite=true"), taking_sweep_folder(job.folder):
+        report_paths(job.folder)
+        add_to_plan(job.folder, job.launch or "", dict(enumerate(planned)))
+        for name in variants:
+            log.info(f"Job {name}")
+            config, folder = copy.deepcopy(job.config), RunFolder(job.folder / name)
+            for part in parts:
+                config[part]["impl"] = impls[name][part]
+            resumes = folder.was_claimed and folder.config_file.exists()
+            launch("train", replace(job, folder=folder.path, config=config, in_sweep=True, resumes=resumes))
+        sys.exit(conclude(Sweep(job.folder, is_local=True)))
 
 
 def main() -> None:
-    with command():
-        if run_jobs(ablate):
+    with command(), running_jobs(ablate) as sweep:
+        if sweep:
             sys.exit(1)
 
 

@@ -8,6 +8,7 @@ from fastexp.report.files import publish
 from fastexp.report.report import COMPARISON_FILE, compare_folders
 from fastexp.report.story import winners
 from fastexp.report.terminal import show
+from fastexp.support.outputs import overwriting, refuse_url
 from fastexp.support.terminal import command, log
 
 
@@ -20,8 +21,10 @@ def main() -> None:
         metavar="DIR",
         help="where to write the report's files; without this, only a single sweep's own is brought up to date",
     )
+    parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
     arguments = parser.parse_intermixed_args()
-    with command():
+    with command(), overwriting(arguments.overwrite, "--overwrite"):
+        refuse_url("--output", arguments.output)
         report = compare_folders(arguments.folders)
         first, *others = arguments.folders
         if arguments.output:

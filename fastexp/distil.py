@@ -7,6 +7,7 @@ from fastexp.config.model_arguments import add_model_arguments, checked_checkpoi
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file, digest_json
+from fastexp.support.outputs import overwriting, replacing
 from fastexp.support.terminal import command
 
 
@@ -16,7 +17,7 @@ def main() -> None:
     add_model_arguments(parser)
     parser.add_argument("--data", type=Path, metavar="PATH", help="in place of the run's dataset.path")
     arguments = parser.parse_intermixed_args()
-    with command():
+    with command(), overwriting(arguments.overwrite, "--overwrite"):
         if not (run := RunFolder(arguments.run)).config_file.is_file():
             raise InputError(f"{run.path} is not a run's folder, as it has no run.yaml.")
         _distil(run, checked_checkpoint(arguments), arguments)
@@ -43,7 +44,8 @@ def _distil(run: RunFolder, checkpoint: Path, arguments: argparse.Namespace) -> 
             f"--output {output} is a folder, or a file of the corpus or the vocabulary. Choose a new file."
         )
     identity = digest_json([digest_file(checkpoint), arguments.overrides])
-    distil(teacher, identity, *sources, output, arguments.batch_size)
+    with replacing(output):
+        distil(teacher, identity, *sources, output, arguments.batch_size)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastexp.config.model_arguments import add_model_arguments, checked_checkpoint
 from fastexp.support.errors import InputError
+from fastexp.support.outputs import overwriting, replacing
 from fastexp.support.terminal import command
 
 
@@ -19,16 +20,17 @@ def main() -> None:
     )
     add_model_arguments(parser)
     arguments = parser.parse_intermixed_args()
-    with command():
+    with command(), overwriting(arguments.overwrite, "--overwrite"):
         checkpoint, source, output = checked_checkpoint(arguments), arguments.input, arguments.output
         if not source.exists():
             raise InputError(f"The input {source} does not exist.")
         if output.is_file() and output.samefile(source):
             raise InputError(f"--output {output} would overwrite the input. Choose another path.")
 
-        from fastexp.engine.prediction import predict  # Mistakes above are answered without waiting for torch.
+        with replacing(output):  # Here, so that the rule also holds for a task of the user's.
+            from fastexp.engine.prediction import predict  # Mistakes above are answered without waiting for torch.
 
-        predict(checkpoint, source, output, arguments.overrides, arguments.device, arguments.batch_size)
+            predict(checkpoint, source, output, arguments.overrides, arguments.device, arguments.batch_size)
 
 
 if __name__ == "__main__":

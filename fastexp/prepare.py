@@ -2,7 +2,7 @@
 
 import sys
 
-from fastexp.config.app import Job, run_jobs
+from fastexp.config.app import Job, running_jobs
 from fastexp.engine.jobs.launch import launch
 from fastexp.support.terminal import PlainConsole, command
 
@@ -15,8 +15,7 @@ def prepare(job: Job) -> None:
 
 
 def main() -> None:
-    with command():
-        sweep = run_jobs(prepare)
+    with command(), running_jobs(prepare) as sweep:
         sys.exit(1 if sweep and sweep.n_refused else 0)
 
 

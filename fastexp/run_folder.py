@@ -6,7 +6,7 @@ import os
 import re
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
@@ -23,6 +23,7 @@ from fastexp.result import RESULT_KEYS, Result, Sources, Status, has_right_type
 from fastexp.support.config_keys import resolved, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format, read_json, write_json
+from fastexp.support.secrets import masked
 
 FORMAT = 1
 RESULT_FILE = "result.json"
@@ -123,6 +124,25 @@ class RunFolder:
             file for file in (*records, self.checkpoint_file("best"), self.checkpoint_file("last")) if file.exists()
         ]
 
+    def files_in_the_way(self) -> list[Path]:
+        """Return the files that a new run would replace or delete, but for the records of one that took no step."""
+        records = [self.config_file, self.result_file, self.log_file, self.mismatch_file]
+        with suppress(InputError, OSError):
+            self.read_result()
+            records = []
+        traces = self.steps_file, self.validation_file, self.trace_file, self.race_file
+        checkpoints = (
+            self.checkpoint_file("best"),
+            self.checkpoint_file("last"),
+            *self.path.glob("checkpoints/step-*.pt"),
+        )
+        return [file for file in (*records, *traces, *checkpoints) if file.is_file()]
+
+    @property
+    def was_claimed(self) -> bool:
+        """Whether fastexp has ever worked in the folder."""
+        return (self.path / ".locks").is_dir()
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """For the command that runs the job. The system frees the lock however that ends."""
@@ -189,7 +209,9 @@ class RunFolder:
 
     def mark_prepared(self, prepared: Prepared, files: dict[str, str]) -> None:
         cost = {"time_s": prepared.time_s, "peak_rss_mb": prepared.peak_rss_mb, "cached": prepared.cached}
-        self.record(prepare=cost, data={key: getattr(prepared, key) for key in DATA_KEYS} | {"files": files})
+        data = {key: getattr(prepared, key) for key in DATA_KEYS}
+        said = {key: list(map(masked, data[key])) for key in ("notes", "facts")}
+        self.record(prepare=cost, data=data | said | {"files": files})
 
     def mark_loaded(self, sources: Sources, libraries: dict[str, str]) -> None:
         """A module's first digest stays, since that is of the text that was imported."""
@@ -229,7 +251,9 @@ class RunFolder:
             if (result := self.read_result())["status"] != "running":
                 return False
             n_steps = self.steps_file.read_bytes().count(b"\n") if self.steps_file.exists() else 0
-            write_json(self.result_file, result | {"status": status, "error": error, "steps": n_steps})
+            write_json(
+                self.result_file, result | {"status": status, "error": error and masked(error), "steps": n_steps}
+            )
             return True
 
     def _rewind(self, step: int) -> None:

@@ -3,9 +3,10 @@
 import math
 import sys
 
-from fastexp.config.app import Job, run_jobs
+from fastexp.config.app import Job, running_jobs
 from fastexp.engine.jobs.launch import launch
 from fastexp.engine.jobs.sweep import conclude
+from fastexp.report.files import report_paths
 from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
 from fastexp.result import merit
@@ -29,8 +30,8 @@ def train(job: Job) -> float:
 
 
 def main() -> None:
-    with command():
-        if sweep := run_jobs(train):
+    with command(), running_jobs(train, report_paths) as sweep:
+        if sweep:
             sys.exit(conclude(sweep))
 
 

@@ -13,10 +13,11 @@ from fastexp.ab.reporting import as_run, memory_budget, speed_budget
 from fastexp.ab.revisions import checked_out
 from fastexp.ab.sources import Source, read_baseline
 from fastexp.ab.timing import Timing, time_against, time_for_baseline, time_in_turns
-from fastexp.report.files import publish
-from fastexp.report.report import COMPARISON_FILE, Pair, Report
+from fastexp.report.files import publish, report_paths
+from fastexp.report.report import Pair, Report
 from fastexp.report.verdicts import Verdict
 from fastexp.support.errors import InputError, check_range
+from fastexp.support.outputs import overwriting, refuse_foreign, refuse_url
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import command, log
 
@@ -40,6 +41,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for a script's next step (600)")
     parser.add_argument("--precision", choices=PRECISIONS, help="whose rounding B is allowed, if it casts by hand")
     parser.add_argument("--allow-writes", action="store_true", help="run although your files cannot be protected")
+    parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
     given = parser.parse_intermixed_args()
     if given.save or given.against:
         if given.b or (given.save and given.against) or len(given.revisions or ()) > 1:
@@ -53,7 +55,9 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     given = parse()
-    with command(EXIT_MISTAKE), interruption.handled():
+    with command(EXIT_MISTAKE), interruption.handled(), overwriting(given.overwrite, "--overwrite"):
+        refuse_url("--output", given.output)
+        refuse_url("--save", given.save)
         check_range("--steps", given.steps, at_least=1)
         check_range("--rounds", given.rounds or None, at_least=2)
         for name in ("timeout", "min_speedup", "max_memory"):
@@ -61,12 +65,16 @@ def main() -> None:
         if os.name != "posix":
             raise InputError("fastexp.ab needs Linux or macOS. On Windows, use WSL.")
         if given.save and given.save.exists():
-            read_baseline(given.save)  # Nothing else is ever replaced.
+            try:
+                read_baseline(given.save)  # It is known by its content, since it is made to be committed.
+            except InputError:
+                refuse_foreign([given.save])
         if not given.output:
             Path("outputs").mkdir(exist_ok=True)
             given.output = Path(tempfile.mkdtemp(prefix=time.strftime("ab-%Y-%m-%d-%H-%M-%S-"), dir="outputs"))
         folder = given.output.resolve()
-        (folder / COMPARISON_FILE).unlink(missing_ok=True)  # An earlier verdict must not outlive an interruption.
+        for path in report_paths(folder):
+            path.unlink(missing_ok=True)  # An earlier verdict must not outlive an interruption.
         with workspace(folder / "logs", given.timeout, allows_writes=given.allow_writes) as space:
             log.info(f"Each script runs several times, and is stopped early. Their output goes to {space.logs}.")
             if given.save:

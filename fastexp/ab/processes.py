@@ -17,10 +17,14 @@ from typing import IO, Any, NamedTuple
 from fastexp.ab import keeper
 from fastexp.ab.recorder.settings import RECORDS_SUFFIX, SETTINGS_FILE, VARIABLE, Settings
 from fastexp.support.errors import InputError
+from fastexp.support.files import atomic_write
 from fastexp.support.machine import default_cache_dir
+from fastexp.support.outputs import refuse_foreign, refuse_url, replacing
+from fastexp.support.secrets import masked, secrets_in
 from fastexp.support.terminal import log
 
 STARTUP = Path(__file__).parent / "startup"
+OUTPUT_FILE = "output.log"
 POLL_S = 0.02
 QUIET_TRACKERS = {
     "WANDB_MODE": "disabled",
@@ -70,6 +74,7 @@ class Refused(Exception):
 
 @contextmanager
 def workspace(logs: Path, timeout_s: float, *, allows_writes: bool = False) -> Iterator[Workspace]:
+    refuse_url("FASTEXP_CACHE_DIR", default_cache_dir())
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="ab-", ignore_cleanup_errors=True) as name:
         space = Workspace(Path(name).resolve(), logs, timeout_s, "none")
@@ -116,7 +121,9 @@ class Running(ExitStack):
         (self.folder / SETTINGS_FILE).write_text(json.dumps(settings._replace(moved=script.moved)))
         command = re.sub(r"\bPYTHONPATH=", f"PYTHONPATH=${VARIABLE}_STARTUP:", script.command)
         writable = map(str, filter(None, [self.folder, compiled, settings.saves_weights]))
-        with self.log.open("wb") as output:
+        refuse_foreign([self.log])
+        self.callback(self._keep_log)
+        with (self.folder / OUTPUT_FILE).open("wb") as output:
             self.keeper = self.enter_context(
                 subprocess.Popen(
                     [sys.executable, "-P", keeper.__file__, space.protection, _with_recorder(command), *writable],
@@ -128,6 +135,16 @@ class Running(ExitStack):
                     start_new_session=True,  # Ctrl-C must not reach a script that would save a checkpoint.
                 )
             )
+
+    def _keep_log(self) -> None:
+        """Copy what the script has printed, without the secrets of its command and its environment."""
+        output = (self.folder / OUTPUT_FILE).open(encoding="utf-8", errors="replace", newline="")
+        with output, replacing(self.log), atomic_write(self.log, follow_link=False) as log_file:
+            while lines := output.readlines(1 << 20):
+                log_file.write(self._masked("".join(lines)).encode())
+
+    def _masked(self, text: str) -> str:
+        return masked(text, secrets_in(self.script.command))
 
     def records(self, n_steps: int = 1) -> Iterator[tuple[int, Record]]:
         """Each with its rank, until the script has ended without an error. One may take `n_steps` steps to come."""
@@ -149,12 +166,12 @@ class Running(ExitStack):
         raise self.failure(f"took no step for {self._space.timeout_s:g} s, which --timeout sets")
 
     def failure(self, what: str, error: str = "") -> Failed:
-        with self.log.open("rb") as output:
-            output.seek(max(self.log.stat().st_size - 20_000, 0))
+        with (self.folder / OUTPUT_FILE).open("rb") as output:
+            output.seek(max(output.seek(0, os.SEEK_END) - 20_000, 0))
             lines = [line.strip() for line in output.read().decode(errors="replace").splitlines() if line.strip()]
         # A launcher's own traceback follows that of the script.
         errors = [line for line in lines if re.match(r"(\[rank\d+\]: )?[\w.]*(Error|Exception): ", line)]
-        said = " ".join((error or "".join((errors or lines)[-1:])).split())[:300]
+        said = " ".join(self._masked(error or "".join((errors or lines)[-1:])).split())[:300]
         if self._space.protection != "none" and re.search("Permission denied|Read-only file system", said):
             said += ". Your files are protected: let it write to a new folder below the current one"
         return Failed(self.script, f"{self.label} {what}. Its log is {self.log}.{f' It says: {said}' if said else ''}")

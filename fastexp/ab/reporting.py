@@ -14,6 +14,7 @@ from fastexp.report.runs import ScriptRun
 from fastexp.result import Result
 from fastexp.run_folder import Curves, RunFolder
 from fastexp.support.machine import hardware
+from fastexp.support.secrets import masked
 from fastexp.support.timing import Speedup
 
 
@@ -28,7 +29,7 @@ def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | N
         checks=None,
         prepare=None,
         overrides=[script.revision] if script.revision else [],
-        command_line=["python", "-m", "fastexp.ab", *sys.argv[1:]],
+        command_line=["python", "-m", "fastexp.ab", *map(masked, sys.argv[1:])],
         hardware=hardware(),
         n_parameters=int(sum({p: x.n for step in steps for p, x in step.of("update").items()}.values())),
     )
@@ -37,7 +38,7 @@ def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | N
         result["peak_rss_mb"] = statistics.median(run.peak_mb for run in timed)
         result["peak_device_mb"] = statistics.median(run.peak_device_mb for run in timed) or None
     curves, times = Curves.of([])._replace(loss=np.array(losses)), np.array([run.step_s for run in timed])
-    return ScriptRun(RunFolder(folder / script.name), {"command": script.command}, result, curves, times)
+    return ScriptRun(RunFolder(folder / script.name), {"command": masked(script.command)}, result, curves, times)
 
 
 def speed_budget(speedup: Speedup | None, least: float) -> Budget:

@@ -15,6 +15,7 @@ from fastexp.ab.rule import Noise, noise_between
 from fastexp.ab.steps import Place, Step, fingerprints_in, steps_of
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format
+from fastexp.support.secrets import masked
 from fastexp.support.terminal import progress
 
 FORMAT, KIND = 1, "fastexp.ab baseline"
@@ -77,7 +78,12 @@ class Source:
         noises = [[mode, [[[*p, float(f"{x:.2g}")] for p, x in step.items() if p.kind != "layer" or k in LAYER_STEPS]
                           for k, step in enumerate(noise, 1)]] for mode, noise in self.noises.items()]  # fmt: skip
         recordings = [[mode, [list(map(_lighter, s.ranks)) for s in steps]] for mode, steps in self.recordings.items()]
-        content = {"kind": KIND, "format": FORMAT, "command": self.script.command, "revision": self.script.revision}
+        content = {
+            "kind": KIND,
+            "format": FORMAT,
+            "command": masked(self.script.command),
+            "revision": self.script.revision,
+        }
         content |= {"timing": timing, "recordings": recordings, "noises": noises}
         with atomic_write(path) as file:
             file.write(lzma.compress(json.dumps(content).encode(), preset=2))

@@ -7,7 +7,7 @@ import re
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import chdir, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -28,17 +28,20 @@ from fastexp.config.checks import (
     parse_config,
     unknown_key,
 )
-from fastexp.config.hydra_compat import Callback, planned_overrides, root_of, run_hydra, swept_values
+from fastexp.config.hydra_compat import Callback, as_override_value, planned_overrides, root_of, run_hydra, swept_values
 from fastexp.config.launchers import following, requeueing, stop_file
 from fastexp.config.options import built_in_groups, refuse_shadowed
 from fastexp.config.restarts import earlier_folder, note_folder
 from fastexp.config.resuming import place_in_sweep, rewrite_arguments
 from fastexp.config.saved import freeze, resolve
 from fastexp.config.schema import Config
+from fastexp.config.sweep_folder import hide_in_hydras_record, taking_sweep_folder
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import COMPONENTS, find_pairs, quoted
 from fastexp.support.errors import InputError, suggest
 from fastexp.support.machine import torchrun_size
+from fastexp.support.outputs import overwriting, refuse_url
+from fastexp.support.secrets import forgetting_secrets, hidden, masked
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to
 from fastexp.sweep_plan import PlannedJob, add_to_plan, read_plan
@@ -82,10 +85,18 @@ class SweepCallback(Callback):
     started: ClassVar[Sweep | None] = None
     launch: ClassVar[str] = ""
     typed: ClassVar[Sequence[str]] = ()
+    checks: ClassVar[Sequence[Callable[[Path], object]]] = ()
+    held: ClassVar[ExitStack]
+    """What the command keeps until it ends."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with _exiting():
+            refuse_url("hydra.run.dir", config.hydra.run.dir)
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).absolute()
-        try:
+        with _exiting():
+            refuse_url("hydra.sweep.dir", config.hydra.sweep.dir)
             if RunFolder(folder).config_file.exists():
                 raise InputError(f"{folder} already holds a single run. Choose another folder for the sweep.")
             is_search = _direction(config.hydra) is not None
@@ -93,16 +104,27 @@ class SweepCallback(Callback):
                 raise InputError("torchrun takes one run. In a sweep, set trainer.ranks instead.")
             for variant in _single_changes(config):
                 if "${hydra:" not in OmegaConf.to_yaml(variant):  # Such a value exists only inside a job.
-                    parse_config(resolve(variant))
+                    parse_config(hidden(resolve(variant), OmegaConf.to_container(variant)))
             grid = planned_overrides(config.hydra.sweeper, _as_typed(config.hydra.overrides.task))
+            self.held.enter_context(overwriting(config.overwrite, "overwrite=true"))
+            self.held.enter_context(taking_sweep_folder(folder))
+            for check in self.checks:
+                check(folder)
             add_to_plan(folder, self.launch, dict(enumerate(map(PlannedJob, grid))))
-        except (InputError, HydraException, OSError) as error:
-            log.error(str(error))
-            sys.exit(1)  # Hydra would turn an exception into a warning.
         SweepCallback.started = Sweep(folder, _is_local(config.hydra), is_search=is_search)
         note_folder(self.typed, folder)
         if _is_local(config.hydra) and not config.hydra.launcher._target_.endswith(".BasicLauncher"):
             interruption.pass_on = stop_file(folder, self.launch).touch
+
+
+@contextmanager
+def _exiting() -> Iterator[None]:
+    """In a callback, Hydra would turn an exception into a warning."""
+    try:
+        yield
+    except (InputError, HydraException, OSError) as error:
+        log.error(str(error))
+        sys.exit(1)
 
 
 @dataclass(frozen=True)
@@ -140,6 +162,7 @@ class _Command:
             refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
             config = freeze(composed)
             if in_sweep:
+                hide_in_hydras_record(sweep)
                 swept_keys = self.swept_keys | {key.lstrip("+") for key in settings.sweeper.get("params") or {}}
                 check_something_is_varied(config, swept_keys)
                 folder, resumes = place_in_sweep(folder, config, swept_keys, self.launch, number)
@@ -153,14 +176,40 @@ class _Command:
             log.error(str(error))
             if not in_sweep:
                 sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
-            add_to_plan(sweep, self.launch, {settings.job.num: PlannedJob(overrides, refusal=str(error))})
+            add_to_plan(sweep, self.launch, {settings.job.num: PlannedJob(overrides, refusal=masked(str(error)))})
             return {"minimize": math.inf, "maximize": -math.inf, None: math.nan}[direction]  # Optuna fails on NaN.
 
 
-def run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
-    """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective."""
+@contextmanager
+def running_jobs(run: Callable[[Job], float | None], *checks: Callable[[Path], object]) -> Iterator[Sweep | None]:
+    """Call `run` for each job that the command line asks for. What it returns is a Hydra sweeper's objective.
+
+    Then yield the sweep, if there is one. Its folder and the config's secrets are held until the block ends.
+    `checks` get a sweep's folder before its first job, and may refuse it.
+    """
+    with ExitStack() as SweepCallback.held, forgetting_secrets():
+        SweepCallback.checks = checks
+        SweepCallback.held.callback(setattr, sys, "argv", sys.argv)
+        sys.argv = [sys.argv[0], *map(_without_secrets, sys.argv[1:])]  # Hydra, launchers and trackers all save it.
+        yield _run_jobs(run)
+
+
+def _without_secrets(argument: str) -> str:
+    key = argument.partition("=")[0]
+    if key.lstrip("+").startswith("hydra."):  # Only components know placeholders.
+        return argument
+    try:
+        override = OverridesParser.create().parse_override(argument)
+    except HydraException:  # A flag, or a mistake that Hydra will name.
+        return argument
+    values = list(swept_values(override)) if override.is_choice_sweep() else [override.value()]
+    changed = [hidden(value, key=override.key_or_group) for value in values]
+    return argument if changed == values else f"{key}={','.join(map(as_override_value, changed))}"
+
+
+def _run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
-    repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
+    repeatable = [masked(word) for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
     line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
     if not resumed and (earlier := earlier_folder(sys.argv[1:])):
         arguments = [*arguments, f"hydra.run.dir={quoted(earlier)}", f"hydra.sweep.dir={quoted(earlier)}"]

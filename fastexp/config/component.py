@@ -17,6 +17,7 @@ from fastexp.config.checks import not_a_pair, unknown_key
 from fastexp.protocols import Side
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError
+from fastexp.support.secrets import revealed
 
 PAIR_TARGET = "fastexp.pair"
 IN_DISTRIBUTION = "equal_in_distribution"
@@ -205,6 +206,10 @@ class Component:
             return partial(Component(f"{self.key}.{name}", value).build, checked_as)
         if name == "impl" and value == "checked":
             return checked_as
+        if isinstance(value, str):
+            return revealed(value, f"{self.key}.{name}")
+        if isinstance(value, list):
+            return [self._build_value(f"{name}.{k}", item, checked_as) for k, item in enumerate(value)]
         if isinstance(value, Mapping) and not _is_component(value):
             inner = replace(self, key=f"{self.key}.{name}")
             return {key: inner._build_value(key, item, checked_as) for key, item in value.items()}

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,13 +13,14 @@ import hydra.utils
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from fastexp.config.options import CONF_DIR
+from fastexp.support.trees import map_leaves
 
-__all__ = ["Callback", "planned_overrides", "root_of", "run_hydra", "swept_values"]
+__all__ = ["Callback", "as_override_value", "planned_overrides", "root_of", "run_hydra", "swept_values"]
 
 
 def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
@@ -49,6 +51,15 @@ def planned_overrides(sweeper: DictConfig, overrides: list[str]) -> list[list[st
     words = [*(f"{key}={value}" for key, value in (sweeper.params or {}).items()), *overrides]
     parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
     return BasicSweeper.split_arguments(parser.parse_overrides(words), None)[0]
+
+
+def as_override_value(value: Any) -> str:
+    """Return the text of a parsed value."""
+    return Override._get_value_element_as_str(map_leaves(str, _quoted_if_need_be, value))
+
+
+def _quoted_if_need_be(text: str) -> Any:
+    return text if re.fullmatch(r"[%A-Za-z][\w%:/@.+?-]*", text, re.ASCII) else QuotedString(text, Quote.single)
 
 
 def swept_values(override: Override) -> Iterator[Any]:

@@ -6,11 +6,13 @@ from pathlib import Path
 from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError, check_range
 from fastexp.support.machine import check_device
+from fastexp.support.outputs import refuse_url
 
 
 def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", default=[], metavar="task.KEY=VALUE", help="such as decoding settings")
     parser.add_argument("--output", type=Path, metavar="PATH", required=True)
+    parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     parser.add_argument("--batch-size", type=int, metavar="N", help="the most items that the model gets at once")
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
@@ -21,6 +23,7 @@ def checked_checkpoint(arguments: Namespace) -> Path:
     check_range("--batch-size", arguments.batch_size, at_least=1)
     check_device("--device", arguments.device)
     run, output = arguments.run, arguments.output
+    refuse_url("--output", output)
     checkpoint: Path = run if run.is_file() else RunFolder(run).checkpoint_file(arguments.checkpoint)
     if not checkpoint.is_file():
         raise InputError(f"There is no {checkpoint}. RUN is the folder of one run, such as a job of a sweep.")

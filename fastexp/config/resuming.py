@@ -26,10 +26,11 @@ from fastexp.support.config_keys import (
     resolved,
 )
 from fastexp.support.errors import InputError
+from fastexp.support.secrets import PLACEHOLDER, hide
 from fastexp.support.terminal import log
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.patience")
-FREE_KEYS = (*MACHINE_KEYS, "cache_dir", *RECORDING_KEYS, "compare", "logger")
+FREE_KEYS = (*MACHINE_KEYS, "cache_dir", "overwrite", *RECORDING_KEYS, "compare", "logger")
 DEFAULTS = flatten(with_defaults({}))
 RESUMED = "resumed"
 
@@ -64,7 +65,7 @@ def changes(folder: RunFolder, config: Mapping[str, Any]) -> dict[str, tuple[Any
 
 
 def _settings(folder: RunFolder) -> dict[str, Any]:
-    return DEFAULTS | flatten(folder.read_config())
+    return DEFAULTS | flatten(hide(folder.read_config()))  # Format 1 may hold secrets.
 
 
 def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
@@ -72,9 +73,14 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
         if key in LIMITS:
             if old is not None and (new or math.inf) < old:
                 return f"{key} can only be raised, but it was {old}"
-        elif not _may_change(key, new):
+        elif not _may_change(key, new) and not _is_other_secret(old, new):
             return f"{key} was {old}, and cannot become {new}"
     return None
+
+
+def _is_other_secret(old: Any, new: Any) -> bool:
+    """A secret may come from another variable, or from the command line."""
+    return isinstance(old, str) and isinstance(new, str) and PLACEHOLDER.sub("", old) == PLACEHOLDER.sub("", new)
 
 
 def place_in_sweep(
@@ -109,6 +115,8 @@ def _spoiled(folder: RunFolder) -> str | None:
     """Why no job can be recognised in it. A report would name it for as long as it stayed."""
     if folder.path.is_symlink():
         return "is a symbolic link"
+    if not folder.was_claimed:
+        return None
     try:
         folder.read_config()
     except InputError:

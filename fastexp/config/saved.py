@@ -14,12 +14,14 @@ from fastexp.config.schema import Config
 from fastexp.support.config_keys import COMPONENTS, is_data_path, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
+from fastexp.support.outputs import refuse_url
+from fastexp.support.secrets import hidden
 
 PATH_KEYS = ("cache_dir", "export", "init_from", "check.settles", "check.against")
 
 
 def freeze(composed: DictConfig) -> dict[str, Any]:
-    """Check the config, and resolve its clock, environment, paths and threads.
+    """Check the config, and resolve its clock, environment, paths and threads, and hide its secrets.
 
     `${impl}` stays, or a later `impl=` would reach no component.
     """
@@ -35,7 +37,10 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
             f"torchrun has started {n_ranks} rank(s), so set trainer.ranks={n_ranks}, not {trainer['ranks']}."
         )
     trainer["ranks"] = n_ranks
-    frozen: dict[str, Any] = with_links(_with_absolute_paths(tree), OmegaConf.to_container(composed))
+    for key in ("cache_dir", "export", "init_from"):
+        refuse_url(key, tree[key])
+    written = OmegaConf.to_container(composed)
+    frozen: dict[str, Any] = with_links(hidden(_with_absolute_paths(tree), written), written)
     return frozen
 
 

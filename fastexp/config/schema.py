@@ -115,6 +115,7 @@ class Config:
     cache_dir: str | None = None
     export: str | None = None
     init_from: str | None = None
+    overwrite: bool = False
     # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
     dataset: Any = MISSING
     task: Any = MISSING

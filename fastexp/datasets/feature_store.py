@@ -57,7 +57,6 @@ def write_features(
 
     if not create_once(folder := Path(path).expanduser(), fill):
         raise InputError(f"{folder} exists already. Open it with FeatureStore, or delete it to write it anew.")
-    Store(folder, default_cache_dir(), verify=False)  # So that opening it need not read it through.
     return FeatureStore(folder)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastexp.formats.text import COMPRESSED, archive_error
 from fastexp.support.errors import listing
+from fastexp.support.outputs import refuse_url
 from fastexp.support.terminal import log
 
 BACKUP = r"bak\d*|backup|old|orig|save|swp|tmp|temp|~\d+~"
@@ -23,6 +24,7 @@ OTHER_AUDIO = (".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".caf", ".sph")
 
 
 def optional_path(path: str | Path | None) -> Path | None:
+    refuse_url("A dataset's path", path)
     return None if path is None else Path(path).expanduser()
 
 

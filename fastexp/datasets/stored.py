@@ -23,6 +23,7 @@ from fastexp.support.files import check_format, digest_file, digest_json, naming
 from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
 from fastexp.support.modules import source_files
+from fastexp.support.outputs import refuse_url
 from fastexp.support.terminal import log
 
 
@@ -88,6 +89,7 @@ class StoredDataset(ABC):
             raise ArgumentError("store is for when the raw files are absent: set either it or the path, not both.")
         self.path, self.limit, self.settings = optional_path(path), limit, settings or {}
         self.cache_dir = optional_path(cache_dir or None) or default_cache_dir()
+        refuse_url("cache_dir", self.cache_dir)
         self.threads = threads or usable_cores()
         self.builder = builder
         self.given_store = optional_path(store)

@@ -89,7 +89,7 @@ def check_parts(config: Config) -> str:
 def build_parts(
     config: Config, dataset_component: Component, dataset: Dataset, prepared: Prepared, head: str, device: Device
 ) -> Parts:
-    checkpoints.check_info(dataset.info)
+    checkpoints.check_loadable("the dataset's info", dataset.info)
     train = dataset.open("train")
     facts = {**dataset.info, "seed": config.seed}
     if head:  # Any other model may mean something else by these names.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fastexp.parity.values import as_bytes
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format
-from fastexp.support.terminal import log
+from fastexp.support.trees import map_leaves
 
 FORMAT = 1
 ARRAY_KEY = "numpy.ndarray"
@@ -78,17 +78,20 @@ def load_mean(files: Sequence[Path]) -> dict[str, Any]:
     return first
 
 
-def check_info(info: Mapping[str, Any]) -> None:
-    """Warn at the start of what would make every checkpoint unreadable."""
-    for name, value in info.items():
+def check_loadable(what: str, content: Mapping[Any, Any]) -> None:
+    """Stop at the start for what would make every checkpoint unreadable. `what` names the content."""
+    for name, value in content.items():
+        if type(value) is Tensor:
+            continue
         try:
-            torch.save(_pack(value), stream := io.BytesIO())
+            light = map_leaves(Tensor, lambda x: None if type(x) in (Tensor, nn.Parameter) else x, _pack(value))
+            torch.save(light, stream := io.BytesIO())
             torch.load(io.BytesIO(stream.getvalue()), weights_only=True)
-        except (pickle.PickleError, AttributeError, TypeError):
-            log.warning(
-                f"Checkpoints cannot hold the dataset's info[{name!r}], a {type(value).__name__}, and will not load. "
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"Checkpoints cannot hold {what}[{name!r}], a {type(value).__name__}, so they would not load again. "
                 "Use numbers, strings, NumPy arrays and tensors, in any lists, tuples and dicts."
-            )
+            ) from error
 
 
 def weights_sha256(module: nn.Module) -> str:

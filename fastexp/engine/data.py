@@ -1,6 +1,5 @@
 """The way from the sampler to the device: a step's indices, this rank's micro-batches, their data, and its copy."""
 
-import multiprocessing
 import os
 import signal
 from collections import Counter
@@ -171,7 +170,6 @@ class Reader(Dataset[Any]):
         if not workers:
             yield from map(self.__getitem__, batches)
             return
-        others = set(multiprocessing.active_children())
         loader = DataLoader(
             self,
             batch_size=None,
@@ -186,8 +184,8 @@ class Reader(Dataset[Any]):
             yield from items
         finally:
             items._shutdown_workers()  # type: ignore[attr-defined]
-            for stuck in set(multiprocessing.active_children()) - others:
-                stuck.kill()
+            for worker in items._workers:  # type: ignore[attr-defined]
+                worker.kill()  # One that is stuck ignores torch's SIGTERM.
 
 
 def _start_worker(parent_pid: int, worker: int) -> None:

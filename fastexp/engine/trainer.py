@@ -54,7 +54,7 @@ class Trainer:
         """The validations since the monitored metric last improved."""
         self.has_stopped_early = False
         self.tuned: dict[str, Any] = {}
-        self._is_validated, self._is_validating = True, False
+        self._is_validated, self._is_validating, self._is_loadable = True, False, False
         self._saved_at = time.monotonic()
 
     def train(self) -> None:
@@ -106,6 +106,11 @@ class Trainer:
 
     def _validate_or_save(self, batch: GlobalBatch) -> None:
         settings, self._is_validated = self.config.trainer, False
+        if not self._is_loadable:  # Only now, since an optimizer's state comes with its first step.
+            checkpoints.check_loadable("the task's state_dict", self.task.state_dict())
+            for optimizer in self.parts.optimizers:
+                checkpoints.check_loadable("the optimizer's state_dict", optimizer.state_dict())
+            self._is_loadable = True
         votes = self.take_step.votes()
         validates = batch.step % settings.validate_every == 0 if settings.validate_every else batch.ends_epoch
         if validates:

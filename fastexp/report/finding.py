@@ -15,6 +15,7 @@ from fastexp.result import Result, Status
 from fastexp.run_folder import RESULT_FILE, SUPERSEDED, Curves, RunFolder
 from fastexp.support.config_keys import get_key, has_key, resolved, set_key
 from fastexp.support.errors import InputError
+from fastexp.support.secrets import hide
 from fastexp.support.terminal import describe_mistake
 from fastexp.sweep_plan import PLAN_FILE, PlannedJob, read_plan
 
@@ -40,7 +41,7 @@ def find_runs(roots: Iterable[Path]) -> tuple[list[Run], list[str]]:
 
 
 def read_run(folder: RunFolder) -> Run:
-    config, result = folder.read_config(), folder.read_result()
+    config, result = hide(folder.read_config()), folder.read_result()  # Format 1 may hold secrets.
     return Run(folder, config, result, folder.read_curves(result["steps"] if result["status"] == "finished" else None))
 
 
@@ -59,7 +60,7 @@ def _read_all(root: Path) -> tuple[dict[Path, Run], dict[Path, str]]:
     like = next((run.result for run in runs.values()), Result())
     for path in (path for path in unread if not path.is_symlink()):
         with suppress(InputError, OSError):
-            runs[path] = _stand_in(RunFolder(path), RunFolder(path).read_config(), like, "damaged", unread[path])
+            runs[path] = _stand_in(RunFolder(path), hide(RunFolder(path).read_config()), like, "damaged", unread[path])
     return {folder.path: runs[folder.path] for folder in folders if folder.path in runs}, unread
 
 

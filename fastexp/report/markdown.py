@@ -1,24 +1,32 @@
 """A report as Markdown, for a pull request. Users' text is never read as markup."""
 
 import re
+from collections.abc import Callable
 
 from fastexp.report import story, tables
 from fastexp.report.report import Report
+from fastexp.support.trees import map_leaves
 
 
-def to_markdown(report: Report) -> str:
-    commands = "\n".join(story.commands(report))
+def to_markdown(report: Report, share: Callable[[str], str]) -> str:
+    def table(content: tables.Table) -> str:
+        return _table(map_leaves(str, share, content))
+
+    def bullets(lines: list[str]) -> str:
+        return _list(list(map(share, lines)))
+
+    commands = "\n".join(map(share, story.commands(report)))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", commands))])
     settings = [*dict.fromkeys(map(story.setting, report.runs)), *story.machines(report)]
-    details = [_table(tables.costs(report)), _table(story.config_differences(report)), _list([*filter(None, settings)])]
+    details = [table(tables.costs(report)), table(story.config_differences(report)), bullets([*filter(None, settings)])]
     blocks = [
-        f"### {_text(story.headline(report))}",
-        _table(tables.verdicts(report)),
-        _list([*story.reasons(report), *story.winners(report)]),
-        *map(_table, tables.rankings(report)),
-        _table(tables.parts(report)),
-        *map(_table, tables.metrics(report)),
-        _list([*story.remarks(report), *story.warnings(*report.runs)]),
+        f"### {_text(share(story.headline(report)))}",
+        table(tables.verdicts(report)),
+        bullets([*story.reasons(report), *story.winners(report)]),
+        *map(table, tables.rankings(report)),
+        table(tables.parts(report)),
+        *map(table, tables.metrics(report)),
+        bullets([*story.remarks(report), *story.warnings(*report.runs)]),
         "<details><summary>Costs, settings and hardware</summary>",
         *details,
         "</details>",

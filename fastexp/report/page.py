@@ -1,6 +1,7 @@
 """A report as one HTML file, with no script and nothing to fetch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,13 @@ MOST_LINES = 8
 """report.css has as many colours."""
 
 
-def to_html(report: Report) -> str:
+def to_html(report: Report, share: Callable[[str], str]) -> str:
+    def shared(value: Any) -> Any:
+        return share(value) if type(value) is str else value  # A macro's output is Markup, and has been through this.
+
     loader = PackageLoader("fastexp.report")
     environment = Environment(
-        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=shared
     )
     paired = {run for pair in report.pairs for run in (pair.baseline, pair.candidate)}
     pairs = sorted(report.pairs, key=lambda pair: pair.verdict.passed)

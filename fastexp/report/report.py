@@ -1,11 +1,11 @@
 """The comparison of some runs."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from fastexp.report.finding import find_runs
 from fastexp.report.pairing import pair_up
@@ -16,7 +16,6 @@ from fastexp.report.verdicts import Verdict, judge
 from fastexp.run_folder import RESULT_FILE
 from fastexp.support.config_keys import get_key
 from fastexp.support.errors import listing
-from fastexp.support.files import write_json
 from fastexp.support.timing import Speedup
 
 FORMAT = 1
@@ -90,25 +89,26 @@ class Report:
     def rankings(self) -> tuple[list[Ranking], list[str]]:
         return rank(self.runs)
 
-    def write(self, folder: Path) -> None:
+    def as_json(self, folder: Path, share: Callable[[str], str]) -> dict[str, Any]:
+        """Return the content of comparison.json in that folder. `share` makes a text fit to be passed on."""
         pairs = [
             {
                 "baseline": _relative(pair.baseline, folder),
                 "candidate": _relative(pair.candidate, folder),
                 "verdict": pair.verdict.name,
                 "in_distribution": pair.verdict.in_distribution,
-                "reason": pair.verdict.reason,
+                "reason": share(pair.verdict.reason),
                 "component": pair.verdict.component,
                 "step": pair.verdict.step,
                 "resolution": pair.verdict.resolution,
                 "budgets": list(map(asdict, pair.budgets)),
                 "speedup": pair.speedup and asdict(pair.speedup),
-                "flags": pair.flags,
+                "flags": list(map(share, pair.flags)),
             }
             for pair in self.pairs
         ]
         ranking = [_relative(run, folder) for ranking in self.rankings[0] for run in ranking.best_first]
-        write_json(folder / COMPARISON_FILE, {"format": FORMAT, "pairs": pairs, "ranking": ranking})
+        return {"format": FORMAT, "pairs": pairs, "ranking": ranking}
 
 
 def compare_folders(folders: Sequence[Path]) -> Report:

@@ -24,7 +24,7 @@ from fastexp.support.config_keys import (
 )
 from fastexp.support.errors import InputError
 
-INCIDENTAL_KEYS = ("cache_dir", *RECORDING_KEYS, "check", "compare", "logger")
+INCIDENTAL_KEYS = ("cache_dir", "overwrite", *RECORDING_KEYS, "check", "compare", "logger")
 """They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
 PATHS = ("path", "store")
 MAX_WARMUP_STEPS = 5

@@ -2,11 +2,13 @@
 
 import csv
 import io
+from collections.abc import Callable
 
 from fastexp.formats.tables import as_text
 from fastexp.report.report import Report
 from fastexp.run_folder import STEP_PHASES
 from fastexp.support.config_keys import flatten
+from fastexp.support.trees import map_leaves
 
 RESULT_KEYS = (
     "status",
@@ -23,7 +25,7 @@ RESULT_KEYS = (
 )
 
 
-def to_csv(report: Report) -> str:
+def to_csv(report: Report, share: Callable[[str], str]) -> str:
     """A row for each run: its result, its verdict as a candidate, its metrics, and its whole config."""
     pairs, rows = {pair.candidate: pair for pair in report.pairs}, []
     standings = {
@@ -46,6 +48,7 @@ def to_csv(report: Report) -> str:
             row | flatten(run.result.get("prepare") or {}, "prepare.") | run.result["metrics"] | flatten(run.config)
         )
 
+    rows = map_leaves(str, share, rows)
     columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
     csv.writer(text).writerows([map(as_text, row) for row in (columns, *(map(row.get, columns) for row in rows))])
     return text.getvalue()

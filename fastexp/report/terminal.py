@@ -11,6 +11,7 @@ from rich.text import Text
 
 from fastexp.report import story, tables
 from fastexp.report.report import Pair, Report
+from fastexp.support.secrets import masked
 from fastexp.support.terminal import PlainConsole
 
 COLOURS = {"identical": "green", "equivalent": "green", "different": "red", "unsettled": "yellow"}
@@ -52,7 +53,7 @@ def _print_verdict(console: Console, report: Report, pair: Pair) -> None:
 def _print_prose(console: Console, text: str, indent: str = "", hanging: str = "", style: str | None = None) -> None:
     """A path is never broken."""
     wrapper = textwrap.TextWrapper(console.width, indent, hanging, break_long_words=False, break_on_hyphens=False)
-    console.print("\n".join(map(wrapper.fill, text.splitlines())), style=style, soft_wrap=True)
+    console.print("\n".join(map(wrapper.fill, masked(text).splitlines())), style=style, soft_wrap=True)
 
 
 def _fitting(table: tables.Table, width: int) -> Iterator[dict[int, int]]:
@@ -77,6 +78,6 @@ def _print_table(console: Console, table: tables.Table, columns: dict[int, int])
         header, is_text = Text(table.headers[k]), k < table.n_text_columns
         drawn.add_column(header, justify="left" if is_text else "right", overflow="fold", max_width=width)
     for row in table.rows:
-        drawn.add_row(*(Text(row[k]) for k in columns))
+        drawn.add_row(*(Text(masked(row[k])) for k in columns))
     console.print()
     console.print(drawn)

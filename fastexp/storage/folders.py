@@ -4,10 +4,8 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fastexp.support.files import naming
-from fastexp.support.terminal import log
+from fastexp.support.terminal import waiting_for
 
 
 def lock_of(path: Path) -> Path:
@@ -23,22 +21,16 @@ def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
     if path.exists():
         return False
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(lock_of(path))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        log.info(f"Waiting for another job to finish {path}")
-        lock.acquire()
     partial = partial_of(path)
-    try:
+    with waiting_for(lock_of(path), f"another job to finish {path}"):
         if path.exists():
             return False
         shutil.rmtree(partial, ignore_errors=True)  # A killed job may have left one.
-        partial.mkdir()
-        with naming(path):
-            fill(partial)
-        partial.rename(path)
-        return True
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        lock.release()
+        try:
+            partial.mkdir()
+            with naming(path):
+                fill(partial)
+            partial.rename(path)
+            return True
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)

@@ -1,5 +1,6 @@
 """Opening a store."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -8,21 +9,40 @@ from fastexp.storage.digests import Stamp
 from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, METADATA_FILE, ArrayLayout, chunk_path
 from fastexp.storage.reader import RowReader
 from fastexp.storage.shards import ShardFormat, WindowReader, shard_path
+from fastexp.support.config_keys import get_key
 from fastexp.support.errors import InputError
 from fastexp.support.files import check_format, digest_file, digest_json, read_json
 from fastexp.support.terminal import progress
 
 VERIFY_CONTENT_UP_TO_BYTES = 1 << 28  # At every opening. For a larger store, that would delay each start.
 RECEIPTS = "digests/verified"
+DATASET_KEYS: dict[str, Any] = {"kind_format": int, "inputs": str, "settings": dict, "splits": dict, "synthetic": bool}
+DATASET_KEYS |= {"made_from": str | None, "time_s": int | float, "peak_rss_mb": int | float}
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
     if not (path / METADATA_FILE).is_file():
         problem = f"has no {METADATA_FILE}" if path.is_dir() else "is not a folder"
         raise InputError(f"{path} is not a whole store: it {problem}. `python -m fastexp.prepare` builds one.")
-    manifest: dict[str, Any] = read_json(path / METADATA_FILE).get("attributes", {}).get(MANIFEST_ATTRIBUTE, {})
-    check_format(path, manifest.get("format"), FORMAT)
+    manifest: dict[str, Any] = get_key(read_json(path / METADATA_FILE), f"attributes.{MANIFEST_ATTRIBUTE}") or {}
+    check_format(path, get_key(manifest, "format"), FORMAT)
+    content = {key: manifest[key] for key in ("arrays", "info", "sharded") if key in manifest}
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    is_whole = digest_json(content) == manifest.get("fingerprint") and {"kind", "notes", "facts"} <= manifest.keys()
+    if "checksum" in manifest:
+        is_whole &= manifest["checksum"] == digest_json(rest)
+    elif manifest.keys() & DATASET_KEYS:  # Format 1 may have no checksum.
+        is_whole &= all(isinstance(manifest.get(key, ()), kind) for key, kind in DATASET_KEYS.items())
+    if not is_whole:
+        raise _damaged(path, METADATA_FILE, "has changed since it was written")
     return manifest
+
+
+def _damaged(store: Path, file: str, problem: str) -> InputError:
+    return InputError(
+        f"The store {store} is damaged: {file} {problem}. "
+        "Delete the store, and the next run will rebuild it from the raw files."
+    )
 
 
 class Store:
@@ -35,7 +55,7 @@ class Store:
     Args:
         path: The store's folder.
         cache_dir: Where to remember that a large store was verified. With None, it is hashed each time.
-        verify: True hashes it in any case. False trusts it, as whoever has just written it may.
+        verify: True hashes it in any case. False trusts it this once, as whoever has just written it may.
 
     Attributes:
         manifest: The store's metadata. `manifest["info"]` holds what was put in `StoreWriter.info`.
@@ -45,16 +65,13 @@ class Store:
         self.path = path
         self._receipts = cache_dir and cache_dir / RECEIPTS
         self.manifest = read_manifest(path)
-        content = {key: self.manifest[key] for key in ("arrays", "info", "sharded") if key in self.manifest}
-        if digest_json(content) != self.manifest.get("fingerprint"):
-            self._refuse(path / METADATA_FILE, "has changed since it was written")
         self._layouts = {name: ArrayLayout.from_json(entry) for name, entry in self.manifest["arrays"].items()}
         self._check_sizes()
         if verify is None:
             verify = not ((receipt := self._receipt()) and receipt.exists())
         if verify:
             self._check_digests()
-        self._remember_verified()
+            self._remember_verified()
 
     def __contains__(self, name: str) -> bool:
         return name in self._layouts
@@ -113,6 +130,9 @@ class Store:
         if receipt := self._receipt():
             with suppress(OSError):  # With a read-only cache, each run verifies.
                 receipt.parent.mkdir(parents=True, exist_ok=True)
+                for file, _, _ in self._files():  # They may have been read from memory, which a power cut would lose.
+                    with file.open("rb+" if os.name == "nt" else "rb") as opened:
+                        os.fsync(opened.fileno())
                 receipt.touch()
 
     def _forget_verified(self) -> None:
@@ -121,7 +141,4 @@ class Store:
                 receipt.unlink()
 
     def _refuse(self, file: Path, problem: str) -> NoReturn:
-        raise InputError(
-            f"The store {self.path} is damaged: {file.relative_to(self.path).as_posix()} {problem}. "
-            "Delete the store, and the next run will rebuild it from the raw files."
-        )
+        raise _damaged(self.path, file.relative_to(self.path).as_posix(), problem)

@@ -159,12 +159,8 @@ class StoreWriter:
         if self._sharded:
             content["sharded"] = self._sharded
         about = {"notes": self.notes, "facts": self.facts, "origin": self.origin, **entries}
-        self._root.attrs[MANIFEST_ATTRIBUTE] = {
-            "format": FORMAT,
-            "fingerprint": digest_json(content),
-            **about,
-            **content,
-        }
+        manifest = json.loads(json.dumps({"format": FORMAT, "fingerprint": digest_json(content), **about, **content}))
+        self._root.attrs[MANIFEST_ATTRIBUTE] = manifest | {"checksum": digest_json(manifest)}
         for name, document in self._metadata.items():
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / name).write_bytes(document.to_bytes())

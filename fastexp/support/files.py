@@ -5,13 +5,15 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
 
 from fastexp.support.errors import InputError
+
+MAX_DIGESTED_BYTES = 1 << 28
 
 
 @contextmanager
@@ -95,6 +97,16 @@ def digest_file(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def file_stamp(path: Path) -> str | None:
+    """Return a file's digest, or the size and time of a large one. For anything that cannot be read, return None."""
+    with suppress(OSError):
+        if path.is_file():
+            status = path.stat()
+            is_large = status.st_size > MAX_DIGESTED_BYTES
+            return f"{status.st_size} {status.st_mtime_ns}" if is_large else digest_file(path)
+    return None
 
 
 def digest_json(value: Any) -> str:

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,17 +11,32 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from filelock import FileLock, Timeout
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.segment import Segment
 
 from fastexp.support.errors import InputError
+from fastexp.support.secrets import masked
+
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""But for tabs and line feeds. The last two ranges reverse the direction of text."""
+
+
+def printable(text: str) -> str:
+    """Return the text with its control characters escaped, since they could clear a terminal or hide what follows."""
+    return CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class PlainConsole(Console):
-    """It never reads users' text as markup, and falls silent if its reader leaves, as `| head` does."""
+    """It takes no text for markup or control codes, and falls silent if its reader leaves, as `| head` does."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(markup=False, highlight=False, emoji=False, **options)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterator[Segment]:
+        for text, style, control in super().render(renderable, options):
+            yield Segment(text if control else printable(text), style, control)
 
     def on_broken_pipe(self) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
@@ -43,17 +59,21 @@ class _TerminalHandler(logging.Handler):
         self.warnings: list[str] = []
 
     def emit(self, record: logging.LogRecord) -> None:
+        message = masked(record.getMessage())
         if record.levelno >= logging.ERROR:
-            console.print(f"Error: {record.getMessage()}", style="red")
+            console.print(f"Error: {message}", style="red")
         elif record.levelno >= logging.WARNING:
-            if record.getMessage() not in self.warnings:  # A checked part is built, and warns, three times.
-                console.print(f"Warning: {record.getMessage()}", style="yellow")
-                self.warnings.append(record.getMessage())
+            if message not in self.warnings:  # A checked part is built, and warns, three times.
+                console.print(f"Warning: {message}", style="yellow")
+                self.warnings.append(message)
         else:
-            console.print(record.getMessage())
+            console.print(message)
 
 
 class _LogFile(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(masked(super().format(record)))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by whatever else it stops, without a traceback for each line of the log."""
         if not isinstance(sys.exception(), OSError):
@@ -96,6 +116,21 @@ def command(status: int = 1) -> Iterator[None]:
             sys.exit(status)
         except KeyboardInterrupt:
             sys.exit(EXIT_INTERRUPTED)
+
+
+@contextmanager
+def waiting_for(lock_file: Path, what: str) -> Iterator[None]:
+    """Hold a file lock, and say so if that means waiting."""
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        log.info(f"Waiting for {what}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def describe_mistake(error: Exception) -> str:

@@ -49,8 +49,13 @@ def test_checkpoints_keep_arrays_of_strings_and_objects(own):
 
 
 def test_info_that_no_checkpoint_can_hold_is_named_before_training(own):
-    err = own("+dataset.extra=path").err
-    assert err.index("cannot hold the dataset's info['path']") < err.index("Training")
+    assert own("+dataset.extra=path").refused("cannot hold the dataset's info['path']").result()["steps"] == 0
+
+
+def test_state_that_no_checkpoint_can_hold_stops_the_first_step(cli, monkeypatch):
+    monkeypatch.syspath_prepend(cli.folder)
+    monkeypatch.setattr("toy.Model.get_extra_state", lambda self: Path("odd"))
+    assert cli.toy().refused("cannot hold the task's state_dict['model._extra_state']").result()["steps"] == 1
 
 
 def test_an_unknown_key_of_a_module_without_a_constructor_is_named(cli):

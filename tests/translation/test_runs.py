@@ -68,7 +68,11 @@ def test_a_job_prints_only_its_own_words_and_warns_of_what_it_cannot_do(cli):
     assert run.err.splitlines()[-1].startswith("The run is in")
     assert "leaked" not in run.err
     (cli.folder / "in.tsv").write_text("baki\tduzo\n")
-    assert "seems to be a table" in cli.run("predict", run.folder, "in.tsv", "--output", "out").succeeded().err
+    cli.run("predict", run.folder, "in.tsv", "--output", "out").refused("named like a table")
+    for name, text in [("plain", "baki duzo\n"), ("cut", "ba@@ ki du@@ zo\n")]:
+        (cli.folder / name).write_text(text)
+        cli.run("predict", run.folder, name, "--output", f"{name}.out").succeeded()
+    assert (cli.folder / "cut.out").read_text() == (cli.folder / "plain.out").read_text()
 
 
 def test_init_from_takes_the_weights_and_refuses_another_vocabulary_or_model(cli):

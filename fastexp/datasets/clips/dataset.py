@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
-from filelock import FileLock
 
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_clips
-from fastexp.datasets.clips.pieces import Pieces
+from fastexp.datasets.clips.pieces import KeptClips
 from fastexp.datasets.clips.prepare import assign_splits, fill_store
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import LogMel
 from fastexp.storage import cache
+from fastexp.storage.pieces import Pieces
 from fastexp.storage.shards import StoredFloat
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
@@ -141,10 +141,10 @@ class ClipsDataset(StoredDataset):
         digests = (self.digests.of(clip.path) if str(k) in files.by_role else None for k, clip in enumerate(clips))
         keys = [digest_json([digest, clip.span, clip.label == ""]) for digest, clip in zip(digests, clips, strict=True)]
         folder = self.cache_dir / cache.UNFINISHED / digest_json([self.format, self._features.settings, self._dtype])
-        folder.mkdir(parents=True, exist_ok=True)
-        pieces = Pieces(folder, keys, self._features.n_mels, self._dtype)
+        kept = Pieces(folder, ".bin")
+        pieces = KeptClips(kept, keys, self._features.n_mels, self._dtype)
         extraction = Extraction(clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces)
-        with FileLock(folder / ".lock"):
+        with kept.locked():
             sizes = fill_store(store, extraction, self._features, self._dtype)
             pieces.delete()
         store.earlier_s += pieces.earlier_s

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.audio import PAST_THE_END, BadAudio, decoded, read_header
 from fastexp.datasets.clips.listing import Clip
-from fastexp.datasets.clips.pieces import Extracted, Pieces
+from fastexp.datasets.clips.pieces import Extracted, KeptClips
 from fastexp.datasets.parallel import map_with_progress
 from fastexp.features import LogMel
 from fastexp.support.errors import InputError, itemised
@@ -34,7 +34,7 @@ class Extraction:
         skip_key: str,
         *,
         skip: bool,
-        pieces: Pieces | None = None,
+        pieces: KeptClips | None = None,
     ) -> None:
         self._clips, self._features, self._threads = clips, features, threads
         self._skip_key, self._skip, self._pieces = skip_key, skip, pieces

@@ -111,7 +111,10 @@ def _from_table(path: Path, keys: ColumnKeys, audio_path: Path | None) -> Listin
         categories = ("" if category in NO_VALUE else category for category in table.column("category"))
         clips = [clip._replace(category=category) for clip, category in zip(clips, categories, strict=True)]
     if table.find(["sequence"]):
-        table.notes.append("The column `sequence` is not used: a query may retrieve clips of its own recording.")
+        raise InputError(
+            f"{path} has a column `sequence`, which asks that a query not retrieve clips of its own recording. "
+            "fastexp's scores would count those. To accept that, set 'dataset.ignore_columns=[sequence]'."
+        )
     return Listing(clips, table.notes + _unused_columns(table))
 
 

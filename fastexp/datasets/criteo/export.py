@@ -14,8 +14,10 @@ from fastexp.formats.tables import as_text
 from fastexp.storage.reader import RowReader
 from fastexp.storage.store import Store
 from fastexp.support.files import atomic_write
+from fastexp.support.outputs import refuse_foreign, replacing
 from fastexp.support.terminal import log, progress
 
+PARTS = ("dense", "sparse", "labels")
 BLOCK_ROWS = 1 << 15
 NEEDS_QUOTES = re.compile(r'[",\r\n]')
 NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
@@ -28,6 +30,8 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
     narrows = settings["compat"] and settings["shuffle"] and max(info["table_sizes"]) <= 2**31
     if all(stem.startswith("day=") for stem in stems):  # torchrec's loader takes no dates.
         stems = [f"day_{number}" for number in range(len(stems))]
+    vocabulary = folder / "vocabulary.csv"
+    refuse_foreign([vocabulary, *(folder / f"{stem}_{part}.npy" for stem in stems for part in PARTS)])
     start = 0
     with progress("Exporting rows", sum(origin["rows"])) as advance:
         for stem, n_rows in zip(stems, origin["rows"], strict=True):
@@ -39,15 +43,15 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
             advance(n_rows, stem)
             start = rows.stop
     if info["encoding"]["remap"]:
-        _write_vocabulary(folder / "vocabulary.csv", store)
-    elif (folder / "vocabulary.csv").exists():
-        log.warning(f"{folder / 'vocabulary.csv'} is left over from an earlier export, and does not apply to this one.")
+        _write_vocabulary(vocabulary, store)
+    else:
+        vocabulary.unlink(missing_ok=True)  # That of an earlier export would pass for this one's.
     log.info(f"Exported {len(stems)} file(s) to {folder}")
 
 
 def _write_npy(path: Path, array: RowReader, rows: range, dtype: DTypeLike) -> None:
     shape = (len(rows), *(array.shape[1:] or (1,)))
-    with atomic_write(path) as file:
+    with replacing(path), atomic_write(path) as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
         )
@@ -65,7 +69,7 @@ def _write_vocabulary(path: Path, store: Store) -> None:
         (map(_as_cell, columns.categorical), _as_cell) if columns else (STANDARD_NAMES[FIRST_ID:], "{:08x}".format)
     )
     first = 0
-    with atomic_write(path) as file:
+    with replacing(path), atomic_write(path) as file:
         file.write(b"column,raw_id,index,count\n")
         for name, size in zip(names, info["table_sizes"], strict=True):
             for start in range(first, first + size - FIRST_INDEX, BLOCK_ROWS):

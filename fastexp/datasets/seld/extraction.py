@@ -3,9 +3,9 @@
 import os
 import shutil
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +16,11 @@ from fastexp.datasets.parallel import map_with_progress
 from fastexp.datasets.seld.sources import read_features
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.features.stft import Floats
-from fastexp.storage.receipts import read_receipt, write_receipt
+from fastexp.storage.pieces import Made, Pieces
 from fastexp.storage.shards import Shard, ShardFormat, shard_path, write_shards
 
-RECEIPT = "finished.json"
 
-
-class Piece(NamedTuple):
+class Extracted(NamedTuple):
     """One recording's shards, in a folder of their own."""
 
     folder: Path
@@ -43,26 +41,26 @@ class Piece(NamedTuple):
 
 
 class Extraction:
-    """Extracts into `folder`, which must be specific to this extractor and layout, and locked by the caller."""
+    """Extracts into `kept`, which must be specific to this extractor and layout, and locked by the caller."""
 
-    def __init__(self, folder: Path, extractor: SpatialExtractor, layout: ShardFormat, threads: int) -> None:
-        self._folder, self._extractor, self._layout, self._threads = folder, extractor, layout, threads
+    def __init__(self, kept: Pieces, extractor: SpatialExtractor, layout: ShardFormat, threads: int) -> None:
+        self._kept, self._extractor, self._layout, self._threads = kept, extractor, layout, threads
         self._stopped = threading.Event()
 
-    def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Piece]]:
+    def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, Extracted]]:
         """Extract each recording of a {digest: path} mapping, and yield (digest, piece) in the same order."""
         pieces = map_with_progress(
             "Extracting features", lambda item: self._piece(*item), [*paths.items()], self._threads, self._stopped
         )
         return zip(paths, pieces, strict=True)
 
-    def _piece(self, digest: str, path: Path) -> Piece:
-        folder = self._folder / digest
-        if kept := read_receipt(folder / RECEIPT):
-            return Piece(folder, kept["shards"], kept["n_frames"], np.array(kept["moments"]), kept["time_s"])
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        start, lengths = time.perf_counter(), []
+    def _piece(self, digest: str, path: Path) -> Extracted:
+        folder, facts, earlier_s = self._kept.get(digest, partial(self._write, path))
+        return Extracted(folder, facts["shards"], facts["n_frames"], np.array(facts["moments"]), earlier_s)
+
+    def _write(self, path: Path, folder: Path) -> Made:
+        folder.mkdir()
+        lengths = []
         moments = np.zeros((2, self._layout.n_channels, self._layout.n_columns))
 
         def measured() -> Iterator[Floats]:
@@ -75,9 +73,5 @@ class Extraction:
                 yield block
 
         shards = write_shards(folder, measured(), self._layout)
-        seconds = (time.perf_counter() - start) / self._threads
         digests = {shard_path(folder, k): digest for k, (_, digest) in enumerate(shards)}
-        write_receipt(
-            folder / RECEIPT, digests, seconds, shards=shards, n_frames=sum(lengths), moments=moments.tolist()
-        )
-        return Piece(folder, shards, sum(lengths), moments, earlier_s=0)
+        return Made({"shards": shards, "n_frames": sum(lengths), "moments": moments.tolist()}, digests)

@@ -1,13 +1,11 @@
 """Filling a store with the recordings' features, their events, and the scaler."""
 
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from fastexp.datasets.seld.extraction import Extraction
 from fastexp.datasets.seld.recordings import Recording
@@ -16,6 +14,7 @@ from fastexp.datasets.seld.targets import event_table
 from fastexp.datasets.seld.years import DISTANCE_YEAR
 from fastexp.features.extractor import SpatialExtractor
 from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, describe_ambiguous, read_events
+from fastexp.storage.pieces import Pieces
 from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, itemised, listing
@@ -101,9 +100,9 @@ class Preparation:
         )
         shards: list[Shard] = []
         places, kept, moments = {}, [], np.zeros((2, layout.n_channels, layout.n_columns))
-        pieces_folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(pieces_folder / ".lock"):
-            for digest, piece in Extraction(pieces_folder, self.extractor, layout, threads).pieces(paths):
+        pieces = Pieces(pieces_folder, n_at_once=threads)
+        with pieces.locked():
+            for digest, piece in Extraction(pieces, self.extractor, layout, threads).pieces(paths):
                 places[digest] = len(shards) * SHARD_FRAMES, piece.n_frames
                 piece.link_into(array_folder, len(shards))
                 shards += piece.shards
@@ -111,7 +110,7 @@ class Preparation:
                 kept += [piece.earlier_s] if piece.earlier_s else []
             self.store.adopt_shards("features", layout, shards)
             for digest in paths:
-                shutil.rmtree(pieces_folder / digest)
+                pieces.delete(digest)
 
         self.store.earlier_s += sum(kept)
         if kept:

@@ -14,7 +14,7 @@ import fastexp.features
 from fastexp.datasets.files import describe_unused
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.seld.decoding import decode
-from fastexp.datasets.seld.outputs import note_predicted, plan_outputs
+from fastexp.datasets.seld.outputs import plan_outputs
 from fastexp.datasets.seld.recordings import find_sound
 from fastexp.datasets.seld.sources import measure, read_features
 from fastexp.datasets.seld.split import Scaler, SeldBatch
@@ -27,6 +27,7 @@ from fastexp.metrics.seld import seld_scores
 from fastexp.metrics.seld.events import CARTESIAN, LAYOUTS, Events, write_events
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
+from fastexp.support.outputs import replacing
 from fastexp.support.terminal import log, progress
 
 LABELS_PER_BATCH = 320
@@ -159,12 +160,13 @@ class SeldTask(BaseTask):
         with progress("Predicting", len(recordings)) as advance:
             for path, (n_labels, _), file in zip(recordings, extents, files, strict=True):
                 events = Events.joined(list(self._detect(path, n_labels, batch_size or self.eval_batch_size)))
-                write_events(file, events, YEARS[self.scorer].scored_columns if self.scorer else LAYOUTS[5])
-                note_predicted(file, for_scorer=self.scorer is not None)
+                with replacing(file, list_in_cache=self.scorer is not None):  # A scorer reads every file in the folder.
+                    write_events(file, events, YEARS[self.scorer].scored_columns if self.scorer else LAYOUTS[5])
                 if self.plot:
                     from fastexp.datasets.seld.plot import plot_events  # matplotlib is slow to import.
 
-                    plot_events(file.with_suffix(".png"), events, n_labels, self.n_classes, title=path.name)
+                    with replacing(picture := file.with_suffix(".png")):
+                        plot_events(picture, events, n_labels, self.n_classes, title=path.name)
                 advance(1, path.name)
         log.info(f"Wrote the events of {len(files):,} recording(s) to {output}")
 

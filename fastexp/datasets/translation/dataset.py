@@ -20,6 +20,7 @@ from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, 
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 from fastexp.support.files import atomic_write
+from fastexp.support.outputs import replacing
 from fastexp.support.terminal import log
 
 if TYPE_CHECKING:
@@ -120,9 +121,10 @@ class TranslationDataset(StoredDataset):
         vocabulary = load_vocabulary(self.info["vocabulary"])
         if not isinstance(vocabulary, SentencePieces):
             raise InputError("export cannot be set: segmented text has no SentencePiece model to export.")
-        with atomic_write(folder / "sentencepiece.model") as file:
+        path = folder / "sentencepiece.model"
+        with replacing(path), atomic_write(path) as file:
             file.write(vocabulary.content)
-        log.info(f"Wrote {folder / 'sentencepiece.model'}")
+        log.info(f"Wrote {path}")
 
     def training_sources(self) -> tuple[Iterator[str], Segmentation]:
         """Return the source of every line of the training files, even one that is skipped, and their segmentation."""

@@ -4,17 +4,19 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.segmentation import Segmentation, join, whole_words
 from fastexp.datasets.translation.task import TranslationTask
 from fastexp.storage.folders import partial_of
+from fastexp.storage.pieces import Made, Pieces
 from fastexp.support.errors import InputError
-from fastexp.support.files import atomic_write, digest_json, read_json, write_json
+from fastexp.support.files import atomic_write, digest_json
 from fastexp.support.terminal import log, progress
 
 LINES_PER_PIECE = 2048
@@ -36,33 +38,27 @@ def distil(
         raise InputError(f"--output {output} is named like a table, but gets plain lines. End it in .txt.")
     if (expected := teacher.vocabulary.segmentation) not in ("none", segmentation):
         raise InputError(f"The corpus has the segmentation {segmentation}, but the teacher expects {expected}.")
-    (folder := partial_of(output)).mkdir(parents=True, exist_ok=True)
+    kept, counts = Pieces(partial_of(output)), Counter[str]()
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = kept.locked(blocking=False)
     except Timeout:
         raise InputError(f"Another job is writing {output}. Wait for it, or stop it first.") from None
-    pieces, counts = [], Counter[str]()
-    with lock:
-        with progress("Distilling", None) as advance:
-            for block in batched(sources, LINES_PER_PIECE):
-                pieces.append(piece := folder / f"{digest_json([identity, block])}.json")
-                if piece.exists():
-                    counts["kept"] += len(block)
-                else:
-                    write_json(piece, _translate(teacher, block, segmentation, batch_size))
-                advance(len(block), "")
-        with atomic_write(output) as file:
-            for saved in map(read_json, pieces):
-                file.write("".join(f"{line}\n" for line in saved["lines"]).encode())
-                counts.update(saved["counts"], lines=len(saved["lines"]))
-    shutil.rmtree(folder)
+    with lock, atomic_write(output) as file, progress("Distilling", None) as advance:
+        for block in batched(sources, LINES_PER_PIECE):
+            piece = kept.get(
+                digest_json([identity, block]), partial(_translate, teacher, block, segmentation, batch_size)
+            )
+            file.write("".join(f"{line}\n" for line in piece.facts["lines"]).encode())
+            counts.update(piece.facts["counts"], lines=len(block), kept=len(block) if piece.earlier_s else 0)
+            advance(len(block), "")
+    shutil.rmtree(kept.folder)
     teacher.decoder.warn_of(counts)
     _report(counts, output)
 
 
 def _translate(
-    teacher: TranslationTask, block: list[str], segmentation: Segmentation, batch_size: int | None
-) -> dict[str, object]:
+    teacher: TranslationTask, block: list[str], segmentation: Segmentation, batch_size: int | None, _: Path
+) -> Made:
     vocabulary = teacher.vocabulary
     is_recut = vocabulary.segmentation != segmentation
     sources = vocabulary.encode([join(line, segmentation) for line in block] if is_recut else block)
@@ -70,7 +66,7 @@ def _translate(
     lines = [vocabulary.spell(tokens) for tokens in outputs]
     n_empty = sum(bool(source) and not line for source, line in zip(sources, lines, strict=True))
     lines = [whole_words(line, segmentation) for line in lines] if is_recut else lines
-    return {"lines": lines, "counts": {**counts, "empty": n_empty}}
+    return Made({"lines": lines, "counts": {**counts, "empty": n_empty}})
 
 
 def _report(counts: Counter[str], output: Path) -> None:

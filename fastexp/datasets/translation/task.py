@@ -19,14 +19,14 @@ from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, NextToken, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
-from fastexp.datasets.translation.segmentation import detect
+from fastexp.datasets.translation.segmentation import Segmentation, detect, join
 from fastexp.datasets.translation.speed import measure_speed
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import Vocabulary, load_vocabulary
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, choose_tokenizer, translation_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
-from fastexp.support.errors import ArgumentError, check_range
+from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
@@ -208,12 +208,14 @@ class TranslationTask(BaseTask):
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Translate each line of `source`, even an empty one, to a line of `output`, at most `batch_size` at a time."""
+        if re.search(f"{TABLE_ENDING}$", source.name, re.IGNORECASE):
+            raise InputError(f"{source} is named like a table. Pass only the source text, in a file that ends in .txt.")
         n_lines, totals = 0, Counter[str]()
         with atomic_write(output) as file, progress("Translating", None) as advance:
             for block in batched(read_lines(source), LINES_PER_BLOCK):
                 if not n_lines:
-                    self._warn_of_other_form(source, block)
-                sources = self.vocabulary.encode(block)
+                    to_join = self._pieces_to_join(source, block)
+                sources = self.vocabulary.encode([join(line, to_join) for line in block])
                 outputs, counts = self.decoder.translate(self.model, sources, batch_size, steady=True)
                 totals += counts
                 file.write("".join(f"{self.vocabulary.decode(tokens)}\n" for tokens in outputs).encode())
@@ -222,12 +224,18 @@ class TranslationTask(BaseTask):
         self.decoder.warn_of(totals)
         log.info(f"Wrote {n_lines:,} lines to {output}")
 
-    def _warn_of_other_form(self, source: Path, lines: list[str]) -> None:
-        if re.search(f"{TABLE_ENDING}$", source.name, re.IGNORECASE):
-            log.warning(f"{source} seems to be a table, but each whole line is translated. Pass only the source text.")
+    def _pieces_to_join(self, source: Path, lines: list[str]) -> Segmentation:
+        """Return the segmentation to undo, for a model that cuts its text itself. Any other must get its own."""
         found, expected = detect(lines), self.vocabulary.segmentation
-        if any(lines) and found != expected and ((found, expected) != ("none", "subword_nmt") or len(lines) >= 100):
-            log.warning(f"{source} seems to have the segmentation {found}, but the model expects {expected}.")
+        may_have_no_cut = (found, expected) == ("none", "subword_nmt") and len(lines) < 100
+        if found == expected or may_have_no_cut or not any(lines):
+            return "none"
+        if expected != "none":
+            raise InputError(
+                f"{source} has the segmentation {found}, but the model expects {expected}. Cut it that way."
+            )
+        log.info(f"The text's pieces ({found}) are joined, and cut anew by the model's vocabulary.")
+        return found
 
 
 def _sources(batch: TranslationBatch) -> list[list[int]]:

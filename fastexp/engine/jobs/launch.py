@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
 
@@ -17,6 +18,7 @@ from fastexp.run_folder import RunFolder
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import atomic_write
 from fastexp.support.machine import git_commit, hardware, torchrun_size, versions
+from fastexp.support.outputs import overwriting, refuse_foreign
 from fastexp.support.terminal import log
 
 Runner = Callable[[RunFolder], bool]
@@ -26,13 +28,17 @@ ROUNDING_KEYS = ("trainer.ranks", "trainer.accumulate", "trainer.threads", "trai
 def launch(stage: Stage, job: Job) -> Result:
     """Run the job to its end, and return its result."""
     folder = RunFolder(job.folder)
+    overwrites = job.config["overwrite"]
+    if stage == "train":  # Saved, the key would also allow a rerun of this config to overwrite.
+        job = replace(job, config=job.config | {"overwrite": False})
+    if not job.resumes and not overwrites and not folder.was_claimed:
+        _clear(folder, overwrites)  # Before a lock would mark the folder as fastexp's.
     with _runner(stage, job) as run, folder.claimed():
         if job.resumes and stage == "train":
             if not (reason := job.in_sweep and why_stale(folder, job)):
                 return _resume(folder, job, run)
             log.info(f"{reason}, so this job runs again. The old run is kept in {folder.set_aside()}")
-        if folder.steps_file.exists() or (folder.result_file.exists() and _was_cut_short(folder.read_result())):
-            raise InputError(f"{folder.path} already holds a run. Choose another folder, or set resume={folder.path}")
+        _clear(folder, overwrites)
         if stage != "train" or not job.original:
             return _run(folder, job, run, command=stage, overrides=job.overrides)
         entries = expected_data(job.original, job) | {"command": stage, "overrides": job.overrides}
@@ -68,8 +74,25 @@ def _run(folder: RunFolder, job: Job, run: Runner, **entries: Unpack[Result]) ->
     return folder.read_result()
 
 
-def _was_cut_short(result: Result) -> bool:
-    return result["command"] == "train" and result["status"] in ("running", "killed", "interrupted")
+def _clear(folder: RunFolder, overwrites: bool) -> None:
+    """Make way for a new run, or stop if that would lose anything."""
+    files = folder.files_in_the_way()
+    if not overwrites and _holds_a_run(folder):
+        raise InputError(f"{folder.path} already holds a run. Choose another folder, or set resume={folder.path}")
+    with overwriting(overwrites, "overwrite=true"):
+        refuse_foreign(files)
+    for file in files:
+        if file != folder.log_file or file.stat().st_size:  # The shell may be writing this command's output there.
+            file.unlink()
+
+
+def _holds_a_run(folder: RunFolder) -> bool:
+    try:
+        result = folder.read_result()
+    except (InputError, FileNotFoundError):
+        return folder.was_claimed and folder.steps_file.exists()
+    was_cut_short = result["command"] == "train" and result["status"] in ("running", "killed", "interrupted")
+    return was_cut_short or folder.steps_file.exists()
 
 
 def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:

@@ -7,12 +7,12 @@ from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine.checking.stores import store_difference
 from fastexp.engine.jobs.processes import Stage, run_stage
-from fastexp.engine.jobs.sources import MAX_DIGESTED_BYTES
 from fastexp.protocols import Dataset, Prepared, Side
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs, flatten
 from fastexp.support.errors import AlreadyReported, InputError
-from fastexp.support.files import digest_file
+from fastexp.support.files import MAX_DIGESTED_BYTES, digest_file
+from fastexp.support.outputs import overwriting
 from fastexp.support.terminal import log
 
 
@@ -41,7 +41,8 @@ def prepare(folder: RunFolder, config: Config) -> None:
         if reference.prepare().fingerprint == prepared.fingerprint:
             log.info("The two sides' stores hold equal arrays.")
     if config.export:
-        dataset.export(Path(config.export))
+        with overwriting(config.overwrite, "overwrite=true"):
+            dataset.export(Path(config.export))
 
 
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:

@@ -14,13 +14,12 @@ from typing import Any
 
 from fastexp.result import Sources
 from fastexp.support.config_keys import flatten
-from fastexp.support.files import digest_file, digest_json
+from fastexp.support.files import digest_file, digest_json, file_stamp
 from fastexp.support.modules import is_library
 
 PACKAGE = Path(__file__).parents[2]
 UNTRACKED = ("fastexp", "torch", "__main__", "__mp_main__", "_remote_module_non_scriptable")
 """Not by their files. torch writes some modules, such as the last, into temporary folders."""
-MAX_DIGESTED_BYTES = 1 << 28
 MOST_FILES_OF_A_KIND = 100
 """More files with one suffix are a Dataset's items, which have a digest of their own."""
 SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
@@ -149,16 +148,6 @@ def _is_called_by_user() -> bool:
 
 def is_users(module: str, file: str) -> bool:
     return module.partition(".")[0] not in UNTRACKED and Path(file).is_absolute() and not is_library(file)
-
-
-def file_stamp(path: Path) -> str | None:
-    """Return a file's digest, or the size and time of a large one. For anything that cannot be read, return None."""
-    with suppress(OSError):
-        if path.is_file():
-            status = path.stat()
-            is_large = status.st_size > MAX_DIGESTED_BYTES
-            return f"{status.st_size} {status.st_mtime_ns}" if is_large else digest_file(path)
-    return None
 
 
 @cache

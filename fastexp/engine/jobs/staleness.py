@@ -11,13 +11,13 @@ from typing import Any
 from fastexp.config.app import Job
 from fastexp.config.saved import with_defaults
 from fastexp.engine.jobs.processes import Stage, run_stage
-from fastexp.engine.jobs.sources import edited, file_stamp, upgraded
+from fastexp.engine.jobs.sources import edited, upgraded
 from fastexp.engine.jobs.worker import work
 from fastexp.result import Result, is_same_data
 from fastexp.run_folder import RunFolder, start_file
 from fastexp.support.config_keys import resolved
 from fastexp.support.errors import InputError, listing
-from fastexp.support.files import digest_file
+from fastexp.support.files import digest_file, file_stamp
 
 FIRST_STEP_RTOL = 1e-5
 _prepared: dict[str, dict[str, Any] | None] = {}

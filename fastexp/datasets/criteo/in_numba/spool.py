@@ -3,10 +3,10 @@
 A spool is one file of blocks, each holding the four arrays of `RawRows` end to end.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from threading import Event
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from fastexp.datasets.criteo.in_numba.batches import parse_parquet
@@ -25,7 +24,7 @@ from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
 from fastexp.storage.background import in_background, write_at
 from fastexp.storage.digests import Digests
-from fastexp.storage.receipts import read_receipt, write_receipt
+from fastexp.storage.pieces import Made, Pieces
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_json
 from fastexp.support.memory import keep_freed_memory
@@ -118,7 +117,6 @@ def spool_all(
 
     Tables need a `coder`. Their spools mean nothing without it, so `folder` must then be a fresh one.
     """
-    folder.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     n_readers = min(threads, len(sources))
     with (
@@ -127,7 +125,9 @@ def spool_all(
         ThreadPoolExecutor(n_readers) as readers,
     ):
         ahead = threads // n_readers + 1
-        spooler = _Spooler(leniency, folder, digests, coder, parsers, ahead, n_readers, advance, Event())
+        spooler = _Spooler(
+            leniency, Pieces(folder, ".rows", n_readers), digests, coder, parsers, ahead, advance, Event()
+        )
         try:
             spools = list(readers.map(spooler.find_or_make, sources))
         except KeyboardInterrupt:  # Only Ctrl-C stops the other files. After a bad row, they finish and are cached.
@@ -141,57 +141,44 @@ def spool_all(
 @dataclass(frozen=True)
 class _Spooler:
     leniency: Leniency
-    folder: Path
+    kept: Pieces
     digests: Digests
     coder: "Coder | None"
     parsers: Executor
     ahead: int
-    n_readers: int
     advance: Callable[[int, str], None]
     interrupted: Event
 
     def find_or_make(self, source: Source) -> Spool:
         sketch = self.digests.sketch(source.path)
-        with FileLock(self.folder / f".{sketch}.lock"):
-            if all(map(self.digests.if_known, source.paths)) and (spool := self._find(source)):
+        with self.kept.locked(sketch):
+            piece = self.kept.find(self._key(source)) if all(map(self.digests.if_known, source.paths)) else None
+            if piece:
                 self.advance(source.n_bytes // MB, source.path.name)
-                return spool
-            partial = self.folder / f".{sketch}.partial"
-            try:
-                return self._make(source, partial)
-            finally:
-                partial.unlink(missing_ok=True)
+            else:  # A file's digest, and so its key, comes with parsing it.
+                piece = self.kept.make(sketch, partial(self._write, source))
+        facts = piece.facts
+        return Spool(piece.path, facts["block_rows"], Tally(**facts["tally"]), Shape.of(source), piece.earlier_s)
 
-    def _path(self, source: Source) -> Path:
-        return self.folder / f"{digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency])}.rows"
+    def _key(self, source: Source) -> str:
+        return digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency])
 
-    def _find(self, source: Source) -> Spool | None:
-        path = self._path(source)
-        if kept := read_receipt(path.with_suffix(".json")):
-            return Spool(path, kept["block_rows"], Tally(**kept["tally"]), Shape.of(source), kept["time_s"])
-        return None
-
-    def _make(self, source: Source, partial: Path) -> Spool:
-        started, tally, hasher = time.perf_counter(), Tally(), xxhash.xxh3_128()
+    def _write(self, source: Source, path: Path) -> Made:
+        tally, hasher = Tally(), xxhash.xxh3_128()
         block_rows: list[int] = []
-        offset = partial.write_bytes(b"")
+        offset = path.write_bytes(b"")
         with in_background(self.parsers, self.ahead - 1) as run:
             for rows in self._read(source, tally):
                 if self.interrupted.is_set():
                     raise KeyboardInterrupt
                 arrays = rows.dense, rows.ids, rows.missing_ids, rows.labels
                 blocks = [np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data for array in arrays]
-                run(write_at, partial, offset, *blocks)
+                run(write_at, path, offset, *blocks)
                 for block in blocks:
                     hasher.update(block)
                 block_rows.append(len(rows.labels))
                 offset += sum(array.nbytes for array in arrays)
-        path = partial.replace(self._path(source))
-        time_s = (time.perf_counter() - started) / self.n_readers
-        write_receipt(
-            path.with_suffix(".json"), {path: hasher.hexdigest()}, time_s, block_rows=block_rows, tally=asdict(tally)
-        )
-        return Spool(path, block_rows, tally, Shape.of(source))
+        return Made({"block_rows": block_rows, "tally": asdict(tally)}, {path: hasher.hexdigest()}, self._key(source))
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
         n_bytes, how = 0, (self.leniency, tally, self.parsers, self.ahead)
