@@ -230,6 +230,8 @@ def _run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
                 raise KeyboardInterrupt from error
             if isinstance(error, UnicodeDecodeError):
                 raise InputError(f"A YAML file of your config is not UTF-8: {error}.") from error
+            if isinstance(error, ValueError) and str(error).startswith("Config group override"):
+                raise InputError("A config group takes the name of an option, and cannot be null.") from error
             if isinstance(error, HydraException | OmegaConfBaseException | YAMLError):
                 raise _explain(error) from error
             raise

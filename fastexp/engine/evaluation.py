@@ -59,6 +59,14 @@ class Evaluator:
         for _ in self._infer(split, n_batches):
             pass
 
+    def check_data(self, split: str) -> None:
+        """Let the checks compare every batch of a split that the two sides of the dataset give."""
+        starts = self._starts(split)
+        assert self.checks
+        for start in starts:
+            with self.checks.checking_evaluation(split, 0, np.arange(start, min(start + starts.step, starts.stop))):
+                pass
+
     @torch.no_grad()
     def time(self, split: str) -> dict[str, float]:
         """Have the task time its inference on the first batch of a split."""

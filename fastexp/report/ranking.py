@@ -87,15 +87,23 @@ def rank(runs: Sequence[Run]) -> tuple[list[Ranking], list[str]]:
     rankings, remarks = [], []
     for group in groups.values():
         metric = group[0].result["monitor"]
-        losses = {repr([item for item in run.settings.items() if item[0].startswith("loss.")]) for run in group}
-        if metric != LOSS or len(losses) == 1:
+        if metric != LOSS or not _differ_in(group, "loss."):
             rankings.append(Ranking(metric, group[0].result["maximizes"], group))
+            is_models = any(str(run.config["loss"].get("_target_")).endswith(".LossFromModel") for run in group)
+            if metric == LOSS and is_models and _differ_in(group, "model."):
+                remarks.append(
+                    f"The model computes {LOSS}. The ranking holds only if no swept key changes its formula."
+                )
         elif all(_has_score(run, ACCURACY) for run in group):
             rankings.append(Ranking(ACCURACY, True, group))
             remarks.append(f"The runs have different losses, so they are ranked by {ACCURACY} and not by {LOSS}.")
         else:
             remarks.append(f"The runs have different losses, so {LOSS} cannot rank them. Set task.monitor to a metric.")
     return rankings, remarks
+
+
+def _differ_in(runs: Sequence[Run], prefix: str) -> bool:
+    return len({repr([item for item in run.settings.items() if item[0].startswith(prefix)]) for run in runs}) > 1
 
 
 def _has_score(run: Run, metric: str) -> bool:

@@ -11,7 +11,7 @@ from fastexp.report.finding import find_runs
 from fastexp.report.pairing import pair_up
 from fastexp.report.ranking import Ranking, rank
 from fastexp.report.runs import Run
-from fastexp.report.speedup import Race, timing_flags
+from fastexp.report.speedup import Race, reconciled, timing_flags
 from fastexp.report.verdicts import Verdict, judge
 from fastexp.run_folder import RESULT_FILE
 from fastexp.support.config_keys import get_key
@@ -128,7 +128,8 @@ def compare_folders(folders: Sequence[Path]) -> Report:
     for pair, verdict in verdicts.items():
         race = races.get(timing_group(*pair)) if verdict.is_comparable else None
         flags = timing_flags(*pair, race, known) if verdict.is_comparable else []
-        pairs.append(Pair(*pair, verdict, race.speedup if race else None, flags))
+        speedup = reconciled(race.speedup, *pair) if race and race.speedup else None
+        pairs.append(Pair(*pair, verdict, speedup, flags))
     return Report(runs, pairs, [*problems, *_unvaried(runs, pairs)])
 
 

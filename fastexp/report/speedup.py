@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from fastexp.report.runs import Run, edited_between
 from fastexp.support.errors import InputError, listing
@@ -11,8 +11,8 @@ from fastexp.support.timing import Speedup
 
 FORMAT = 1
 MOST_OTHER_LOAD = 0.1
-FAR_APART, FEWEST_STEPS = 1.6, 50
-"""Whole runs of this many steps seldom differ from their race by this factor, unless the race has missed a cost."""
+FAR_APART = {50: 1.6, 8: 3}
+"""Whole runs of so many steps seldom differ from their race by this factor, unless the race has missed a cost."""
 OVERLAP_FLAG = "Jobs overlapped in time, so their own step times may be too long."
 NO_RACE_FLAG = "No race was run, so no speed-up is claimed. A sweep on this machine runs one, with compare.race=true."
 
@@ -51,19 +51,36 @@ def _ends(*runs: Run) -> list[float | None]:
     return [run.result.get("ended") for run in runs]
 
 
+def reconciled(speedup: Speedup, baseline: Run, candidate: Run) -> Speedup:
+    """Return a race's speed-up, with its interval widened if undisturbed whole runs contradict it."""
+    runs = baseline, candidate
+    factors = [factor for n_steps, factor in FAR_APART.items() if all(run.n_steps >= n_steps for run in runs)]
+    if not factors or not all(run.step_s for run in runs) or _other_load(*runs) > MOST_OTHER_LOAD or overlap(*runs):
+        return speedup
+    ratio = baseline.step_s / candidate.step_s
+    if speedup.low / min(factors) < ratio < speedup.high * min(factors):
+        return speedup
+    return replace(speedup, low=min(speedup.low, ratio), high=max(speedup.high, ratio))
+
+
+def _other_load(*runs: Run) -> float:
+    return max(run.result.get("other_load") or 0 for run in runs)
+
+
 def timing_flags(baseline: Run, candidate: Run, race: Race | None, runs: Sequence[Run]) -> list[str]:
     """Return the caveats on a comparison's speed-up, times and memory."""
     flags = [f"The runs differ in {key}." for key, value in baseline.machine.items() if candidate.machine[key] != value]
-    load = max(run.result.get("other_load") or 0 for run in (baseline, candidate))
+    load = _other_load(baseline, candidate)
     speedup = race.speedup if race else None
     if any(overlap(run, other) for run in (baseline, candidate) for other in runs):
         flags.append(OVERLAP_FLAG)
     elif load > MOST_OTHER_LOAD and not speedup:
         flags.append(f"Other programs took {load:.0%} of the cores during a run, which may have slowed it.")
-    elif load <= MOST_OTHER_LOAD and speedup and min(baseline.n_steps, candidate.n_steps) >= FEWEST_STEPS:
-        ratio = baseline.step_s / candidate.step_s if candidate.step_s else speedup.median
-        if not speedup.low / FAR_APART < ratio < speedup.high * FAR_APART:
-            flags.append(f"The whole runs gave {ratio:.2f}x, so a cost may lie in steps that the race did not take.")
+    if speedup and speedup != reconciled(speedup, baseline, candidate):
+        flags.append(
+            f"The whole runs gave {baseline.step_s / candidate.step_s:.2f}x, so the interval is widened to that. "
+            "A cost or a gain may lie in steps that the race did not take."
+        )
     if baseline.is_checked or candidate.is_checked:
         flags.append("The times include checking, so no speed-up is claimed.")
     elif not race or race.failure:

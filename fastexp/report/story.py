@@ -117,8 +117,9 @@ def remarks(report: Report) -> list[str]:
     if any(run.data.get("synthetic") for run in report.runs):
         lines.append("The metrics are of synthetic demo data. Set dataset.path to train on your own.")
     for run, name in report.names.items():
-        is_in_a_verdict = run.result["status"] == "missing" or any(
-            p.verdict.reason == run.result["error"] for p in report.pairs
+        error = run.result["error"]
+        is_in_a_verdict = any(
+            error == p.verdict.reason or (not run.is_readable and str(error) in p.verdict.reason) for p in report.pairs
         )
         if not run.finished and not (report.pairs and is_in_a_verdict):
             lines.append(f"{name}: {run.result['status']}. {run.result['error'] or ''}".rstrip())
@@ -127,6 +128,9 @@ def remarks(report: Report) -> list[str]:
         for code in run.result.get("earlier_code", []):
             if code["edited"]:
                 lines.append(f"{name}: {listing(code['edited'])} changed after step {code['steps']:,}.")
+        if "reproduced" in run.result:
+            outcome = "reproduced {} bit for bit" if run.result["reproduced"] else "did not reproduce {}"
+            lines.append(f"{name}: {outcome.format(run.result.get('rerun_of', 'its original'))}.")
         if run.resumed_from:
             lines.append(f"{name}: resumed after step {listing(list(map(str, run.resumed_from)))}.")
     lines += [*report.rankings[1], *report.problems]

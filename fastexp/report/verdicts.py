@@ -77,7 +77,8 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
             alone = run.result["status"] == "failed" and (baseline.finished or candidate.finished)
             alone = alone and any(part in run.impls for part in parts[:1])
             hint = f" The other side finished, so {parts[0]}.impl=checked may show why." if alone else ""
-            return Verdict("incomparable", f"The {role}'s status is {run.result['status']}: {error}{hint}")
+            opening = f"The {role}'s status is {run.result['status']}:" if run.is_readable else f"There is no {role}."
+            return Verdict("incomparable", f"{opening} {error}{hint}")
 
     if baseline.fingerprint != candidate.fingerprint:
         if "dataset" not in groups:
@@ -143,7 +144,7 @@ def _judge_curves(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict
     parts = differing_parts(baseline, candidate)
     n_steps = candidate.n_steps
     same_weights = baseline.result["weights_sha256"] == candidate.result["weights_sha256"]
-    if same_weights and parts and (difference := other_scores(baseline, candidate)):
+    if same_weights and (difference := other_scores(baseline, candidate)):
         # A checked job can name the part, and the element.
         is_untried = checkable_parts(baseline, candidate) and not any(run.is_settling_job for run in attempts)
         settlement = Settlement.plan(baseline, candidate, None) if is_untried else None
@@ -220,7 +221,7 @@ def _judge_without_pair(baseline: Run, candidate: Run, drift: int | None, openin
         reason = f"{opening}, and the runs differ not in impl but in {', '.join(machine)}, which no check can judge."
         return Verdict("incomparable" if drift else "unsettled", reason)
     if not is_other_code(baseline, candidate):
-        problem = "" if drift else ", but not bit for bit,"
+        problem = "" if drift else ", but the weights or the scores are not the same bit for bit,"
         reason = f"{opening}{problem} with the same implementations: the run does not repeat."
         return Verdict("unsettled", reason, step=drift)
     if drift == 1:

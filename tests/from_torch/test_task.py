@@ -221,3 +221,41 @@ def test_runs_with_other_losses_are_not_ranked_by_their_losses(own):
     accuracies = [sweep.result(job)["metrics"]["val/accuracy"] for job in ranking]
     assert accuracies == sorted(accuracies, reverse=True)
     assert accuracies[1] > accuracies[2]
+
+
+LATE = """
+import time
+import own
+
+class Points(own.Points):
+    def __init__(self, n, mode):
+        super().__init__(n)
+        self.mode, self.seen = mode, set()
+
+    def __getitem__(self, k):
+        if self.mode == "cached" and k not in self.seen:
+            self.seen.add(k)
+            time.sleep(0.002)
+        x, y = super().__getitem__(k)
+        return x * (1.01 if self.mode == "wrong" and k == len(self) - 1 else 1), y
+"""
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+def test_one_wrong_item_at_the_end_of_an_evaluation_split_is_different(own, cli, monkeypatch, split):
+    (cli.folder / "late.py").write_text(LATE)
+    monkeypatch.syspath_prepend(cli.folder)
+    key, dataset = f"dataset.{split}.mode", {split: {"_target_": "late.Points", "n": 200, "mode": "plain"}}
+    pair = own("-m", f"{key}=plain,wrong", f"compare.over={key}", dataset=dataset).pair
+    assert (pair["verdict"], pair["component"]) == ("different", "dataset")
+
+
+@pytest.mark.slow
+def test_a_cache_gains_nothing_in_the_race_of_a_single_epoch(own, cli, monkeypatch):
+    (cli.folder / "late.py").write_text(LATE)
+    monkeypatch.syspath_prepend(cli.folder)
+    key, dataset = "dataset.train.mode", {"train": {"_target_": "late.Points", "n": 160, "mode": "plain"}}
+    racing = "compare.race=true", "compare.budget_s=3", "trainer.max_epochs=1"
+    sweep = own("-m", f"{key}=plain,cached", f"compare.over={key}", *racing, dataset=dataset).succeeded()
+    times = json.loads((sweep.folder / "1/race.json").read_text())["times"]
+    assert min(cached for _, cached in times) > 8 * 0.002 / 2

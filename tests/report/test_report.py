@@ -48,13 +48,14 @@ def test_a_race_of_other_runs_or_a_damaged_one_claims_nothing(make_run, add_race
     assert pairs(tmp_path)["a", "b"].speedup is None
 
 
-def test_whole_runs_that_contradict_their_race_are_flagged(make_run, add_race, tmp_path):
+def test_whole_runs_that_contradict_their_race_widen_its_interval(make_run, add_race, tmp_path):
     make_run("a", "reference", [1.0] * 60)
     add = partial(add_race, "a", "b", [[1.01, 1], [1, 1.01]])
     for late_s, n_flags in [(1.0, 0), (9.0, 1)]:
         make_run("b", "optimized", [1.0] * 40 + [late_s] * 20)
         add()
-        assert len(pairs(tmp_path)["a", "b"].flags) == n_flags
+        pair = pairs(tmp_path)["a", "b"]
+        assert (len(pair.flags), pair.speedup.low < 0.3) == (n_flags, bool(n_flags))
 
 
 def test_a_gain_outside_the_step_is_named(make_run, add_race, tmp_path):

@@ -23,6 +23,7 @@ from hydra.utils import get_object
 
 from fastexp.config.saved import with_defaults
 from fastexp.engine.jobs.processes import POLL_S, started
+from fastexp.report.pairing import differing_parts
 from fastexp.report.runs import Run
 from fastexp.report.speedup import Race
 from fastexp.run_folder import RunFolder
@@ -65,7 +66,16 @@ class Pace(NamedTuple):
         n_timed = burst * math.ceil(max(TURN_S / math.sqrt(fast_s * slow_s), 1 + n_cold) / burst)
         n_turns = min(max(2 * int(ROUND_S / (2 * n_timed * slow_s)), FEWEST_TURNS), MOST_TURNS)
         # The warm-up also uses up what the workers read ahead during the slow first step.
-        return cls(WARMUP_STEPS + 2 * workers, n_turns, n_cold, n_timed)
+        pace = cls(WARMUP_STEPS + 2 * workers, n_turns, n_cold, n_timed)
+        if any(part.startswith("dataset") for part in differing_parts(*runs)):
+            return pace.within(min(run.n_steps for run in runs))
+        return pace
+
+    def within(self, n_steps: int) -> "Pace":
+        """Return a pace that repeats no batch of a short run, since a dataset with a cache would gain by that."""
+        n_left = max(n_steps - self.n_warmup, 1)
+        n_timed = min(self.n_timed, max(n_left // 2 - self.n_cold, 1))
+        return self._replace(n_turns=min(self.n_turns, max(n_left // (self.n_cold + n_timed), 1)), n_timed=n_timed)
 
     @property
     def n_steps(self) -> int:
@@ -146,7 +156,7 @@ def _racing(runs: Sequence[Run], pace: Pace, number: int) -> Iterator[list["Race
     with ExitStack() as stack:
         racers = [stack.enter_context(Racer(run)) for run in runs]  # They set up side by side.
         for racer in racers:
-            racer.connect(first_batch=number * pace.n_steps)
+            racer.connect(first_batch=number * pace.n_steps % max(runs[0].n_steps - pace.n_steps + 1, 1))
         for racer in racers:
             racer.step_s(pace.n_warmup - 1, 1)
         yield racers

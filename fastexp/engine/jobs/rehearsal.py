@@ -35,7 +35,7 @@ def take_first_step(folder: RunFolder, config: Config, member: Member) -> None:
 
 def take_turns(folder: RunFolder, config: Config, member: Member) -> None:
     """Take steps whenever the race asks, until it kills this process. `race.Racer` is the other end."""
-    trainer, _ = set_up(folder, config, member)
+    trainer, _ = set_up(folder, config, member, reads_no_item=True)
     trainer.watch.n_laps = TIMED_STEPS  # So that no hook times the loss.
     next(trainer.batches())  # The sampler's first epoch may load a kernel.
     ready_file(folder, member.rank).touch()
@@ -74,5 +74,5 @@ def _batches(trainer: Trainer, first: int, epoch_starts_s: list[float]) -> Itera
             began = time.perf_counter()
 
     total = trainer.parts.total_steps
-    for number, batch in enumerate(islice(timed(), first % total, None)):
+    for number, batch in enumerate(islice(timed(), first, None)):
         yield batch._replace(step=number % total + 1)  # The weights are fresh, so the schedule starts over too.

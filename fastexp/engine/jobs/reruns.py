@@ -13,7 +13,7 @@ from fastexp.result import Result
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import differing
 from fastexp.support.errors import InputError, listing
-from fastexp.support.terminal import NOTICE, log
+from fastexp.support.terminal import log
 
 
 def expected_data(original: Path, job: Job) -> Result:
@@ -34,9 +34,7 @@ def say_whether_reproduced(original: Path, folder: RunFolder) -> None:
             return
         verdict = judge(before, now, [])
         folder.record(reproduced=verdict.name == "identical")
-        if verdict.name == "identical":
-            log.log(NOTICE, f"This reproduced {original} bit for bit.")
-        else:
+        if verdict.name != "identical":
             log.warning(f"This did not reproduce {original}. {verdict.reason} {_changes(before, now)}")
             folder.add_warnings([f"This did not reproduce the run whose config it has. {verdict.reason}"])
 

@@ -40,7 +40,7 @@ def _settle(report: Report) -> bool:
     for pair in pairs:
         assert pair.verdict.settlement
         step = pair.verdict.settlement.drift_step
-        why = f", since the loss curves diverge at step {step}" if step else ""
+        why = f", since they differ from step {step}" if step else ""
         log.info(f"Checking {report.label(pair)} on equal inputs{why}")
         launch("train", _job(pair.verdict.settlement))
     return bool(pairs)

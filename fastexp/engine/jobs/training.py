@@ -94,8 +94,12 @@ def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: 
         folder.record(items_digest=digest_items(limit_s))
 
 
-def set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, float]:
-    """Returns the trainer, ready for its next step, and the time at which its data was ready."""
+def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: bool = False) -> tuple[Trainer, float]:
+    """Returns the trainer, ready for its next step, and the time at which its data was ready.
+
+    With `reads_no_item`, a dataset without a store is taken to be the one on record. Its fingerprint would read items,
+    and so fill a cache that the dataset keeps.
+    """
     if config.export:
         raise InputError("export is for `python -m fastexp.prepare`.")
     head = check_parts(config)  # It imports every part.
@@ -106,7 +110,10 @@ def set_up(folder: RunFolder, config: Config, member: Member) -> tuple[Trainer, 
     trained = None if has_weights or config.init_from is None else read_start(Path(config.init_from))
     component = dataset_component(config)
     dataset = component.build()
-    prepared = _prepare(component, dataset, folder, config, ranks)
+    if reads_no_item and earlier["data"] and not getattr(dataset, "has_store", True):
+        prepared = Prepared(earlier["data"]["fingerprint"], earlier["data"]["splits"])
+    else:
+        prepared = _prepare(component, dataset, folder, config, ranks)
     if earlier["data"] and not is_same_data(earlier["data"], ranks.from_first(folder.read_result()["data"])):
         if "rerun_of" in earlier:
             raise InputError(
@@ -161,6 +168,9 @@ def _settle(trainer: Trainer, candidate: RunFolder) -> None:
         trainer.load_state_dict(checkpoints.load(last), with_records=False)
     with trainer.watch.phase("validation"):
         trainer.evaluator.check("val", CHECKED_VALIDATION_BATCHES)
+        if trainer.parts.components["dataset"].is_checked and trainer.ranks.is_first:
+            for split in ("val", "test") if trainer.parts.prepared.splits.get("test") else ("val",):
+                trainer.evaluator.check_data(split)
     if until:
         n_steps = min(until, TRAINED_STEPS)
         trainer.fit(islice(trainer.batches(), n_steps), n_steps, saves=False)
