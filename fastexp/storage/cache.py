@@ -103,7 +103,7 @@ def _describe(store: Path) -> tuple[str, dict[str, Any]]:
         manifest = read_manifest(store)
     except InputError as error:
         return str(error).replace(str(store), "It"), {}
-    if "splits" not in manifest:
-        return str(manifest["kind"]), {}
+    if "made_from" not in manifest:
+        return "It is no dataset's store", {}
     sizes = ", ".join(f"{size:,} {split}" for split, size in manifest["splits"].items())
     return f"{sizes}; from {manifest['made_from'] or 'demo data'}", flatten(manifest["settings"])

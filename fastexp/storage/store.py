@@ -28,10 +28,10 @@ def read_manifest(path: Path) -> dict[str, Any]:
     check_format(path, get_key(manifest, "format"), FORMAT)
     content = {key: manifest[key] for key in ("arrays", "info", "sharded") if key in manifest}
     rest = {key: value for key, value in manifest.items() if key != "checksum"}
-    is_whole = digest_json(content) == manifest.get("fingerprint") and {"kind", "notes", "facts"} <= manifest.keys()
+    is_whole = digest_json(content) == manifest.get("fingerprint") and {"notes", "facts"} <= manifest.keys()
     if "checksum" in manifest:
         is_whole &= manifest["checksum"] == digest_json(rest)
-    elif manifest.keys() & DATASET_KEYS:  # Format 1 may have no checksum.
+    elif manifest.keys() & {"kind_format", "made_from"}:  # Format 1 may have no checksum.
         is_whole &= all(isinstance(manifest.get(key, ()), kind) for key, kind in DATASET_KEYS.items())
     if not is_whole:
         raise _damaged(path, METADATA_FILE, "has changed since it was written")

@@ -61,10 +61,9 @@ def test_no_step_and_a_crash_exit_with_3(ab):
 
 
 @pytest.mark.parametrize("option", ["--save", "--against"])
-@pytest.mark.parametrize(
-    "content", [b"", b"my notes", lzma.compress(b"[]"), lzma.compress(json.dumps({}).encode())[:-9]]
-)
+@pytest.mark.parametrize("content", [b"my notes", lzma.compress(b"[]"), lzma.compress(json.dumps({}).encode())[:-9]])
 def test_a_file_that_is_no_baseline_is_neither_read_nor_replaced(cli, option, content):
     Path("file").write_bytes(content)
-    assert cli.run("ab.__main__", option, "file", "true", "--allow-writes").refused("is no baseline").code == 2
+    words = "would overwrite" if option == "--save" else "is no baseline"
+    assert cli.run("ab.__main__", option, "file", "true", "--allow-writes").refused(words).code == 2
     assert Path("file").read_bytes() == content

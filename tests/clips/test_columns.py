@@ -103,3 +103,15 @@ def test_a_span_in_samples_counts_those_of_the_file(tmp_path):
         (tmp_path / "clips.csv").write_text(text)
         stores.append(ClipsDataset(tmp_path / "clips.csv", cache_dir=tmp_path / "cache").prepare())
     assert stores[0].fingerprint == stores[1].fingerprint
+
+
+def test_a_column_that_the_scores_would_not_honour_is_refused_until_it_is_ignored(tmp_path):
+    for k in range(8):
+        soundfile.write(tmp_path / f"{k}.wav", np.random.default_rng(k).normal(0, 0.1, 1600), 16_000)
+    (tmp_path / "clips.csv").write_text(
+        "path,label,sequence\n" + "".join(f"{k}.wav,{k % 2},{k // 4}\n" for k in range(8))
+    )
+    with pytest.raises(InputError, match="ignore_columns"):
+        ClipsDataset(tmp_path / "clips.csv", cache_dir=tmp_path / "cache").prepare()
+    ignoring = ClipsDataset(tmp_path / "clips.csv", cache_dir=tmp_path / "cache", ignore_columns=["sequence"])
+    assert sum(ignoring.prepare().splits.values()) == 8

@@ -85,8 +85,10 @@ def test_a_large_store_is_verified_when_it_is_new_to_the_cache_or_was_written_to
     hashed = []
     monkeypatch.setattr(store_module, "digest_file", lambda file: hashed.append(file) or digest_file(file))
     built = Path(cli.criteo("cache_dir=cache", command="prepare").succeeded().out.strip())
-    cli.criteo("cache_dir=cache", "trainer.max_steps=1").succeeded()
-    assert not hashed
+    for is_new in (True, False):
+        cli.criteo("cache_dir=cache", "trainer.max_steps=1").succeeded()
+        assert bool(hashed) == is_new
+        hashed.clear()
 
     copy = Path(shutil.copytree(built, "copy.zarr"))
     given = ("cache_dir=cache", "dataset.store=copy.zarr", "trainer.max_steps=1")

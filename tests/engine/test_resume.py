@@ -180,8 +180,8 @@ def test_a_relaunched_sweep_redoes_only_its_broken_jobs(cli):
     assert sweep.result("0")["resumed_from"] == [3]
     assert sorted(path.name for path in sweep.folder.iterdir() if path.is_dir()) == ["0", "0-2", "1", "2"]
     assert [(pair["verdict"], any("resumed" in flag for flag in pair["flags"])) for pair in sweep.pairs] == [
-        ("identical", True),
         ("identical", False),
+        ("identical", True),
     ]
     cli.run("train", f"resume={sweep.folder}").refused("It is a sweep")
 

@@ -21,7 +21,7 @@ def test_predictions_score_as_the_test_split_did(cli, record, tmp_path, loss):
     assert (tmp_path / "out/c.png").read_bytes().startswith(b"\x89PNG")
     cli.run("predict", run.folder, tmp_path / "raw/test/c.wav", "--output", tmp_path / "raw/test").refused("labels")
     cli.run("predict", run.folder, tmp_path / "raw/test/c.wav", "--output", tmp_path / "raw/val/b.csv").refused(
-        "labels"
+        "would overwrite"
     )
     cli.run("predict", run.folder, tmp_path / "raw/test", "--output", "out").succeeded()
 

@@ -59,8 +59,10 @@ def test_predict_writes_a_line_for_each_line_from_a_moved_run_without_the_cache(
 
 def test_predict_names_mistakes_and_keeps_the_old_output(cli):
     run = cli.nat().succeeded().folder
+    (cli.folder / "in").write_bytes(b"good\n")
+    cli.run("predict", run, "in", "--output", "out").succeeded()
+    old = (cli.folder / "out").read_text()
     (cli.folder / "in").write_bytes(b"good\n\xff\n")
-    (cli.folder / "out").write_text("old")
     cli.run("predict", run, "in", "--output", "out").refused("in, line 2", "UTF-8")
     cli.run("predict", run, "absent", "--output", "out").refused("absent does not exist")
     cli.run("predict", run, run, "--output", "out").refused("directory")
@@ -73,7 +75,7 @@ def test_predict_names_mistakes_and_keeps_the_old_output(cli):
     cli.run("predict", run, "in", "task.length_stretch=[1", "--output", "out").refused("Cannot read")
     cli.run("predict", run, "in", "--output", run / "checkpoints/last.pt").refused("would overwrite")
     cli.run("predict", run / "train.log", "in", "--output", "out").refused("train.log is damaged")
-    assert (cli.folder / "out").read_text() == "old"
+    assert (cli.folder / "out").read_text() == old
 
 
 def test_prepare_prints_a_store_that_trains_without_the_raw_files(cli):
