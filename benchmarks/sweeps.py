@@ -22,7 +22,7 @@ from fastexp.support.files import write_json
 from fastexp.support.memory import own_peak_rss_mb
 
 N_JOBS, N_LONG_RUNS, N_LONG_STEPS = 300, 6, 200_000
-SWEEP = ("dataset=criteo", "impl=reference,optimized", "trainer.max_steps=10", "compare.settle=false")
+SWEEP = ("dataset=criteo", "impl=reference,optimized", "trainer.max_steps=10", "compare.race=false")
 
 
 def config_of(models: list[RunFolder], number: int) -> dict[str, Any]:

@@ -110,7 +110,7 @@ class SweepCallback(Callback):
             self.held.enter_context(taking_sweep_folder(folder))
             for check in self.checks:
                 check(folder)
-            add_to_plan(folder, self.launch, dict(enumerate(map(PlannedJob, grid))))
+            add_to_plan(folder, self.launch, {k: PlannedJob(list(map(masked, words))) for k, words in enumerate(grid)})
         SweepCallback.started = Sweep(folder, _is_local(config.hydra), is_search=is_search)
         note_folder(self.typed, folder)
         if _is_local(config.hydra) and not config.hydra.launcher._target_.endswith(".BasicLauncher"):
@@ -161,6 +161,7 @@ class _Command:
         try:
             refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
             config = freeze(composed)
+            overrides, line = list(map(masked, overrides)), list(map(masked, self.line))
             if in_sweep:
                 hide_in_hydras_record(sweep)
                 swept_keys = self.swept_keys | {key.lstrip("+") for key in settings.sweeper.get("params") or {}}
@@ -170,13 +171,17 @@ class _Command:
                 add_to_plan(sweep, self.launch, {settings.job.num: planned})
             else:
                 note_folder(SweepCallback.typed, folder)
-            job = Job(folder, config, overrides, in_sweep, resumes, self.launch, self.line, number, direction)
+            job = Job(folder, config, overrides, in_sweep, resumes, self.launch, line, number, direction)
             return self.run(replace(job, original=_original(settings)))
         except InputError as error:
             log.error(str(error))
             if not in_sweep:
                 sys.exit(1)  # If this raised, Hydra would print a preamble of its own.
-            add_to_plan(sweep, self.launch, {settings.job.num: PlannedJob(overrides, refusal=masked(str(error)))})
+            add_to_plan(
+                sweep,
+                self.launch,
+                {settings.job.num: PlannedJob(list(map(masked, overrides)), refusal=masked(str(error)))},
+            )
             return {"minimize": math.inf, "maximize": -math.inf, None: math.nan}[direction]  # Optuna fails on NaN.
 
 
@@ -196,7 +201,7 @@ def running_jobs(run: Callable[[Job], float | None], *checks: Callable[[Path], o
 
 def _without_secrets(argument: str) -> str:
     key = argument.partition("=")[0]
-    if key.lstrip("+").startswith("hydra."):  # Only components know placeholders.
+    if key.lstrip("+").startswith("hydra.") or "${" in argument:  # Hydra must see these as they are.
         return argument
     try:
         override = OverridesParser.create().parse_override(argument)
@@ -209,7 +214,7 @@ def _without_secrets(argument: str) -> str:
 
 def _run_jobs(run: Callable[[Job], float | None]) -> Sweep | None:
     (arguments, resumed), launch = rewrite_arguments(sys.argv[1:]), uuid.uuid4().hex
-    repeatable = [masked(word) for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
+    repeatable = [word for word in sys.argv[1:] if not re.match(r"hydra\.(run|sweep)\.dir=", word)]
     line = [] if resumed else ["python", "-m", f"fastexp.{Path(sys.argv[0]).stem}", *repeatable]
     if not resumed and (earlier := earlier_folder(sys.argv[1:])):
         arguments = [*arguments, f"hydra.run.dir={quoted(earlier)}", f"hydra.sweep.dir={quoted(earlier)}"]

@@ -9,7 +9,9 @@ from fastexp.support.secrets import masked
 from fastexp.support.terminal import printable
 from fastexp.support.trees import leaves
 
-ABSOLUTE_PATH = r"(?:(?<![\w.:/\\~%*…<>)}-])/|(?<=://)/+|\b[A-Za-z]:\\)[\w.~@+-][^\s'\",:;()<>|\[\]]*"
+ABSOLUTE_PATH = (
+    r"(?:(?<![\w.:/\\~%*…<>)}-])/|(?<=://)/+|(?<=:)/(?!/)|(?<=-[IL])/|\b[A-Za-z]:\\)[\w.~@+-][^\s'\",:;()<>|\[\]]*"
+)
 
 
 class Sharing:

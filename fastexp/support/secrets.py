@@ -30,12 +30,14 @@ NO_CREDENTIAL = re.compile(
 )
 SHORTEST, SHORTEST_KEY = 6, 16
 IN_TEXT = (
-    re.compile(r"://[^\s/:@]*:(?P<value>[^\s/]+)@"),
+    re.compile(r"://[^\s/:@]*:(?P<value>[^\s/]+|(?!\d+/)[^\s@]+)@"),  # Not a port, and then a path with an @.
     re.compile(r"https?://(?P<value>[\w.~-]{16,})@"),
     re.compile(r"\bBearer (?P<value>[\w.~+/=-]{12,})"),
 )
-ASSIGNMENT = re.compile(r"""(?<![\w.-])(?=(--[\w.-]+[= ]|[\w.-]+=)(?:'([^']+)'|"([^"]+)"|([^\s&;'"]+)))""")
-"""As in `--token abc`, `TOKEN=abc` or `?token=abc`. It only looks ahead, so that one can lie inside another."""
+ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])(?=(--[\w.-]+[= ]|[\w.-]+=|[\w.-]+["']: ?)(?:'([^']+)'|"([^"]+)"|([^\s&;'"]+)))"""
+)
+"""As in `--token abc`, `?token=abc` or `"token": "abc"`. It only looks ahead, so that one can lie inside another."""
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -45,7 +47,7 @@ def is_secret(name: str, value: str) -> bool:
         return False
     if name.startswith(PREFIX) or PASSWORD.search(words):
         return True
-    is_random = len(value) >= SHORTEST_KEY and re.fullmatch(r"(?=.*\d)[\w+/=-]+", value)
+    is_random = len(value) >= SHORTEST_KEY and re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z0-9]{12})[\w+/=-]+", value)
     is_named_so = CREDENTIAL.search(words) or (is_random and words.rpartition("_")[2] == "key")
     if not is_named_so or NO_CREDENTIAL.search(words):
         return False
@@ -75,7 +77,9 @@ def masked(text: str, known: Sequence[str] = ()) -> str:
 
 @lru_cache(maxsize=1)
 def _secrets_of_environment(variables: tuple[tuple[str, str], ...]) -> list[str]:
-    return [secret for name, value in variables for secret in secrets_in(value, name) if len(secret) >= SHORTEST]
+    """Return those that are no plain word, which would be masked, and so given away, wherever it stands."""
+    found = (secret for name, value in variables for secret in secrets_in(value, name))
+    return [secret for secret in found if len(secret) >= SHORTEST and not re.fullmatch("[a-z]{1,10}", secret)]
 
 
 def _replaced(text: str, secret: str, stand_in: str) -> str:
@@ -127,8 +131,9 @@ def _map_texts(node: Any, key: str, change: Callable[[str, str], Any]) -> Any:
     if isinstance(node, Mapping):
         return {name: _map_texts(value, f"{key}.{name}".lstrip("."), change) for name, value in node.items()}
     if isinstance(node, list):
-        return [_map_texts(value, key, change) for value in node]
-    if type(node) is int and key.lower().endswith(("password", "passwd")):
+        flags = [f".{word[2:]}" if isinstance(word, str) and re.fullmatch(r"--[\w-]+", word) else "" for word in node]
+        return [_map_texts(value, key + flag, change) for flag, value in zip(["", *flags], node, strict=False)]
+    if type(node) in (int, float) and key.lower().endswith(("password", "passwd")):
         return change(key, str(node))
     return change(key, node) if isinstance(node, str) and not key.endswith("_target_") else node
 

@@ -6,6 +6,8 @@ from fastexp.config.options import CONF_DIR, built_in_options
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import find_pairs
 
+pytestmark = pytest.mark.slow
+
 DATASETS = [name for name in built_in_options("dataset") if name != "torch"]  # It has no data or model of its own.
 TESTED_APART = [("loss", "from_model"), ("model", "autoregressive"), ("optimizer", "torch")]
 GROUPS = sorted({folder.name for folder in CONF_DIR.iterdir() if folder.is_dir()} - {"dataset", "experiment", "logger"})
@@ -40,7 +42,6 @@ def test_each_option_trains_with_some_dataset_and_agrees_with_its_reference(cli,
 
 
 @pytest.mark.parametrize("experiment", built_in_options("experiment"))
-@pytest.mark.slow
 def test_each_experiment_trains_on_demo_data(cli, experiment):
     recipe = built_in_options("experiment")[experiment]
     (dataset,) = (entry["override /dataset"] for entry in recipe["defaults"] if "override /dataset" in entry)

@@ -61,6 +61,7 @@ def test_a_pages_commands_run(cli, page):
     commands = [shlex.split(line, comments=True) for line in re.findall(r"python -m fastexp\.(?!.*hydra/)(.*)", text)]
     assert commands
     small = ["trainer.max_steps=2", "trainer.isolate=false", *["dataset.limit=30"] * (page not in ("README", "criteo"))]
+    small.append("compare.race=false")
     if page in ("runs", "scaling", "verdicts"):
         cli.run("train", *small[1:], "trainer.max_epochs=1", "hydra.run.dir=RUN").succeeded()
     for name, *arguments in commands:

@@ -16,6 +16,8 @@ from toy import Rows
 
 from fastexp.engine.data import GlobalBatch, Partition, Reader
 
+pytestmark = pytest.mark.slow
+
 TOY = ["--config-dir", TESTS / "conf", "dataset=toy", "trainer.isolate=false", "compare.race=false"]
 REPORT = ["comparison.json", "report.html", "report.md", "runs.csv"]
 CODES = "\x1b[2J\x9b8m\u202e"
@@ -183,7 +185,6 @@ def test_check_pair_leaves_the_environment_alone():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.slow
 def test_two_sweeps_in_one_folder_run_each_job_once(cli):
     line = [sys.executable, "-m", "fastexp.train", *TOY, "-m", "seed=0,1,2", "hydra.sweep.dir=sweep"]
     commands = [subprocess.Popen(line) for _ in range(2)]

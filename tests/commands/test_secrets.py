@@ -85,6 +85,11 @@ def test_jobs_checks_and_races_in_other_processes_get_the_secrets(train):
     assert leaks(sweep) == []
 
 
+def test_the_default_of_a_variable_is_a_secret_too(train, monkeypatch):
+    monkeypatch.setitem(SECRETS, "default", "made-up-5555")
+    assert leaks(train("-m", "seed=0", "model.password=${oc.env:UNSET,made-up-5555}").succeeded()) == []
+
+
 def test_an_error_does_not_repeat_a_secret(train):
     assert leaks(train("-m", "model.fails=true,false").refused("Refused: ***")) == []
 
@@ -136,6 +141,13 @@ def test_the_secrets_of_an_old_run_stay_out_of_its_report(cli):
         ("url", "https://host.invalid/a?X-Amz-Signature=0a1b2c3d&x=1", True),
         ("url", "https://ghp_0123456789abcdef@host.invalid/a", True),
         ("dsn", "host=db password=abc user=me", True),
+        ("url", "postgres://me:ab/cd@host.invalid/db", True),
+        ("args", ["--password", "abc"], True),
+        ("db_password", 1234.5, True),
+        ("options", '{"password": "abc"}', True),
+        ("args", ["--name", "abcdefgh"], False),
+        ("url", "https://host.invalid:8080/a@b", False),
+        ("metric_key", "val_loss_top5_2024", False),
         ("pad_token", "endoftext", False),
         ("my_token", "<|im_start|>", False),
         ("token", True, False),

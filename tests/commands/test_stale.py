@@ -16,6 +16,8 @@ from fastexp.engine.jobs.launch import launch
 from fastexp.engine.jobs.sources import installed_libraries
 from fastexp.run_folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 OWN_LOSS = """
 from helper import SCALE
 
@@ -48,7 +50,6 @@ class Numbers(StoredDataset):
 LOSS = ("-m", "loss.impl=reference,optimized")
 
 
-@pytest.mark.slow
 def test_an_edit_to_a_module_that_the_loss_imports_gives_a_new_verdict(cli):
     Path("own.py").write_text(OWN_LOSS)
     Path("helper.py").write_text("SCALE = 1.0\n")
@@ -92,7 +93,6 @@ def test_other_weights_to_start_from_are_trained_on(cli):
     assert first.result("0")["weights_sha256"] == cli.toy(f"init_from={starts[1]}").result()["weights_sha256"]
 
 
-@pytest.mark.slow
 def test_resuming_on_other_code_warns_and_records_both(cli):
     Path("own.py").write_text(OWN_LOSS)
     Path("helper.py").write_text("SCALE = 1.0\n")
@@ -129,7 +129,6 @@ def with_wrong_steps(job):
         lambda job: (job / "steps.jsonl").unlink(),
     ],
 )
-@pytest.mark.slow
 def test_a_spoiled_job_is_incomparable_until_the_sweep_is_repeated(cli, spoil):
     grid = ("-m", "optimizer.lr=0.1,0.2", "loss.impl=reference,optimized")
     sweep = cli.toy(*grid).succeeded()
