@@ -28,7 +28,7 @@ ROUNDING_KEYS = ("trainer.ranks", "trainer.accumulate", "trainer.threads", "trai
 def launch(stage: Stage, job: Job) -> Result:
     """Run the job to its end, and return its result."""
     folder = RunFolder(job.folder)
-    overwrites = job.config["overwrite"]
+    overwrites = job.config["overwrite"] and (stage == "train" or not _holds_a_run(folder))
     if stage == "train":  # Saved, the key would also allow a rerun of this config to overwrite.
         job = replace(job, config=job.config | {"overwrite": False})
     if not job.resumes and not overwrites and not folder.was_claimed:

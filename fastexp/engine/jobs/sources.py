@@ -78,7 +78,7 @@ def installed_libraries() -> dict[str, str]:
     """Return, for the top-level name of each installed package, the versions of the distributions that hold it."""
     versions = {distribution.name: distribution.version for distribution in metadata.distributions()}
     holders = metadata.packages_distributions()
-    return {name: " ".join(sorted({versions[holder] for holder in holders[name]})) for name in holders}
+    return {name: " ".join(sorted({str(versions.get(holder)) for holder in holders[name]})) for name in holders}
 
 
 def loaded_libraries() -> dict[str, str]:

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import traceback
+import weakref
 from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
@@ -100,18 +101,21 @@ def _import_torch_quickly() -> None:
         del os.environ[NVML_CHECK]
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # At any other exit than the quick one, or Triton would report its objects as leaked.
 
 
 def _exit_quickly(status: int) -> NoReturn:
     """End as Python would, but finalise only the job's own objects. Taking torch apart would cost two seconds."""
     try:
         threading._shutdown()  # type: ignore[attr-defined]
+        atexit.unregister(gc.unfreeze)
         atexit._run_exitfuncs()
-        for module in list(sys.modules.values()):
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and is_users(module.__name__, file):
-                vars(module).clear()  # So that a file which it holds is closed.
+        files = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+        own = [name for name, file in files.items() if isinstance(file, str) and is_users(name, file)]
+        modules = [weakref.ref(sys.modules.pop(name)) for name in own]
         gc.collect()
+        for module in filter(None, [reference() for reference in modules]):  # A library still holds it.
+            vars(module).clear()
         for stream in (sys.stdout, sys.stderr, *(x for x in gc.get_objects() if issubclass(type(x), io.IOBase))):
             with suppress(OSError, ValueError):
                 stream.flush()
