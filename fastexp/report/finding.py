@@ -95,11 +95,16 @@ def _follow_plan(sweep: Path, runs: dict[Path, Run], unread: Mapping[Path, str])
         fate = f"was refused. {job.refusal}" if job.refusal else f"is missing. {unread.get(path, '')}"
         problem = f"The job with {' '.join(job.overrides)} {fate}".strip()
         run = runs.pop(path, None) or _missing(job, RunFolder(path), present, problem)
-        if run:
-            runs[path] = replace(run, is_planned=has_plan)
-        else:
+        if run is None:
             problems.append(problem)
+        elif has_plan or job.folder or not any(_has_same_sides(run, other) for _, other in present):
+            runs[path] = replace(run, is_planned=has_plan)
     return problems
+
+
+def _has_same_sides(a: Run, b: Run) -> bool:
+    """Without a plan, a job that another launch made, with other overrides, may be the one that seems missing."""
+    return a.group == b.group and a.impls == b.impls
 
 
 def _planned_jobs(sweep: Path, runs: Mapping[Path, Run]) -> list[PlannedJob]:

@@ -161,3 +161,11 @@ def test_scores_that_differ_where_evaluation_was_not_checked_are_no_pass(make_ru
     for score, verdict in [(0.9001, "equivalent"), (0.5, "unsettled")]:
         make_run("b", "optimized", scores=[score])
         assert pairs(tmp_path)["a", "b"].verdict.name == verdict
+
+
+def test_a_sweep_without_a_plan_misses_only_a_side_that_no_launch_made(make_run, tmp_path):
+    line = ["python", "-m", "fastexp.train", "-m", "loss.impl=reference,optimized"]
+    make_run("b", "optimized", overrides=["loss.impl=optimized"], command_line=line)
+    assert [run.result["status"] for run in compare_folders([tmp_path]).runs] == ["finished", "missing"]
+    make_run("a", "reference", overrides=["loss.impl=reference", "trainer.workers=0"])
+    assert [run.result["status"] for run in compare_folders([tmp_path]).runs] == ["finished"] * 2
