@@ -17,6 +17,8 @@ TIE_SIZE, TIE_STEPS = 0.05, 6
 """Rounding can flip a ReLU that the probe did not. That moves the gradient a little, at few of the next steps."""
 HALF_FLOOR, VANISHING = 1e-4, 1e-3
 """The gradient of a bias before a batch norm vanishes in a float32 A and its probe, but not in half precision."""
+UNREPEATABLE_IN_FLOAT64 = 0.02
+"""No rounding moves a gradient in float64 by this share of its norm."""
 SETTINGS_RTOL = 1e-6
 """A learning rate may be kept in a float32 tensor."""
 
@@ -93,11 +95,20 @@ class Rule:
         elif a.number:
             self._take_stock()
         found = self._judge_gradients() or self._judge_update() or self._judge_buffers() or self._judge_evaluation()
+        if found and found.component != "settings" and self._is_within_own_scatter():
+            advice = "Seed every generator that it makes, such as np.random.default_rng()."
+            return Verdict("unsettled", f"At step {self._number}, B is no further from A than A's own rerun. {advice}")
         if found:
             gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._measure("output", "evaluation")]
             self.found_error = max((gap.error / (gap.scale or 1) for gap in gaps if _is_beyond(gap)), default=0)
             self.is_average_off |= bool(self._worst("average") and not self._worst("update"))
         return found
+
+    def _is_within_own_scatter(self) -> bool:
+        """Return whether A does not repeat itself here. One rerun then understates some tensor's noise by chance."""
+        size, allowed = self._total("size"), self._total("allowed")
+        share = 0.5 if self.limits.has_ties else UNREPEATABLE_IN_FLOAT64
+        return 0 < share * self.limits.times_noise * size < allowed and self._total("error") <= allowed
 
     def _take_stock(self) -> None:
         gaps = [gap for gaps in self._gaps.values() for gap in gaps]
