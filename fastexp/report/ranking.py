@@ -57,7 +57,7 @@ class Ranking:
         """For each run, the seconds of training before each validation, and its score."""
         curves = {}
         for run in self.runs:
-            elapsed_s = np.cumsum([0, *run.curves.time_s.sum(1)])
+            elapsed_s = np.append(0, run.curves.time_s.sum(1).cumsum())
             scores = {step: x for step, x in run.validations(self.metric).items() if 0 <= step <= run.n_steps}
             curves[run] = elapsed_s[list(scores)], np.array(list(scores.values()))
         return curves

@@ -29,7 +29,7 @@ from fastexp.report.speedup import Race
 from fastexp.run_folder import RunFolder
 from fastexp.support.config_keys import flatten
 from fastexp.support.memory import available_mb
-from fastexp.support.timing import Speedup, turn_order
+from fastexp.support.timing import CONFIDENCE, Speedup, turn_order
 
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
 TURN_S, ROUND_S = 0.03, 1.5
@@ -116,7 +116,7 @@ def _rounds(time_round: Callable[[int], list[float]], budget_s: float) -> list[l
 
 def is_settled(times: Sequence[Sequence[float]]) -> bool:
     """Return whether the interval is narrow enough, and either contains 1 or is far from it."""
-    speedup, sure = (Speedup.of(times, "pairs of processes", confidence) for confidence in (0.95, SURE))
+    speedup, sure = (Speedup.of(times, "pairs of processes", confidence) for confidence in (CONFIDENCE, SURE))
     margin, gain = math.log(speedup.high / speedup.median), abs(math.log(speedup.median))
     return margin <= max(MARGIN, MARGIN_OF_GAIN * gain) and (speedup.allows(1) or not sure.allows(1))
 

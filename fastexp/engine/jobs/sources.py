@@ -136,7 +136,7 @@ class FileWatch:
 
 
 def _is_called_by_user() -> bool:
-    """Return whether the job has called the user's code, and that no import or compiler, which read their caches."""
+    """Return whether the user's code is opening the file, and not an import or a compiler that reads its cache."""
     for frame, _ in traceback.walk_stack(None):
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         if module.startswith((*CACHING_MODULES, "fastexp.engine.jobs.training")):

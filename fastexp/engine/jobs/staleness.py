@@ -14,7 +14,7 @@ from fastexp.engine.jobs.processes import Stage, run_stage
 from fastexp.engine.jobs.sources import edited, upgraded
 from fastexp.engine.jobs.worker import work
 from fastexp.result import Result, is_same_data
-from fastexp.run_folder import RunFolder, start_file
+from fastexp.run_folder import Curves, RunFolder, start_file
 from fastexp.support.config_keys import resolved
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import digest_file, file_stamp
@@ -30,8 +30,7 @@ def why_stale(folder: RunFolder, job: Job) -> str | None:
         return "Its result.json is missing" if folder.steps_file.exists() else None
     try:
         result = folder.read_result()
-        if result["status"] == "finished":
-            folder.read_curves(result["steps"])
+        curves = folder.read_curves(result["steps"]) if result["status"] == "finished" else None
         checked = [RunFolder(file.parent).read_result() for file in folder.path.glob("*/result.json")]
     except InputError as error:
         return str(error).rstrip(".")
@@ -41,8 +40,8 @@ def why_stale(folder: RunFolder, job: Job) -> str | None:
     if reason := _why_other_code(result, checked) or _why_other_files(result, job):
         return reason
     has_own_code = len(result.get("sources", {})) > 1 or "items_digest" in result
-    if result["status"] == "finished" and has_own_code:
-        return _why_other_start(folder, result, job)
+    if curves is not None and has_own_code:
+        return _why_other_start(folder, result, curves, job)
     return "The data has changed" if result["data"] and not is_same_data(result["data"], _data_now(job)) else None
 
 
@@ -65,7 +64,7 @@ def _why_other_files(result: Result, job: Job) -> str | None:
     return None
 
 
-def _why_other_start(folder: RunFolder, result: Result, job: Job) -> str | None:
+def _why_other_start(folder: RunFolder, result: Result, curves: Curves, job: Job) -> str | None:
     """The user's code may read what no record shows, such as a variable, so the job's first step is taken again."""
     compare, digest = job.config["compare"], result.get("items_digest")
     if "items_digest" in result and digest is None and not compare["trust_data"]:
@@ -86,7 +85,6 @@ def _why_other_start(folder: RunFolder, result: Result, job: Job) -> str | None:
         raise InputError(f"Whether {folder.path} is up to date is not known, since it now fails: {now['error']}")
     if now.get("items_digest") != digest:
         return "The Dataset's items have changed"
-    curves = folder.read_curves()
     pairs = (steps[0]["loss"], curves.loss[0]), (steps[0]["grad_norm"], curves.grad_norm[0])
     is_same = all(found is None or math.isclose(found, x, rel_tol=FIRST_STEP_RTOL) for found, x in pairs)
     is_comparable = now["device"] == result["device"] and not result.get("resumed_from")  # Dropout would differ.
