@@ -14,12 +14,21 @@ from tempfile import TemporaryDirectory
 
 from fastexp import InputError
 from fastexp.datasets.criteo import reference
-from fastexp.datasets.criteo.in_numba.parser import parse_text
-from fastexp.datasets.criteo.inputs import chunks
-from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.inputs.text import TextLayout
-from fastexp.datasets.criteo.rows import FIRST_DENSE, FIRST_ID, IGNORED, LABEL, N_FIELDS, Leniency, Tally
-from fastexp.formats.tables import SEPARATORS
+from fastexp.datasets.criteo.in_numba.parser import parse
+from fastexp.datasets.criteo.inputs.sources import CRITEO, Source
+from fastexp.datasets.criteo.rows import (
+    FIRST_DENSE,
+    FIRST_ID,
+    IGNORED,
+    LABEL,
+    MISSING_DENSE,
+    N_FIELDS,
+    Leniency,
+    RawRows,
+    Tally,
+)
+from fastexp.formats import text
+from fastexp.formats.tables import SEPARATORS, Table
 
 ODD_BYTES = b'\t\t\n\r ,;|"-+.0019afAFgG/:@`\x00\x10\x7f\x80\xb0\xe1\xff'
 ODD_FIELDS = [
@@ -30,14 +39,18 @@ ODD_FIELDS = [
 ]
 
 
-def make_layout(generator: random.Random) -> TextLayout:
+def make_source(generator: random.Random, path: Path) -> Source:
     standard = list(range(N_FIELDS))
     shuffled = generator.sample([*standard, IGNORED], N_FIELDS + 1)
     roles = generator.choice([standard] * 6 + [standard[1:], [IGNORED, *standard], [*standard, IGNORED], shuffled])
-    return TextLayout(generator.choice("\t\t" + SEPARATORS).encode(), tuple(roles), tuple(map(str, roles)))
+    table = Table(path, "text", tuple(map(str, roles)), generator.choice("\t\t" + SEPARATORS))
+    places = tuple(roles.index(role) if role in roles else None for role in standard)
+    return Source(
+        "day", (path,), table, CRITEO, places, is_trimmed=table.separator == "\t" and generator.random() < 0.7
+    )
 
 
-def make_text(generator: random.Random, layout: TextLayout) -> bytes:
+def make_text(generator: random.Random, source: Source) -> bytes:
     def field(role: int) -> bytes:
         if generator.random() < odd_share:
             return generator.choice(ODD_FIELDS)
@@ -48,14 +61,15 @@ def make_text(generator: random.Random, layout: TextLayout) -> bytes:
         return b"%d" % generator.randrange(2) if role == LABEL else b"%08x" % generator.getrandbits(32)
 
     odd_share, ending = generator.choice([0, 0, 0.005, 0.05]), generator.choice([b"\n", b"\r\n"])
-    lines = [layout.delimiter.join(map(field, layout.roles)) for _ in range(generator.randint(1, 8))]
-    lines = [line.rstrip(layout.delimiter) if generator.random() < 0.1 else line for line in lines]
-    text = bytearray(b"".join(line + ending for line in lines))
+    delimiter = source.table.separator.encode()
+    lines = [delimiter.join(map(field, source.roles)) for _ in range(generator.randint(1, 8))]
+    lines = [line.rstrip(delimiter) if generator.random() < 0.1 else line for line in lines]
+    content = bytearray(b"".join(line + ending for line in lines))
     for _ in range(generator.choice([0, 1, 1, 2, 8])):
-        at = generator.randrange(len(text) + 1)
+        at = generator.randrange(len(content) + 1)
         new = bytes(generator.choices(generator.choice([ODD_BYTES, range(256)]), k=generator.choice([0, 1, 1, 3])))
-        text[at : at + generator.choice([0, 1, 1, 9, 100])] = new
-    return bytes(text[: len(text) - generator.choice([0, 0, 0, 1, 4, generator.randrange(200)])])
+        content[at : at + generator.choice([0, 1, 1, 9, 100])] = new
+    return bytes(content[: len(content) - generator.choice([0, 0, 0, 1, 4, generator.randrange(200)])])
 
 
 def outcome(read: Callable[[Tally], Iterable[object]]) -> tuple[object, ...]:
@@ -65,12 +79,19 @@ def outcome(read: Callable[[Tally], Iterable[object]]) -> tuple[object, ...]:
         return (str(error),)
 
 
+def as_rows(block: RawRows) -> Iterable[reference.Row]:
+    columns = block.labels, block.dense, block.ids.T, block.missing_ids
+    for label, dense, ids, missing in zip(*(column.tolist() for column in columns), strict=True):
+        values = [None if x == MISSING_DENSE else x for x in dense]
+        yield reference.Row(label, values, [None if missing >> k & 1 else raw for k, raw in enumerate(ids)])
+
+
 def check(source: Source, leniency: Leniency, pool: ThreadPoolExecutor) -> tuple[object, ...]:
     def compiled(tally: Tally) -> Iterable[object]:
-        return (row for rows in parse_text(source, leniency, tally, pool, 2) for row in reference.as_rows(rows))
+        return (row for rows in parse(source, leniency, tally, pool, 2) for row in as_rows(rows))
 
     expected, found = outcome(lambda tally: reference.read_rows(source, leniency, tally)), outcome(compiled)
-    assert found == expected, f"{source.layout}\n{leniency}\n{source.path.read_bytes()!r}\n{expected}\n{found}"
+    assert found == expected, f"{source}\n{leniency}\n{source.path.read_bytes()!r}\n{expected}\n{found}"
     return expected
 
 
@@ -82,9 +103,9 @@ def main() -> None:
     generator, counts = random.Random(arguments.seed), Counter[str]()
     with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
         for _ in range(arguments.files):
-            source = Source("day", (Path(folder) / "day",), layout := make_layout(generator))
-            source.path.write_bytes(make_text(generator, layout))
-            chunks.CHUNK_BYTES = generator.choice([100, 1000, 10_000, 10_000])
+            source = make_source(generator, Path(folder) / "day")
+            source.path.write_bytes(make_text(generator, source))
+            text.CHUNK_BYTES = generator.choice([100, 1000, 10_000, 10_000])
             empty_label_is_zero = generator.random() < 0.5
             counts["refused" if len(check(source, Leniency(empty_label_is_zero), pool)) == 1 else "accepted"] += 1
             check(source, Leniency(empty_label_is_zero, skip_bad_rows=True), pool)

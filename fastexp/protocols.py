@@ -103,8 +103,6 @@ class Dataset(Protocol):
             or None if it cannot do so in that time. A repeated sweep reuses a finished job only if this is unchanged.
         find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
             dataset, it returns a sentence that says how they differ, or None.
-        absent_keys: A class attribute: what each key means in a config that lacks it, so that saved runs outlive a new
-            default.
         lazy_arguments: A class attribute: the arguments that receive a function which builds their `_target_`.
         has_store: A class attribute. If false, `impl=checked` compares only batches, also for pairs nested in it.
         open_input(source): Returns a `Split` of the input of `python -m fastexp.predict`, for `Task.predict_split`.

@@ -189,7 +189,7 @@ class RunFolder:
             raise InputError(f"{self.config_file} is damaged: {' '.join(str(error).split())}") from error
         if not isinstance(config, dict) or not _is_whole(config):
             raise InputError(f"{self.config_file} is damaged: it is not a whole config.")
-        return {str(key): value for key, value in config.items() if key not in ("defaults", "hydra")}
+        return _upgraded({str(key): value for key, value in config.items() if key not in ("defaults", "hydra")})
 
     def read_result(self) -> Result:
         result = read_json(self.result_file)
@@ -336,6 +336,13 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _upgraded(config: dict[str, Any]) -> dict[str, Any]:
+    """Spell out a default that has changed since a release saved this config. No release had the key `overwrite`."""
+    if "overwrite" not in config and config["dataset"].get("_target_") == "fastexp.datasets.TranslationDataset":
+        config["dataset"].setdefault("lossless", False)
+    return config
 
 
 def _is_whole(config: dict[str, Any]) -> bool:

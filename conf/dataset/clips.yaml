@@ -12,7 +12,9 @@ dataset:
   path: null
   store: null
   limit: null
+  path_column: null
   label_column: null
+  trusted_columns: null
   split_column: null
   val_folds: null
   test_folds: null
@@ -37,6 +39,7 @@ task:
   skip_bad_clips: false
   span_unit: null
   ignore_columns: null
+  path_column: null
   trials_path: null
 
 trainer:

@@ -17,7 +17,12 @@ dataset:
   dense: null
   categorical: null
   decimal: null
+  trusted_columns: null
   split: null
+  split_column: null
+  val_folds: null
+  test_folds: null
+  ignore_columns: null
   frequency_threshold: 3
   id_modulus: null
   remap: true

@@ -21,6 +21,7 @@ dataset:
   val_folds: null
   test_folds: null
   coordinates: auto
+  distance_unit: null
   dtype: float32
   compression: none
   window_s: 4.0
@@ -36,7 +37,7 @@ task:
   _target_: fastexp.datasets.SeldTask
   threshold: null
   version: null
-  official: true
+  official: false
   plot: false
   scorer: null
 

@@ -16,6 +16,10 @@ dataset:
   target: en
   distilled_path: null
   columns: null
+  split_column: null
+  val_folds: null
+  test_folds: null
+  ignore_columns: null
   segmentation: auto
   sentencepiece_path: null
   vocab_size: 4000

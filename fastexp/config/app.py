@@ -160,7 +160,11 @@ class _Command:
         sweep = Path(settings.sweep.dir).absolute()
         try:
             refuse_shadowed(settings.runtime.choices, [source.path for source in settings.runtime.config_sources])
-            config = freeze(composed)
+            config, original = freeze(composed), _original(settings)
+            if original:  # Hydra has read its run.yaml as it is, without what an upgrade adds.
+                saved = RunFolder(original).read_saved_config()["dataset"]
+                if saved["_target_"] == config["dataset"]["_target_"]:
+                    config["dataset"] = saved | config["dataset"]
             overrides, line = list(map(masked, overrides)), list(map(masked, self.line))
             if in_sweep:
                 hide_in_hydras_record(sweep)
@@ -172,7 +176,7 @@ class _Command:
             else:
                 note_folder(SweepCallback.typed, folder)
             job = Job(folder, config, overrides, in_sweep, resumes, self.launch, line, number, direction)
-            return self.run(replace(job, original=_original(settings)))
+            return self.run(replace(job, original=original))
         except InputError as error:
             log.error(str(error))
             if not in_sweep:

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from fastexp.formats.text import COMPRESSED, archive_error
+from fastexp.formats.tables import ARCHIVE
+from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import listing
 from fastexp.support.outputs import refuse_url
 from fastexp.support.terminal import log
@@ -16,7 +17,6 @@ LEFTOVER = re.compile(rf"#.*#|.*~|.+\.({BACKUP}|{UNFINISHED})(\.\d+)?{COMPRESSED
 COPY_MARK = re.compile(
     r"^copy of |( - |[ _])\(?copy( ?\(?\d+\)?)?\)?(?=\.|$)|[._-](bak|backup|old|orig)(?=\.|$)", re.IGNORECASE
 )
-ARCHIVE = re.compile(rf".*\.(zip|z\d\d|7z|rar|tgz|tar{COMPRESSED})", re.IGNORECASE)
 DOCUMENT = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation)\b.*|.*\.(md|rst|pdf)|thumbs\.db|desktop\.ini", re.IGNORECASE
 )
@@ -55,11 +55,6 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
         elif not path.is_symlink() or not any(path.samefile(above) for above in path.parents):
             found += find_files(path, suffixes)
     return found
-
-
-def refuse_archive(path: Path) -> None:
-    if path.is_file() and ARCHIVE.fullmatch(path.name):
-        raise archive_error(path)
 
 
 def describe_unused(folder: Path, accounted_for: Iterable[Path]) -> list[str]:

@@ -238,7 +238,8 @@ class StoredDataset(ABC):
         check_format(path, store.manifest["kind_format"], self.format)
         built_with, defaults = flatten(store.manifest["settings"]), flatten(self.default_settings)
         for name, value in flatten(self.settings).items():
-            if value not in (stored := built_with.get(name), defaults.get(name)):
+            stored = built_with.get(name, value if value is False else None)  # Format 1 leaves out some that are false.
+            if value not in (stored, defaults.get(name)):
                 raise InputError(
                     f"dataset.{name} is {value}, but the store {path} was built with {stored}. "
                     "Leave the key out, or prepare the raw files again."

@@ -1,86 +1,133 @@
-"""Opening text files, plain or compressed, and reading them a line at a time."""
+"""Reading text, plain or compressed, in chunks of whole lines."""
 
 import codecs
 import io
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from xopen import xopen
 
 from fastexp.support.errors import InputError
 
-BLOCK_BYTES, MAX_LINE_BYTES = 1 << 16, 1 << 20
+CHUNK_BYTES, SMALL_CHUNK_BYTES, MAX_LINE_BYTES = 1 << 22, 1 << 16, 1 << 20
+CACHED_BYTES = 1 << 19  # Text is worked on in parts that stay in a core's cache.
 COMPRESSED_ENDINGS = (".gz", ".bz2", ".xz", ".zst")
-COMPRESSED = f"({'|'.join(map(re.escape, COMPRESSED_ENDINGS))})?"
+COMPRESSED = r"(\.gz|\.bz2|\.xz|\.zst)?"
 """A pattern for the end of a file's name."""
-UTF16_BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-ARCHIVE_MAGIC = (b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!\x1a")
-CR_ALONE = "seems to end its lines with CR alone. Save it with LF or CRLF."
+NEWLINE, CR = b"\n\r"
+
+Text = NDArray[np.uint8]
+Observer = Callable[[Any], object]
 
 
-class Unreadable(Exception):
-    """Reading or decompressing failed. The caller knows the line, and turns this into an InputError."""
+class Chunk(NamedTuple):
+    text: Text
+    """Whole lines, each ending in LF."""
+    first_line: int
+    n_lines: int
+    unterminated: bool = False
+    """Whether it ends the file, and its last LF had to be added."""
 
+    def lines(self, path: Path) -> list[str]:
+        """Decode the lines, without their LF, and without the BOM that joined files have on later lines too."""
+        try:
+            text = str(self.text.data, "utf-8-sig")
+        except UnicodeDecodeError as error:
+            before, byte = error.object[: error.start].decode(), error.object[error.start]
+            raise self._not_utf8(path, before, f"the byte 0x{byte:02x} is not valid UTF-8") from error
+        if "\0" in text:
+            raise self._not_utf8(path, text[: text.index("\0")], "a NUL byte is no text")
+        return text.replace("\n\ufeff", "\n").split("\n")[:-1]
 
-@contextmanager
-def open_bytes(path: Path, observe: Callable[[Any], object] = len) -> Iterator[io.BufferedIOBase]:
-    """Open a plain, gzip, bzip2, xz or zstd file, by its content. `observe` sees the file's own bytes, in order."""
-    with io.FileIO(path) as file, xopen(io.BufferedReader(_Observed(file, observe)), "rb", threads=0) as stream:
-        yield cast(io.BufferedIOBase, stream)
-
-
-@contextmanager
-def noticing_damage() -> Iterator[None]:
-    """Wrap reads from `open_bytes`. The decompressors share no base class for their errors."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise Unreadable(f"the compressed data is cut short or damaged ({error})") from error
+    def _not_utf8(self, path: Path, before: str, problem: str) -> InputError:
+        line, column = self.first_line + before.count("\n"), len(before.rpartition("\n")[2]) + 1
+        return InputError(
+            f"{path}, line {line}, column {column}: {problem}. If it is UTF-16 or Latin-1, save it as UTF-8."
+        )
 
 
 def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
-    """Yield the lines of UTF-8 text without a BOM. `strip` removes white space from their ends.
+    """Yield the lines of UTF-8 text. `strip` removes white space from their ends.
 
     Only LF ends a line: a lone CR, U+2028 or U+0085 inside a sentence would otherwise shift one side of a corpus.
     """
-    n_lines = 0
-    with open_bytes(path) as file:
-        while block := _whole_lines(file, path, n_lines):
-            texts = _decode_lines(block, lines := io.BytesIO(block).readlines(), path, n_lines)
-            yield from map(str.strip, texts) if strip else texts
-            n_lines += len(lines)
+    for chunk in read_chunks(path, size=SMALL_CHUNK_BYTES):
+        lines = chunk.lines(path)
+        if len(lines[0]) > MAX_LINE_BYTES:  # Only a chunk's first line can be longer than a chunk.
+            raise _too_long(path, chunk.first_line)
+        yield from map(str.strip, lines) if strip else lines
 
 
-def exceeds(path: Path, n_bytes: int, n_lines: int) -> bool:
-    """Return whether the text has more of either. It holds nothing, and leaves damage for `read_lines` to name."""
-    with open_bytes(path) as file, suppress(Unreadable), noticing_damage():
-        while min(n_bytes, n_lines) >= 0 and (block := file.read(MAX_LINE_BYTES)):
-            n_bytes, n_lines = n_bytes - len(block), n_lines - max(block.count(b"\n"), block.count(b"\r"))
-    return min(n_bytes, n_lines) < 0
+def read_chunks(path: Path, skip_lines: int = 0, observe: Observer = len, size: int | None = None) -> Iterator[Chunk]:
+    """Yield the lines after the first `skip_lines`. `observe` receives the file's bytes as stored on disk, in order."""
+    for chunk in _whole_lines(path, observe, size or CHUNK_BYTES):
+        text, n_skipped = chunk.text, min(max(skip_lines + 1 - chunk.first_line, 0), chunk.n_lines)
+        if n_skipped:
+            text = text[np.flatnonzero(text == NEWLINE)[n_skipped - 1] + 1 :]
+        elif chunk.first_line == 1 and text[:3].tobytes() == codecs.BOM_UTF8:
+            text = text[3:]
+        if len(text):
+            yield Chunk(text, chunk.first_line + n_skipped, chunk.n_lines - n_skipped, chunk.unterminated)
 
 
-def is_archive(start: bytes) -> bool:
-    """Return whether these first bytes are those of a zip, 7z, rar or tar archive."""
-    return start.startswith(ARCHIVE_MAGIC) or start[257:263] in (b"ustar\0", b"ustar ")
+def count(text: Text, byte: int) -> int:
+    return sum(int(np.count_nonzero(text[k : k + CACHED_BYTES] == byte)) for k in range(0, len(text), CACHED_BYTES))
 
 
-def archive_error(path: Path) -> InputError:
-    return InputError(f"{path} is an archive. Unpack it first, and name what was inside.")
+def _whole_lines(path: Path, observe: Observer, size: int) -> Iterator[Chunk]:
+    rest, line, ends_in_cr = np.empty(0, np.uint8), 1, False
+    with io.FileIO(path) as raw, xopen(io.BufferedReader(_Observed(raw, observe)), "rb", threads=0) as file:
+        while True:
+            buffer = np.empty(len(rest) + size + 1, np.uint8)
+            buffer[: len(rest)] = rest
+            try:
+                text = buffer[: _fill(file, buffer.data[:-1], len(rest))]
+            except MemoryError:
+                raise
+            except Exception as error:  # The decompressors share no base class for their errors.
+                problem = f"the compressed data is cut short or damaged ({error})"
+                raise InputError(f"{path}, at or after line {line}: {problem}.") from error
+            end = _end_of_last_line(text)
+            ends_in_cr = ends_in_cr or (line == 1 and not end and CR in text[:-2])  # As Excel for the Mac saves it.
+            if ends_in_cr:
+                text[text == CR] = NEWLINE
+                end = _end_of_last_line(text)
+            n_lines, is_last = count(text, NEWLINE), len(text) < len(buffer) - 1
+            if is_last and end < len(text):
+                buffer[len(text)] = NEWLINE
+                yield Chunk(buffer[: len(text) + 1], line, n_lines + 1, unterminated=True)
+            else:
+                yield Chunk(text[:end], line, n_lines)
+            if is_last:
+                return
+            rest, line = text[end:], line + n_lines
+            if len(rest) > MAX_LINE_BYTES:
+                raise _too_long(path, line)
 
 
-def utf16_error(path: Path) -> InputError:
-    return InputError(f"{path}, line 1: the file is UTF-16. Save it as UTF-8.")
+def _fill(file: Any, buffer: memoryview, filled: int) -> int:
+    while filled < len(buffer) and (n_bytes := file.readinto1(buffer[filled:])):
+        filled += n_bytes
+    return filled
+
+
+def _end_of_last_line(text: Text) -> int:
+    start = max(len(text) - SMALL_CHUNK_BYTES, 0)
+    found = text[start:].tobytes().rfind(b"\n")
+    return start + found + 1 if found >= 0 else text.tobytes().rfind(b"\n") + 1
+
+
+def _too_long(path: Path, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
 
 
 class _Observed(io.RawIOBase):
     """It has no name, so xopen goes by the content: browsers unpack a .gz as they download it, and keep its name."""
 
-    def __init__(self, file: io.FileIO, observe: Callable[[Any], object]) -> None:
+    def __init__(self, file: io.FileIO, observe: Observer) -> None:
         self._file, self._observe = file, observe
 
     def readable(self) -> bool:
@@ -90,45 +137,3 @@ class _Observed(io.RawIOBase):
         n_bytes = self._file.readinto(buffer) or 0
         self._observe(memoryview(buffer)[:n_bytes])
         return n_bytes
-
-
-def _whole_lines(file: io.BufferedIOBase, path: Path, n_before: int) -> bytes:
-    """The last is cut short only if it is longer than the limit."""
-    try:
-        with noticing_damage():
-            return file.read(BLOCK_BYTES) + file.readline(MAX_LINE_BYTES + len(codecs.BOM_UTF8) + 1)
-    except Unreadable as error:
-        raise InputError(f"{path}, after line {n_before}: {error}.") from error
-
-
-def _decode_lines(block: bytes, lines: list[bytes], path: Path, n_before: int) -> Iterable[str]:
-    """Line by line only where `decode_line` may have something to say, since that takes several times as long."""
-    may_have_bom = codecs.BOM_UTF8[:1] in block and codecs.BOM_UTF8 in block  # One byte is far quicker to find.
-    if n_before and len(block) <= MAX_LINE_BYTES and b"\0" not in block and not may_have_bom:
-        with suppress(UnicodeDecodeError):
-            return list(map(bytes.decode, lines))
-    bare = (line.removeprefix(codecs.BOM_UTF8) for line in lines)  # Joined files have a BOM on later lines too.
-    return (decode_line(line, path, number) for number, line in enumerate(bare, n_before + 1) if line)
-
-
-def decode_line(line: bytes, path: Path, number: int) -> str:
-    if number == 1 and is_archive(line):
-        raise archive_error(path)
-    if number == 1 and line.startswith(UTF16_BOMS):
-        raise utf16_error(path)
-    if len(line) > MAX_LINE_BYTES:
-        raise InputError(
-            f"{path}, line {number}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB. "
-            "End each line with LF or CRLF."
-        )
-    try:
-        text = line.decode()
-    except UnicodeDecodeError as error:
-        column = len(line[: error.start].decode()) + 1
-        raise InputError(
-            f"{path}, line {number}, column {column}: the byte 0x{line[error.start]:02x} is not valid UTF-8. "
-            "Save the file as UTF-8."
-        ) from error
-    if (column := text.find("\0") + 1) > 0:
-        raise InputError(f"{path}, line {number}, column {column}: a NUL byte, as in UTF-16. Save the file as UTF-8.")
-    return text

@@ -1,8 +1,8 @@
 """Speaker verification on a list of trials, in VoxCeleb's or Kaldi's form."""
 
+import re
 from array import array
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.formats.text import CR_ALONE, read_lines
+from fastexp.formats.tables import open_table
 from fastexp.metrics.retrieval import equal_error_rate, min_detection_cost
 from fastexp.support.errors import ArgumentError, InputError, listing
+from fastexp.support.terminal import log
 
-KALDI_LABELS = {"target": True, "nontarget": False}
-VOXCELEB_LABELS = {"1": True, "0": False}
+LABELS = dict.fromkeys(("target", "1", "1.0", "true"), True) | dict.fromkeys(("nontarget", "0", "0.0", "false"), False)
 FORMS = "`1 a.wav b.wav` with 1 or 0, or `a b target` with target or nontarget"
 TARGET_PRIORS = (0.01, 0.05)
 """WeSpeaker's and Kaldi's, and that of the VoxSRC challenges."""
-MAX_TRIALS = 50_000_000
+MAX_TRIALS, MAX_BYTES = 50_000_000, 1 << 33
 TRIALS_AT_ONCE = 1024
 AMBIGUOUS = -1
 
@@ -88,19 +88,16 @@ def trial_scores(trials: str | PathLike[str], embeddings: Mapping[str, Any]) -> 
 def read_trials(path: Path) -> Trials:
     if not path.is_file():
         raise InputError(f"There is no trial list {path}.")
+    table = open_table(path, _count_names)
+    table.check_size(MAX_TRIALS, MAX_BYTES)
+    for note in table.notes(range(len(table.names))):
+        log.warning(note)
     places: dict[str, int] = {}
     pairs, targets = array("i"), bytearray()
-    for number, line in enumerate(read_lines(path), 1):
-        if not line:
-            continue
-        if (trial := _parse(line)) is None:
-            raise InputError(
-                f"{path} {CR_ALONE}"
-                if "\r" in line
-                else f"{path}, line {number}: {line[:80]!r} is not a trial: {FORMS}."
-            )
-        if number > MAX_TRIALS:
-            raise InputError(f"{path} has more than the limit of {MAX_TRIALS:,} lines.")
+    for number, cells in table.rows(range(table.has_index, len(table.names))) if table.names else ():
+        trial = _parse(cells)
+        if trial is None:
+            raise InputError(f"{path}, line {number}: {' '.join(cells)[:80]!r} is not a trial: {FORMS}.")
         pairs.append(places.setdefault(trial[0], len(places)))
         pairs.append(places.setdefault(trial[1], len(places)))
         targets.append(trial[2])
@@ -112,16 +109,26 @@ def read_trials(path: Path) -> Trials:
 
 
 def looks_like_trials(path: Path) -> bool:
-    return any(map(_parse, islice(read_lines(path), 1)))
+    """Return whether a file starts with a trial, and has no header that says otherwise."""
+    table = open_table(path, _count_names)
+    return table.format == "text" and not any(table.names) and any(map(_parse, table.first_rows()[:1]))
 
 
-def _parse(line: str) -> tuple[str, str, bool] | None:
-    """Names may hold spaces where tabs separate them."""
-    if len(words := line.split()) != 3 and len(words := line.split("\t")) != 3:
+def _count_names(cells: list[str]) -> int:
+    """A header is three plain words that are no trial, but for one such as `enrol test target`."""
+    words = [cell for cell in cells if cell]
+    are_names = len(words) == 3 and all(re.fullmatch(r"[A-Za-z][A-Za-z_ ]+[12]?", word) for word in words)
+    return 3 * (are_names and (words[0].lower().startswith("enrol") or not _parse(words)))
+
+
+def _parse(cells: Sequence[str]) -> tuple[str, str, bool] | None:
+    words = cells if len(cells) == 3 else " ".join(cells).split()  # A line may mix tabs and spaces.
+    if len(words) != 3 or not all(words):
         return None
-    if words[2] in KALDI_LABELS:
-        return words[0], words[1], KALDI_LABELS[words[2]]
-    return (words[1], words[2], VOXCELEB_LABELS[words[0]]) if words[0] in VOXCELEB_LABELS else None
+    first, last = LABELS.get(words[0].lower()), LABELS.get(words[2].lower())
+    if last is not None and (first is None or words[2].isalpha()):
+        return words[0], words[1], last
+    return None if first is None else (words[1], words[2], first)
 
 
 def _ids_of(clip: str) -> set[str]:

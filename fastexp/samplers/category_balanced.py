@@ -13,6 +13,8 @@ from fastexp.samplers.base import EpochSampler
 from fastexp.support.errors import ArgumentError, check_choice, check_counts
 from fastexp.support.labels import label_array
 
+MANY_CATEGORIES = 256
+
 
 class CategoryBalancedSampler(EpochSampler):
     """Yields batches of C categories × P classes × K items, in that order, so that negatives are of a like kind.
@@ -73,13 +75,30 @@ class CategoryBalancedSampler(EpochSampler):
 
     def _batches(self, generator: np.random.Generator) -> Iterator[list[int]]:
         for_categories, for_labels, for_items = generator.spawn(3)
-        step = max(BLOCK_ITEMS // max(len(self._weights), self.n_categories * self.n_labels * self.n_instances), 1)
+        # Among many categories, of which none is dominant, a repeat is rare. Redrawing then beats a race of them all.
+        heaviest = np.sort(self._weights)[-self.n_categories :].sum()
+        redraws = len(self._weights) > MANY_CATEGORIES and 2 * heaviest < self._weights.sum()
+        n_raced = 1 if redraws else len(self._weights)
+        step = max(BLOCK_ITEMS // max(n_raced, self.n_categories * self.n_labels * self.n_instances), 1)
         for start in range(0, self._n_batches, step):
-            # The first to finish a race of exponential times are a weighted draw without replacement.
-            times = for_categories.exponential(size=(min(step, self._n_batches - start), len(self._weights)))
-            categories = (times / self._weights).argsort(1)[:, : self.n_categories]
+            categories = (self._redraw if redraws else self._race)(min(step, self._n_batches - start), for_categories)
             classes = np.array(list(self._of_categories.deal_at_random([categories], self.n_labels, for_labels)))
             yield from self._of_classes.deal_at_random([classes], self.n_instances, for_items)
+
+    def _race(self, n_batches: int, generator: np.random.Generator) -> NDArray[np.intp]:
+        """Draw each batch's categories by weight, without replacement: the first to finish in exponential times."""
+        times = generator.exponential(size=(n_batches, len(self._weights)))
+        return (times / self._weights).argsort(1)[:, : self.n_categories]
+
+    def _redraw(self, n_batches: int, generator: np.random.Generator) -> NDArray[np.intp]:
+        """Draw the same distribution one category after another, and again where one repeats."""
+        drawn, ends = np.empty((n_batches, self.n_categories), np.intp), self._weights.cumsum()
+        for place in range(self.n_categories):
+            rows = np.arange(n_batches)
+            while len(rows):
+                drawn[rows, place] = ends.searchsorted(generator.random(len(rows)) * ends[-1], "right")
+                rows = rows[(drawn[rows, :place] == drawn[rows, place, None]).any(1)]
+        return drawn
 
 
 def _category_of_each_class(labels: Any, values: NDArray[Any], categories: Any, firsts: list[int]) -> NDArray[Any]:

@@ -41,7 +41,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def _damaged(store: Path, file: str, problem: str) -> InputError:
     return InputError(
         f"The store {store} is damaged: {file} {problem}. "
-        "Delete the store, and the next run will rebuild it from the raw files."
+        "Delete it, and make it again from the raw files. A run does that itself for a store in its cache."
     )
 
 

@@ -91,12 +91,13 @@ def test_whole_numbers_without_a_unit_are_not_guessed_at(table):
     ],
 )
 def test_splits(table, columns, keys, splits):
-    assert table(columns, **keys).splits() == splits
+    assert table(columns, **keys).splits(None) == splits
 
 
 def test_a_span_in_samples_counts_those_of_the_file(tmp_path):
-    soundfile.write(tmp_path / "a.wav", np.random.default_rng(0).normal(0, 0.1, 8000), 8000)
-    rows = [f"a.wav,{label},{split},{{0}},{{1}}" for label in "xy" for split in ("train", "val")]
+    for seed, split in enumerate(["train", "val"]):
+        soundfile.write(tmp_path / f"{split}.wav", np.random.default_rng(seed).normal(0, 0.1, 8000), 8000)
+    rows = [f"{split}.wav,{label},{split},{{0}},{{1}}" for label in "xy" for split in ("train", "val")]
     stores = []
     for unit, span in {"sample": (800, 2400), "ms": (100, 300)}.items():
         text = "\n".join([f"path,label,split,start_{unit},end_{unit}", *rows]).format(*span)

@@ -23,8 +23,8 @@ def test_a_table_that_inflates_past_its_limit(tmp_path, monkeypatch, limit, valu
     (path := tmp_path / "clips.csv").write_bytes(gzip.compress((b"a" * 1000 + b",b\n") * 25_000, 1))
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=r"clips\.csv is larger than the limit for a table"):
-            tables.read_table(path)
+        with pytest.raises(InputError, match=r"clips\.csv is larger than the limit"):
+            tables.open_table(path, len).check_size()
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()

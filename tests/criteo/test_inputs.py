@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import os
 import subprocess
 import sys
@@ -46,6 +47,12 @@ def triplet(dense=0.5, n_labels=4):
 SPELLINGS = {
     "bom and crlf": b"\xef\xbb\xbf" + as_text(ROWS, end="\r\n"),
     "no final newline": CLEAN[:-1],
+    "cr alone": as_text(ROWS, end="\r"),
+    "joined exports": b"\xef\xbb\xbf".join([b"", as_text([NAMES, *ROWS[:9]], ","), as_text([NAMES, *ROWS[9:]], ",")]),
+    "pandas' index": as_text([["", *map(str, range(40))], *([str(k), *row] for k, row in enumerate(ROWS))], ","),
+    "R's row names": as_text([NAMES, *([f'"{k}"', *row] for k, row in enumerate(ROWS, 1))]),
+    "a title without a header": b"Clicks of week 1\n" + CLEAN,
+    "json lines": b"".join(json.dumps(dict(zip(NAMES, row, strict=True))).encode() + b"\n" for row in ROWS),
     "upper case": CLEAN.upper(),
     "trimmed": b"\n".join(line.rstrip(b"\t") for line in CLEAN.split(b"\n")),
     "gzip members": gzip.compress(CLEAN[:999]) + gzip.compress(CLEAN[999:]),
@@ -76,14 +83,13 @@ def test_every_spelling_gives_the_same_data(make, spelling):
 
 @pytest.mark.parametrize("impl", ["optimized"])
 @pytest.mark.parametrize("id_type", ["string", "large_string", "binary", "dictionary", "uint32", "int64"])
-def test_usual_parquet_is_read_straight_from_its_buffers(make, monkeypatch, id_type):
+def test_parquet_with_any_type_of_ids_equals_the_text(make, monkeypatch, id_type):
     rows = random_rows(200, seed=1)
     for row, column, value in [(0, 14, "0"), (5, 20, "ffffffff"), (6, 20, "aB"), (9, 1, "2000000000"), (199, 39, "")]:
         rows = with_field(rows, row, column, value)
     kind = pa.dictionary(pa.int32(), pa.string()) if id_type == "dictionary" else pa.type_for_alias(id_type)
     content = parquet(rows, raw_id=(lambda x: int(x, 16)) if "int" in id_type else str, id_type=kind)
-    monkeypatch.setattr("fastexp.datasets.criteo.in_numba.batches.BATCH_ROWS", 5)
-    monkeypatch.delattr("fastexp.datasets.criteo.in_numba.batches.checked_rows")
+    monkeypatch.setattr("fastexp.formats.cells.BLOCK_CELLS", 200)
     options = {"separate_missing": True, "frequency_threshold": 1}
     expected = make(as_text(rows), **options, impl="reference")
     assert make(content, **options).prepare().fingerprint == expected.prepare().fingerprint
@@ -122,29 +128,29 @@ def replacing_line_5(fields):
         (replacing_line_5([*ROWS[4], ""]), r"line 5, column 41: the line has 41 fields instead of 40"),
         (replacing_line_5(["1", "2", "3"]), r"line 5, column 4 \(I3\): the line has 3 fields"),
         (replacing_line_5([*ROWS[4][:30], ""]), r"line 5, column 32 .* has 31 fields"),
-        (replacing_line_5([*ROWS[4][:30], "12a"]), r"line 5, column 31 .* cut off inside the id"),
+        (replacing_line_5([*ROWS[4][:20], *ROWS[4][21:39], "12345678"]), "line 5, .* has 39 fields"),
+        (SPELLINGS["trimmed"] + as_text([[*ROWS[4][:30], "12a"]]), r"line 31, column 31 .* cut off inside the id"),
         (as_text([NAMES, ROWS[0], [*ROWS[1][:38], "12345678"]], ","), r"line 3, column 40 .* has 39 fields"),
         (CLEAN[:-3], r"line 30, column 40 \(C26\): the line seems to be cut off"),
         (gzip.compress(CLEAN)[:-200], r"day, at or after line \d+: the compressed data is cut short"),
         (gzip.compress(CLEAN)[:-4], r"day, at or after line \d+: the compressed data is cut short"),
         (gzip.compress(CLEAN)[:20], r"day, at or after line 1: the compressed data is cut short"),
-        (CLEAN + b"1" * 70_000, r"line 31, column 1 .* longer than the limit"),
+        (CLEAN + b"1" * 6_000_000, "line 31: longer than the limit"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
-        (as_text(ROWS, end="\r"), "CR alone"),
         (as_text(row[1:] for row in ROWS), "is unlabelled"),
         (as_text([["Id", *NAMES[1:]], *ROWS], ","), "is unlabelled"),
-        (as_text([NAMES[:-1], *ROWS], ","), "must name 26 id columns"),
+        (as_text([NAMES[:-1], *ROWS], ","), "not a click log in Criteo's layout"),
         (as_text([NAMES]), "no rows to train on"),
         (b"", "is not a click log"),
         (parquet()[:-20], "Parquet file is cut short"),
         (parquet(with_field(ROWS, 11, 16, "nope")), r"row 12, column 17 \(C3\)"),
         (parquet(with_field(ROWS, 11, 0, "")), r"row 12, column 1 \(label\): the label is empty"),
-        (parquet(raw_id=lambda x: int(x, 16), id_type=pa.int64()).replace(b"C26", b"D26"), "must name 26 id columns"),
+        (parquet(raw_id=lambda x: int(x, 16), id_type=pa.int64()).replace(b"C26", b"D26"), "not a click log in Criteo"),
         (parquet(raw_id=lambda x: float(int(x, 16)), id_type=pa.float32()), "has rounded them"),
         (parquet(with_field(ROWS, 3, 2, "0.5"), number=float), r"row 4, column 3 \(I2\): 0.5 is not"),
-        (parquet(raw_id=lambda x: [x]), "column C1: its type is list"),
-        (b"train.txt".ljust(257, b"\0") + b"ustar".ljust(255, b"\0") + CLEAN, "is not a click log"),
-        (triplet(dense=-np.inf), r"day_0_dense.npy, row 1, column 2"),
+        (parquet(raw_id=lambda x: [x]), "column C1: each cell must be one id"),
+        (b"train.txt".ljust(257, b"\0") + b"ustar".ljust(255, b"\0") + CLEAN, "a NUL byte"),
+        (triplet(dense=-np.inf), r"day_0_\*.npy, row 1, column 2"),
         (triplet(n_labels=5), r"day_0_dense.npy holds float32 \(4, 13\)"),
         ({"day_0_dense.npy": npy(np.zeros(1))}, "no day_0_labels.npy"),
         (triplet() | {"day_1": CLEAN}, "only one has its dense values already transformed"),
@@ -188,11 +194,47 @@ def test_real_samples_prepare_and_overlapping_ones_agree(make, shared):
     assert rows["terabyte_spark_processed.parquet"][0][1] == pytest.approx(np.log(4))
 
 
-def test_names_decide_the_splits_and_a_copied_day_is_reported(make):
+def test_names_decide_the_splits(make):
     files = {"a_test.txt": as_text(ROWS[:3]), "b_val_1.txt": as_text(ROWS[3:10]), "c_train.txt": as_text(ROWS[10:])}
     prepared = make(files).prepare()
     assert prepared.splits == {"train": 20, "val": 7, "test": 3}
     assert "train: c_train.txt; val: b_val_1.txt; test: a_test.txt." in prepared.facts
-    assert "copy of day_1" in make({"day_1": CLEAN, "day_1 (1)": CLEAN}).prepare().notes[0]
-    notes = make({"day_1": CLEAN, "day_2": CLEAN, "sample.txt": CLEAN}).prepare().notes
-    assert any("named unlike the others: sample.txt" in note for note in notes)
+    with pytest.raises(InputError, match=r"dataset\.split cannot be set"):
+        make(files, split=[0.9, 0.1, 0]).prepare()
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["day_1", "day_2"], r"day_1 \(train\) and .*day_2 \(test\) are the same data"),
+        (["train", "test"], "the same data"),
+        (["day_1", "day_2", "sample.txt"], r"sample\.txt is named unlike day_1"),
+        (["train", "all", "test"], "but also all"),
+        (["day_1", "holdout"], "holdout seems to name a split"),
+        (["01-02-2024", "02-01-2024"], "several orders"),
+    ],
+)
+def test_files_whose_split_is_in_doubt_are_refused(make, names, message):
+    with pytest.raises(InputError, match=message):
+        make(dict.fromkeys(names, CLEAN)).prepare()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["day_9", "day_10", "day_11"],
+        ["30-01-2024", "31-01-2024", "01-02-2024"],
+        ["12.30.23", "12.31.23", "01.01.24"],
+        ["log_30122023", "log_31122023", "log_01012024"],
+        ["20231231", "20240101", "20240102"],
+        ["2024-01-31_9", "2024-01-31_10", "2024-02-01_0"],
+        ["30 Jan 2024", "1 Feb 2024", "2 Apr 2024"],
+        ["november", "december", "january"],
+        ["12-2023", "01-2024", "02-2024"],
+        ["day_1_2", "day_1_10", "day_2_1"],
+    ],
+    ids=lambda names: names[0],
+)
+def test_days_are_ordered_by_their_dates(make, names):
+    dataset = make({f"{name}.tsv": as_text(ROWS[: 4 + k]) for k, name in enumerate(names)})
+    assert dataset.store.manifest["origin"]["stems"] == names

@@ -13,7 +13,7 @@ from click_logs import NAMES, as_text, random_rows
 
 from fastexp.metrics import log_loss
 
-HEADER = ["id", "Was clicked", "unit price, $", "visits", "user's id", "größe", "null"]
+HEADER = ["id", "Was clicked", "unit price, $", "109_14", "user's id", "größe", "null"]
 KEYS = ["dataset.label=y", "dataset.dense=[x]", "dataset.categorical=[a,b]"]
 
 
@@ -32,33 +32,29 @@ def scores(cli, run, source):
     return np.genfromtxt("scores.csv", names=True)["probability"], said
 
 
-def proposed(run):
-    return shlex.split(run.refused("Its columns are").err.strip().splitlines()[-1])
+def listed(run):
+    (columns,) = shlex.split(run.refused("Its columns are", "dataset.label").err.strip().splitlines()[-1])
+    return columns
 
 
 @pytest.mark.parametrize("path", ["logs", "logs/clicks.csv", "clicks.parquet"])
-def test_the_proposed_keys_can_be_pasted(cli, path):
+def test_the_listed_columns_can_be_pasted(cli, path):
     Path("logs").mkdir()
     write("logs/clicks.csv", HEADER, [[k, y, x, k % 9, k % 7, a, b] for k, (y, x, a, b) in enumerate(made_up(99))])
     pyarrow.parquet.write_table(pyarrow.csv.read_csv("logs/clicks.csv"), "clicks.parquet")
-    keys = proposed(cli.criteo(f"dataset.path={path}"))
-    assert keys == [
-        'dataset.label="Was clicked"',
-        'dataset.dense=["unit price, $",visits]',
-        """dataset.categorical=["user's id","größe","null"]""",
-    ]
-    assert (
-        "Columns that are not used: id." in cli.criteo(f"dataset.path={path}", *keys).succeeded().result()["warnings"]
-    )
+    columns = listed(cli.criteo(f"dataset.path={path}"))
+    assert columns == """[id,"Was clicked","unit price, $","109_14","user's id","größe","null"]"""
+    keys = ['dataset.label="Was clicked"', "dataset.categorical=" + columns.replace('id,"Was clicked",', "")]
+    warnings = cli.criteo(f"dataset.path={path}", *keys).succeeded().result()["warnings"]
+    assert "Columns that are not used: id." in warnings
 
 
-@pytest.mark.parametrize("names", [NAMES, NAMES[:-1], ["y", *(f"feature {k}" for k in range(39))]])
+@pytest.mark.parametrize("names", [NAMES, NAMES[:-1], ["y", *(f"feature_{k}" for k in range(39))]])
 @pytest.mark.parametrize("impl", ["reference", "optimized"])
-def test_near_misses_of_criteos_layout_get_a_proposal_too(cli, names, impl):
+def test_near_misses_of_criteos_layout_get_the_list_too(cli, names, impl):
     rows = [[row[0], *(f"0.{k}5" for k in range(13)), *row[14 : len(names)]] for row in random_rows(50)]
     Path("train.csv").write_bytes(as_text([names, *rows], ","))
-    keys = proposed(cli.criteo("dataset.path=train.csv", f"impl={impl}"))
-    assert [key.count(",") + 1 for key in keys] == [1, 13, len(names) - 14]
+    assert listed(cli.criteo("dataset.path=train.csv", f"impl={impl}")) == f"[{','.join(names)}]"
 
 
 @pytest.mark.parametrize("option", ["separate_missing=true", "dense=[]", "categorical=[]", "dense_transform=log1p"])
@@ -81,7 +77,9 @@ def test_predict_takes_any_format_and_doubts_other_spellings(cli):
     pyarrow.parquet.write_table(pyarrow.csv.read_csv("log.csv"), "log.parquet")
     np.testing.assert_array_equal(scores(cli, run, "log.parquet")[0], expected)
     write("floats.csv", "yxab", [["?", x, a, b and f"{b}.0"] for _, x, a, b in rows])
-    assert "knows none of this file's ids in b." in scores(cli, run, "floats.csv")[1]
+    np.testing.assert_array_equal(scores(cli, run, "floats.csv")[0], expected)
+    write("padded.csv", "yxab", [["?", x, a, b and f"0{b}"] for _, x, a, b in rows])
+    assert "knows none of this file's ids in b." in scores(cli, run, "padded.csv")[1]
     write("short.csv", "xa", [row[1:3] for row in rows])
     cli.run("predict", run.folder, "short.csv", "--output", "out").refused("has no column b")
     given = cli.criteo(f"dataset.store={run.result()['data']['store']}").succeeded()
@@ -118,8 +116,7 @@ def test_columns_that_the_demo_data_lacks_need_a_path(cli):
 def test_avazus_sample_trains_and_is_scored(cli, shared):
     path = shared / "data/clicks/avazu_sample.csv"
     names = path.read_text().splitlines()[0].split(",")
-    keys = ["dataset.label=click", "dataset.dense=[]", f"dataset.categorical=[{','.join(names[2:])}]"]
-    assert proposed(cli.criteo(f"dataset.path={path}")) == keys
+    assert listed(cli.criteo(f"dataset.path={path}")) == f"[{','.join(names)}]"
     found, _ = scores(cli, cli.train("experiment=avazu", f"dataset.path={path}").succeeded(), path)
     assert len(found) == 100
     assert len(set(found)) > 30

@@ -91,19 +91,12 @@ def test_every_partition_is_read(make, tmp_path):
 
 def test_a_table_in_a_series_that_lacks_its_header_stops_the_run(make):
     days = {"day_0.csv": b"y,x\n1,a\n", "day_1.csv": b"0,b\n", "day_2.csv": b"y,x\n0,c\n"}
-    with pytest.raises(InputError, match=r"day_1\.csv has no header with the columns x"):
+    with pytest.raises(InputError, match=r"day_1\.csv has no column x"):
         make(days, label="y", categorical=["x"]).prepare()
 
 
-def test_dates_that_end_in_the_year_may_be_out_of_order(make):
-    notes = make({"29-01-2024": TEXT["day_0"], "01-02-2024": TEXT["day_1"]}).prepare().notes
-    assert notes == [
-        "Days are taken in the order 01-02-2024, 29-01-2024. If that is not by date, name them like 2024-01-31."
-    ]
-
-
-def test_boolean_ids_in_both_text_and_parquet_are_named(make, tmp_path):
-    pq.write_table(pa.table({"y": [0, 1], "user": [1, 2], "mobile": [True, False]}), path := tmp_path / "day.parquet")
-    days = {"day_0": path.read_bytes(), "day_1": b"y,user,mobile\n0,1,True\n1,2,False\n"}
-    (note,) = make(days, label="y", categorical=["user", "mobile"]).prepare().notes
-    assert note.startswith("Parquet's ids in mobile are read like true")
+def test_boolean_ids_are_the_same_in_text_and_parquet(make, tmp_path):
+    pq.write_table(pa.table({"y": [0, 1], "mobile": [True, False]}), path := tmp_path / "day.parquet")
+    days = {"day_0": path.read_bytes(), "day_1": b"y,mobile\n0,False\n1,True\n"}
+    dataset = make(days, label="y", categorical=["mobile"], frequency_threshold=1)
+    assert dataset.store["ids"].read()[:, 0].tolist() == [2, 3, 3, 2]

@@ -10,7 +10,7 @@ from click_logs import arrays, as_text, random_rows, with_field
 from fastexp import InputError
 from fastexp.datasets import CriteoDataset
 from fastexp.datasets.criteo.in_numba import shuffle, spool
-from fastexp.datasets.criteo.inputs import chunks
+from fastexp.formats import text as texts
 from fastexp.storage import digests
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "criteo"
@@ -60,7 +60,7 @@ def test_golden_triplets_are_not_transformed_again(make, tmp_path):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_both_sides_give_equal_arrays(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr(texts, "CHUNK_BYTES", 3000)
     for name, value in [("ROWS_PER_FILE", 8), ("ROWS_IN_MEMORY", 16), ("MAX_OPEN_FILES", 3)]:
         monkeypatch.setattr(shuffle, name, value)
     pick = random.Random(seed).choice
@@ -175,8 +175,8 @@ def test_the_shuffle_is_uniform_keeps_rows_whole_and_leaves_evaluation_alone(mak
 def test_a_text_is_read_once_and_finished_files_are_not_parsed_again(make, monkeypatch, tmp_path):
     monkeypatch.setattr(digests, "REMEMBER_FROM_BYTES", 0)
     monkeypatch.setattr(digests, "CLOCK_GRAIN_NS", -(10**10))
-    parsed, digested, parse, digest = [], [], spool.parse_text, digests.digest_file
-    monkeypatch.setattr(spool, "parse_text", lambda source, *rest: parsed.append(source.stem) or parse(source, *rest))
+    parsed, digested, parse, digest = [], [], spool.parse, digests.digest_file
+    monkeypatch.setattr(spool, "parse", lambda source, *rest: parsed.append(source.stem) or parse(source, *rest))
     monkeypatch.setattr(digests, "digest_file", lambda path: digested.append(path.name) or digest(path))
     days = {"day_0": as_text(ROWS[:20]), "day_1": as_text(with_field(ROWS[20:], 9, 0, "2"))}
     broken = make(days)

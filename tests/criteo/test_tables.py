@@ -6,6 +6,7 @@ import io
 import math
 import random
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ import zarr
 from click_logs import NAMES, arrays, as_text, random_rows
 
 from fastexp import InputError
-from fastexp.datasets.criteo.inputs import chunks, table
+from fastexp.formats import cells, text
 
 KEYS = {"label": "clicked", "dense": ["price", "age"], "categorical": ["user", "city", "item"]}
 HEADER = ["note", "clicked", "price", "user", "age", "city", "item"]
@@ -81,7 +82,7 @@ def by_hand(rows, n_train, threshold, separate_missing=False):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_arrays_are_those_worked_out_by_hand(make, monkeypatch, seed):
     draw = random.Random(seed)
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", draw.choice([150, 700, 1 << 20]))
+    monkeypatch.setattr(text, "CHUNK_BYTES", draw.choice([150, 700, 1 << 20]))
     rows = made_up(300, seed)
     for row in draw.sample(rows, 20 * (seed % 2)):
         row[0], row[5] = draw.choice([("two\nlines", "x"), ("", "three\r\n\nlines")])
@@ -99,6 +100,11 @@ WITH_COMMAS = [[x.replace(".", ",") if k == 2 else x for k, x in enumerate(row)]
 SPELLINGS = {
     "windows": b"\xef\xbb\xbf" + as_csv(lineterminator="\r\n"),
     "csv.writer on windows": as_csv(lineterminator="\r\r\n"),
+    "cr alone": as_csv(lineterminator="\r"),
+    "joined exports": as_csv(ROWS[:9]) + as_csv(ROWS[9:]),
+    "a separator after each row": as_csv([[*row, ""] for row in ROWS]),
+    "a space before each quote": as_csv(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
+    "R": as_csv([[str(k), *row] for k, row in enumerate(ROWS, 1)], delimiter="\t", quoting=csv.QUOTE_ALL),
     "no final newline": CLEAN[:-1],
     "gzip": gzip.compress(CLEAN),
     "spreadsheet": b"Clicks, week 1;;\n;;\n"
@@ -133,7 +139,7 @@ def test_every_spelling_gives_the_same_data(make, spelling):
     ids=str,
 )
 def test_both_sides_build_equal_stores_that_zarr_opens(make, monkeypatch, options):
-    monkeypatch.setattr(table, "BATCH_CELLS", 50)
+    monkeypatch.setattr(cells, "BLOCK_CELLS", 50)
     files = {"day_0.csv": as_csv(edited(3, price="-7.5")), "day_1.parquet": as_parquet(), "day_2.csv": as_csv([])}
     reference, optimized = (make(files, **KEYS | options, impl=side) for side in ("reference", "optimized"))
     assert reference.prepare().fingerprint == optimized.prepare().fingerprint
@@ -159,7 +165,7 @@ def test_more_columns_than_a_mask_has_bits(make):
 def test_criteos_own_text_can_be_read_by_its_usual_names(make):
     rows = random_rows(50)
     whole = arrays(make(as_text(rows)))
-    some = arrays(make(as_text(rows), label="label", dense=["I2"], categorical=["C26", "C1"]))
+    some = arrays(make(as_text(rows), label="label", dense=["I2"], dense_transform="log1p", categorical=["C26", "C1"]))
     np.testing.assert_allclose(some[1], whole[1][:, [1]], rtol=2e-7)
     np.testing.assert_array_equal(some[2], whole[2][:, [25, 0]])
 
@@ -170,7 +176,7 @@ def test_criteos_own_text_can_be_read_by_its_usual_names(make):
         (["0.25", "-3"], None, [0.25, -3], "seem already transformed"),
         (["0.25", "-3"], "log1p", [math.log(1.25), 0], "10 negative dense value(s) read as 0"),
         (["0.25", "-3"], "signed_log", [math.log(1.25), -math.log(4)], ""),
-        (["0.25", "99"], None, [math.log(1.25), math.log(100)], "seem raw"),
+        (["-5", "99"], None, [-math.log(6), math.log(100)], "seem raw"),
         (["1", "99"], "none", [1, 99], "up to 99 go to the model as they are"),
     ],
 )
@@ -196,28 +202,74 @@ def test_thousands_or_decimals_need_a_key(make, cell, decimal):
     assert arrays(make(content, **keys, decimal=decimal))[1][0, 0] == 1.25
 
 
-def test_what_is_skipped_or_suspect_is_named(make):
+def test_what_is_skipped_is_named(make):
     rows = [*edited(4, price="cheap"), [], ["1", "2"]]
-    for k, item in enumerate(["1.00001E+18", "17.0"]):
-        rows[k][6] = item
-    assert make(as_csv(rows), **KEYS, skip_bad_rows=True, frequency_threshold=1).prepare().notes == [
+    assert make(as_csv(rows), **KEYS, skip_bad_rows=True).prepare().notes == [
         "Columns that are not used: note.",
         "day: 1 blank line(s) skipped.",
         "day: 2 bad row(s) skipped, the first at line 6, column 3 (price): "
         "'cheap' is not a finite number with a decimal point.",
-        "The column item holds ids such as 1.00001E+18. "
-        "A spreadsheet may have rounded them, and so merged distinct ids.",
-        "The column item holds both '17' and '17.0', which are different ids. Save the files with one spelling.",
     ]
 
 
-@pytest.mark.parametrize("padded", [" Paris", "Paris ", "Paris\N{NO-BREAK SPACE}"])
-def test_ids_that_differ_by_spaces_stay_apart_and_are_named(make, padded):
-    dataset = make(as_csv([["1", "Paris"], ["0", padded]] * 9, "yx"), label="y", categorical=["x"])
-    assert dataset.prepare().notes == [
-        f"The column x holds both 'Paris' and {padded!r}, which are different ids. Save the files with one spelling."
-    ]
-    assert arrays(dataset)[2][:2, 0].tolist() == [2, 3]
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["Paris", " Paris", "Paris ", "Paris\N{NO-BREAK SPACE}"],
+        ["17.0", "17", " 17"],
+        ["True", "true", "TRUE"],
+        ["cafe\u0301", "caf\u00e9"],
+        ["100000", "1e+05"],
+        ["", " "],
+    ],
+    ids=lambda spellings: spellings[0],
+)
+def test_the_spellings_of_an_id_are_one_id(make, spellings):
+    rows = [["1", cell] for cell in [*spellings, "other"] * 5]
+    ids = arrays(make(as_csv(rows, "yx"), label="y", categorical=["x"]))[2]
+    assert ids[: len(spellings) + 1, 0].tolist() == [2] * len(spellings) + [3]
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_list"),
+    [
+        (["Action|Comedy", "Comedy", "Action", "Comedy|Drama", "Drama"], True),
+        (["12^34^56", "78", "90^11"], True),
+        (["12 34 56", "78", "90 11"], True),
+        (["[1, 2]", "[3]"], True),
+        (["a,b", "b,c", "c,a"], True),
+        (["Paris, TX", "Austin, TX", "Paris", "Paris, FR", "Rome"], False),
+        (["New York", "York", "New", "Rio de Janeiro"], False),
+        (["shoes|red", "shoes|blue", "hats|red"], False),
+    ],
+    ids=str,
+)
+def test_cells_with_several_ids_need_a_key(make, cells, is_list):
+    content, keys = as_csv([["1", cell] for cell in cells * 9], "yx"), {"label": "y", "categorical": ["x"]}
+    with pytest.raises(InputError, match=r"trusted_columns=\[x\]") if is_list else nullcontext():
+        make(content, **keys).prepare()
+    assert make(content, **keys, trusted_columns=["x"]).info["table_sizes"] == [2 + len(cells)]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "cell"),
+    [
+        ("categorical", lambda y, k: 1 - y),
+        ("categorical", lambda y, k: f"at {k}" if y else ""),
+        ("categorical", lambda y, k: ["seen", "hidden", "clicked", "bought"][2 * y + k % 2]),
+        ("dense", lambda y, k: y * (100 + k)),
+    ],
+)
+def test_a_column_that_determines_the_label_needs_a_key(make, kind, cell, shuffle):
+    labels = sorted(int(x < 0.1) for x in np.random.default_rng(0).random(2000))[::-1]
+    content = as_csv([[y, k % 7, cell(y, k)] for k, y in enumerate(labels)], "yux")
+    keys = {"label": "y", "shuffle": shuffle, "categorical": ["u"], "dense": []}
+    assert make(content, **keys).prepare().splits["train"] == 1600
+    keys[kind] = [*keys[kind], "x"]
+    with pytest.raises(InputError, match="column x determines the label y"):
+        make(content, **keys).prepare()
+    assert make(content, **keys, trusted_columns=["x"]).prepare().splits["train"] == 1600
 
 
 def lines(*rows):
@@ -236,11 +288,16 @@ def lines(*rows):
         (lines(b"1,2,3,a,Paris, TX,c"), "line 52: it has 7 fields instead of 6"),
         (lines(b'1,2,3,a,b,"c'), "line 52: its quotes do not match"),
         (lines(b'1,2,3,"a"b,b,c'), "line 52: its quotes do not match"),
-        (lines(b'1,2,3,"a,b,c', b'1,2,3,a",b,c'), "line 52: its quotes do not match .*takes in the rows up to line 53"),
+        (lines(b'1,2,3,"a,b,c', b'1,2,3,a",b,c'), "line 52: its quotes do not match.*takes in the rows up to line 53"),
         (lines(b"1,2,3,Jos\xe9,b,c"), "line 52, column 10: the byte 0xe9 is not valid UTF-8"),
         (lines(b"1,2,3,a,b,c\0\0"), "line 52, column 12: a NUL byte"),
         (lines().decode().encode("utf-16"), "UTF-16"),
-        (lines().replace(b"\n", b"\r"), "CR alone"),
+        (lines(b"1,2,3,1.00001E+18,b,c"), r"column user holds 1.00001E\+18"),
+        (lines(b"1,2,3,a,#REF!,c"), "column city holds #REF!"),
+        (lines().replace(b"1,2,3", b"4,2,3"), "The label's values are 4"),
+        ({"a.xlsx": b"PK"}, "workbook"),
+        ({"train.tfrecord": b"\1\0"}, "TFRecord"),
+        (b"1 0:3:1 1:14:1\n0 0:5:1 1:12:1\n", "libffm"),
         (gzip.compress(CLEAN)[:-9], "cut short"),
         (
             lines().replace(b"price", b"prices"),
@@ -248,11 +305,11 @@ def lines(*rows):
         ),
         (lines().replace(b"clicked", b"click"), r"is unlabelled.*has no column clicked\. Did you mean click\?"),
         (as_csv(header=["age", *HEADER[1:]]), "has 2 columns named age"),
-        (lines().partition(b"\n")[2], "has no header with the columns price"),
+        (lines().partition(b"\n")[2], "has no column price"),
         (as_csv([]), "no rows to train on"),
         (as_parquet(item=[2.0**53] * 60), "column item: the ids are floats, and so large that they have been rounded"),
-        (as_parquet(item=[[1]] * 60), "column item: ids must be UTF-8 text or numbers"),
-        (as_parquet(item=[b"\xff"] * 60), "column item: ids must be UTF-8 text or numbers"),
+        (as_parquet(item=[[1]] * 60), "column item: each cell must be one id"),
+        (as_parquet(item=[b"\xff"] * 60), "column item: .* UTF-8"),
         (as_parquet(age=[[1]] * 60), "column age: its type is list"),
         (as_parquet(clicked=[1] * 40 + [None] * 20), r"row 41, column 2 \(clicked\): the label is empty"),
         ({"a.csv": CLEAN, "b.csv": CLEAN.replace(b"city", b"town")}, r"b\.csv has no column city"),
@@ -260,7 +317,7 @@ def lines(*rows):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_input_is_named(make, monkeypatch, chunk_bytes, content, message):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr(text, "CHUNK_BYTES", chunk_bytes)
     with pytest.raises(InputError, match=message):
         make(content, **KEYS).prepare()
 
@@ -272,8 +329,8 @@ def test_bad_input_is_named(make, monkeypatch, chunk_bytes, content, message):
         ({"dense": "price"}, "dense must be a list"),
         ({"dense": ["clicked"]}, "dense repeats clicked"),
         ({"categorical": ["age"]}, "categorical repeats age"),
-        ({"label": None}, "Set dataset.label.*\n.*\n  dataset.label=clicked"),
-        ({"dense": None, "categorical": None}, "Set dataset.label"),
+        ({"label": None}, "set dataset.label.* only 0 and 1: clicked"),
+        ({"dense": None, "categorical": None}, "set dataset.label"),
         ({"frequency_threshold": [1, 2]}, "or 3 of them"),
         ({"id_modulus": 5}, "id_modulus is for Criteo's"),
         ({"remap": False}, "remap is for Criteo's"),

@@ -6,7 +6,7 @@ import pytest
 from click_logs import as_text, random_rows, with_field
 from devices import FASTEST, HAS_GPU, PEAKS_ARE_OWN
 
-from fastexp.datasets.criteo.in_numba import encoder
+from fastexp.features.ids import vocabulary
 from fastexp.metrics import log_loss
 from fastexp.models import DLRM
 
@@ -31,7 +31,7 @@ def test_the_sweep_passes_and_each_side_builds_its_own_store(cli, optimizer):
 
 
 def test_sides_that_build_other_arrays_are_different(cli, monkeypatch):
-    monkeypatch.setattr(encoder, "UNKNOWN_INDEX", 0)
+    monkeypatch.setattr(vocabulary, "UNKNOWN_INDEX", 0)
     common = ["dataset.limit=300", "cache_dir=cache"]
     pair = cli.criteo("-m", "dataset.impl=reference,optimized", *common).pair
     assert (pair["verdict"], pair["component"]) == ("different", "dataset")
@@ -71,6 +71,12 @@ def test_predict_encodes_as_training_did(cli, option):
     Path("placeholders").write_bytes(as_text(["-1", *row[1:]] for row in ROWS[200:]))
     np.testing.assert_array_equal(probabilities(cli, run, "placeholders"), scores)
     np.testing.assert_allclose(probabilities(cli, run, "unlabelled", "--batch-size", 7), scores, rtol=1e-5)
+
+
+def test_a_row_of_empty_fields_is_scored_in_its_place(cli):
+    Path("new").write_bytes(as_text([[""] * 39, ROWS[0][1:], [""] * 39, ROWS[0][1:]]))
+    empty, first, *others = probabilities(cli, cli.criteo("trainer.max_steps=2").succeeded(), "new")
+    assert others == pytest.approx([empty, first])
 
 
 def test_predict_refuses_bad_rows_and_other_forms(cli):

@@ -44,7 +44,7 @@ def test_golden(score, case, variant):
     for key, expected in EXPECTED[case][variant].items():
         if key in NAMES:
             tolerance = 0.002 if NAMES[key] == "localization_error" else 1e-5
-            assert scores[NAMES[key]] == pytest.approx(
+            assert scores[f"official/{NAMES[key]}"] == pytest.approx(
                 math.nan if expected is None else expected, abs=tolerance, nan_ok=True
             ), key
 
@@ -53,15 +53,15 @@ def test_scores_over_the_classes_present(score):
     scores = score("perfect")
     assert (scores["f_score"], scores["present/f_score"]) == (pytest.approx(1 / 13), 1)
     assert scores["present/seld_score"] == pytest.approx(0, abs=1e-6)
-    assert repr(scores).startswith("DCASE 2023, official, macro")
+    assert repr(scores).startswith("DCASE 2023, corrected, macro")
 
 
 def test_corrected_scores_have_none_of_the_official_faults(score):
-    assert score("row_order_a") != score("row_order_b")
-    assert score("row_order_a", official=False) == score("row_order_b", official=False)
+    a, b = score("row_order_a"), score("row_order_b")
+    assert {name.partition("/")[0] for name in a if a[name] != b[name]} == {"official"}
     for case in ("late_false_alarm", "last_frame_dropped"):
-        assert score(case)["error_rate"] == 0 < score(case, official=False)["error_rate"]
-    assert score("no_common_frame", official=False, average="micro")["localization_recall"] == 0
+        assert score(case, official=True)["error_rate"] == 0 < score(case)["error_rate"]
+    assert score("no_common_frame", average="micro")["localization_recall"] == 0
 
 
 def test_an_empty_reference_makes_every_prediction_a_false_alarm():
@@ -100,6 +100,9 @@ def read(tmp_path, content, **options):
         '"4", "1", "0", "0", "30",\n7.0, 2.0, 0.0, −90, 0,\n',
         "Room 21, take 3\nFrame,Class,Elevation,Azimuth\n4,1,30,0\n7,2,0,-90\n",
         "4,1,0,17.320508,0,10\n7,2,0,0,-12,-0.0000001\n",
+        ",frame,class,azimuth,elevation,remark\n0,4,1,0,30,ok\n1,7,2,-90,0,\n",
+        ",0,1,2,3\n0,4,1,0,30\n1,7,2,-90,0\n",
+        '"V1" "V2" "V3" "V4"\n"1" 4 1 0 30\n"2" 7 2 -90 0\n',
         pytest.param(gzip.compress(b"4,1,0,30\n7,2,-90,0\n"), id="gzip"),
     ],
 )
@@ -116,7 +119,7 @@ def test_labels_as_people_save_them(tmp_path, content):
         ("0,0,0,10,0\n0.5,0,0,10,0\n", "line 2: the frame is 0.5"),
         ("0,-1,0,10,0\n", "the class is -1"),
         ("0,0,0,10,120\n", "the elevation is 120"),
-        ("0,0,0,10,0\n1,0,0,10\n", "line 2 has 4 columns"),
+        ("0,0,0,10,0\n1,0,0,10\n", "line 2: it has 4 fields"),
         ("0,0,0,10,0\n1,dog,0,10,0\n", "line 2, column 2: 'dog' is not a number"),
         ("0,0,0,nan,0\n", "column 4"),
         ("0,0,10\n", "3 column"),
@@ -128,7 +131,10 @@ def test_labels_as_people_save_them(tmp_path, content):
         ("0,0,0,1.57,-0.3\n", "look like radians"),
         ("0,1,2,3,4\n7,0,0,10,0\n", "header=False"),
         ("0,1,-30,10,80\n", "give a header"),
-        ("hello\n", "no row of numbers"),
+        ("0,0,120,10,2\n", "five columns could be"),
+        ("0,0,1,-61,\n", "column 5: '' is not a number"),
+        ("".join(f"{k},{k + 3},1,0,-30,-10\n" for k in range(9)), "index=False"),
+        ("hello\n", "neither numbers nor a header"),
     ],
 )
 def test_bad_labels_are_named(tmp_path, content, message):

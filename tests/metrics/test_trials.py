@@ -1,11 +1,14 @@
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
 
 from fastexp import InputError
 from fastexp.metrics import min_detection_cost, trial_scores
+
+HEADER = {"one": "label", "word": "target", "a": "enrol", "b": "test", "dashed_a": "enrol", "dashed_b": "test"}
 
 
 def by_counting(scores, targets):
@@ -25,9 +28,17 @@ def test_the_detection_cost_by_hand():
 
 @pytest.mark.parametrize(
     "form",
-    ["{one} {a}.m4a {b}.m4a", "{one}\t{a}.wav\t{b}.wav\r", "{a} {b} {word}", "{dashed_a}  {dashed_b} {word}\n"],
+    [
+        "{one} {a}.m4a {b}.m4a",
+        "{one}\t{a}.wav\t{b}.wav\r",
+        "{a} {b} {word}",
+        "{dashed_a}  {dashed_b} {word}\n",
+        "{one},{a},{b}",
+        '{one} "{a}" "{b}"',
+    ],
 )
-def test_each_form_of_a_list_gives_the_count(tmp_path, form):
+@pytest.mark.parametrize("has_header", [False, True])
+def test_each_form_of_a_list_gives_the_count(tmp_path, form, has_header):
     generator = np.random.default_rng(0)
     names, speakers = [f"id{k % 5}/video/{k // 5}" for k in range(40)], np.arange(40) % 5
     points = np.eye(5)[speakers] + generator.normal(0, 0.6, (40, 5))
@@ -44,7 +55,7 @@ def test_each_form_of_a_list_gives_the_count(tmp_path, form):
         )
         for (a, b), same in zip(pairs, targets, strict=True)
     ]
-    (tmp_path / "trials").write_text("\n".join(lines))
+    (tmp_path / "trials").write_text("\n".join([re.sub(r"\.\w+", "", form.format(**HEADER))] * has_header + lines))
     found = trial_scores(tmp_path / "trials", {f"aac/{name}.m4a": x for name, x in zip(names, points, strict=True)})
     assert found == pytest.approx(by_counting((units[pairs[:, 0]] * units[pairs[:, 1]]).sum(1), targets))
 

@@ -11,6 +11,7 @@ import zarr
 
 from fastexp import InputError
 from fastexp.datasets.seld import extraction
+from fastexp.datasets.seld.task import Detected
 from fastexp.features import Salsa, salsa
 
 
@@ -61,6 +62,7 @@ def test_windows_stay_in_their_recording_and_the_scaler_sees_only_training(golde
 
 
 def test_targets_line_up_with_the_features_under_augmentation(record, dataset):
+    record("val/b.wav")
     path, direction = record("train/a.wav", 3), np.array([0.48, 0.6, 0.64])
     sound = np.random.default_rng(0).normal(0, 0.1, 72_000) * (np.arange(72_000) // 2400 == 17)
     soundfile.write(path, sound[:, None] * [1, *direction[[1, 2, 0]]], 24_000, "FLOAT")
@@ -74,6 +76,7 @@ def test_targets_line_up_with_the_features_under_augmentation(record, dataset):
 
 
 def test_a_window_is_labelled_by_its_rarest_class(record, dataset):
+    record("val/b.wav")
     record("a.wav").with_suffix(".csv").write_text("0,1,0,0\n1,1,0,0\n9,3,0,0\n16,1,0,0\n")
     assert dataset().open("train").labels.tolist() == [3, 3, 1]
 
@@ -96,6 +99,22 @@ def test_dcase_folders(tmp_path, record, dataset, pattern, folds, n_classes, exp
         assert data.info["n_classes"] == n_classes
     with pytest.raises(InputError, match=r"dataset\.audio_format=mic"):
         dataset(tmp_path / "raw/mic_dev").prepare()
+
+
+def test_the_classes_are_those_of_ones_own_labels(cli, record, dataset, tmp_path, monkeypatch):
+    for name in ("train/a", "val/b"):
+        record(f"{name}.wav").with_suffix(".csv").write_text("0,1,0,30,-10\n5,3,0,30,-10\n")
+    assert (dataset().info["n_classes"], dataset().info["labelled_classes"]) == (4, [1, 3])
+    truth = "fastexp.datasets.SeldTask.infer"
+    monkeypatch.setattr(truth, lambda _, batch: [Detected(x.clip, x.references, x.references) for x in batch.tiles])
+    metrics = cli.seld(f"dataset.path={tmp_path / 'raw'}").succeeded().result()["metrics"]
+    assert metrics["val/f_score"] == metrics["val/official/f_score"] == 1
+
+
+def test_a_lone_recording_cannot_validate_itself(record, dataset):
+    record("a.wav")
+    with pytest.raises(InputError, match="only recording to train on"):
+        dataset().prepare()
 
 
 def test_folds_can_be_chosen_but_not_shared(record, dataset):
@@ -123,6 +142,7 @@ def test_folders_named_like_splits_and_formats_are_heeded(tmp_path, record, data
 
 @pytest.mark.parametrize("container", ["WAV", "RF64", "AIFF"])
 def test_a_truncated_file_is_named_whatever_precedes_its_samples(record, dataset, container):
+    record("val/b.wav")
     with soundfile.SoundFile(path := record("a.wav"), "w", 24_000, 4, format=container) as file:
         file.title = file.comment = "x" * 1500
         file.write(np.zeros((48_000, 4)))
@@ -133,6 +153,7 @@ def test_a_truncated_file_is_named_whatever_precedes_its_samples(record, dataset
 
 
 def test_sample_formats_are_read_rightly_and_other_rates_resampled(tmp_path, record, dataset):
+    record("val/b.wav")
     samples, _ = soundfile.read(path := record("a.wav", 1), dtype="float32")
     fingerprint = dataset().prepare().fingerprint
     path.unlink()
@@ -163,23 +184,24 @@ def test_salsas_hdf5_files_give_the_same_store(tmp_path, record, dataset):
         dataset(**imported, features=Salsa(hop_length=150)).prepare()
 
 
-def test_all_bad_recordings_are_named_at_once(record, dataset):
+def test_all_bad_recordings_are_named_at_once(tmp_path, record, dataset):
     record("good.wav")
     soundfile.write(record("stereo.wav"), np.zeros((100, 2)), 24_000)
     record("cut.wav").write_bytes(record("cut.wav").read_bytes()[:50_000])
     record("class.wav").with_suffix(".csv").write_text("0,0,0,0\n1,13,0,0\n")
     record("long.wav").with_suffix(".csv").write_text("600,0,0,0\n")
     with pytest.raises(InputError) as raised:
-        dataset().prepare()
+        dataset(n_classes=13).prepare()
     faults = ["stereo.wav has 2 channel", "cut.wav is truncated", "class.csv, line 2: the class is 13", "frame 600"]
     assert all(fault in str(raised.value) for fault in ["4 recordings", *faults])
-    record("unlabelled.wav").with_suffix(".csv").unlink()
-    with pytest.raises(InputError, match=r"no label file .* unlabelled\.wav"):
+    record("unlabelled.wav").with_suffix(".csv").rename(tmp_path / "raw/other.csv")
+    with pytest.raises(InputError, match=r"no label file .* unlabelled\.wav.* match none: other\.csv"):
         dataset().prepare()
 
 
 def test_a_store_with_other_settings_or_a_lost_shard_is_named(record, dataset):
     record("a.wav")
+    record("b.wav")
     store = (data := dataset(features=Salsa(hop_length=150), dtype="float16")).store.path
     assert dataset(None, store=store).info["frames_per_label"] == 16
     with pytest.raises(InputError, match=r"dataset\.features\.hop_length is 240, but the store .* 150"):
@@ -212,6 +234,7 @@ def test_an_interrupted_extraction_keeps_the_finished_recordings(tmp_path, monke
 
 def test_a_reference_that_would_not_fit_is_refused(monkeypatch, record, dataset):
     record("a.wav")
+    record("b.wav")
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(InputError, match=r"dataset\.limit=1"):
         dataset(impl="reference").open("train")

@@ -13,7 +13,7 @@ from fastexp.datasets.seld.years import YEARS
 from fastexp.features import MelIntensity, MelStereo
 from fastexp.losses import adpit_loss
 from fastexp.metrics import seld_scores
-from fastexp.metrics.seld.events import LAYOUTS, STEREO, write_events
+from fastexp.metrics.seld.events import LAYOUTS, STEREO, to_vectors, write_events
 
 HEADER = ",".join(STEREO)
 
@@ -72,6 +72,7 @@ def test_a_source_two_metres_ahead(adpit, source, expected):
 
 @pytest.mark.parametrize("year", [2024, 2025])
 def test_golden_targets(scene, dataset, saved, year):
+    scene("val/fold3_room1_mix002", year)
     save(scene("dev-train-tau/fold3_room1_mix001", year), saved[f"labels_{year}"], year)
     np.testing.assert_allclose(read(dataset(year=year).open("train"), 0).tracks, saved[f"target_{year}"], atol=1e-6)
 
@@ -105,7 +106,7 @@ def test_golden_scores(saved, tmp_path, year, average):
     scores = seld_scores(*files, n_classes=13, version=year, average=average)
     names = ["f_score", "localization_error", "relative_distance_error", "onscreen_accuracy", "f_score_onscreen"]
     expected = saved[f"scores_{year}_{average}"]
-    assert [scores[name] for name in names[: len(expected)]] == pytest.approx(expected, rel=1e-5)
+    assert [scores[f"official/{name}"] for name in names[: len(expected)]] == pytest.approx(expected, rel=1e-5)
 
 
 def test_false_alarms_in_a_silent_stereo_clip_are_free_only_officially(tmp_path):
@@ -128,7 +129,8 @@ def test_a_folder_with_distances_stays_2023s_and_says_so(scene, dataset):
     ("year", "text", "words"),
     [
         (2024, "1,0,0,30,-10", "has no distances"),
-        (2024, "1,0,0,30,-10,1.5\n2,0,0,30,-10,12", "must be in cm"),
+        (2024, "1,0,0,30,-10,1.5\n2,0,0,30,-10,12", "dataset.distance_unit"),
+        (2024, "1,0,0,30,-10,1500", "dataset.distance_unit"),
         (2024, "1,0,0,30,-10,0\n2,0,0,30,-10,120", "frame 1 is 0"),
         (2024, "1,0,0,30,10,150\n2,0,0,30,10,-1", "could be azimuth, elevation and distance"),
         (2024, f"{HEADER}\n1,0,0,30,120,1", "dataset.year=2025"),
@@ -139,20 +141,34 @@ def test_a_folder_with_distances_stays_2023s_and_says_so(scene, dataset):
 )
 def test_bad_labels(scene, dataset, year, text, words):
     scene("fold3_room1_mix001", year)
+    scene("fold3_room1_mix002", year)
     scene("fold4_room1_mix001", year).write_text(text)
     with pytest.raises(InputError, match=words):
         dataset(year=year).prepare()
 
 
-def test_five_columns_that_may_be_either_layout_are_named(record, dataset, caplog):
-    (labels := record("train/a.wav").with_suffix(".csv")).write_text("1,0,30,10,2.5\n2,0,31,10,2.5\n")
-    assert "ambiguous in a.csv" in " ".join(dataset().prepare().notes)
-    assert "ambiguous" not in " ".join(dataset(coordinates="polar").prepare().notes)
-    seld_scores([labels], [labels], n_classes=1)
-    assert "ambiguous" in caplog.text
-    labels.write_text("1,0,30,10,250\n")
-    with pytest.raises(InputError, match="frame,class,azimuth,elevation,distance"):
+def test_five_columns_that_may_be_either_layout_need_a_key_or_a_header(record, dataset):
+    record("val/b.wav")
+    (labels := record("train/a.wav").with_suffix(".csv")).write_text("1,0,30,10,2\n2,0,31,10,2\n")
+    with pytest.raises(InputError, match=r"dataset\.coordinates=polar"):
         dataset().prepare()
+    by_key = dataset(coordinates="polar").store["directions"].read()[0]
+    labels.write_text("frame,class,azimuth,elevation,distance\n1,0,30,10,2\n")
+    np.testing.assert_allclose([by_key, dataset().store["directions"].read()[0]], to_vectors([10, 30], [2, 10]))
+
+
+@pytest.mark.parametrize(
+    ("text", "unit"),
+    [
+        ("1,0,0,30,-10,1500", "mm"),
+        ("1,0,0,3,-1,1.5", "m"),
+        ("frame,class,azimuth,elevation,distance (m)\n1,0,30,-10,1.5", None),
+    ],
+)
+def test_the_unit_of_distances(scene, dataset, text, unit):
+    for name in ("a", "b"):
+        scene(name, 2024).write_text(text)
+    assert dataset(year=2024, distance_unit=unit).store["distances"].read().tolist() == [1.5, 1.5]
 
 
 def test_stereo_folders_are_recognised_and_validate_on_whole_sources(scene, dataset, tmp_path):
@@ -172,6 +188,7 @@ def test_stereo_folders_are_recognised_and_validate_on_whole_sources(scene, data
 @pytest.mark.parametrize("impl", ["reference", "optimized"])
 def test_swapping_the_channels_is_swapping_the_audio(scene, dataset, tmp_path, impl):
     labels = scene("fold3_room1_mix001", 2025)
+    scene("val/fold3_room1_mix002", 2025)
     swapped = read(dataset(channel_swap=1, impl=impl).open("train"), 0, 1, 2)
     audio, rate = soundfile.read(path := next(tmp_path.glob("raw/stereo_dev/*.wav")))
     soundfile.write(path, audio[:, ::-1], rate)
@@ -184,6 +201,7 @@ def test_swapping_the_channels_is_swapping_the_audio(scene, dataset, tmp_path, i
 @pytest.mark.parametrize(("year", "parts"), [(2024, "loss=adpit"), (2025, "loss=adpit"), (2025, "loss=accdoa")])
 def test_predictions_are_what_the_scorer_reads(cli, scene, tmp_path, year, parts):
     scene("train/fold3_room1_mix001", year)
+    scene("train/fold3_room1_mix002", year)
     labels = scene("test/fold4_room1_mix001", year)
     keys = f"dataset.path={tmp_path / 'raw'}", f"dataset.year={year}", "task.threshold=0.1", "dataset.n_classes=4"
     run = cli.seld(*keys, parts).succeeded()

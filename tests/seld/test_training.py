@@ -11,10 +11,10 @@ def test_predictions_score_as_the_test_split_did(cli, record, tmp_path, loss):
     for name, seconds in [("train/a", 3), ("val/b", 1), ("test/c", 2.63), ("test/d", 0.4)]:
         record(f"{name}.wav", seconds)
     low = f"task.threshold={0.5 if loss == 'sed_doa' else 0.3}"
-    run = cli.seld(f"dataset.path={tmp_path / 'raw'}", f"loss={loss}", low, "task.official=false").succeeded()
+    run = cli.seld(f"dataset.path={tmp_path / 'raw'}", f"loss={loss}", low, "dataset.n_classes=13").succeeded()
     cli.run("predict", run.folder, tmp_path / "raw/test", "task.plot=true", "--output", "out").succeeded()
     files = [[folder / f"{name}.csv" for name in "cd"] for folder in (tmp_path / "raw/test", tmp_path / "out")]
-    scores, metrics = seld_scores(*files, n_classes=13, official=False), run.result()["metrics"]
+    scores, metrics = seld_scores(*files, n_classes=13), run.result()["metrics"]
     assert scores["present/localization_recall"] > 0
     for name in ("error_rate", "localization_recall", "localization_error"):
         assert scores[name] == pytest.approx(metrics[f"test/{name}"], rel=0.02)
@@ -30,7 +30,7 @@ def test_odd_recordings_train(cli, record, tmp_path):
     record("train/short.wav", 0.013)
     record("train/odd.flac", 10.03).with_suffix(".csv").write_bytes(b"\xef\xbb\xbf0,1,0,10,0\r\n100,1,0,10,0\r\n")
     for split in ("train", "val"):
-        soundfile.write(silent := record(f"{split}/silent.wav"), np.zeros((30_000, 4)), 24_000)
+        soundfile.write(silent := record(f"{split}/silent.wav"), np.zeros((30_000 + len(split), 4)), 24_000)
         silent.with_suffix(".csv").write_text("")
     run = cli.seld(f"dataset.path={tmp_path / 'raw'}", "trainer.max_steps=null", "trainer.max_epochs=1").succeeded()
     assert "the split has no labelled event" in run.err

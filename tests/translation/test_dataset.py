@@ -43,7 +43,8 @@ def texts(dataset, split):
 def test_the_text_comes_back_across_blocks(make, monkeypatch):
     monkeypatch.setattr(selection, "PAIRS_PER_BLOCK", 7)
     dataset = make()
-    assert (dataset.prepare().splits, dataset.prepare().notes) == ({"train": 40, "val": 5}, [])
+    assert dataset.prepare().splits == {"train": 40, "val": 5}
+    assert dataset.prepare().notes == ["5 pair(s) of train have a source that val has too, which flatters its scores."]
     assert texts(dataset, "train") == [GERMAN, ENGLISH]
     assert texts(make(source="en", target="de"), "train") == [ENGLISH, GERMAN]
     batch = dataset.open("val").read(np.array([3, 0, 3]), np.arange(3))
@@ -57,13 +58,24 @@ def test_the_text_comes_back_across_blocks(make, monkeypatch):
         {"train.de": b"\xef\xbb\xbf" + encoded(GERMAN), "valid.en": b"\xef\xbb\xbf" + encoded(ENGLISH[:5])},
         {"train.de": encoded(GERMAN).replace(b"\n", b"\r\n"), "valid.en": encoded(ENGLISH[:5]).replace(b"\n", b"\r\n")},
         {"train.en": encoded(ENGLISH)[:-1]},
+        {"train.en": encoded(ENGLISH).replace(b"\n", b"\r")},
         {"train.de": None, "train.de.gz": gzip.compress(encoded(GERMAN[:9])) + gzip.compress(encoded(GERMAN[9:]))},
         {"train.de": gzip.compress(b"\xef\xbb\xbf" + encoded(GERMAN))},
         {"valid.de": None, "valid.en": None, "dev.de": GERMAN[:5], "DEV.EN": ENGLISH[:5]},
         {"train.de": None, "train.de-en.de": GERMAN, "README": ["other"]},
         {"train.de": [*GERMAN, "", " "], "train.en": [*ENGLISH, "", "alone"]},
     ],
-    ids=["bom", "crlf", "no final newline", "gzip members", "gzip unnamed", "names", "fairseq names", "blank lines"],
+    ids=[
+        "bom",
+        "crlf",
+        "no final newline",
+        "cr",
+        "gzip members",
+        "gzip unnamed",
+        "names",
+        "fairseq names",
+        "blank lines",
+    ],
 )
 def test_files_as_people_save_them_give_the_same_data(make, changes):
     assert make(changes).prepare().fingerprint == make().prepare().fingerprint
@@ -80,7 +92,7 @@ def test_empty_and_long_pairs_are_counted_and_evaluation_keeps_the_long(make):
     files = {"train.de": german, "train.en": english, "valid.de": german[-4:], "valid.en": english[-4:]}
     for prepared in (make(files, max_length=30).prepare() for _ in ("built", "cached")):
         assert prepared.splits == {"train": 40, "val": 2}
-        assert prepared.notes == [
+        assert prepared.notes[1:] == [
             "train: 2 pair(s) with an empty side skipped, 2 pair(s) over dataset.max_length=30 skipped.",
             "val: 2 pair(s) with an empty side skipped, 2 pair(s) over dataset.max_length=30 translated in parts.",
         ]
@@ -130,19 +142,18 @@ def test_a_file_that_changes_while_it_is_read(make):
         ({"train.en": ENGLISH[:-1]}, r"train.de has 40 lines, but .*train.en has 39"),
         ({"valid.de": GERMAN[:6]}, r"valid.de has 6 lines, but .*valid.en has 5"),
         ({"train.de": b"gut\n" + "ä Tür\n".encode()[:4] + b"\xfcr\n"}, r"train.de, line 2, column 4: .*0xfc.*UTF-8"),
-        ({"train.de": encoded(GERMAN).decode().encode("utf-16")}, r"train.de, line 1: the file is UTF-16"),
+        ({"train.de": encoded(GERMAN).decode().encode("utf-16")}, r"train.de, line 1, .*UTF-16"),
         ({"train.en": encoded(ENGLISH).decode().encode("utf-16-le")}, r"train.en, line 1, column 2: a NUL"),
         (
             {"train.de": gzip.compress(encoded(GERMAN))[:-9]},
-            r"train.de, after line \d+: the compressed data is cut short",
+            r"train.de, at or after line \d+: the compressed data is cut short",
         ),
         ({"train.de": b"a" * (1 << 20) + b"b\n"}, r"train.de, line 1: longer than the limit"),
-        ({"train.de": b"a\rb\r", "train.en": b"a\rb\r"}, "CR alone"),
         ({"train.de": b"", "train.en": b""}, "no pair of sentences"),
         ({"train.de": ["\u200b"], "train.en": ["\u200b"]}, "no pair of sentences"),
         ({"valid.de": b"", "valid.en": b""}, r"valid.en: no usable pair"),
         ({"train.en": None}, r"has no train.en; it holds train.de, valid.de, valid.en"),
-        ({"test.de": ["x"]}, r"has no test.en"),
+        ({"test.en": ["x"]}, r"has no test.de"),
         ({"train.de.gz": b""}, r"several files for train.de"),
     ],
 )

@@ -93,6 +93,7 @@ def whole(dataset, split):
     return list(zip(*sides, strict=True)), batch
 
 
+TALK = ["<url>http://example.org</url>", "<talkid>1</talkid>", "<title>A talk</title>"]
 SAME = {
     "tsv": ({"train.tsv": lines(PAIRS)}, {}),
     "tsv, CR alone": ({"train.tsv": lines(PAIRS, "\r")}, {}),
@@ -112,6 +113,18 @@ SAME = {
     "csv, own names": ({"train.csv": spreadsheet([("A b", "C"), *PAIRS], delimiter=";")}, {"columns": ["A b", "C"]}),
     "jsonl": ({"train.jsonl": b"\xef\xbb\xbf" + json_lines(FLAT) + b"\n"}, {}),
     "jsonl, nested": ({"all.json.gz": gzip.compress(json_lines(NESTED))}, {"within": "all.json.gz"}),
+    "OPUS-100": ({"opus.de-en-train.de": lines(GERMAN), "opus.de-en-train.en": lines(ENGLISH)}, {}),
+    "Europarl": (aligned("europarl-v7.de-en"), {}),
+    "a blind test": (aligned() | {"test.de": lines(GERMAN[:3])}, {}),
+    "IWSLT": (
+        aligned("train.tags.de-en", *([*TALK, *x[:9], *TALK, *x[9:]] for x in (GERMAN, ENGLISH))) | {"train.en": b"x"},
+        {},
+    ),
+    "languages in each row": (
+        {"train.tsv": lines(("deu", "eng", *pair) for pair in PAIRS)},
+        {"columns": [2, 3], "source": "deu", "target": "eng"},
+    ),
+    "pandas without names": ({"train.csv": spreadsheet([("", 0, 1), *((k, *x) for k, x in enumerate(PAIRS))])}, {}),
     "jsonl, null": ({"train.jsonl": json_lines([{"de": None, "en": "x"}, *FLAT])}, {}),
     "parquet": ({"train.parquet": parquet(FLAT)}, {}),
     "parquet, nested": (
@@ -126,25 +139,46 @@ def test_each_format_gives_the_same_tokens(make, files, options):
     assert make(files, **options).prepare().fingerprint == make(aligned()).prepare().fingerprint
 
 
+def test_iwslts_xml_files_validate_and_test(make):
+    def xml(name, pairs):
+        return {
+            f"IWSLT14.{name}.de-en.{language}.xml": lines(
+                ["<doc>", *(f'<seg id="1"> {x} </seg>' for x in side), "</doc>"]
+            )
+            for language, side in zip(["de", "en"], zip(*pairs, strict=True), strict=True)
+        }
+
+    files = (
+        xml("TED.dev2010", [("A &amp; B", "C & D")]) | xml("TED.tst2010", PAIRS[:2]) | xml("TEDX.tst2013", PAIRS[2:3])
+    )
+    dataset = make(aligned("train.tags.de-en") | files)
+    assert [whole(dataset, split)[1].references for split in ("val", "test")] == [["C & D"], ENGLISH[:3]]
+    assert "3 pair(s) of train have a source that test has too" in " ".join(dataset.prepare().notes)
+
+
 BINARY = data_bin("train", "de", ["a b", "b"], ["a", "b"]) | data_bin("train", "en", ["c", "c c"], ["c"])
 BAD = [
-    ({"train.tsv": lines([*PAIRS, ("a", "b", "c")])}, r"train.tsv, line 41: it has 3 column\(s\), but line 1 has 2"),
-    ({"train.tsv": lines([*PAIRS, "alone"])}, "line 41: it has 1 column"),
-    ({"train.tsv": lines(GERMAN)}, "line 1: it has one column"),
-    ({"train.jsonl": b'{"de": "ja", "en": "yes"}\r' * 2}, "CR alone"),
+    ({"train.tsv": lines([*PAIRS, ("a", "b", "c")])}, "train.tsv, line 41: it has 3 fields instead of 2"),
+    ({"train.tsv": lines([*PAIRS, "alone"])}, "line 41: it has 1 fields"),
+    ({"train.tsv": lines(GERMAN)}, "must have two columns"),
+    ({"train.tsv": lines([("ja", "yes, sir")] * 9)}, "too few different sentences"),
+    ({"train.tsv": lines(("deu", "eng", *pair) for pair in PAIRS)}, r"dataset.columns=\[2,3\]"),
+    (aligned() | aligned("valid"), "the same data, in two splits"),
+    (aligned("train.tok") | aligned("train.bpe"), "several files for train"),
+    (aligned("europarl") | aligned("news"), "several corpora"),
+    ({"train.xlsx": b"PK"}, "workbook"),
     ({"train.tsv": lines([("German", "English"), *PAIRS])}, "must have de and en, once each, but has: German, English"),
     ({"train.tsv": lines([("de", "fr"), *PAIRS])}, "but has: de, fr"),
     ({"train.tsv": lines((k, *pair) for k, pair in enumerate(PAIRS))}, "dataset.columns"),
     ({"train.csv": b'de,en\na,"b\n'}, "line 2: its quotes"),
-    ({"train.jsonl": json_lines(FLAT) + b'{"de": "a",'}, "line 41, column 12: not JSON"),
-    ({"train.jsonl": json_lines([*FLAT, {"de": "a"}])}, "line 41 must have de and en"),
-    ({"train.jsonl": json_lines([{"de": "a", "en": ["b"]}])}, r"line 1: a sentence must be text, not \['b'\]"),
-    ({"train.jsonl": json_lines([{"de": "a", "en": "\ud800"}])}, "line 1: the text contains an unpaired"),
+    ({"train.jsonl": json_lines(FLAT) + b'{"de": "a",'}, "line 41: not a JSON object"),
+    ({"train.jsonl": json_lines([{"de": "a", "en": ["b"]}])}, "line 1: en must be valid text or a number"),
+    ({"train.jsonl": json_lines([{"de": "a", "en": "\ud800"}])}, "line 1: en must be valid text"),
     ({"train.json": json.dumps(FLAT).encode()}, "line 1: not a JSON object"),
-    ({"train.jsonl": b"[" * 100_000}, "line 1: not JSON"),
-    ({"train.parquet": parquet(FLAT)[:-9]}, "train.parquet is damaged"),
+    ({"train.jsonl": b"[" * 100_000}, "line 1: not a JSON"),
+    ({"train.parquet": parquet(FLAT)[:-9]}, "train.parquet: .* damaged"),
     ({"train.parquet": parquet([{"translation": {"de": "a", "fr": "b"}}])}, "translation.de, translation.fr"),
-    ({"train.parquet": parquet([{"de": "a", "en": 1}])}, "row 1: a sentence must be text"),
+    ({"train.parquet": parquet([{"de": "a", "en": [1]}])}, "en must hold UTF-8 text"),
     ({"train-00001-of-00002.parquet": parquet(FLAT)}, "only 1 of the 2 parts"),
     ({"train.tsv": b"", "train.jsonl": b""}, "several tables"),
     (aligned(german=[cut(line, "subword_nmt") for line in GERMAN]), "segmented in several ways"),

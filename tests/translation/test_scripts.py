@@ -60,11 +60,14 @@ def test_text_that_nfkc_keeps_has_the_vocabulary_that_it_always_had():
 def test_a_run_from_before_the_key_resumes_with_its_vocabulary(cli, corpus):
     run = cli.nat(*corpus("de"), "dataset.lossless=false").succeeded()
     config = yaml.safe_load((run.folder / "run.yaml").read_text())
-    del config["dataset"]["lossless"]
+    del config["dataset"]["lossless"], config["overwrite"]
     (run.folder / "run.yaml").write_text(yaml.safe_dump(config))
-    cli.run("train", f"resume={run.folder}", "trainer.max_steps=6").succeeded()
     again = cli.train("--config-dir", run.folder, "--config-name", "run").succeeded()
-    assert again.result()["data"]["fingerprint"] == run.result()["data"]["fingerprint"]
+    cli.run("train", f"resume={run.folder}", "trainer.max_steps=6").succeeded()
+    new = cli.nat(*corpus("de"), "~dataset.lossless").succeeded()
+    cli.run("train", f"resume={new.folder}", "trainer.max_steps=6").succeeded()
+    old, *others = (x.result()["data"]["fingerprint"] for x in (run, again, new))
+    assert [old == other for other in others] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -72,15 +75,29 @@ def test_a_run_from_before_the_key_resumes_with_its_vocabulary(cli, corpus):
     [
         ("zh-CN", "zh"),
         ("zho_Hans", "zh"),
-        ("en", "13a"),
-        (None, "13a"),
+        ("en", "zh"),
+        (None, "zh"),
         ("ja", "ja-mecab" if find_spec("MeCab") else "char"),
     ],
 )
 def test_the_tokenizer_follows_the_language(caplog, language, tokenizer):
     scores = translation_scores(TEXTS["zh"], TEXTS["zh"], language=language)
     assert f"tok:{tokenizer}" in scores.signatures["bleu"]
-    assert ("means little" in caplog.text) == (tokenizer == "13a")
+    assert "means little" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "tokenizer"),
+    [
+        (["ฉันไปโรงเรียนทุกวัน"], "char"),
+        (TEXTS["ja"], "ja-mecab" if find_spec("MeCab") else "char"),
+        (["The word 東京 means the eastern capital."], "13a"),
+    ],
+)
+def test_the_tokenizer_follows_the_text(text, tokenizer):
+    scores = translation_scores(text, text)
+    assert f"tok:{tokenizer}" in scores.signatures["bleu"]
+    assert scores.values["bleu"] == pytest.approx(100)
 
 
 def test_without_mecab_only_a_choice_by_language_counts_characters(monkeypatch, caplog):

@@ -11,9 +11,9 @@ import numpy as np
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
 from fastexp.datasets.clips.extraction import Extraction
-from fastexp.datasets.clips.listing import Clip, list_clips
+from fastexp.datasets.clips.listing import list_clips, unpacked
 from fastexp.datasets.clips.pieces import KeptClips
-from fastexp.datasets.clips.prepare import assign_splits, fill_store
+from fastexp.datasets.clips.prepare import assign_splits, fill_store, without_copies
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import LogMel
@@ -22,7 +22,7 @@ from fastexp.storage.pieces import Pieces
 from fastexp.storage.shards import StoredFloat
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
-from fastexp.support.files import digest_json
+from fastexp.support.files import digest_file, digest_json
 
 if TYPE_CHECKING:
     from fastexp.datasets.clips.split import ClipsSplit
@@ -35,9 +35,10 @@ class ClipsDataset(StoredDataset):
     those of `StoredDataset`.
 
     Args:
-        path: A folder with a subfolder for each class, or a CSV or TSV table with the columns `path`, `label` and
-            optionally `split`. None uses synthetic words.
-        label_column: The table's label column. None looks for the usual names, such as `label` and `class`.
+        path: A folder with a subfolder for each class, a table with the columns `path`, `label` and optionally
+            `split`, a Kaldi data folder, or a folder with one of those for each split. None uses synthetic words.
+        path_column, label_column: The table's columns. None looks for the usual names, such as `file` and `class`.
+        trusted_columns: A label column to be used as it is, though it seems to hold several labels in a cell.
         split_column: The column that says train, val or test, or that holds folds. None looks for it.
         val_folds, test_folds: The values of that column that validate and test. All other rows then train.
         start_column, end_column, duration_column: The columns that cut a clip from its file. None looks for them.
@@ -46,12 +47,14 @@ class ClipsDataset(StoredDataset):
         audio_path: The folder that the table's paths are relative to. None tries the table's folder and those nearby.
         dtype: The dtype of the stored features, "float32" or "float16". Batches are always float32.
         crop_s: The length of a random training crop, in seconds. Evaluation cuts clips into segments up to this long.
-        skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, instead of raising an error.
+        skip_bad_clips: Whether to skip missing, corrupt and unlabelled clips, and training copies of held-out ones,
+            instead of raising an error.
         limit: The most clips in each split. They are taken two at a time from each class in turn.
         demo_classes: The number of synthetic words when `path` is None.
     """
 
     kind = "clips"
+    format = 2
     split_facts = ("labels", "categories")
 
     def __init__(
@@ -80,6 +83,8 @@ class ClipsDataset(StoredDataset):
         threads: int | None = None,
         demo_classes: int = 12,
         dtype: StoredFloat = "float32",
+        path_column: str | None = None,
+        trusted_columns: Sequence[str] | None = None,
     ) -> None:
         check_range("demo_classes", demo_classes, at_least=2, at_most=100_000)
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
@@ -89,17 +94,17 @@ class ClipsDataset(StoredDataset):
         check_choice("span_unit", span_unit or "seconds", get_args(SpanUnit))
         chosen: dict[str, Any] = {"split_column": split_column, "val_folds": val_folds, "test_folds": test_folds}
         chosen |= {"start_column": start_column, "end_column": end_column, "duration_column": duration_column}
-        chosen |= {"span_unit": span_unit}
-        self._columns = ColumnKeys(label_column=label_column, ignore_columns=ignore_columns, **chosen)
+        chosen |= {"span_unit": span_unit, "path_column": path_column}
+        self._columns = ColumnKeys(
+            label_column=label_column, ignore_columns=ignore_columns, trusted_columns=trusted_columns, **chosen
+        )
         self._skip_bad_clips, self._demo_classes = skip_bad_clips, demo_classes
         if store is not None and any(value is not None for value in chosen.values()):
             raise ArgumentError("store has its splits and spans already, so the keys for those cannot be set.")
         self._audio_path = optional_path(audio_path)
-        settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips}
         check_choice("dtype", dtype, get_args(StoredFloat))
         self._dtype = dtype
-        if dtype != "float32":  # Without the key, stores of float32 keep their names.
-            settings["dtype"] = dtype
+        settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips, "dtype": dtype}
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, threads=threads)
 
     @property
@@ -131,28 +136,30 @@ class ClipsDataset(StoredDataset):
         listing = list_clips(path, self._columns, self._audio_path)
         clips, notes = assign_splits(listing.clips, self.limit)
         files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
-        described: list[Any] = [(clip.label, clip.split, _span(clip), clip.is_query, clip.is_gallery) for clip in clips]
-        if any(clip.category for clip in clips):
-            described.append([clip.category for clip in clips])
+        files |= {clip.embedded.table.path.name: clip.embedded.table.path for clip in clips if clip.embedded}
+        described = [
+            (x.label, x.split, x.span, x.is_query, x.is_gallery, x.category, x.embedded and x.embedded.row)
+            for x in clips
+        ]
         return RawFiles(files, listing.notes + notes, described, found=clips)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        clips, skip = files.found, self._skip_bad_clips
-        digests = (self.digests.of(clip.path) if str(k) in files.by_role else None for k, clip in enumerate(clips))
-        keys = [digest_json([digest, clip.span, clip.label == ""]) for digest, clip in zip(digests, clips, strict=True)]
+        skip = self._skip_bad_clips
         folder = self.cache_dir / cache.UNFINISHED / digest_json([self.format, self._features.settings, self._dtype])
         kept = Pieces(folder, ".bin")
-        pieces = KeptClips(kept, keys, self._features.n_mels, self._dtype)
-        extraction = Extraction(clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces)
-        with kept.locked():
+        with unpacked(files.found, store.folder) as listed, kept.locked():
+            digests = {
+                x.path: (digest_file if x.embedded else self.digests.of)(x.path) for x in listed if x.path.is_file()
+            }
+            clips = without_copies(listed, digests, store.notes, skip=skip)
+            keys = [digest_json([digests.get(clip.path), clip.span, clip.label == ""]) for clip in clips]
+            pieces = KeptClips(kept, keys, self._features.n_mels, self._dtype)
+            extraction = Extraction(
+                clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces
+            )
             sizes = fill_store(store, extraction, self._features, self._dtype)
             pieces.delete()
         store.earlier_s += pieces.earlier_s
         if pieces.n_kept:
             store.facts.append(f"The features of {pieces.n_kept:,} clip(s) were kept from an unfinished extraction")
         return sizes
-
-
-def _span(clip: Clip) -> tuple[Any, ...]:
-    """Seconds go without their unit, which keeps the names of the stores that exist."""
-    return clip.span if clip.span.in_samples else clip.span[:2]

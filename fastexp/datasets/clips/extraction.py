@@ -94,7 +94,9 @@ class Extraction:
             return
         section, advice = self._skip_key.partition(".")[0], f"Fix them, or set {self._skip_key}=true to leave them out."
         if len(self.faults) == len(self._clips):
-            advice = f"If the files lie elsewhere, set {section}.audio_path." if self._clips[0].line else "Fix them."
+            advice = (
+                f"If the files lie elsewhere, set {section}.audio_path." if "missing" in self.faults[0] else "Fix them."
+            )
         if any(PAST_THE_END in fault for fault in self.faults):
             advice += f" If the spans have another unit or are cut already, set {section}.span_unit or ignore_columns."
         raise InputError(f"{len(self.faults):,} of {len(self._clips):,} clips are bad. {advice}{self._listed()}")

@@ -1,8 +1,10 @@
 """Filling a store with the clips' features."""
 
+import math
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Mapping
+from pathlib import Path
 from statistics import median
 
 import numpy as np
@@ -13,19 +15,56 @@ from fastexp.datasets.splits import SPLITS, held_out
 from fastexp.features import LogMel
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
+from fastexp.support.spelling import respell
 
+TOUCHING = 1e-6
+"""Spans that overlap by less only touch, but for rounding."""
 MANY_CLASSES, SMALL_CLASS = 20, 10
 """With many small classes, whole classes are held out, since two clips of each would be too much of the data."""
 
 
 def assign_splits(clips: list[Clip], limit: int | None) -> tuple[list[Clip], list[str]]:
     """Hold out a validation split if there is none, and apply `limit`. Returns the clips and warnings for the user."""
-    notes = _look_alikes(clip.label for clip in clips if clip.label) + _leaks(clips)
+    labels = _one_spelling({clip.label for clip in clips if clip.label})
+    clips = [
+        clip if labels.get(clip.label, clip.label) == clip.label else clip._replace(label=labels[clip.label])
+        for clip in clips
+    ]
+    notes = _repeats(clips)
     if not any(clip.split == "val" for clip in clips):
-        chosen, how = _hold_out(clips)
-        clips = [clip._replace(split="val") if k in chosen else clip for k, clip in enumerate(clips)]
-        notes.append(f"There is no validation split, so {len(chosen):,} training clips are held out: {how}.")
+        files, how = _hold_out([clip for clip in clips if clip.split == "train" and clip.label])
+        clips = [
+            x._replace(split="val", is_held_out=True) if x.split == "train" and x.file in files else x for x in clips
+        ]
+        n_held_out = sum(clip.is_held_out for clip in clips)
+        notes.append(f"There is no validation split, so {n_held_out:,} training clips are held out: {how}.")
     return (clips if limit is None else _limited(clips, limit)), notes
+
+
+def without_copies(clips: list[Clip], digests: Mapping[Path, str], notes: list[str], *, skip: bool) -> list[Clip]:
+    """Refuse audio that is in two splits. With `skip`, or if our hold-out has parted them, keep the held-out copy."""
+    of_file = defaultdict(list)
+    for k, clip in enumerate(clips):
+        of_file[digests.get(clip.path, k)].append(k)
+    left_out = set()
+    for numbers in of_file.values():
+        furthest: dict[str, int] = {}  # Of each split, the clip that ends last so far.
+        for k in sorted(numbers, key=lambda k: clips[k].span.start):
+            for other in furthest.values():
+                if clips[other].split != clips[k].split and clips[k].span.start < _end(clips[other]) - TOUCHING:
+                    first, second = sorted((k, other), key=lambda k: SPLITS.index(clips[k].split))
+                    if not skip and not (clips[first].split == "train" and clips[second].is_held_out):
+                        raise InputError(
+                            f"{_shown(clips[first])} and {_shown(clips[second])} are the same audio, in two splits. "
+                            "Remove one, or set dataset.skip_bad_clips=true to leave out the first."
+                        )
+                    left_out.add(first)
+            furthest[clips[k].split] = max(k, furthest.get(clips[k].split, k), key=lambda k: _end(clips[k]))
+    kept = [clip for k, clip in enumerate(clips) if k not in left_out]
+    if not left_out:
+        return kept
+    notes.append(f"Left out, as copies of held-out audio: {listing([clips[k].name for k in sorted(left_out)])}.")
+    return without_copies(kept, digests, notes, skip=skip)  # A clip that ends last hides the others.
 
 
 def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel, dtype: str) -> dict[str, int]:
@@ -64,19 +103,27 @@ def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel, dty
     return {split: len(clips) for split, clips in kept.items() if clips}
 
 
-def _hold_out(clips: list[Clip]) -> tuple[set[int], str]:
+def _hold_out(clips: list[Clip]) -> tuple[set[object], str]:
+    """Return whole files to validate on, and how they were chosen."""
     by_label = defaultdict(list)
-    for k, clip in enumerate(clips):
-        if clip.split == "train" and clip.label:
-            by_label[clip.label].append(k)
-    classes = list(by_label.values())
-    large = [members for members in classes if len(members) >= 4]  # Two to validate, and two to train.
-    are_many_and_small = len(classes) >= MANY_CLASSES and median(map(len, classes)) < SMALL_CLASS
+    for clip in clips:
+        by_label[clip.label].append(clip.file)
+    classes = [list(dict.fromkeys(files)) for files in by_label.values()]
+    files = list(dict.fromkeys(clip.file for clip in clips))
+    if len(files) < sum(map(len, classes)):
+        if len(files) == 1:
+            raise InputError(
+                f"All training clips are parts of {clips[0].name}, so none can validate. Add a column `split`."
+            )
+        return {files[k] for k in held_out(len(files))}, "those of a tenth of the files"
+    sizes = list(map(len, by_label.values()))
+    large = [(own, n) for own, n in zip(classes, sizes, strict=True) if n >= 4 and len(own) > 1]  # Two clips each side.
+    are_many_and_small = len(classes) >= MANY_CLASSES and median(sizes) < SMALL_CLASS
     if are_many_and_small or (len(large) < 2 and len(classes) >= 4):
-        held = {k for chosen in held_out(len(classes), at_least=2) for k in classes[chosen]}
+        held = {file for chosen in held_out(len(classes), at_least=2) for file in classes[chosen]}
         return held, "whole classes, as those are small"
-    held = {members[chosen] for members in large for chosen in held_out(len(members), at_least=2)}
-    return held, "a tenth of each class"
+    held = {own[chosen] for own, n in large for chosen in held_out(len(own), at_least=2 if len(own) >= 4 else 1)}
+    return held, "a tenth of each class's files"
 
 
 def _limited(clips: list[Clip], limit: int) -> list[Clip]:
@@ -89,22 +136,36 @@ def _limited(clips: list[Clip], limit: int) -> list[Clip]:
     return [clips[k] for k in sorted(k for split in turns.values() for _, k in sorted(split)[:limit])]
 
 
-def _look_alikes(labels: Iterable[str]) -> list[str]:
-    spellings = defaultdict(set)
-    for label in set(labels):
-        key: str | float = label.casefold()
-        with suppress(ValueError):
-            key = float(label) if len(label) < 16 else key
-        spellings[key].add(label)
-    alike = sorted(" and ".join(sorted(group)) for group in spellings.values() if len(group) > 1)
-    if not alike:
-        return []
-    return [f"These labels differ only in spelling, and are taken as different classes: {listing(alike)}."]
+def _one_spelling(labels: set[str]) -> dict[str | None, str]:
+    """Return each label's plain spelling. Refuse labels that may or may not be one class, such as Dog and dog."""
+    try:
+        plain: dict[str | None, str] = {label: respell(label) for label in labels}
+    except InputError as error:
+        raise InputError(f"The column of labels {error}") from None
+    spellings = defaultdict(list)
+    for label in sorted(set(plain.values())):
+        is_number = re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]+)?", label)
+        spellings[float(label) if is_number else label.casefold()].append(label)
+    alike = [" and ".join(group) for group in spellings.values() if len(group) > 1]
+    if alike:
+        raise InputError(
+            f"These labels differ only in spelling: {listing(alike)}. Spell each class one way, or if they are "
+            "different classes, rename one."
+        )
+    return plain
 
 
-def _leaks(clips: list[Clip]) -> list[str]:
-    counts = Counter((clip.path, clip.span) for clip in clips if clip.name)
-    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.path, clip.span] > 1))
+def _repeats(clips: list[Clip]) -> list[str]:
+    counts = Counter((clip.file, clip.span) for clip in clips if clip.name)
+    repeated = list(dict.fromkeys(clip.name for clip in clips if counts[clip.file, clip.span] > 1))
     if not repeated:
         return []
     return [f"{len(repeated):,} clip(s) are listed more than once, which flatters the scores: {listing(repeated)}."]
+
+
+def _end(clip: Clip) -> float:
+    return math.inf if clip.span.end is None else clip.span.end
+
+
+def _shown(clip: Clip) -> str:
+    return f"{clip.name} ({f'line {clip.line}, ' if clip.line else ''}{'train' if clip.is_held_out else clip.split})"

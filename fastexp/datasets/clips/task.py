@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.extraction import Extraction
-from fastexp.datasets.clips.listing import Clip, list_unlabelled
+from fastexp.datasets.clips.listing import Clip, list_unlabelled, unpacked
 from fastexp.datasets.clips.split import ClipsBatch, Stretches
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.parallel import batched
@@ -50,7 +50,7 @@ class ClipsTask(BaseTask):
         crop_frames: The longest segment that is encoded at once. A longer clip's segment embeddings are averaged.
         audio_path: For `predict`, the folder that a table's paths are relative to. None tries those near the table.
         skip_bad_clips: Whether `predict` skips missing and corrupt clips, instead of raising an error.
-        span_unit, ignore_columns: For `predict` on a table, as in `ClipsDataset`.
+        path_column, span_unit, ignore_columns: For `predict` on a table, as in `ClipsDataset`.
         trials_path: A list of verification trials, for `predict` to score instead of writing embeddings.
     """
 
@@ -75,6 +75,7 @@ class ClipsTask(BaseTask):
         span_unit: SpanUnit | None = None,
         ignore_columns: Sequence[str] | None = None,
         trials_path: str | None = None,
+        path_column: str | None = None,
     ) -> None:
         super().__init__(model, loss)
         self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
@@ -82,7 +83,9 @@ class ClipsTask(BaseTask):
         self.std, self.crop_frames = std, crop_frames
         self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
         self.trials_path = optional_path(trials_path)
-        self._columns = ColumnKeys("task", span_unit=span_unit, ignore_columns=ignore_columns)
+        self._columns = ColumnKeys(
+            section="task", path_column=path_column, span_unit=span_unit, ignore_columns=ignore_columns
+        )
 
     def counts(self, batch: ClipsBatch) -> dict[str, int]:
         """Return the loss's denominator, the number of clips."""
@@ -156,13 +159,13 @@ class ClipsTask(BaseTask):
 
     def _embed_all(self, clips: list[Clip], batch_size: int | None) -> tuple[list[str], NDArray[np.float32]]:
         threads, names, blocks = torch.get_num_threads(), [], []
-        extraction = Extraction(clips, self.features, threads, "task.skip_bad_clips", skip=self.skip_bad_clips)
-        for batch in batched(extraction, batch_size or self.eval_batch_size):
-            features = [values for _, values in batch]
-            names += [_name(clip) for clip, _ in batch]
-            blocks.append(
-                self._embed(Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames))
-            )
+        with unpacked(clips) as files:
+            extraction = Extraction(files, self.features, threads, "task.skip_bad_clips", skip=self.skip_bad_clips)
+            for batch in batched(extraction, batch_size or self.eval_batch_size):
+                features = [values for _, values in batch]
+                names += [_name(clip) for clip, _ in batch]
+                stretches = Stretches.of(np.concatenate(features), list(map(len, features)), self.crop_frames)
+                blocks.append(self._embed(stretches))
         for note in extraction.notes:
             log.warning(note)
         if not blocks:
@@ -186,7 +189,9 @@ class ClipsTask(BaseTask):
 
 
 def _name(clip: Clip) -> str:
-    """The clip's path, followed for part of a file by a media fragment such as #t=1.5,3 or #samples=0,8000."""
+    """Return Kaldi's id, or the path, with a media fragment such as #t=1.5,3 or #samples=0,8000 for part of a file."""
+    if clip.utterance:
+        return clip.utterance
     start, end, in_samples = clip.span
     if in_samples and (start or end):
         return f"{clip.name}#samples={start:.0f}" + (f",{end:.0f}" if end else "")

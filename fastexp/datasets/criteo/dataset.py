@@ -10,18 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.arguments import checked_columns, checked_split, checked_thresholds, refuse_for_tables
 from fastexp.datasets.criteo.demo import write_demo
 from fastexp.datasets.criteo.export import export_store
-from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES, OtherLayout
-from fastexp.datasets.criteo.inputs.days import find_days, first_table, split_by_names
-from fastexp.datasets.criteo.inputs.proposal import proposing_keys
-from fastexp.datasets.criteo.inputs.sources import Source, unlabelled
-from fastexp.datasets.criteo.output import Output
-from fastexp.datasets.criteo.rows import N_IDS, NO_LABEL, Leniency
+from fastexp.datasets.criteo.inputs.days import Day, find_days
+from fastexp.datasets.criteo.inputs.sources import Source
+from fastexp.datasets.criteo.leaks import refuse_lists
+from fastexp.datasets.criteo.rows import N_IDS, NO_LABEL, STANDARD_NAMES, Leniency
 from fastexp.datasets.criteo.settings import Decimal, DenseTransform, Encoding, Settings, are_fractions, check_split
 from fastexp.datasets.parallel import map_with_progress
+from fastexp.datasets.splits import SPLITS, SplitKeys
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
 from fastexp.storage import cache
@@ -46,14 +44,20 @@ class CriteoDataset(StoredDataset):
         dense: The names of the columns of numbers.
         categorical: The names of the columns of ids, which are any strings or integers.
         decimal: Whether numbers in such a table's text have a decimal "point" or "comma". None guesses.
-        split: Fractions of the rows, or numbers of days, for training, validation and test. None trains on all days
-            but the last, which is halved into validation and test. It splits a single file 8:1:1.
+        split: Fractions of the rows, or numbers of days, for training, validation and test. None obeys the splits
+            that the data declares. Without any, it trains on all days but the last, which is halved into validation
+            and test, and splits a single file 8:1:1.
+        split_column: The column that says train, val or test, or that holds folds. None looks for it.
+        val_folds, test_folds: The values of that column that validate and test. All other rows then train.
+        ignore_columns: Columns that are to be neither read nor warned of.
+        trusted_columns: Features to be used as they are, though they seem to determine the label or hold several ids.
         frequency_threshold: Ids that occur less often in the training rows share index 1. One value, or one per column.
         id_modulus: Raw ids are first reduced modulo this, which caps the size of each embedding table.
         remap: Whether ids are mapped to contiguous indices. False keeps the raw ids and ignores the threshold.
         dense_transform: "log1p" is log(1 + max(x, 0)), "log_plus_3" is log(max(x + 3, 1)), "torchrec" is
             log(x - the day's minimum + 2), "signed_log" is sign(x) log(1 + |x|), and "none" is x. None means "none" if
-            the values seem transformed already, "torchrec" if `compat` is set, and otherwise "log1p".
+            the values seem transformed already, "torchrec" if `compat` is set, "signed_log" for named columns, and
+            otherwise "log1p".
         separate_missing: If true, a missing id gets index 0 and a missing dense value -1. Otherwise both are read as 0.
         shuffle: Whether the training rows are stored in a random order.
         shuffle_seed: The seed of that order.
@@ -65,6 +69,7 @@ class CriteoDataset(StoredDataset):
     """
 
     kind = "criteo"
+    format = 2
     split_facts = ("labels", "block_size")
 
     def __init__(
@@ -91,6 +96,11 @@ class CriteoDataset(StoredDataset):
         cache_dir: str | Path | None = None,
         threads: int | None = None,
         demo_rows: int = 16_000,
+        split_column: str | None = None,
+        val_folds: Sequence[int | str] | None = None,
+        test_folds: Sequence[int | str] | None = None,
+        ignore_columns: Sequence[str] | None = None,
+        trusted_columns: Sequence[str | int] | None = None,
     ) -> None:
         check_range("demo_rows", demo_rows, at_least=100, at_most=10_000_000)
         check_choice("impl", impl, get_args(Side))
@@ -126,8 +136,11 @@ class CriteoDataset(StoredDataset):
             "skip_bad_rows": skip_bad_rows,
             "compat": compat,
         }
-        if self._columns:  # Keys that are unset stay out, so that released stores are still found.
-            settings |= json.loads(json.dumps(asdict(self._columns)))
+        if self._columns:
+            settings |= asdict(self._columns)
+        self._split_keys = SplitKeys(split_column, val_folds, test_folds, ignore_columns)
+        self._trusted = [str(name) for name in trusted_columns or ()]
+        settings = json.loads(json.dumps(settings | asdict(self._split_keys) | {"trusted_columns": trusted_columns}))
         super().__init__(
             path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl, threads=threads
         )
@@ -148,7 +161,7 @@ class CriteoDataset(StoredDataset):
         from fastexp.datasets.criteo.split import CriteoSplit  # It needs torch, and preparing does not.
 
         if self.store["labels"].read(0, 1)[0] == NO_LABEL:
-            raise unlabelled(self.path or self.store.path)
+            raise InputError(f"{self.path or self.store.path} is unlabelled, so it cannot be trained on.")
         if "val" not in self.store.manifest["splits"]:
             raise InputError(f"{self.path or self.store.path} has too few rows to train and validate.")
         return CriteoSplit(self.store, split, self.limit)
@@ -173,28 +186,29 @@ class CriteoDataset(StoredDataset):
     def find_files(self, path: Path) -> RawFiles:
         """List the click logs at `path`, in day order."""
         given = self.settings
-        with proposing_keys():
-            if self._lacks_keys:
-                raise OtherLayout(
-                    first_table(path) or path, "Set dataset.label, and dataset.dense or dataset.categorical."
-                )
-            days, notes = find_days(
-                path,
-                self._columns,
-                allow_unlabelled=given["compat"] is not None,  # torchrec also converts Kaggle's unlabelled test.txt.
-                skips_bad_rows=given["skip_bad_rows"],
-                parts_are_days=given["split"] is not None and not are_fractions(given["split"]),
-            )
+        days, notes = find_days(
+            path,
+            self._columns,
+            self._split_keys,
+            allow_unlabelled=given["compat"] is not None,  # torchrec also converts Kaggle's unlabelled test.txt.
+            parts_are_days=given["split"] is not None and not are_fractions(given["split"]),
+        )
+        if self._lacks_keys:
+            raise InputError("Set dataset.label, and dataset.dense or dataset.categorical; or none of them.")
+        if _declared_split(days) and given["split"] not in (None, _declared_split(days)):
+            raise InputError(f"dataset.split cannot be set, since {path} declares its own splits.")
         check_split(given["split"], len(days))
-        roles = {f"{k}/{day.named_split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.files)}
-        # Released stores ignored the key for such files, and must not be found.
-        overrides = given["dense_transform"] and any(part.transformed for part in days[0].parts)
-        return RawFiles(roles, notes, "dense_transform applies" if overrides else None, found=days)
+        roles = {f"{k}/{day.split}/{n}": file for k, day in enumerate(days) for n, file in enumerate(day.files)}
+        return RawFiles(roles, notes, found=days)
 
     def read_ahead(self, files: RawFiles) -> float:
         """Parse Criteo's files into the cache, and return the seconds spent. The reference checks that they fit."""
         sources = [part for day in files.found for part in day.parts]
+        if self._columns:
+            refuse_lists(sources[0], self._trusted)
         if self.impl == "reference":
+            from fastexp.datasets.criteo import reference
+
             reference.check_fits_in_memory(sources, self.limit)
             return 0.0
         from fastexp.datasets.criteo.in_numba import pipeline, spool  # Reference runs must not load numba.
@@ -204,27 +218,29 @@ class CriteoDataset(StoredDataset):
         if self._columns:  # A table's spools lie in the store's folder, whose name needs the digests.
             list(map_with_progress("Hashing files", self.digests.of, list(files.by_role.values()), self.threads))
             return time.perf_counter() - start
-        with proposing_keys():
-            self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)
+        self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         """Write the vocabulary and the encoded rows to `store`, and return the number of rows in each split."""
+        from fastexp.datasets.criteo import reference  # They load Arrow, which a run whose store exists does not need.
+        from fastexp.datasets.criteo.output import Output
+
         given, days = self.settings, files.found
         sources = [part for day in days for part in day.parts]
         settings = Settings(
             self._encoding(sources, store.facts),
             self._thresholds,
-            given["split"] or split_by_names(days),
+            given["split"] or _declared_split(days),
             given["shuffle_seed"] if given["shuffle"] else None,
             like_torchrec=given["compat"] is not None,
             limit=self.limit,
             files_per_day=tuple(len(day.parts) for day in days),
+            is_declared=_declared_split(days) is not None,
         )
-        output = Output(store, settings, days)
+        output = Output(store, settings, days, self._split_keys, self._trusted)
         if self.impl == "reference":
-            with proposing_keys():
-                return reference.prepare(output, sources, settings, self._leniency)
+            return reference.prepare(output, sources, settings, self._leniency)
         from fastexp.datasets.criteo.in_numba import pipeline
 
         if self._columns:
@@ -235,13 +251,16 @@ class CriteoDataset(StoredDataset):
     def _encoding(self, sources: Sequence[Source], facts: list[str]) -> Encoding:
         """Settle the dense transform, and add to `facts` what was guessed."""
         given, chosen = self.settings, self.settings["dense_transform"]
-        seem_transformed = any(source.transformed for source in sources)
+        seem_transformed = any(source.is_transformed for source in sources)
         if self._columns and self._columns.dense and chosen is None:
-            from fastexp.datasets.criteo.inputs.table import look_transformed  # Criteo's own text needs no Arrow.
+            from fastexp.datasets.criteo.inputs import blocks
 
-            seem_transformed = look_transformed(sources)
+            seem_transformed = blocks.seem_transformed(sources)
             if not seem_transformed:
-                facts.append("The dense values seem raw, so they get log1p. dataset.dense_transform=none keeps them.")
+                chosen = "signed_log"
+                facts.append(
+                    "The dense values seem raw, so they get signed_log. dataset.dense_transform=none keeps them."
+                )
         # torchrec's npy files are transformed by definition, and its transform is for integers.
         if seem_transformed and chosen not in (None, "none") and (len(sources[0].paths) > 1 or chosen == "torchrec"):
             facts.append(
@@ -258,3 +277,9 @@ class CriteoDataset(StoredDataset):
         return Encoding(
             transform, given["separate_missing"], given["id_modulus"], given["remap"], self._columns, against_guess
         )
+
+
+def _declared_split(days: Sequence[Day]) -> list[int] | None:
+    """Return the number of days in each split, if the data declares any for validation or test."""
+    counts = [sum((day.split or "train") == split for day in days) for split in SPLITS]
+    return counts if sum(counts[1:]) else None

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES
-from fastexp.datasets.criteo.rows import FIRST_ID, FIRST_INDEX
+from fastexp.datasets.criteo.rows import FIRST_ID, FIRST_INDEX, STANDARD_NAMES
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.formats.tables import as_text
 from fastexp.storage.reader import RowReader

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.inputs.arrays import MAX_LOG
 from fastexp.datasets.criteo.inputs.days import Day
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.rows import FIRST_INDEX, UNKNOWN_INDEX, Rows, Tally
+from fastexp.datasets.criteo.leaks import SAMPLED_ROWS, refuse_giveaways
+from fastexp.datasets.criteo.rows import FIRST_INDEX, MAX_LOG, UNKNOWN_INDEX, Rows, Tally
 from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
-from fastexp.datasets.splits import SPLITS, n_held_out
+from fastexp.datasets.splits import SPLITS, SplitKeys, n_held_out, refuse_shared
+from fastexp.features.ids.strings import pack
 from fastexp.storage.background import Run
+from fastexp.storage.digests import Digests
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
 
@@ -32,8 +34,12 @@ class ColumnVocabulary(NamedTuple):
 
 
 class Output:
-    def __init__(self, store: StoreWriter, settings: Settings, days: Sequence[Day]) -> None:
-        self._store, self._settings, self._days = store, settings, days
+    def __init__(
+        self, store: StoreWriter, settings: Settings, days: Sequence[Day], keys: SplitKeys, trusted: Sequence[str]
+    ) -> None:
+        self._store, self._settings, self._days, self._keys, self._trusted = store, settings, days, keys, trusted
+        self._sample: list[Rows] = []
+        self._stride = 1
         self._arrays = (
             store.array("labels", np.int8, (), ("row",)),
             store.array("dense", np.float32, (settings.encoding.n_dense,), ("row", "dense_column")),
@@ -43,7 +49,20 @@ class Output:
         self._largest_ids = np.zeros(settings.encoding.n_ids, np.uint32)
         self._lock = Lock()
 
+    def plan(self, file_rows: Sequence[int]) -> Plan:
+        """Assign the rows to splits, and refuse copies of one file in two of them."""
+        plan, sources = Plan(file_rows, self._settings), [part for day in self._days for part in day.parts]
+        self._keys.check_found(plan.sizes)
+        splits_of = {file: split for split in SPLITS for file, _ in plan.pieces(split)}  # The last, if it is divided.
+        own = {(Digests.sketch(sources[file].paths[-1]), sources[file].path): file for file in splits_of}
+        refuse_shared((sketch, splits_of[file], path) for (sketch, path), file in own.items())
+        self._stride = len(plan.rows["train"]) // SAMPLED_ROWS + 1
+        return plan
+
     def append(self, split: str, rows: Rows, run: Run = operator.call) -> None:
+        if split == "train" and self._settings.encoding.columns:
+            first = -len(self._arrays[0]) % self._stride
+            self._sample.append(Rows._make(values[first :: self._stride].copy() for values in rows))
         for array, values in zip(self._arrays, rows, strict=True):
             array.append(np.asarray(values), run)
         run(self._tally, split, rows.ids)
@@ -63,12 +82,16 @@ class Output:
     ) -> dict[str, int]:
         """Write the vocabulary and the metadata, and return the number of rows in each split."""
         store, encoding = self._store, self._settings.encoding
-        store.notes += [note for s, tally in zip(sources, tallies, strict=True) for note in describe_tally(s, tally)]
+        store.notes += [note for s, tally in zip(sources, tallies, strict=True) for note in tally.notes(s.path.name)]
         sizes = {split: len(rows) for split, rows in plan.rows.items()}
         if not sizes["train"]:
             files = ", ".join(f"{s.path} has {tally.rows:,}" for s, tally in zip(sources, tallies, strict=True))
             raise InputError(" ".join([f"There are no rows to train on: {files}.", *store.notes]))
 
+        if encoding.columns:
+            refuse_giveaways(
+                Rows._make(map(np.concatenate, zip(*self._sample, strict=True))), encoding.columns, self._trusted
+            )
         self._write_vocabulary(vocabulary)
         store.notes += _doubts_of_dense(tallies, encoding)
         if encoding.remap:
@@ -90,7 +113,11 @@ class Output:
         for file, rows in (piece for split in SPLITS for piece in plan.pieces(split)):
             day_rows[day_of[file]] += len(rows)
         store.origin.update(stems=[day.stem for day in self._days], rows=day_rows, train_rows=sizes["train"])
-        if not sizes["val"] and sizes["train"] > 1:
+        if plan.holds_out:
+            store.notes.append(
+                f"There is no validation split, so the last {sizes['val']:,} training rows are held out."
+            )
+        elif not sizes["val"] and sizes["train"] > 1:
             sizes["val"] = n_held_out(sizes["train"])
             sizes["train"] -= sizes["val"]
             store.notes.append(
@@ -104,15 +131,9 @@ class Output:
         columns = self._settings.encoding.columns
         ids = self._store.array("vocabulary/ids", np.uint8 if columns else np.uint32)
         counts = self._store.array("vocabulary/counts", np.uint32)
-        for k, column in enumerate(vocabulary):
+        for column in vocabulary:
             counts.append(column.counts)
-            if columns is None:
-                ids.append(column.ids)
-                continue
-            from fastexp.features.ids.strings import pack, suspects  # Criteo's own text needs no Arrow.
-
-            ids.append(pack(column.ids))
-            self._store.notes += [f"The column {columns.categorical[k]} {doubt}" for doubt in suspects(column.ids)]
+            ids.append(pack(column.ids) if columns else column.ids)
 
 
 def _doubts_of_dense(tallies: Sequence[Tally], encoding: Encoding) -> list[str]:
@@ -124,12 +145,3 @@ def _doubts_of_dense(tallies: Sequence[Tally], encoding: Encoding) -> list[str]:
             f"Dense values of up to {maximum:g} go to the model as they are. dataset.dense_transform can take logs."
         ]
     return []
-
-
-def describe_tally(source: Source, tally: Tally) -> list[str]:
-    problems = [
-        (tally.blank, "blank line(s) skipped"),
-        (tally.trimmed, "line(s) with trimmed tabs read as having empty ids"),
-        (tally.bad, f"bad row(s) skipped, the first at {tally.first_bad}"),
-    ]
-    return [f"{source.path.name}: {count:,} {text}." for count, text in problems if count]

@@ -4,40 +4,42 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from itertools import islice
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
-from fastexp.datasets.criteo.inputs.chunks import read_chunks
-from fastexp.datasets.criteo.inputs.header import TableLayout
-from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row, bare
+from fastexp.datasets.criteo.inputs.blocks import read_blocks
+from fastexp.datasets.criteo.inputs.sources import Source, ask_for_columns, open_npy
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
 from fastexp.datasets.criteo.rows import (
+    BAD_ID,
     FIRST_DENSE,
     FIRST_ID,
     FIRST_INDEX,
     IGNORED,
     LABEL,
     MAX_DENSE,
-    MISSING_DENSE,
     MISSING_INDEX,
     N_FIELDS,
+    NO_ID,
     NO_LABEL,
+    REPAIR,
     UNKNOWN_INDEX,
     Leniency,
-    RawRows,
     Rows,
     Tally,
 )
 from fastexp.datasets.criteo.settings import SEPARATE_MISSING_DENSE, Encoding, Plan, Settings
 from fastexp.datasets.splits import SPLITS
-from fastexp.formats.tables import SAMPLE_LINES
+from fastexp.features.ids.strings import Strings
+from fastexp.formats.text import read_chunks
 from fastexp.support.errors import InputError
+from fastexp.support.spelling import respell
 from fastexp.support.terminal import progress
 
 # "1.0" is accepted, but not "1.000", which could mean a thousand.
@@ -53,11 +55,11 @@ class Row(NamedTuple):
 
 
 class BadLine(Exception):
-    """Raised with the index of the bad field and its `Problem`."""
+    """Raised with the index of the bad field and what is wrong with it."""
 
 
 def prepare(output: Output, sources: Sequence[Source], settings: Settings, leniency: Leniency) -> dict[str, int]:
-    files, tallies, plan = _read_files(sources, settings, leniency)
+    files, tallies, plan = _read_files(output, sources, settings, leniency)
     shifts = list(map(settings.encoding.dense_shift, plan.day_minima(tallies)))
     splits = {
         split: [(files[file][k], shifts[file]) for file, rows in plan.pieces(split) for k in rows] for split in SPLITS
@@ -71,7 +73,11 @@ def prepare(output: Output, sources: Sequence[Source], settings: Settings, lenie
             counts = Counter(key for key in keys if key is not None)  # Ordered by first appearance.
             kept = {key: count for key, count in counts.items() if count >= threshold}
             indices.append({key: FIRST_INDEX + place for place, key in enumerate(kept)})
-            ids = _as_array(list(kept), settings.encoding)
+            ids = (
+                pa.array(list(kept), pa.large_string())
+                if settings.encoding.columns
+                else np.array(list(kept), np.uint32)
+            )
             vocabulary.append(ColumnVocabulary(ids, np.array(list(kept.values()), np.uint32), len(counts)))
 
     if settings.shuffle_seed is not None:
@@ -86,9 +92,8 @@ def prepare(output: Output, sources: Sequence[Source], settings: Settings, lenie
 def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
     n_rows = sum(map(_estimate_rows, sources))
     n_rows = min(n_rows, len(SPLITS) * (limit or n_rows))
-    layout = sources[0].layout
-    is_table = isinstance(layout, TableLayout)
-    per_row = MEMORY_PER_TABLE_CELL * (max(layout.roles) + 4) if is_table else MEMORY_PER_CELL * N_FIELDS
+    n_columns = len(sources[0].places)
+    per_row = MEMORY_PER_CELL * n_columns if sources[0].is_criteos else MEMORY_PER_TABLE_CELL * (n_columns + 3)
     if (needed := n_rows * per_row) > (available := psutil.virtual_memory().available):
         raise InputError(
             f"The reference would hold about {n_rows:,} rows in {needed / 2**30:,.1f} GiB, but only "
@@ -98,21 +103,22 @@ def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
 
 def _estimate_rows(source: Source) -> int:
     """Extrapolate from the number of lines in the first chunk and the bytes that they take on disk."""
-    if isinstance(source.layout, ArrayLayout) or (isinstance(source.layout, TableLayout) and not source.layout.text):
-        return source.layout.n_rows
+    if source.table.format == "parquet":
+        return len(open_npy(source.path)) if len(source.paths) > 1 else int(pq.read_metadata(source.path).num_rows)
     sizes: list[int] = []
     sample = next(read_chunks(source.path, observe=lambda block: sizes.append(len(block))))
-    return source.n_bytes * sample.text.tobytes().count(b"\n") // max(sum(sizes), 1)
+    return source.n_bytes * sample.n_lines // max(sum(sizes), 1)
 
 
 def _read_files(
-    sources: Sequence[Source], settings: Settings, leniency: Leniency
+    output: Output, sources: Sequence[Source], settings: Settings, leniency: Leniency
 ) -> tuple[list[dict[int, Row]], list[Tally], Plan]:
     """Read each file into a dict by row number. With a limit, count the rows first and keep only those needed."""
     wanted: list[Callable[[int], bool]] = [lambda _: True] * len(sources)
     if settings.limit:
         counts = [sum(1 for _ in read_rows(source, leniency, Tally(), lambda _: False)) for source in sources]
-        pieces = [piece for split in SPLITS for piece in Plan(counts, settings).pieces(split)]
+        plan = Plan(counts, settings)
+        pieces = [piece for split in SPLITS for piece in plan.pieces(split)]
         wanted = [{k for f, rows in pieces if f == file for k in rows}.__contains__ for file in range(len(sources))]
 
     needs_minimum = settings.encoding.dense_transform == "torchrec"
@@ -125,98 +131,114 @@ def _read_files(
                     kept[k] = row
                 if k % 10_000 == 9999:
                     advance(10_000, source.path.name)
-    return files, tallies, Plan([tally.rows for tally in tallies], settings)
+    return files, tallies, output.plan([tally.rows for tally in tallies])
 
 
 def read_rows(
     source: Source, leniency: Leniency, tally: Tally, is_wanted: Callable[[int], bool] | None = None
 ) -> Iterator[Row | None]:
     """Yield every row. A row that `is_wanted` rejects may be left unparsed and yielded as None."""
-    layout = source.layout
-    if isinstance(layout, ArrayLayout):
-        for block in read_arrays(source.paths, layout, leniency, tally):
-            yield from as_rows(block)
+    if not source.is_read_by_line:
+        yield from _rows_of_blocks(source, leniency, tally)
         return
-    if isinstance(layout, TableLayout):
-        yield from _table_rows(source, layout, leniency, tally)
-        return
+    for chunk in read_chunks(source.path, source.table.skip_lines):
+        for k, line in enumerate(chunk.text.tobytes().split(b"\n")[:-1]):
+            if is_wanted is None or is_wanted(tally.rows) or leniency.skip_bad_rows:
+                is_whole = k + 1 < chunk.n_lines or not chunk.unterminated
+                row = read_line(source, chunk.first_line + k, line, is_whole, leniency, tally)
+                if row:
+                    tally.rows += 1
+                    tally.trimmed += line.count(source.table.separator.encode()) + 1 < len(source.table.names)
+                    tally.minimum = min(tally.minimum, int(min(x or 0 for x in row.dense)))
+                    yield row
+            elif not is_no_row(source, line, leniency, tally):
+                tally.rows += 1
+                yield None
 
-    for number, line, terminated in _lines(source, layout):
-        if not line.strip(b" \r" + layout.delimiter):
-            tally.blank += 1
-            continue
-        row = None
-        if is_wanted is None or is_wanted(tally.rows) or leniency.skip_bad_rows:
-            try:
-                row = parse_line(line, terminated, layout, leniency.empty_label_is_zero)
-            except BadLine as error:
-                description = layout.describe(number, line, *error.args)
-                if not leniency.skip_bad_rows:
-                    raise bad_row(
-                        source.path, description, is_typical=is_mostly_bad(source, layout, leniency)
-                    ) from None
-                tally.bad, tally.first_bad = tally.bad + 1, tally.first_bad or description
+
+def _rows_of_blocks(source: Source, leniency: Leniency, tally: Tally) -> Iterator[Row]:
+    plain = cache(respell)
+    for read in read_blocks(source, leniency, _parse_hex):
+        labels, dense, columns, own = read()
+        tally.add(own)
+        ids: list[list[Any]] = []
+        for name, column in zip(source.columns.categorical, columns, strict=True):
+            if source.is_criteos:
+                ids.append([None if raw == NO_ID else raw for raw in column.tolist()])
                 continue
-            tally.trimmed += line.count(layout.delimiter) + 1 < len(layout.roles)
-            tally.minimum = min(tally.minimum, int(min(x or 0 for x in row.dense)))
-        tally.rows += 1
-        yield row
+            try:
+                ids.append([plain(raw) or None for raw in column.to_pylist()])
+            except InputError as error:
+                raise InputError(f"{source.path}: the column {name} {error}") from None
+        values = dense.T.astype(np.float32 if source.has_floats else np.float64)
+        for label, row, *own_ids in zip(labels.tolist(), values.tolist(), *ids, strict=True):
+            yield Row(label, [None if math.isnan(x) else x for x in row], own_ids)
 
 
-def is_mostly_bad(source: Source, layout: TextLayout, leniency: Leniency) -> bool:
-    """Of its first lines. Skipping the bad ones is then no cure."""
-    n_bad = n_lines = 0
-    with suppress(InputError):
-        for _, line, terminated in islice(_lines(source, layout), SAMPLE_LINES):
-            if line.strip(b" \r" + layout.delimiter):
-                n_lines += 1
-                try:
-                    parse_line(line, terminated, layout, leniency.empty_label_is_zero)
-                except BadLine:
-                    n_bad += 1
-    return 2 * n_bad > n_lines
+def _parse_hex(strings: Strings) -> NDArray[np.int64]:
+    fields = map(str.encode, strings.to_pylist())
+    return np.array([int(x, 16) if HEX_ID.fullmatch(x) else BAD_ID if x else NO_ID for x in fields], np.int64)
 
 
-def as_rows(block: RawRows) -> Iterator[Row]:
-    columns = block.labels, block.dense, block.ids.T, block.missing_ids
-    for label, dense, ids, missing in zip(*(column.tolist() for column in columns), strict=True):
-        values = [None if x == MISSING_DENSE or math.isnan(x) else x for x in dense]
-        yield Row(label, values, [None if missing >> k & 1 else raw for k, raw in enumerate(ids)])
+def read_line(source: Source, number: int, line: bytes, is_whole: bool, leniency: Leniency, tally: Tally) -> Row | None:
+    """Return the row in a line of Criteo's text. A bad one is counted, or raises. A whole one has its LF."""
+    if is_no_row(source, line, leniency, tally):
+        return None
+    try:
+        return parse_line(line, is_whole, source, leniency.empty_label_is_zero)
+    except BadLine as error:
+        place, fault = error.args
+    name = f" ({source.table.shown(place)})" if place < len(source.table.names) else ""
+    description = f"line {number}, column {place + 1}{name}: {fault}"
+    if not leniency.skip_bad_rows:
+        is_first = number == source.table.skip_lines + 1 and source.is_labelled
+        other_layout = f" Or it may not be in Criteo's layout. {ask_for_columns(source.table)}" if is_first else ""
+        raise InputError(f"{source.path}, {description}. {REPAIR}{other_layout}")
+    tally.bad, tally.first_bad = tally.bad + 1, tally.first_bad or description
+    return None
 
 
-def _table_rows(source: Source, layout: TableLayout, leniency: Leniency, tally: Tally) -> Iterator[Row]:
-    from fastexp.datasets.criteo.inputs.table import read_table  # Criteo's own text needs no Arrow.
-
-    for block in read_table(source.path, layout, leniency, tally):
-        columns = (column.to_pylist() for column in block.ids)
-        for label, dense, *ids in zip(block.labels.tolist(), block.dense.tolist(), *columns, strict=True):
-            yield Row(label, [None if math.isnan(x) else x for x in dense], [raw or None for raw in ids])
-
-
-def _lines(source: Source, layout: TextLayout) -> Iterator[tuple[int, bytes, bool]]:
-    number = layout.skip_lines
-    for chunk in read_chunks(source.path, layout.skip_bytes):
-        lines = chunk.text.tobytes().split(b"\n")[:-1]
-        for k, line in enumerate(lines, 1):
-            yield number + k, line, k < len(lines) or not chunk.unterminated
-        number += len(lines)
-        if chunk.failure:
-            raise layout.unreadable(source.path, number + 1, chunk)
+def is_no_row(source: Source, line: bytes, leniency: Leniency, tally: Tally) -> bool:
+    """Return whether a line is blank, which is counted, or repeats the header."""
+    table = source.table
+    if line.strip(b" \r" + table.separator.encode()):
+        may_be_header = line[:1] not in b"01" and table.header[-1:] == table.names[-1:]
+        return may_be_header and table.is_header(line.decode(errors="replace").split(table.separator))
+    # Where it needs no label, a row may have no value at all.
+    needs_label = source.is_labelled and not leniency.empty_label_is_zero
+    if line.count(table.separator.encode()) + 1 == len(table.names) and not needs_label:
+        return False
+    tally.blank += 1
+    return True
 
 
-def parse_line(line: bytes, terminated: bool, layout: TextLayout, empty_label_is_zero: bool) -> Row:
-    fields = [bare(field) for field in line.split(layout.delimiter)]
+def parse_line(line: bytes, is_whole: bool, source: Source, empty_label_is_zero: bool) -> Row:
+    """Parse a line of Criteo's text. The compiled parser accepts the same lines:
+
+    - Spaces and CRs around a field are stripped, and then one pair of double quotes.
+    - A number is an integer that may end in ".0". An id is 1 to 8 hex digits. Either may be empty.
+    - A line may lack its last ids only if the file's trailing tabs were trimmed.
+    - If such a line, or a last line without a newline, ends in an id of fewer than 8 digits, it is rejected as cut off,
+      unless other ids in the line are short too.
+    """
+    fields, roles = [_bare(field) for field in line.split(source.table.separator.encode())], source.roles
+    last, is_short = len(fields) - 1, len(fields) < len(roles)
+    if len(fields) > len(roles) or (
+        is_short and (len(fields) < source.min_fields or not fields[last] or not (is_whole or roles[last] >= FIRST_ID))
+    ):
+        raise BadLine(min(len(fields), len(roles)), f"the line has {len(fields)} fields instead of {len(roles)}")
+
     values: list[int | None] = [None] * N_FIELDS
     short_ids = []
-    for place, (field, role) in enumerate(zip(fields, layout.roles, strict=False)):
+    for place, (field, role) in enumerate(zip(fields, roles, strict=False)):
         if role == IGNORED:
             continue
         if not field:
             if role == LABEL and not empty_label_is_zero:
-                raise BadLine(place, Problem.EMPTY_LABEL)
+                raise BadLine(place, "the label is empty")
         elif role >= FIRST_ID:
             if not HEX_ID.fullmatch(field):
-                raise BadLine(place, Problem.HEX)
+                raise BadLine(place, f"{_shown(field)} is not an id of 1 to 8 hex digits")
             values[role] = int(field, 16)
             if len(field) < 8:
                 short_ids.append(place)
@@ -224,22 +246,22 @@ def parse_line(line: bytes, terminated: bool, layout: TextLayout, empty_label_is
             match = NUMBER.fullmatch(field)
             values[role] = value = int(match[1]) if match else None
             if role == LABEL and value not in (0, 1):
-                raise BadLine(place, Problem.LABEL)
+                raise BadLine(place, f"the label must be 0 or 1, not {_shown(field)}")
             if value is None or abs(value) > MAX_DENSE:
-                raise BadLine(place, Problem.NUMBER)
-
-    last = len(fields) - 1
-    if len(fields) > len(layout.roles):
-        raise BadLine(len(layout.roles), Problem.LONG)
-    is_short = len(fields) < len(layout.roles)
-    if is_short and (
-        len(fields) < layout.min_fields or not fields[last] or not (terminated or layout.roles[last] >= FIRST_ID)
-    ):
-        raise BadLine(len(fields), Problem.SHORT)
-    if (is_short or not terminated) and short_ids == [last]:
-        raise BadLine(last, Problem.CUT)
-    label = (values[LABEL] or 0) if LABEL in layout.roles else NO_LABEL
+                raise BadLine(place, f"{_shown(field)} is not plainly a 32-bit integer")
+    if (is_short or not is_whole) and short_ids == [last]:
+        raise BadLine(last, f"the line seems to be cut off inside the id {_shown(fields[last])}")
+    label = (values[LABEL] or 0) if source.is_labelled else NO_LABEL
     return Row(label, values[FIRST_DENSE:FIRST_ID], values[FIRST_ID:])
+
+
+def _bare(field: bytes) -> bytes:
+    field = field.strip(b" \r")
+    return field[1:-1] if len(field) >= 2 and field[0] == field[-1] == ord('"') else field
+
+
+def _shown(field: bytes) -> str:
+    return repr(field.decode(errors="replace")[:40])
 
 
 def _key(raw: Any, encoding: Encoding) -> Any:
@@ -248,14 +270,6 @@ def _key(raw: Any, encoding: Encoding) -> Any:
     if encoding.separate_missing:
         return None
     return "" if encoding.columns else 0
-
-
-def _as_array(ids: list[Any], encoding: Encoding) -> Any:
-    if encoding.columns is None:
-        return np.array(ids, np.uint32)
-    import pyarrow as pa
-
-    return pa.array(ids, pa.large_string())
 
 
 def _permutation(n_rows: int, seed: int, like_torchrec: bool) -> list[int]:

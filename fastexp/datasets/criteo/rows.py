@@ -11,10 +11,14 @@ N_DENSE, N_IDS = 13, 26  # in Criteo's own layout
 # A field's role is its position in the standard row: the label, then the dense values, then the ids.
 LABEL, FIRST_DENSE, FIRST_ID, N_FIELDS = 0, 1, 1 + N_DENSE, 1 + N_DENSE + N_IDS
 IGNORED = -1
+STANDARD_NAMES = ("label", *(f"I{k + 1}" for k in range(N_DENSE)), *(f"C{k + 1}" for k in range(N_IDS)))
 
 NO_LABEL = -1
 MAX_DENSE = 2**31 - 1
 MISSING_DENSE = -(2**31)
+MAX_LOG = 64  # A larger dense value is no logarithm.
+NO_ID, BAD_ID = -1, -2
+REPAIR = "Repair it. In training, dataset.skip_bad_rows=true skips such rows."
 
 # The same numbering as torchrec's, which leaves index 0 unused.
 MISSING_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
@@ -64,3 +68,12 @@ class Tally:
         self.negative += later.negative
         self.first_bad = self.first_bad or later.first_bad
         self.minimum, self.maximum = min(self.minimum, later.minimum), max(self.maximum, later.maximum)
+
+    def notes(self, name: str) -> list[str]:
+        """Return warnings of what was skipped or filled in, for the file of that name."""
+        problems = [
+            (self.blank, "blank line(s) skipped"),
+            (self.trimmed, "line(s) with trimmed tabs read as having empty ids"),
+            (self.bad, f"bad row(s) skipped, the first at {self.first_bad}"),
+        ]
+        return [f"{name}: {count:,} {text}." for count, text in problems if count]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Tally
-from fastexp.datasets.splits import SPLITS
+from fastexp.datasets.splits import SPLITS, n_held_out
 from fastexp.support.errors import InputError
 
 DenseTransform = Literal["log1p", "log_plus_3", "torchrec", "signed_log", "none"]
@@ -24,7 +25,7 @@ class Columns:
     categorical: tuple[str, ...]
     decimal: Decimal | None = None
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return self.label, *self.dense, *self.categorical
 
@@ -75,6 +76,7 @@ class Settings:
     like_torchrec: bool
     limit: int | None
     files_per_day: tuple[int, ...]
+    is_declared: bool = False  # whether `split` counts the days that the data declares for each split
 
 
 class Plan:
@@ -84,7 +86,11 @@ class Plan:
         self._file_starts = [0, *accumulate(file_rows)]
         first_files = [0, *accumulate(settings.files_per_day)]
         self.days = [range(*ends) for ends in pairwise(first_files)]  # the files of each
-        bounds = _split_bounds([self._file_starts[file] for file in first_files], settings.split)
+        bounds = _split_bounds([self._file_starts[file] for file in first_files], settings)
+        self.sizes = {split: stop - start for split, (start, stop) in zip(SPLITS, pairwise(bounds), strict=True)}
+        self.holds_out = settings.is_declared and not self.sizes["val"] and self.sizes["train"] > 1
+        if self.holds_out:
+            bounds[1] -= n_held_out(self.sizes["train"])
         self.rows = {
             split: range(*ends)[: settings.limit] for split, ends in zip(SPLITS, pairwise(bounds), strict=True)
         }
@@ -112,11 +118,11 @@ def are_fractions(split: Sequence[float]) -> bool:
     return abs(sum(split) - 1) < 1e-6
 
 
-def _split_bounds(day_starts: list[int], split: Sequence[float] | None) -> list[int]:
-    total = day_starts[-1]
+def _split_bounds(day_starts: list[int], settings: Settings) -> list[int]:
+    total, split = day_starts[-1], settings.split
     if split is None and len(day_starts) > 2:  # The last day is halved, as in published results.
         return [0, day_starts[-2], (day_starts[-2] + total + 1) // 2, total]
     train, val, _ = split = split or DEFAULT_FRACTIONS
-    if are_fractions(split):
+    if are_fractions(split) and not settings.is_declared:
         return [0, round(total * train), round(total * (train + val)) if split[2] else total, total]
     return [0, day_starts[int(train)], day_starts[int(train + val)], total]

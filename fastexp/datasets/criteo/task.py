@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import nn
 
 from fastexp.datasets.criteo.inputs.sources import open_source
-from fastexp.datasets.criteo.output import describe_tally
 from fastexp.datasets.criteo.rows import Tally
 from fastexp.datasets.criteo.settings import Encoding
 from fastexp.datasets.criteo.split import CriteoBatch
@@ -97,6 +96,6 @@ class CriteoTask(BaseTask):
                     probabilities = self.model(dense, ids).cpu().double().sigmoid().tolist()
                     file.write("".join(f"{probability:.9g}\n" for probability in probabilities).encode())
                 advance(len(rows.labels), "")
-        for note in describe_tally(day, tally):
+        for note in tally.notes(source.name):
             log.warning(note)
         log.info(f"Wrote {tally.rows:,} probabilities to {output}")

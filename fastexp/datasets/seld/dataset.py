@@ -14,17 +14,17 @@ from numpy.typing import NDArray
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.seld import demo
 from fastexp.datasets.seld.prepare import Preparation
-from fastexp.datasets.seld.recordings import find_corpus, is_stereo_set
+from fastexp.datasets.seld.recordings import Recording, find_corpus, is_stereo_set
 from fastexp.datasets.seld.sampling import Sampling, label_frames
 from fastexp.datasets.seld.sources import format_name, frames_per_label
 from fastexp.datasets.seld.targets import Collisions
 from fastexp.datasets.seld.years import DISTANCE_YEAR, STEREO_YEAR, USUAL_YEAR, YEARS
-from fastexp.datasets.splits import SPLITS, rows_of
+from fastexp.datasets.splits import SPLITS, refuse_shared, rows_of
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import MelStereo, Salsa
 from fastexp.features.extractor import AudioFormat, SpatialExtractor
 from fastexp.features.stft import Floats
-from fastexp.metrics.seld.events import CARTESIAN, Coordinates
+from fastexp.metrics.seld.events import CARTESIAN, DCASE_NAME, MAX_CLASSES, Coordinates, DistanceUnit
 from fastexp.protocols import Side
 from fastexp.storage import cache
 from fastexp.storage.shards import SHARD_FRAMES, Compression, ShardFormat, StoredFloat
@@ -51,9 +51,10 @@ class SeldDataset(StoredDataset):
         features: A feature extractor from `fastexp.features`. None uses SALSA, or `MelStereo` for stereo.
         year: The DCASE year, 2020 to 2025, for the default folds, classes and score. 2024 adds distances, and 2025 is
             stereo with distances. None infers it from file names, but never as 2024.
-        n_classes: The number of sound classes. None uses the year's, or 13.
+        n_classes: The number of sound classes. None uses the year's for DCASE's files, and otherwise the labels'.
         train_folds, val_folds, test_folds: The folds of each split. None uses the year's, minus folds given to another.
         coordinates: Whether six-column labels are "polar" or "cartesian". "auto" infers it from their values.
+        distance_unit: That of the labels: "m", "cm" or "mm". None is cm beside an azimuth, and m beside x, y and z.
         dtype: The dtype of the stored features, "float32" or "float16". Batches are always float32.
         compression: The store's lossless compression, "none" or "lz4".
         window_s, hop_s: The length and spacing of training windows, in seconds. Both are multiples of 0.1.
@@ -67,6 +68,7 @@ class SeldDataset(StoredDataset):
     """
 
     kind = "seld"
+    format = 2
     split_facts = ("labels", "block_size")
 
     def __init__(
@@ -97,12 +99,14 @@ class SeldDataset(StoredDataset):
         store: str | Path | None = None,
         cache_dir: str | Path | None = None,
         threads: int | None = None,
+        distance_unit: DistanceUnit | None = None,
     ) -> None:
         if year not in (None, *YEARS):
             raise ArgumentError(f"year must be one of {', '.join(map(str, YEARS))}; not {year}.")
         self._features, year = _features_and_year(features, audio_format, year, optional_path(path))
         frames_per_label(self._features)
-        check_range("n_classes", n_classes, at_least=1, at_most=1000)
+        check_range("n_classes", n_classes, at_least=1, at_most=MAX_CLASSES)
+        check_choice("distance_unit", distance_unit or "m", get_args(DistanceUnit))
         check_range("demo_scenes", demo_scenes, at_least=1, at_most=10_000)
         check_choice("impl", impl, get_args(Side))
         check_choice("dtype", dtype, get_args(StoredFloat))
@@ -125,6 +129,7 @@ class SeldDataset(StoredDataset):
             "year": year,
             "n_classes": n_classes,
             "coordinates": coordinates,
+            "distance_unit": distance_unit,
         }
         settings |= {"train_folds": train_folds, "val_folds": val_folds, "test_folds": test_folds}
         settings |= {"dtype": dtype, "compression": compression}
@@ -187,7 +192,7 @@ class SeldDataset(StoredDataset):
     @property
     def demo_settings(self) -> tuple[Any, ...]:
         has_distances = (self.settings["year"] or 0) >= DISTANCE_YEAR
-        return self._features.audio_format, self._demo_scenes, *[True] * has_distances
+        return self._features.audio_format, self._demo_scenes, has_distances
 
     @property
     def default_settings(self) -> dict[str, Any]:
@@ -202,17 +207,20 @@ class SeldDataset(StoredDataset):
             path, self._labels_path, audio_format, year, self._folds, self.limit
         )
         files = {f"{k} {role}": getattr(r, role) for k, r in enumerate(recordings) for role in ("path", "labels")}
-        return RawFiles(files, notes, [year, [recording.split for recording in recordings]], found=corpus)
+        return RawFiles(
+            files, notes, [year, [recording.split for recording in recordings], _are_dcases(recordings)], found=corpus
+        )
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         recordings, year, _ = files.found
         usual = YEARS[year or USUAL_YEAR]
-        n_classes = self.settings["n_classes"] or (usual.n_classes if self.path else demo.N_CLASSES)
+        known = usual.n_classes if _are_dcases(recordings) else None if self.path else demo.N_CLASSES
         preparation = Preparation(store, recordings, self._features)
-        spans = preparation.write_events(n_classes, self.settings["coordinates"], self.settings["year"])
+        spans = preparation.write_events(self.settings["n_classes"] or known, self.settings)
 
         made_by = digest_json([self.format, self._features.settings, self.builder, asdict(self._layout)])
         digests = [self.digests.of(recording.path) for recording in recordings]
+        refuse_shared((digest, x.split, x.path) for digest, x in zip(digests, recordings, strict=True))
         places = preparation.write_features(
             digests, self._layout, self.cache_dir / cache.UNFINISHED / made_by, self.threads
         )
@@ -220,15 +228,19 @@ class SeldDataset(StoredDataset):
 
         counts = Counter(recording.split for recording in recordings)
         sizes = {split: counts[split] for split in SPLITS}
-        store.info |= {"n_classes": n_classes, "score_version": usual.score_version, "sizes": sizes}
+        store.info |= {"score_version": usual.score_version, "sizes": sizes}
         if "distance" in usual.axes:
             store.info["axes"] = usual.axes
         store.origin["recordings"] = [recording.path.relative_to(self.raw_path).as_posix() for recording in recordings]
         hours = sum(n_labels for n_labels, _, _ in spans) / 36_000
         layout = "" if year is None else f", laid out as DCASE {year}'s"
         kind = "Stereo" if year == STEREO_YEAR else format_name(self._features)
-        store.facts.append(f"{kind} recordings{layout}: {hours:.2f} hours, {n_classes} classes")
+        store.facts.append(f"{kind} recordings{layout}: {hours:.2f} hours, {store.info['n_classes']} classes")
         return {split: size for split, size in sizes.items() if size}
+
+
+def _are_dcases(recordings: list[Recording]) -> bool:
+    return bool(DCASE_NAME.match(recordings[0].path.name))
 
 
 def _features_and_year(

@@ -1,9 +1,10 @@
 """Filling a store with the recordings' features, their events, and the scaler."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from fastexp.datasets.seld.sources import frames_per_label, measure
 from fastexp.datasets.seld.targets import event_table
 from fastexp.datasets.seld.years import DISTANCE_YEAR
 from fastexp.features.extractor import SpatialExtractor
-from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, describe_ambiguous, read_events
+from fastexp.metrics.seld.events import FRAMES_PER_S, Events, read_events
 from fastexp.storage.pieces import Pieces
 from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
 from fastexp.storage.writer import StoreWriter
@@ -21,7 +22,6 @@ from fastexp.support.errors import InputError, itemised, listing
 
 CONSTANT_BELOW = 1e-4
 """A column with a smaller standard deviation is not scaled, since that would only magnify rounding errors."""
-LIKELY_DISTANCES_M = (0.2, 50)
 
 
 @dataclass
@@ -30,17 +30,18 @@ class Preparation:
     recordings: Sequence[Recording]
     extractor: SpatialExtractor
 
-    def write_events(self, n_classes: int, coordinates: Coordinates, year: int | None) -> list[tuple[int, int, int]]:
+    def write_events(self, n_classes: int | None, keys: Mapping[str, Any]) -> list[tuple[int, int, int]]:
         """Validate all files before the slow extraction. Returns each one's label frames, first row and end row.
 
-        `year` is the one that the user has set.
+        Without `n_classes`, the labels say how many there are. `keys` are the dataset's settings.
         """
+        year = keys["year"]
         marks = self.store.array("events", np.int32, (6,), ("event", "event_field"))
         directions = self.store.array("directions", np.float64, (3,), ("event", "axis"))
         distances = self.store.array("distances", np.float64, (), ("event",)) if (year or 0) >= DISTANCE_YEAR else None
-        ambiguous: list[Path] = []
         is_stereo = self.extractor.audio_format == "stereo"
-        spans, faults, rates, seen = [], [], dict[Path, int | None](), set[int]()
+        spans, faults, rates, trained, labelled = [], [], dict[Path, int | None](), set[int](), set[int]()
+        remarks: list[str] = []
         n_late = n_crowded = n_with_distances = 0
         for recording in self.recordings:
             try:
@@ -48,10 +49,12 @@ class Preparation:
                 events = read_events(
                     recording.labels,
                     n_classes,
-                    coordinates,
+                    keys["coordinates"],
                     "dataset.",
                     stereo=is_stereo,
-                    on_ambiguous=ambiguous.append,
+                    distance_unit=keys["distance_unit"],
+                    checks_distances=distances is not None,
+                    note=remarks.append,
                 )
                 if distances is not None:
                     _check_distances(recording, events)
@@ -70,22 +73,30 @@ class Preparation:
                 distances.append(events.distances)
             n_with_distances += bool((events.distances > 0).any())
             rates[recording.path] = rate
-            seen.update(events.classes.tolist() if recording.split == "train" else [])
+            labelled.update(events.classes.tolist())
+            trained.update(events.classes.tolist() if recording.split == "train" else [])
         _refuse(list(dict.fromkeys(faults)))
 
-        ours, absent = self.extractor.sample_rate, [str(c) for c in range(n_classes) if c not in seen]
+        if n_classes is None and not labelled:
+            raise InputError("No label file holds an event, so the classes are not known.")
+        classes = range(n_classes) if n_classes else sorted(labelled)
+        self.store.info["n_classes"] = classes[-1] + 1
+        if len(classes) <= classes[-1]:
+            self.store.info["labelled_classes"] = classes
+
+        ours, absent = self.extractor.sample_rate, [str(c) for c in classes if c not in trained]
         for rate, n in Counter(rates.values()).items():
             if rate not in (ours, None):
                 self.store.notes.append(f"{n:,} recording(s) were resampled from {rate} to {ours} Hz.")
         notes = {
             f"{n_late:,} label row(s) lie just past the end of their recording, and are left out.": n_late,
             f"{n_crowded:,} label row(s) are a fourth source of one class, which is scored but not trained.": n_crowded,
-            f"Of dataset.n_classes={n_classes}, no training label has {listing(absent, 14)}. "
-            "The official macro scores count each absent class as the worst; those under present/ do not.": absent,
-            describe_ambiguous([path.name for path in ambiguous], "dataset."): ambiguous,
+            f"Of the {len(classes)} classes, no training label has {listing(absent, 14)}. "
+            "The macro scores count each absent class as the worst; those under present/ do not.": absent,
             f"{n_with_distances:,} label file(s) have distances, which are not used. "
             f"dataset.year={DISTANCE_YEAR} would train on them and score them.": n_with_distances and year is None,
         }
+        notes[listing(list(dict.fromkeys(remarks)), 3)] = remarks
         self.store.notes += [note for note, applies in notes.items() if applies]
         return spans
 
@@ -137,18 +148,13 @@ def _check_length(recording: Recording, last_frame: int, n_labels: int) -> None:
 
 
 def _check_distances(recording: Recording, events: Events) -> None:
-    distances, (nearest, farthest) = events.distances, LIKELY_DISTANCES_M
+    distances = events.distances
     if np.isnan(distances).any():
         raise InputError(f"{recording.labels} has no distances. Without them, set dataset.year=2023.")
     if recording.split != "train" and not distances.all():
         raise InputError(
             f"{recording.labels}: a distance in frame {events.frames[distances.argmin()]} is 0, so the relative error "
             "of a prediction cannot be scored."
-        )
-    if distances.any() and (distances.max() < nearest or distances.min() > farthest):
-        raise InputError(
-            f"{recording.labels}: its distances would be {distances.min():g} to {distances.max():g} m. They must be in "
-            "cm beside an azimuth, and in metres beside x, y and z."
         )
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES
-from fastexp.datasets.files import describe_unused, find_files, refuse_archive
+from fastexp.datasets.files import describe_unused, find_files
 from fastexp.datasets.seld.years import STEREO_YEAR, USUAL_YEAR, YEARS, Folds
-from fastexp.datasets.splits import SPLITS, held_out, split_named
+from fastexp.datasets.splits import SPLITS, held_out, held_out_of, split_mentioned, splits_by_lists
 from fastexp.features.extractor import AudioFormat
+from fastexp.formats.tables import refuse_other_formats
 from fastexp.formats.text import COMPRESSED_ENDINGS
-from fastexp.metrics.seld.events import STEREO
+from fastexp.metrics.seld.events import DCASE_NAME, STEREO
 from fastexp.support.errors import InputError, listing
 
 HDF5_SUFFIXES = (".h5", ".hdf5")
@@ -37,7 +38,7 @@ class Corpus(NamedTuple):
 
 def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
     """List the audio files in `audio_format` below `root` or, if there is no audio, the HDF5 feature files."""
-    refuse_archive(root)
+    refuse_other_formats(root)
     if root.is_file():
         found = [root]
     elif not (found := find_files(root, SUFFIXES) or find_files(root, HDF5_SUFFIXES)):
@@ -69,7 +70,7 @@ def find_corpus(
     folds: Folds | None,
     limit: int | None,
 ) -> Corpus:
-    refuse_archive(root)
+    refuse_other_formats(root)
     if not root.is_dir():
         raise InputError(f"dataset.path must be a folder of recordings and their CSV files, but {root} is a file.")
     paths = sound = find_sound(root, audio_format)
@@ -80,19 +81,28 @@ def find_corpus(
             notes.append(f"The {len(paths) - len(development):,} recordings of the evaluation set are not used.")
         paths = development
     labels = _find_labels(paths, labels_root := labels_root or _usual_labels_root(root))
+    listed, lists = splits_by_lists(root, paths, set(labels))
     for folder in [root] if labels_root.is_relative_to(root) else [root, labels_root]:
-        notes += describe_unused(folder, [*sound, *labels])
+        notes += describe_unused(folder, [*sound, *labels, *lists])
 
-    matches = [re.match(r"fold(\d+)_", path.stem, re.IGNORECASE) for path in paths]
-    numbers = [int(match[1]) if match else None for match in matches]
+    named = [
+        split_mentioned("/".join(x for x in _below(root, path) if not FORMAT_FOLDER.fullmatch(x))) for path in paths
+    ]
+    numbers = [int(match[1]) if match else None for match in (DCASE_NAME.match(path.stem) for path in paths)]
     if all(number is None for number in numbers):
         if folds:
             raise InputError("Folds are set, but no recording's name starts with one, as fold3_room21_mix001 does.")
-        named = [next(filter(None, map(split_named, reversed(_below(root, path)))), None) for path in paths]
-        splits = [split or "train" for split in named]
+        named = named if len(set(named)) > 1 else [split_mentioned(path.stem) for path in paths]
+        named = named if len(set(named)) > 1 else [None] * len(paths)  # A name that all share sets none apart.
+        named = list(map(held_out_of, named, listed))
         if "train" in named and None in named:
-            loose = listing([path.name for path, split in zip(paths, named, strict=True) if split is None])
-            notes.append(f"These recordings lie in no split's folder, and are trained on: {loose}.")
+            loose = listing(
+                [str(path.relative_to(root)) for path, split in zip(paths, named, strict=True) if not split]
+            )
+            raise InputError(
+                f"{root} has recordings that are named for a split, but also {loose}. Move those into one."
+            )
+        splits = [split or "train" for split in named]
     elif None in numbers:
         odd = listing([path.name for path, number in zip(paths, numbers, strict=True) if number is None])
         raise InputError(f"Most names here start with a fold, as fold3_room21_mix001 does, but not {odd}.")
@@ -100,7 +110,10 @@ def find_corpus(
         year = year or _tell_year(paths, numbers)
         split_of = _split_of_folds(YEARS[year].folds, folds or {}, set(numbers))
         splits = [split_of.get(number or 0, "") for number in numbers]
-        if unused := sorted({str(number) for number in numbers if number not in split_of}):
+        if not folds:  # Folders and lists of held-out recordings overrule the year.
+            named = list(map(held_out_of, named if len(set(named)) > 1 else [None] * len(paths), listed))
+            splits = [x if x in ("val", "test") else split for x, split in zip(named, splits, strict=True)]
+        if unused := sorted({str(number) for number, split in zip(numbers, splits, strict=True) if not split}):
             notes.append(
                 f"Fold(s) {listing(unused)} are in no split, so {splits.count(''):,} recording(s) are not used."
             )
@@ -152,7 +165,11 @@ def _find_labels(paths: list[Path], root: Path) -> list[Path]:
     for file in find_files(root, tuple(f".csv{ending}" for ending in ("", *COMPRESSED_ENDINGS))):
         by_stem[file.name.lower().rpartition(".csv")[0]].append(file)
     if missing := [path.name for path in paths if path.stem.lower() not in by_stem]:
+        stems = {path.stem.lower() for path in paths}
+        strays = [files[0].name for stem, files in by_stem.items() if stem not in stems]
         hint = "For a silent recording, make an empty one." if by_stem else "Set dataset.labels_path to their folder."
+        if strays:
+            hint = f"A label file has its recording's name, and these match none: {listing(strays)}."
         raise InputError(
             f"{len(missing):,} recording(s) have no label file (CSV) below {root}: {listing(missing)}. {hint}"
         )
@@ -186,8 +203,10 @@ def _hold_out(train: list[Recording], *, stereo: bool) -> tuple[list[Recording],
     """Hold out whole source recordings."""
     sources = [CUT_FROM_SOURCE.sub("", recording.path.stem) if stereo else k for k, recording in enumerate(train)]
     if len(set(sources)) == 1:
-        note = "There is one training recording, so it also validates. Those scores say nothing of new recordings."
-        return train, [recording._replace(split="val") for recording in train], note
+        raise InputError(
+            f"{train[0].path} is the only recording to train on, so none can be held out to validate. "
+            "Add another, or cut it into files in the folders train and val."
+        )
     # A recording with no events would leave the error rate undefined.
     least_bytes = SHORTEST_ROW + stereo * len(",".join(STEREO))
     has_events = (recording.labels.stat().st_size >= least_bytes for recording in train)

@@ -55,10 +55,11 @@ class SeldTask(BaseTask):
         axes: What the model predicts for each source: x, y and z; those and "distance"; or x, y and "distance".
         threshold: The detection threshold. None is a probability of 0.3 for "sed_doa", and otherwise a norm of 0.5.
         version: 2021, 2023, 2024 or 2025, to override `score_version`.
-        official: Whether to reproduce the faults of the official scorers, as `fastexp.metrics.seld_scores` describes.
+        official: Whether the main scores have the official scorers' faults, as those under `official/` always do.
         plot: Whether `predict` also writes a PNG of each recording's events.
         scorer: The DCASE year whose official scorer is to read `predict`'s files. None is the data's year if the model
             predicts distances, and otherwise writes frame,class,source,azimuth,elevation.
+        labelled_classes: From the dataset's `info`, if its labels skip some numbers. Those count only if predicted.
     """
 
     heads = ("multi_accdoa", "accdoa", "sed_doa")
@@ -87,9 +88,10 @@ class SeldTask(BaseTask):
         axes: Sequence[str] = CARTESIAN,
         threshold: float | None = None,
         version: Literal[2021, 2023, 2024, 2025, "2021", "2023", "2024", "2025"] | None = None,
-        official: bool = True,
+        official: bool = False,
         plot: bool = False,
         scorer: int | None = None,
+        labelled_classes: Sequence[int] | None = None,
     ) -> None:
         super().__init__(model, loss)
         check_range("threshold", threshold, above=0, below=1)
@@ -99,6 +101,7 @@ class SeldTask(BaseTask):
         self.scaler, self.frames_per_label, self.eval_window = Scaler(mean, std), frames_per_label, eval_window
         self.eval_batch_size = max(LABELS_PER_BATCH // eval_window, 1)
         self.version, self.official = int(version or score_version), official
+        self.labelled_classes = range(n_classes) if labelled_classes is None else labelled_classes
         self.axes, self.scorer = axes, scorer or (int(score_version) if "distance" in axes else None)
         if scorer is not None:
             check_choice("scorer", str(scorer), list(map(str, YEARS)))
@@ -138,9 +141,11 @@ class SeldTask(BaseTask):
         clips = [list(tiles) for _, tiles in groupby((tile for batch in inferred for tile in batch), lambda t: t.clip)]
         references = [Events.joined([tile.references for tile in tiles]) for tiles in clips]
         predictions = [Events.joined([tile.predictions for tile in tiles]) for tiles in clips]
-        scores = seld_scores(
-            references, predictions, n_classes=self.n_classes, version=self.version, official=self.official
+        classes = np.union1d(self.labelled_classes, Events.joined(predictions).classes)
+        sides = (
+            [x._replace(classes=classes.searchsorted(x.classes)) for x in side] for side in (references, predictions)
         )
+        scores = seld_scores(*sides, n_classes=len(classes), version=self.version, official=self.official)
         if math.isnan(scores.get("error_rate", 0)):
             log.warning(
                 "The error rate and the SELD score are undefined, since the split has no labelled event to score."

@@ -1,68 +1,19 @@
-"""Finding each split's files, and the reader for their format."""
+"""Finding each split's files."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastexp.datasets.files import ARCHIVE, describe_unused, entries, refuse_archive
-from fastexp.datasets.splits import SPLIT_NAMES, SPLITS
-from fastexp.datasets.translation.formats.data_bin import BinarySide, read_data_bin, read_dictionary
-from fastexp.datasets.translation.formats.delimited import read_delimited
-from fastexp.datasets.translation.formats.fields import Fields
-from fastexp.datasets.translation.formats.lines import read_aligned
-from fastexp.datasets.translation.formats.records import read_json_lines, read_parquet
-from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, detect
-from fastexp.formats.tables import refuse_workbook
+from fastexp.datasets.files import describe_unused, entries
+from fastexp.datasets.splits import SPLITS, split_mentioned, split_named
+from fastexp.datasets.translation.texts import Binary, Columns, Fields, Lines, Part, Taught, Text, open_columns
+from fastexp.formats.tables import TABLE_ENDING, refuse_other_formats
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing
 
-TABLE_FORMATS = {"tsv": "tsv", "csv": "csv", "jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "parquet": "parquet"}
-TABLE_ENDING = rf"\.(?P<ending>{'|'.join(TABLE_FORMATS)}){COMPRESSED}"
 SHARD = r"(-\d+-of-(?P<shards>\d+)(-\w+)?)?"
-PAIRS_TO_DETECT = 1000
-Pair = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Text:
-    format: str
-    files: tuple[Path, ...]
-    is_reversed: bool = False
-    """Whether the file name puts the target language first, as train.en-de.tsv does for German to English."""
-    table: "Text | None" = None
-    """For distilled targets that come without sources: the training table that supplies the sources."""
-    is_distilled: bool = False
-
-    def __str__(self) -> str:
-        return " and ".join(map(str, self.files[:: 3 if self.format == "data-bin" else 1][:2]))
-
-    @property
-    def dictionaries(self) -> tuple[Path, ...]:
-        return self.files[2::3] if self.format == "data-bin" else ()
-
-    def segmentations(self, pairs: Iterable[Pair]) -> list[Segmentation]:
-        """How each side seems to be segmented, by its dictionary or else by the first of these `pairs`."""
-        if self.dictionaries:  # A dictionary of whole words is subword_nmt with no @@.
-            opens = [any(piece[0] == OPENS_WORD for piece in read_dictionary(path)) for path in self.dictionaries]
-            return ["sentencepiece" if any_opens else "subword_nmt" for any_opens in opens]
-        if self.table and self.table.dictionaries:  # A teacher's output has the pieces of its data.
-            return self.table.segmentations([])
-        return [detect(side) for side in zip(*islice(pairs, PAIRS_TO_DETECT), strict=True)]
-
-    def read(self, fields: Fields, note: Callable[[str], None]) -> Iterator[Pair]:
-        if self.format == "lines":
-            sources = (source for source, _ in self.table.read(fields, note)) if self.table else None
-            yield from read_aligned(self.files[0], self.files[1], sources)
-        elif self.format == "data-bin":
-            yield from read_data_bin(BinarySide(*self.files[:3]), BinarySide(*self.files[3:]))
-        elif self.format in ("jsonl", "parquet"):
-            for file in self.files:
-                yield from (read_json_lines if self.format == "jsonl" else read_parquet)(file, fields, note)
-        else:
-            for file in self.files:
-                yield from read_delimited(file, fields, note, is_csv=self.format == "csv", is_reversed=self.is_reversed)
 
 
 @dataclass
@@ -72,109 +23,149 @@ class Corpus:
     notes: list[str] = field(default_factory=list)
 
 
-def find_corpus(path: Path, source: str, target: str, distilled: Path | None, others: Sequence[Path] = ()) -> Corpus:
+def find_corpus(path: Path, fields: Fields, distilled: Path | None, others: Sequence[Path] = ()) -> Corpus:
     """`others` are files that the dataset uses besides."""
-    finder = _Finder(path, source, target)
-    if path.is_dir():
-        found = {split: finder.text(split, is_needed=split == "train" and not distilled) for split in SPLITS}
-        texts = {split: text for split, text in found.items() if text}
-    else:
-        texts = {"train": finder.lone_table("dataset.path")}
+    corpus, used = Corpus({}), [distilled or path, *others]
+    parts = _parts_at(path, fields, "dataset.path", corpus.notes, used)
+    corpus.texts = {split: Text(tuple(parts[split])) for split in SPLITS if parts[split]}
     if distilled:
-        text = _find_distilled(_Finder(distilled, source, target), texts.get("train"))
-        texts["distilled"] = replace(text, is_distilled=True)
-    used = [file for text in texts.values() for file in text.files] + [distilled or path, *others]
-    return Corpus(
-        texts, [note for folder in dict.fromkeys([path, distilled or path]) for note in describe_unused(folder, used)]
-    )
+        corpus.texts["distilled"] = _find_distilled(distilled, fields, corpus.texts.get("train"))
+    elif "train" not in corpus.texts:
+        raise _no_training_files(path, fields)
+    used += [file for text in corpus.texts.values() for file in text.files]
+    for folder in dict.fromkeys([path, distilled or path]):
+        corpus.notes += describe_unused(folder, used)
+    return corpus
 
 
-def _find_distilled(finder: "_Finder", real: Text | None) -> Text:
-    path = finder.path
+def _find_distilled(path: Path, fields: Fields, real: Text | None) -> Text:
     if not path.exists():
         raise InputError(f"dataset.distilled_path does not exist: {path}")
+    outputs = [path] if path.is_file() and not re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE) else []
     if path.is_dir():
-        outputs, has_sources = finder.lines("train", finder.target), finder.lines("train", finder.source)
-        if len(outputs) != 1 or has_sources or not real:
-            text = finder.text("train", is_needed=True)
-            assert text
-            return text
-        (path,) = outputs
-    elif not real or re.search(f"{TABLE_ENDING}$", path.name, re.IGNORECASE):
-        return finder.lone_table("dataset.distilled_path")
-    return Text("lines", (real.files[0], path), table=None if real.format == "lines" else real)
+        files = _files_by_name(path, fields).get("train", {})
+        outputs = files[fields.target] if files.keys() == {fields.target} else []
+    if real and len(outputs) == 1:
+        return Text((Taught((outputs[0],), real),), is_distilled=True)
+    parts = _parts_at(path, fields, "dataset.distilled_path", [], [])["train"]
+    if not parts:
+        raise _no_training_files(path, fields)
+    return Text(tuple(parts), is_distilled=True)
 
 
-class _Finder:
-    def __init__(self, path: Path, source: str, target: str) -> None:
-        self.path, self.source, self.target = path, source, target
-        self._files = [file for file in entries(path) if not file.is_dir()] if path.is_dir() else []
-        self._reversed = re.escape(f"{target}-{source}")
-        self._direction = rf"([._-]({re.escape(f'{source}-{target}')}|{self._reversed}))?"
-
-    def text(self, split: str, *, is_needed: bool) -> Text | None:
-        """Find a split's files. Line-aligned files are preferred to tables, and tables to fairseq's data-bin."""
-        stem = "|".join(name for name, meant in SPLIT_NAMES.items() if meant == split)
-        shown, languages = "valid" if split == "val" else split, (self.source, self.target)
-        sides = {f"{shown}.{language}": self.lines(stem, language) for language in languages}
-        tables = self._named(rf"({stem}){self._direction}{SHARD}{TABLE_ENDING}")
-        binary: dict[str, list[Path]] = {}
-        for language in languages:
-            for ending in ("idx", "bin"):
-                found = self._named(rf"({stem}){self._direction}\.{re.escape(language)}\.{ending}")
-                binary[f"{shown}.{self.source}-{self.target}.{language}.{ending}"] = list(found)
-            binary[f"dict.{language}.txt"] = list(self._named(rf"dict\.{re.escape(language)}\.txt"))
-        has_binary = any(files for name, files in binary.items() if not name.startswith("dict."))
-        if not all(sides.values()) and tables:
-            return self._table(shown, tables)
-        if not all(sides.values()) and has_binary:
-            return Text("data-bin", self._one_each(binary))
-        return Text("lines", self._one_each(sides)) if is_needed or any(sides.values()) else None
-
-    def lone_table(self, key: str) -> Text:
-        refuse_workbook(self.path)
-        refuse_archive(self.path)
-        if found := re.search(rf"{TABLE_ENDING}$|\.(txt|tab){COMPRESSED}$", self.path.name, re.IGNORECASE):
-            return Text(TABLE_FORMATS[(found["ending"] or "tsv").lower()], (self.path,), self._is_reversed(self.path))
-        raise InputError(
-            f"{key} must be a folder, such as one with train.{self.source} and train.{self.target}, or a table "
-            f"(.tsv, .csv, .jsonl or .parquet); not the file {self.path}."
-        )
-
-    def lines(self, stem: str, language: str) -> list[Path]:
-        return list(self._named(rf"({stem}){self._direction}\.{re.escape(language)}(\.txt)?{COMPRESSED}"))
-
-    def _named(self, pattern: str) -> dict[Path, re.Match[str]]:
-        return {file: found for file in self._files if (found := re.fullmatch(pattern, file.name, re.IGNORECASE))}
-
-    def _one_each(self, candidates: dict[str, list[Path]]) -> tuple[Path, ...]:
-        for name, found in candidates.items():
-            if not found:
-                problem = (
-                    f"{self.path} has no {name}; it holds {_listing(self._files)}. Each split needs a file for "
-                    f"dataset.source ({self.source}) and one for dataset.target ({self.target}), or a table such as "
-                    "train.tsv, train.jsonl or train.parquet."
-                )
-                plain = [file for file in self._files if not ARCHIVE.fullmatch(file.name)]
-                raise InputError(" ".join([problem, *describe_unused(self.path, plain)]))
-            if len(found) > 1:
-                raise InputError(f"{self.path} has several files for {name}: {_listing(found)}. Keep one.")
-        return tuple(found[0] for found in candidates.values())
-
-    def _table(self, split: str, found: dict[Path, re.Match[str]]) -> Text:
-        files, first = tuple(found), next(iter(found.values()))
-        n_shards = int(first["shards"] or 1)
-        if len({(match["ending"], match["shards"]) for match in found.values()}) > 1 or len(files) > n_shards:
-            raise InputError(f"{self.path} has several tables for {split}: {_listing(files)}. Keep one.")
-        if len(files) < n_shards:
+def _parts_at(path: Path, fields: Fields, key: str, notes: list[str], used: list[Path]) -> dict[str, list[Part]]:
+    parts: dict[str, list[Part]] = defaultdict(list)
+    if not path.is_dir():
+        refuse_other_formats(path)
+        if not re.search(rf"{TABLE_ENDING}$|\.(txt|tab){COMPRESSED}$", path.name, re.IGNORECASE):
             raise InputError(
-                f"{self.path} has only {len(files)} of the {n_shards} parts of {split}: {_listing(files)}."
+                f"{key} must be a folder, such as one with train.{fields.source} and train.{fields.target}, or a table "
+                f"(.tsv, .csv, .jsonl or .parquet); not the file {path}."
             )
-        return Text(TABLE_FORMATS[first["ending"].lower()], files, self._is_reversed(files[0]))
+        for columns in open_columns(path, fields, None):
+            parts[columns.split].append(columns)
+        return parts
+    found = _files_by_name(path, fields)
+    for split in SPLITS:
+        for name in _names_for(split, found, path, fields):
+            if split == "test" and found[name].keys() == {fields.source}:
+                notes.append(
+                    f"{found[name][fields.source][0].name} has no references, so it is left for fastexp.predict."
+                )
+                used += found[name][fields.source]
+                continue
+            for part in _open(path, name, found[name], fields, split):
+                parts[part.split if isinstance(part, Columns) else split].append(part)
+    return parts
 
-    def _is_reversed(self, file: Path) -> bool:
-        return bool(re.search(rf"(^|[._-]){self._reversed}[._-]", file.name, re.IGNORECASE))
+
+def _files_by_name(folder: Path, fields: Fields) -> dict[str, dict[str, list[Path]]]:
+    """Group the files by their names without languages and endings, and then by kind: "table", "de" or "de.idx"."""
+    source, target = map(re.escape, (fields.source, fields.target))
+    kinds = rf"{SHARD}{TABLE_ENDING}|\.(?P<side>{source}|{target})((?P<binary>\.idx|\.bin)|(\.txt|\.xml)?{COMPRESSED})"
+    pattern = re.compile(rf"(?P<name>.+?)(?:{kinds})", re.IGNORECASE)
+    inner = [file for path in entries(folder) if path.is_dir() and split_named(path.name) for file in entries(path)]
+    found: dict[str, dict[str, list[Path]]] = {}
+    for file in (*entries(folder), *inner):
+        match = pattern.fullmatch(file.relative_to(folder).as_posix())
+        if match and file.is_file() and match["name"].lower() != "dict":
+            name = re.sub(rf"(^|[._-])({source}-{target}|{target}-{source})(?=$|[._-])", "", match["name"], flags=re.I)
+            side = match["side"] and (
+                fields.source if match["side"].lower() == fields.source.lower() else fields.target
+            )
+            kind = f"{side}{(match['binary'] or '').lower()}" if side else "table"
+            found.setdefault(name.lower().strip("._-"), {}).setdefault(kind, []).append(file)
+    return found
 
 
-def _listing(files: Sequence[Path]) -> str:
-    return listing([path.name for path in files]) or "no files"
+def _names_for(split: str, found: dict[str, dict[str, list[Path]]], folder: Path, fields: Fields) -> list[str]:
+    """Return the names of a split's files: the split's own, else those that mention it, else those of a lone corpus."""
+    sides = {fields.source, fields.target}
+    whole = [name for name, kinds in found.items() if sides <= kinds.keys() or kinds.keys() - sides]
+    plain = [name for name in found if name.isalpha() and split_named(name) == split]
+    if set(plain) & set(whole):
+        names = [name for name in plain if name in whole]
+    else:
+        names = [name for name in whole if split_mentioned(name) == split] or plain
+        if not names and split == "train":
+            names = [name for name in whole if not split_mentioned(name)]
+            names = [name for name in names if "table" not in found[name]] or names
+            if len(names) > 1:
+                raise InputError(f"{folder} has several corpora: {listing(names)}. Name them train, valid and test.")
+    # Files such as train.tok and train.bpe hold the same sentences, unlike test2016 and test2017.
+    versions = defaultdict(list)
+    for name in sorted(names, key=len):
+        steps = name.split(".")
+        n_steps = next((k + 1 for k in range(len(steps)) if split_mentioned(steps[k])), 0)
+        versions["" if name in plain else ".".join(steps[:n_steps])].append(name)
+    for stem, own in versions.items():
+        if len(own) > 1 and own[0] != stem:
+            raise InputError(f"{folder} has several files for {split}: {listing(own)}. Keep one.")
+    return sorted(own[0] for own in versions.values())
+
+
+def _open(folder: Path, name: str, files: dict[str, list[Path]], fields: Fields, split: str) -> Sequence[Part]:
+    """Line-aligned files are preferred to tables, and tables to fairseq's data-bin."""
+    languages = fields.source, fields.target
+    if files.keys() >= set(languages) or files.keys() <= set(languages):
+        return [Lines(tuple(_one(folder, f"{name}.{x}", files.get(x, []), fields) for x in languages))]
+    if "table" in files:
+        return [columns for file in _shards(folder, files["table"]) for columns in open_columns(file, fields, split)]
+    wanted: dict[str, list[Path]] = {}
+    for x in languages:
+        wanted |= {f"{name}.{x}.{ending}": files.get(f"{x}.{ending}", []) for ending in ("idx", "bin")}
+        wanted[f"dict.{x}.txt"] = [file for file in entries(folder) if file.name.lower() == f"dict.{x}.txt".lower()]
+    return [Binary(tuple(_one(folder, *item, fields) for item in wanted.items()))]
+
+
+def _one(folder: Path, name: str, files: list[Path], fields: Fields) -> Path:
+    if not files:
+        raise _lacking(folder, name, fields)
+    if len(files) > 1:
+        raise InputError(f"{folder} has several files for {name}: {listing([file.name for file in files])}. Keep one.")
+    return files[0]
+
+
+def _shards(folder: Path, files: list[Path]) -> list[Path]:
+    matches = [re.search(f"{SHARD}{TABLE_ENDING}$", file.name, re.IGNORECASE) for file in files]
+    counts, names = {int(match["shards"] or 1) for match in matches if match}, listing([file.name for file in files])
+    if len(counts) > 1 or len(files) > max(counts):
+        raise InputError(f"{folder} has several tables for one split: {names}. Keep one.")
+    if len(files) < max(counts):
+        raise InputError(f"{folder} has only {len(files)} of the {max(counts)} parts of a split: {names}.")
+    return files
+
+
+def _no_training_files(folder: Path, fields: Fields) -> InputError:
+    return _lacking(folder, f"train.{fields.source}", fields)
+
+
+def _lacking(folder: Path, name: str, fields: Fields) -> InputError:
+    files = entries(folder)
+    for file in files:
+        refuse_other_formats(file)
+    return InputError(
+        f"{folder} has no {name}; it holds {listing([file.name for file in files]) or 'no files'}. Each split needs a "
+        f"file for dataset.source ({fields.source}) and one for dataset.target ({fields.target}), or a table such as "
+        "train.tsv, train.jsonl or train.parquet."
+    )

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fastexp.datasets.files import optional_path
+from fastexp.datasets.splits import SPLITS, refuse_shared
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.datasets.translation.corpus import find_corpus
 from fastexp.datasets.translation.demo import write_demo
-from fastexp.datasets.translation.formats.fields import Fields
 from fastexp.datasets.translation.segmentation import Segmentation
+from fastexp.datasets.translation.texts import Fields, Text
 from fastexp.datasets.translation.tokenising import Tokenising
 from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, SentencePieces, load_vocabulary
 from fastexp.storage.writer import StoreWriter
@@ -46,11 +48,14 @@ class TranslationDataset(StoredDataset):
         demo_pairs: The number of synthetic training pairs when `path` is None.
         lossless: Whether the vocabulary keeps text as it is, and has 256 further pieces to spell unknown characters in
             bytes. Otherwise it normalises by NFKC. "auto" is true if the training targets need it.
+        split_column: A table's column that says train, val or test, or that holds folds. None looks for it.
+        val_folds, test_folds: The values of that column that validate and test. All other rows then train.
+        ignore_columns: Columns that are to be neither read nor warned of.
     """
 
     kind = "translation"
+    format = 2
     split_facts = ("lengths",)
-    absent_keys: ClassVar[dict[str, Any]] = {"lossless": False}
 
     def __init__(
         self,
@@ -70,6 +75,10 @@ class TranslationDataset(StoredDataset):
         cache_dir: str | Path | None = None,
         demo_pairs: int = 600,
         lossless: bool | Literal["auto"] = "auto",
+        split_column: str | None = None,
+        val_folds: Sequence[int | str] | None = None,
+        test_folds: Sequence[int | str] | None = None,
+        ignore_columns: Sequence[str] | None = None,
     ) -> None:
         check_range("demo_pairs", demo_pairs, at_least=100, at_most=1_000_000)
         for name, language in [("source", source), ("target", target)]:
@@ -87,14 +96,12 @@ class TranslationDataset(StoredDataset):
             if value is not None and store is not None:
                 raise ArgumentError(f"{name} cannot change a store that is already built. Set dataset.path instead.")
         self.source, self.target, self._demo_pairs = source, target, demo_pairs
-        self._fields = Fields(source, target, columns and list(columns))
+        self._fields = Fields(split_column, val_folds, test_folds, ignore_columns, source, target, columns)
         self._distilled, self._model = optional_path(distilled_path), optional_path(sentencepiece_path)
         if lossless not in (True, False, "auto"):
             raise ArgumentError(f"lossless must be true, false or auto; not {lossless!r}.")
         self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation, lossless)
-        settings = asdict(self._fields) | asdict(self._options)
-        if not lossless:  # Stores from before this key keep their names.
-            del settings["lossless"]
+        settings = json.loads(json.dumps(asdict(self._fields) | asdict(self._options)))
         super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
 
     @property
@@ -130,10 +137,10 @@ class TranslationDataset(StoredDataset):
         """Return the source of every line of the training files, even one that is skipped, and their segmentation."""
         if self.given_store:
             raise InputError("The run used dataset.store, which lacks the raw text. Pass the corpus as --data.")
-        text = find_corpus(self.raw_path, self.source, self.target, None).texts["train"]
+        text = find_corpus(self.raw_path, self._fields, None).texts["train"]
         if (segmentation := self._options.segmentation) == "auto":
-            segmentation, _ = text.segmentations(filter(all, text.read(self._fields, log.debug)))
-        return (source for source, _ in text.read(self._fields, log.debug)), segmentation
+            segmentation, _ = text.segmentations(filter(all, text.read(log.debug)))
+        return (source for source, _ in text.read(log.debug)), segmentation
 
     @property
     def demo_settings(self) -> tuple[str, str, int]:
@@ -143,19 +150,27 @@ class TranslationDataset(StoredDataset):
         write_demo(folder, *self.demo_settings)
 
     def find_files(self, path: Path) -> RawFiles:
-        corpus = find_corpus(path, self.source, self.target, self._distilled, [self._model] if self._model else [])
+        corpus = find_corpus(path, self._fields, self._distilled, [self._model] if self._model else [])
         files = {f"{split}/{k}": file for split, text in corpus.texts.items() for k, file in enumerate(text.files)}
         if self._model:
             if not self._model.is_file():
                 raise InputError(f"dataset.sentencepiece_path: there is no file {self._model}.")
             files["sentencepiece"] = self._model
-        formats = {split: [text.format, text.is_reversed] for split, text in corpus.texts.items()}
+        formats = {
+            split: [[type(x).__name__, getattr(x, "places", None)] for x in text.parts]
+            for split, text in corpus.texts.items()
+        }
         return RawFiles(files, corpus.notes, formats, found=corpus)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         from fastexp.datasets.translation.prepare import fill_store  # They load Arrow.
         from fastexp.datasets.translation.selection import select
 
+        parts = [
+            (split, part) for split in SPLITS if split in files.found.texts for part in files.found.texts[split].parts
+        ]
+        whole = [(split, part.files) for split, part in parts if not Text((part,)).is_by_column]
+        refuse_shared((tuple(map(self.digests.of, own)), split, own[0]) for split, own in whole)
         with TemporaryDirectory(dir=store.folder) as scratch:
             splits, real = select(files.found, self._fields, self.limit, store.notes, Path(scratch))
             return fill_store(store, splits, real, self._options, self._model)

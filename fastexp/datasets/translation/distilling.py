@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import Timeout
 
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.segmentation import Segmentation, join, whole_words
 from fastexp.datasets.translation.task import TranslationTask
+from fastexp.formats.tables import TABLE_ENDING
 from fastexp.storage.folders import partial_of
 from fastexp.storage.pieces import Made, Pieces
 from fastexp.support.errors import InputError

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fastexp.datasets.translation.formats.data_bin import read_dictionary
+from fastexp.datasets.translation.data_bin import read_dictionary
 from fastexp.datasets.translation.segmentation import Segmentation, join
 from fastexp.datasets.translation.selection import Selection
 from fastexp.datasets.translation.tokenising import Encoded, Tokenising
@@ -61,8 +61,7 @@ def fill_store(
         could_be_lossless = not lossless
         if lossless:
             store.facts.append(
-                "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes. "
-                "dataset.lossless=false gives that of a run without this key."
+                "The vocabulary is lossless: it does not normalise, and spells rare characters as bytes."
             )
     else:
         training = [real] if real is splits["train"] else [real, splits["train"]]

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import combinations, islice
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from fastexp.datasets.splits import held_out
-from fastexp.datasets.translation.corpus import Corpus, Pair, Text
-from fastexp.datasets.translation.formats.fields import Fields
+from fastexp.datasets.translation.corpus import Corpus
+from fastexp.datasets.translation.texts import Fields, Pair, Text
 from fastexp.features.ids.strings import Strings
+from fastexp.formats.text import MAX_LINE_BYTES
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import progress
 
 MAX_HELD_OUT = 1000
+MOST_IN_A_GROUP = 10
+"""A sentence that is repeated more often stays in training, since it would outweigh the rest of validation."""
 PAIRS_PER_BLOCK, CHARACTERS_PER_BLOCK = 1 << 14, 1 << 23
 SCHEMA = pa.schema({"sentence": pa.string()})
 
@@ -66,18 +70,24 @@ def select(
         if text not in notes:
             notes.append(text)
 
-    splits = {
-        split: _spool(text, text.read(fields, note), limit, scratch / split) for split, text in corpus.texts.items()
-    }
+    splits = {split: _spool(text, text.read(note), limit, scratch / split) for split, text in corpus.texts.items()}
+    fields.check_found({split: pairs.size for split, pairs in splits.items()})
+    for split in ("val", "test"):  # A column of splits need not name each.
+        if split in splits and not splits[split].size and splits[split].text.is_by_column:
+            del splits[split]
     distilled = splits.pop("distilled", None)
     real = splits["train"] if "train" in splits or not distilled else distilled
     if "val" not in splits:
         kind = "training" if not distilled else "distilled" if real is distilled else "real training"
         real, splits["val"] = _hold_out(real)
         note(f"There are no validation files, so {splits['val'].size:,} {kind} pairs are held out.")
-        distilled = distilled and _without_sources(distilled, [source for source, _ in splits["val"].read()])
+        distilled = distilled and distilled.only(~_are_among(distilled, splits["val"]))
     splits.pop("train", None)
-    return {"train": distilled or real, **dict(sorted(splits.items(), reverse=True))}, real
+    splits = {"train": distilled or real, **dict(sorted(splits.items(), reverse=True))}
+    for earlier, later in combinations(splits, 2):
+        if n_repeated := int(_are_among(splits[earlier], splits[later]).sum()):
+            note(f"{n_repeated:,} pair(s) of {earlier} have a source that {later} has too, which flatters its scores.")
+    return splits, real
 
 
 def _spool(text: Text, pairs: Iterator[Pair], limit: int | None, path: Path) -> Selection:
@@ -87,6 +97,8 @@ def _spool(text: Text, pairs: Iterator[Pair], limit: int | None, path: Path) -> 
         for block in _blocks(islice(pairs, limit)):
             sentences = pa.array(block, pa.string())
             lengths = np.asarray(pc.binary_length(sentences))
+            if lengths.max() > MAX_LINE_BYTES:
+                raise InputError(f"{text}, pair {n_read + lengths.argmax() // 2 + 1}: longer than the limit of 1 MiB.")
             is_whole = (lengths[::2] > 0) & (lengths[1::2] > 0)
             spool.write(
                 pa.record_batch([sentences if is_whole.all() else sentences.filter(is_whole.repeat(2))], SCHEMA)
@@ -112,12 +124,28 @@ def _blocks(pairs: Iterable[Pair]) -> Iterator[list[str]]:
 
 
 def _hold_out(pairs: Selection) -> tuple[Selection, Selection]:
-    if pairs.size < 2:
-        raise InputError(f"{pairs.text}: too few pairs to train and validate: {pairs.size}.")
-    held = replace(pairs.only(held_out(pairs.size, at_most=MAX_HELD_OUT)), n_empty=0)
-    return replace(pairs, is_kept=pairs.is_kept & ~held.is_kept), held
+    """Hold out whole groups of pairs that are linked by a source or a target, so that training shares no sentence."""
+    digests = np.fromiter(
+        (xxh3_64_intdigest(text) for block in pairs.blocks() for text in block.cast("binary").to_pylist()), np.uint64
+    )
+    groups = np.arange(pairs.size)
+    firsts = [np.unique(side, return_index=True, return_inverse=True) for side in (digests[::2], digests[1::2])]
+    links = np.concatenate([first[inverse] for _, first, inverse in firsts])
+    if (links != np.tile(groups, 2)).any():
+        from scipy.sparse import coo_array, csgraph  # It takes a third of a second.
+
+        graph = coo_array((np.ones(len(links), bool), (np.tile(groups, 2), links)), (pairs.size, pairs.size))
+        groups = csgraph.connected_components(graph, directed=False)[1]
+    sizes = np.bincount(groups)
+    if len(sizes) < 2:
+        raise InputError(f"{pairs.text}: too few different sentences to train and validate. Add validation files.")
+    small = np.flatnonzero(sizes <= max(MOST_IN_A_GROUP, np.median(sizes)))
+    is_held = np.isin(groups, small[held_out(len(small), at_most=MAX_HELD_OUT)])
+    return pairs.only(~is_held), replace(pairs.only(is_held), n_empty=0)
 
 
-def _without_sources(pairs: Selection, sources: list[str]) -> Selection:
-    are_held = (np.asarray(pc.is_in(block, pa.array(sources, pa.string())))[::2] for block in pairs.blocks())
-    return pairs.only(~np.concatenate([np.zeros(0, bool), *are_held]))
+def _are_among(pairs: Selection, others: Selection) -> NDArray[np.bool_]:
+    """Return, for each pair, whether the others have its source."""
+    sources = pa.array([source for source, _ in others.read()], pa.string())
+    found = (np.asarray(pc.is_in(block, sources))[::2] for block in pairs.blocks())
+    return np.concatenate([np.zeros(0, bool), *found])

@@ -15,7 +15,6 @@ from torch import nn
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.task import BaseTask
 from fastexp.datasets.translation.beam import BeamSearch
-from fastexp.datasets.translation.corpus import TABLE_ENDING
 from fastexp.datasets.translation.decoding import Decoder
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, NextToken, Objective, check_inputs_fit
 from fastexp.datasets.translation.search import Search
@@ -23,6 +22,7 @@ from fastexp.datasets.translation.segmentation import Segmentation, detect, join
 from fastexp.datasets.translation.speed import measure_speed
 from fastexp.datasets.translation.split import TranslationBatch
 from fastexp.datasets.translation.vocabulary import Vocabulary, load_vocabulary
+from fastexp.formats.tables import TABLE_ENDING
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, choose_tokenizer, translation_scores
 from fastexp.protocols import Monitor, Scores, StepOutput
@@ -67,7 +67,7 @@ class TranslationTask(BaseTask):
         beam: The number of hypotheses in beam search. 1 is greedy decoding.
         length_penalty: A hypothesis's log-probability is divided by its length to this power.
         merge_repeats: Whether to collapse repeated adjacent tokens in the output.
-        bleu_tokenizer: Any of sacreBLEU's tokenizers. None chooses by `target_language`, from the dataset's `info`.
+        bleu_tokenizer: Any of sacreBLEU's tokenizers. None chooses by `target_language` and by the references.
         target_language: Such as "en", "zh" or "ja".
         timed_sentences: How many sentences are translated one at a time, to measure the latency.
     """
@@ -97,7 +97,7 @@ class TranslationTask(BaseTask):
         length_beam: int = 1,
         passes: int = 1,
         merge_repeats: bool = False,
-        bleu_tokenizer: BleuTokenizer | None = "13a",
+        bleu_tokenizer: BleuTokenizer | None = None,
         target_language: str | None = None,
         timed_sentences: int = 100,
         beam: int = USUAL_BEAM,
@@ -130,9 +130,9 @@ class TranslationTask(BaseTask):
             )
         check_range("timed_sentences", timed_sentences, at_least=1)
         self.timed_sentences = timed_sentences
-        self.bleu_tokenizer = bleu_tokenizer or "13a"
-        if loss is not None:  # Prediction scores nothing, and so needs no MeCab.
-            self.bleu_tokenizer = choose_tokenizer(bleu_tokenizer, target_language)
+        if bleu_tokenizer and loss is not None:  # Prediction scores nothing, and so needs no MeCab.
+            choose_tokenizer(bleu_tokenizer, None, [])
+        self.bleu_tokenizer, self.target_language = bleu_tokenizer, target_language
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
         search = Search(
             allow_blanks=head != "tokens",
@@ -175,6 +175,7 @@ class TranslationTask(BaseTask):
         hypotheses = [text for batch in inferred for text in batch.hypotheses]
         references = [text for batch in inferred for text in batch.references]
         counts = sum((batch.counts for batch in inferred), Counter[str]())
+        self.bleu_tokenizer = choose_tokenizer(self.bleu_tokenizer, self.target_language, references)  # Once for all.
         scores = translation_scores(hypotheses, references, bleu_tokenizer=self.bleu_tokenizer)
         scores.values.update(
             blank_rate=counts["blanks"] / counts["positions"],

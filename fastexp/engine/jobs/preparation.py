@@ -20,7 +20,6 @@ def dataset_component(config: Config) -> Component:
     component = Component("dataset", config.dataset).given(
         {"cache_dir": config.cache_dir, "threads": config.trainer.threads}
     )
-    component = component.given(getattr(component.target, "absent_keys", {}))
     component.check(list(find_pairs(vars(config))))
     return component
 

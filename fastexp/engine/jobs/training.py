@@ -115,12 +115,16 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
     else:
         prepared = _prepare(component, dataset, folder, config, ranks)
     if earlier["data"] and not is_same_data(earlier["data"], ranks.from_first(folder.read_result()["data"])):
+        store = earlier["data"].get("store")
+        advice = f" Or use its store: dataset.path=null dataset.store={store}" if store and Path(store).is_dir() else ""
         if "rerun_of" in earlier:
             raise InputError(
                 f"The data is not that of {earlier['rerun_of']}, so this would be no rerun of it. Restore the data. "
-                "To train on the new data with that config, copy its run.yaml to another folder."
+                f"To train on the new data with that config, copy its run.yaml to another folder.{advice}"
             )
-        raise InputError("The data has changed since this run began, so it cannot go on. Restore it, or start anew.")
+        raise InputError(
+            f"The data has changed since this run began, so it cannot go on. Restore it, or start anew.{advice}"
+        )
     ranks.start_training(device.where)
 
     watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()

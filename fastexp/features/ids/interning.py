@@ -4,9 +4,11 @@ The arena holds each string as 64-bit words: its length and code in the first, t
 A slot holds 32 bits of the string's hash and its place in the arena, so a look-up misses the cache twice at most.
 """
 
+from threading import Lock
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import uint64 as u64
 from numpy.typing import NDArray
@@ -14,11 +16,14 @@ from numpy.typing import NDArray
 from fastexp.features.ids.strings import Strings, buffers_of, from_buffers
 from fastexp.kernels.jit import kernel, prefetch, word_at
 from fastexp.support.errors import InputError
+from fastexp.support.spelling import respell
 
 ABSENT = 2**32 - 1
 MAX_LOAD, MAX_WORDS, MAX_AT_ONCE = 0.5, 2**32, 1 << 16
 CACHED_CODES, AHEAD = 1 << 10, 16  # With more codes, each string's slot and words are prefetched.
 GOLDEN, LOW_HALF, HALF = u64(0x9E3779B97F4A7C15), u64(2**32 - 1), u64(32)
+
+SPACE, PLUS, HASH, DOT, ZERO, LOWER_E = b" +#.0e"
 
 Text = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
@@ -27,12 +32,14 @@ Codes = NDArray[np.uint32]
 
 
 class Interner:
-    """Gives strings the codes 0, 1, 2, … as it meets them. Only `find` may run on several threads."""
+    """Gives strings the codes 0, 1, 2, … as it meets them. Any thread may call `add_ids` and `find_ids`."""
 
-    def __init__(self) -> None:
+    def __init__(self, strings: Strings = ()) -> None:
         self._slots = np.zeros(2, np.uint64)
         self._arena, self._n_words = np.zeros(1, np.uint64), 1  # A place of 0 marks an empty slot.
         self._places, self._n_codes = np.empty(0, np.uint32), 0
+        self._lock = Lock()
+        self.add(strings)
 
     def __len__(self) -> int:
         return self._n_codes
@@ -41,9 +48,31 @@ class Interner:
         """Return each string's code, which is a new one if need be."""
         return self._codes(strings, adds=True)
 
-    def find(self, strings: Strings) -> Codes:
-        """Return each string's code, or `ABSENT`."""
-        return self._codes(strings, adds=False)
+    def add_ids(self, strings: Strings, where: str) -> Codes:
+        """Like `add`, but all spellings of an id share a code. `where` starts the message for a mangled one."""
+        with self._lock:
+            n_before = self._n_codes
+            codes = self.add(strings)
+            if self._n_codes == n_before:
+                return codes
+            # Only new strings are respelled. The arena then answers for each with the code of its plain spelling.
+            new = np.arange(n_before, self._n_codes)
+            odd = new[_are_odd(self.strings(new))]
+            if not len(odd):
+                return codes
+            plain = self.add(_respelled(self.strings(odd), where))
+            self._arena[self._places[odd]] = self._arena[self._places[odd]] & ~LOW_HALF | plain
+            return self._codes(strings, adds=False)
+
+    def find_ids(self, strings: Strings, where: str) -> Codes:
+        """Return the code of each string as it is spelled, or else of its plain spelling, or else `ABSENT`."""
+        if hasattr(strings, "dictionary"):
+            return self.find_ids(strings.dictionary, where).take(np.asarray(strings.indices))
+        codes = self._codes(strings, adds=False)
+        absent = np.flatnonzero(codes == ABSENT)
+        odd = absent[_are_odd(strings.take(absent))]
+        codes[odd] = self._codes(_respelled(strings.take(odd), where), adds=False)
+        return codes
 
     def strings(self, codes: NDArray[np.integer]) -> Strings:
         places = self._places[codes]
@@ -74,6 +103,33 @@ class Interner:
         if (needed := int((self._n_codes + n_codes) / MAX_LOAD)) > len(self._slots):
             smaller, self._slots = self._slots, np.zeros(1 << min(needed.bit_length(), 32), np.uint64)
             _move(smaller, self._slots)
+
+
+def _respelled(strings: Strings, where: str) -> Strings:
+    try:
+        return pa.array(map(respell, strings.to_pylist()), pa.large_string())
+    except InputError as error:
+        raise InputError(f"{where} {error}") from None
+
+
+def _are_odd(strings: Strings) -> NDArray[np.bool_]:
+    """Return a mask with all the strings that `respell` would change or refuse, and few others."""
+    is_odd = np.zeros(len(strings), bool)
+    _mark_odd(*buffers_of(strings), is_odd)
+    return is_odd
+
+
+@kernel
+def _mark_odd(text: Text, offsets: Offsets, is_odd: NDArray[np.bool_]) -> None:
+    for k in range(len(is_odd)):
+        own = text[offsets[k] : offsets[k + 1]]
+        if len(own):
+            found = own[0] <= SPACE or own[-1] <= SPACE or own[0] == HASH
+            found |= len(own) > 2 and own[-2] == DOT and own[-1] == ZERO
+            found |= 4 <= len(own) <= 5 and own[-1] | 0x20 == LOWER_E
+            for byte in own:
+                found |= (byte >= 0x80) | (byte == PLUS)
+            is_odd[k] = found
 
 
 def _with_room(array: NDArray[Any], n_used: int, n_more: int) -> NDArray[Any]:

@@ -37,7 +37,7 @@ def as_strings(column: Any, where: str) -> Strings:
     try:
         return _without_nulls(column if column.type == pa.string() else column.cast(pa.large_string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(f"{where}: ids must be UTF-8 text or numbers, but these are {column.type}.") from error
+        raise InputError(f"{where}: each cell must be one id, as UTF-8 text or a number; not {column.type}.") from error
 
 
 def _without_nulls(strings: Any) -> Strings:
@@ -69,29 +69,6 @@ def _without_precision(column: Any) -> Strings:
     elif pa.types.is_duration(column.type):
         column = column.cast(pa.duration("ns"))
     return pc.replace_substring_regex(column.cast(pa.string()), r"(?:\.0+|(\.[0-9]*[1-9])0+)(Z?)$", r"\1\2")
-
-
-def suspects(ids: Strings) -> list[str]:
-    """Say, to follow the name of their column, where a program has plainly respelled these distinct ids."""
-    text, _ = buffers_of(ids)
-    notes = []
-    if ord("+") in text:
-        rounded = ids.filter(pc.match_substring_regex(ids, r"^-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"))
-        if len(rounded):
-            notes.append(
-                f"holds ids such as {rounded[0]}. A spreadsheet may have rounded them, and so merged distinct ids."
-            )
-    plain = pc.utf8_trim_whitespace(ids)
-    if ord(".") in text:
-        plain = pc.replace_substring_regex(plain, r"^(-?[0-9]+)\.0$", r"\1")
-    is_respelled = pc.not_equal(plain, ids)
-    respelled, plain = ids.filter(is_respelled), plain.filter(is_respelled)
-    if len(plain) and (k := pc.index(pc.is_in(plain, ids), True).as_py()) >= 0:
-        notes.append(
-            f"holds both {plain[k].as_py()!r} and {respelled[k].as_py()!r}, which are different ids. "
-            "Save the files with one spelling."
-        )
-    return notes
 
 
 def buffers_of(strings: Strings) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

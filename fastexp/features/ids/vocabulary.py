@@ -1,4 +1,4 @@
-"""Id remapping for a program of your own, with the numbering of `dataset=criteo`."""
+"""Id remapping, for `dataset=criteo` and for a program of your own."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from fastexp.features.ids.counting import Counts, Words, index_table, look_up, transpose
 from fastexp.features.ids.interning import ABSENT, Interner
 from fastexp.features.ids.strings import Strings, as_strings
 from fastexp.support.errors import ArgumentError, InputError
@@ -26,7 +27,8 @@ class IdVocabulary:
 
     In each column, the kept ids have the indices 2, 3, … in order of first appearance. Rare and unseen ids have index
     1, and 0 is left free for padding. Ids are strings or integers of up to 64 bits, and 17 is the same id as "17".
-    None, NaN and "" are one id, the missing one.
+    So are "17.0" and " 17", and "True" is "true". Text is compared in Unicode's form NFC. None, NaN and "" are one id,
+    the missing one. An id that a spreadsheet has rounded, such as "1.0E+18", is refused.
 
     Args:
         ids: Each column's kept ids, in the order of their indices.
@@ -38,7 +40,7 @@ class IdVocabulary:
 
     def __init__(self, ids: Sequence[Any], names: Sequence[str] | None = None) -> None:
         self.names = None if names is None else list(names)
-        self._ids = [_strings(column, k) for k, column in enumerate(ids)]
+        self._ids = [column if _is_uint32(column) else _strings(column, k) for k, column in enumerate(ids)]
 
     @classmethod
     def fit(cls, ids: Any, threshold: int | Sequence[int] = 1) -> Self:
@@ -51,20 +53,17 @@ class IdVocabulary:
         """
         names: list[str] | None = None
         interners: list[Interner] = []
-        counts: list[NDArray[np.int64]] = []
+        counts: list[Counts] = []
         for batch in [ids] if _is_batch(ids) else ids:
             if not interners:
                 names, columns = _columns(batch)
                 thresholds = _thresholds(threshold, len(columns))
-                interners, counts = [Interner() for _ in columns], [np.zeros(0, np.int64) for _ in columns]
-            for k, strings in enumerate(_matching(batch, names, len(interners))):
-                codes = interners[k].add(strings)
-                if len(interners[k]) > len(counts[k]):
-                    counts[k] = np.pad(counts[k], (0, len(interners[k])))
-                np.add.at(counts[k], codes, 1)
-        if not any(map(len, interners)):
+                interners, counts = [Interner() for _ in columns], [Counts() for _ in columns]
+            for k, (name, column) in enumerate(_matching(batch, names, len(interners)).items()):
+                counts[k].add(interners[k].add_ids(_strings(column, name), f"Column {name}"))
+        if not any(own.n_distinct for own in counts):
             raise InputError("There are no ids to fit on.")
-        kept = [np.flatnonzero(own >= max(least, 1)) for own, least in zip(counts, thresholds, strict=True)]
+        kept = [own.take_frequent(least)[0] for own, least in zip(counts, thresholds, strict=True)]
         return cls([interner.strings(codes) for interner, codes in zip(interners, kept, strict=True)], names)
 
     @property
@@ -72,23 +71,32 @@ class IdVocabulary:
         """The number of rows that each column's embedding table needs."""
         return [FIRST_INDEX + len(ids) for ids in self._ids]
 
-    def transform(self, ids: Any) -> NDArray[np.int64]:
+    def transform(self, ids: Any, dtype: DTypeLike = np.int64) -> NDArray[Any]:
         """Return the indices of one batch, of shape (N,) or (N, columns) as the batch is.
 
         Args:
             ids: A batch, as for `fit`. If both it and the vocabulary have names, the columns are taken by name.
+            dtype: That of the indices.
         """
-        columns = zip(self._interners, _matching(ids, self.names, len(self._ids)), strict=True)
-        codes = np.stack([interner.find(strings) for interner, strings in columns], axis=1)
-        indices = np.where(codes == ABSENT, np.int64(UNKNOWN_INDEX), codes + np.int64(FIRST_INDEX))
-        return indices[:, 0] if _names_of(ids) is None and _as_array(ids).ndim == 1 else indices
+        columns = _matching(ids, self.names, len(self._ids))
+        by_column = np.empty((len(columns), len(next(iter(columns.values())))), np.uint32)
+        for k, (name, column) in enumerate(columns.items()):
+            if _is_uint32(column) and _is_uint32(self._ids[k]):
+                look_up(self._tables[k], column, UNKNOWN_INDEX, by_column[k])
+            else:
+                codes = self._interners[k].find_ids(_strings(column, name), f"Column {name}")
+                by_column[k] = np.where(codes == ABSENT, UNKNOWN_INDEX, codes + FIRST_INDEX)
+        indices = np.empty(by_column.shape[::-1], np.uint32)
+        transpose(by_column, indices)
+        is_vector = _names_of(ids) is None and _as_array(ids).ndim == 1
+        return (indices[:, 0] if is_vector else indices).astype(dtype, copy=False)
 
     def save(self, path: str | Path) -> None:
         """Write a Parquet file to `path`, with the columns `column` (from 0), `raw_id` and `index`."""
         sizes = [len(ids) for ids in self._ids]
         columns = {
             "column": np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
-            "raw_id": pa.chunked_array([ids.cast(pa.large_string()) for ids in self._ids]),
+            "raw_id": pa.chunked_array([_strings(ids, k).cast(pa.large_string()) for k, ids in enumerate(self._ids)]),
             "index": np.concatenate([FIRST_INDEX + np.arange(size) for size in sizes]),
         }
         about = json.dumps({"format": FORMAT, "names": self.names, "sizes": sizes})
@@ -110,14 +118,25 @@ class IdVocabulary:
         ends = np.cumsum(about["sizes"]).tolist()
         return cls([table["raw_id"][a:b] for a, b in zip([0, *ends], ends, strict=False)], about["names"])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._ids, self.names)
+
+    @cached_property
+    def _tables(self) -> dict[int, Words]:
+        """Columns of uint32, as Criteo's are, are looked up without becoming text."""
+        return {k: index_table(ids, FIRST_INDEX) for k, ids in enumerate(self._ids) if _is_uint32(ids)}
+
     @cached_property
     def _interners(self) -> list[Interner]:
-        interners = [Interner() for _ in self._ids]
+        interners = [Interner(_strings(ids, k)) for k, ids in enumerate(self._ids)]
         for k, (interner, ids) in enumerate(zip(interners, self._ids, strict=True)):
-            interner.add(ids)
             if len(interner) < len(ids):
                 raise InputError(f"Column {k} of the vocabulary holds an id twice.")
         return interners
+
+
+def _is_uint32(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype == np.uint32 and column.ndim == 1
 
 
 def _thresholds(given: int | Sequence[int], n_columns: int) -> list[int]:
@@ -156,18 +175,20 @@ def _columns(batch: Any) -> tuple[list[str] | None, list[Any]]:
     return None, [batch] if array.ndim == 1 else list(array.T)
 
 
-def _matching(batch: Any, names: list[str] | None, n_columns: int) -> list[Strings]:
+def _matching(batch: Any, names: list[str] | None, n_columns: int) -> dict[str, Any]:
+    """Return the batch's columns in the vocabulary's order, by their names or numbers, as uint32 or as strings."""
     own_names, columns = _columns(batch)
+    found = dict(zip(own_names or map(str, range(len(columns))), columns, strict=True))
     if names is not None and own_names is not None:
-        if absent := [name for name in names if name not in own_names]:
+        if absent := [name for name in names if name not in found]:
             raise InputError(f"The batch has no column {absent[0]}. It has {', '.join(own_names)}.")
-        columns = [columns[own_names.index(name)] for name in names]
-    if len(columns) != n_columns:
-        raise InputError(f"The batch has {len(columns)} column(s), but the vocabulary has {n_columns}.")
-    strings = [_strings(column, names[k] if names else k) for k, column in enumerate(columns)]
-    if len(set(map(len, strings))) > 1:
-        raise InputError(f"The batch's columns differ in length: {list(map(len, strings))}.")
-    return strings
+        found = {name: found[name] for name in names}
+    if len(found) != n_columns:
+        raise InputError(f"The batch has {len(found)} column(s), but the vocabulary has {n_columns}.")
+    found = {name: column if _is_uint32(column) else _strings(column, name) for name, column in found.items()}
+    if len(set(map(len, found.values()))) > 1:
+        raise InputError(f"The batch's columns differ in length: {list(map(len, found.values()))}.")
+    return found
 
 
 def _as_array(values: Any) -> NDArray[Any]:

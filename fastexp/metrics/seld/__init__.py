@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence, Sized
+from dataclasses import replace
 from functools import reduce
 from operator import add
 from os import PathLike
@@ -11,7 +12,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from fastexp.metrics.seld.counting import MAX_ANGLE, Counts, Rules, count
-from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, Events, read_events
+from fastexp.metrics.seld.events import FRAMES_PER_S, Coordinates, DistanceUnit, Events, read_events
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 
 Version = Literal["2021", "2023", "2024", "2025"]
@@ -39,8 +40,9 @@ def seld_scores(
     n_classes: int,
     version: Version | int = "2023",
     average: Average | None = None,
-    official: bool = True,
+    official: bool = False,
     coordinates: Coordinates = "auto",
+    distance_unit: DistanceUnit | None = None,
 ) -> SeldScores:
     """Score predicted sound events and their directions against the references, as the DCASE challenge does.
 
@@ -52,16 +54,18 @@ def seld_scores(
             "2025", for stereo files with the header frame,class,source,azimuth,distance,onscreen.
         average: "micro" sums the counts over classes. "macro" averages the classes' scores, and an absent class gets
             the worst score. None is "micro" for 2021, and otherwise "macro".
-        official: Whether to reproduce the official scorers' faults. With False, the order of rows does not matter,
-            events that never overlap in a segment count as a miss and a false alarm, and frames after the last
-            reference event are scored too.
+        official: Whether the main scores reproduce the official scorers' faults. With False, the order of rows
+            does not matter, events that never overlap in a segment count as a miss and a false alarm, and frames after
+            the last reference event are scored too.
         coordinates: Whether six-column files are "polar" or "cartesian". "auto" infers it from their values.
+        distance_unit: That of the references: "m", "cm" or "mm". None is cm beside an azimuth, and m beside x, y and z.
 
     Returns:
         A dict of `seld_score` (lower is better), `error_rate`, `f_score`, `localization_error` in degrees,
         `localization_recall` and, from 2024, `relative_distance_error`. 2025 has neither of the first two, and adds
         `onscreen_accuracy` and `f_score_onscreen` where flags were given. Each is repeated with the prefix `present/`,
-        over only the classes in the references. The dict's `signature` attribute names the variant.
+        over only the classes in the references, and with `official/`, as the official scorer gives it. The dict's
+        `signature` attribute names the variant.
     """
     year = "2023" if str(version) == "2022" else str(version)
     check_choice("version", year, get_args(Version))
@@ -76,22 +80,42 @@ def seld_scores(
 
     by_frame = year in WITH_DISTANCE
     rules = Rules(n_classes, 1 if by_frame else FRAMES_PER_S, by_frame, official, stereo=year == "2025")
-    pairs = ([_load(side, rules, coordinates) for side in pair] for pair in zip(references, predictions, strict=True))
-    counts = reduce(add, (_count_scored_frames(expected, found, year, rules) for expected, found in pairs))
-    scores = _scores(counts, np.ones(n_classes, bool), year, average)
-    present = _scores(counts, counts.references > 0, year, average)
+    pairs = [
+        (_load(expected, rules, coordinates, distance_unit, True), _load(found, rules, coordinates, None, False))
+        for expected, found in zip(references, predictions, strict=True)
+    ]
+    counts = {
+        faulty: reduce(add, (_count_scored_frames(*pair, year, replace(rules, official=faulty)) for pair in pairs))
+        for faulty in {official, True}
+    }
+    every, present = np.ones(n_classes, bool), counts[official].references > 0
+    variants = {
+        "": (counts[official], every),
+        "present/": (counts[official], present),
+        "official/": (counts[True], every),
+    }
+    scores = {
+        f"{prefix}{name}": value
+        for prefix, (own, classes) in variants.items()
+        for name, value in _scores(own, classes, year, average).items()
+    }
     signature = (
         f"DCASE {year}, {'official' if official else 'corrected'}, {average} over {n_classes} classes, {MAX_ANGLE}°"
     )
-    return SeldScores(scores | {f"present/{name}": value for name, value in present.items()}, year, signature)
+    return SeldScores(scores, year, signature)
 
 
-def _load(source: Source, rules: Rules, coordinates: Coordinates) -> Events:
+def _load(
+    source: Source, rules: Rules, coordinates: Coordinates, unit: DistanceUnit | None, is_reference: bool
+) -> Events:
     if isinstance(source, Events):
         return source
     if not Path(source).is_file():
         raise InputError(f"There is no file {source}. For a recording with no events, give an empty one.")
-    events = read_events(Path(source), rules.n_classes, coordinates, stereo=rules.stereo)
+    checks = is_reference and rules.judges_distance
+    events = read_events(
+        Path(source), rules.n_classes, coordinates, stereo=rules.stereo, distance_unit=unit, checks_distances=checks
+    )
     if rules.judges_distance and np.isnan(events.distances).any():
         raise InputError(f"{source} has no column of distances, which the 2024 score needs. Use version 2023.")
     return events

@@ -1,6 +1,7 @@
 """Sound events with directions, and DCASE's CSV files of them."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
@@ -8,14 +9,12 @@ from typing import Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.formats.tables import Row, Table, column_name, read_table
+from fastexp.formats.tables import NUMBER, Table, column_name, has_decimal_commas, open_table
 from fastexp.support.errors import InputError, check_choice, listing
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log
 
-Coordinates = Literal["auto", "polar", "cartesian"]
 FRAMES_PER_S = 10
-MAX_FRAME = 24 * 3600 * FRAMES_PER_S
 POLAR, CARTESIAN = ("azimuth", "elevation"), ("x", "y", "z")
 LAYOUTS = {
     4: ("frame", "class", *POLAR),
@@ -23,10 +22,19 @@ LAYOUTS = {
     6: ("frame", "class", "source", *POLAR, "distance"),
     7: ("frame", "class", "source", *CARTESIAN, "distance"),
 }
-WITHOUT_SOURCE = ("frame", "class", *POLAR, "distance")
 STEREO = ("frame", "class", "source", "azimuth", "distance", "onscreen")
 """DCASE 2025's columns, which its files name in a header."""
-ALIASES = {
+Coordinates = Literal["auto", "polar", "cartesian"]
+DistanceUnit = Literal["m", "cm", "mm"]
+METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001}
+LIKELY_DISTANCES_M = (0.2, 10)
+MAX_FRAME, MAX_CLASSES = 24 * 3600 * FRAMES_PER_S, 1000
+MOST_SOURCES = 9
+"""A larger number in the third of five columns could be an azimuth."""
+DCASE_NAME = re.compile(r"fold(\d+)_", re.IGNORECASE)
+WITHOUT_SOURCE = ("frame", "class", *POLAR, "distance")
+NAMES = {name: name for name in (*LAYOUTS[7], *POLAR, "onscreen")}
+NAMES |= {
     "az": "azimuth",
     "azi": "azimuth",
     "el": "elevation",
@@ -113,42 +121,53 @@ def write_events(path: Path, events: Events, layout: Sequence[str] = LAYOUTS[5])
 
 def read_events(
     path: Path,
-    n_classes: int,
+    n_classes: int | None,
     coordinates: Coordinates = "auto",
     key_prefix: str = "",
     *,
     stereo: bool = False,
-    on_ambiguous: Callable[[Path], object] | None = None,
+    distance_unit: DistanceUnit | None = None,
+    checks_distances: bool = False,
+    note: Callable[[str], object] = log.warning,
 ) -> Events:
     """Read a label file, stably sorted by frame. `key_prefix` goes before the config keys that errors name.
 
-    With `stereo`, it is DCASE 2025's. Five columns that could be either layout go to `on_ambiguous`, or are warned of.
+    With `stereo`, it is DCASE 2025's. With `checks_distances`, distances that suggest another unit are refused.
+    `note` gets the warnings of a title or of unused columns.
     """
     check_choice("coordinates", coordinates, get_args(Coordinates))
-    table = read_table(path)
-    names, rows = _header(path, table, key_prefix, stereo=stereo)
-    if not rows:
+    check_choice("distance_unit", distance_unit or "m", get_args(DistanceUnit))
+    table = open_table(path, lambda cells: sum(map(bool, map(_meaning, cells))))
+    table.check_size()
+    places = _named_places(table, key_prefix, stereo=stereo) if any(table.names) else {}
+    lines, values = _numbers(table, list(places.values()))
+    for text in table.notes(places.values() or range(len(table.names))):
+        note(text)
+    if not lines:
         return Events.of([], [], [])
-    values = _numbers(path, table, rows, len(names or rows[0].cells))
-    if not names and values.shape[1] == 6 and _is_cartesian(path, values[:, 3:], coordinates, key_prefix):
-        names = LAYOUTS[7][:6]
-    columns = dict(zip(names or LAYOUTS[values.shape[1]], values.T, strict=True))
+    if stereo and not places:  # Six bare columns are 2024's, with other meanings.
+        raise InputError(f"{path} has no header, but stereo labels need one: {','.join(STEREO)}.")
+    if distance_unit and len(values) == 6 and coordinates == "auto":
+        coordinates = "polar"
+    columns = dict(zip(places or _layout(table, values, coordinates, key_prefix), values, strict=True))
 
     def refuse(name: str, bad: Any, rule: str) -> None:
         if bad.any():
             row = bad.argmax()
-            raise InputError(f"{path}, line {rows[row].line}: the {name} is {columns[name][row]:g}, but {rule}.")
+            raise InputError(f"{path}, line {lines[row]}: the {name} is {columns[name][row]:g}, but {rule}.")
 
-    if not names and values.shape[1] == 5:
-        _check_five_columns(path, values, coordinates, key_prefix, on_ambiguous)
     for name in filter(columns.__contains__, ("frame", "class", "source")):
         column = columns[name]
         refuse(name, (column % 1 != 0) | (column < 0) | (column >= 2**31), "it must be a whole number from 0")
     refuse("frame", columns["frame"] > MAX_FRAME, f"the limit is {MAX_FRAME:,} frames of 100 ms")
     rule = f"there are {n_classes} classes, numbered from 0. Fix it, or set {key_prefix}n_classes"
-    refuse("class", columns["class"] >= n_classes, rule)
+    refuse(
+        "class",
+        columns["class"] >= (n_classes or MAX_CLASSES),
+        rule if n_classes else f"the limit is {MAX_CLASSES - 1}",
+    )
     if "x" in columns:
-        directions, unit_m = np.stack([columns[axis] for axis in CARTESIAN], 1), 1.0
+        directions = np.stack([columns[axis] for axis in CARTESIAN], 1)
         refuse("x", ~directions.any(1), "so are y and z, which is no direction")
     else:
         refuse("azimuth", np.abs(columns["azimuth"]) > 360, "it must be degrees from -180 to 180, or from 0 to 360")
@@ -160,94 +179,105 @@ def read_events(
             raise InputError(
                 f"{path}: its angles look like radians. If they are degrees, set {key_prefix}coordinates=polar."
             )
-        directions, unit_m = to_vectors(columns["azimuth"], columns["elevation"]), 0.01
+        directions = to_vectors(columns["azimuth"], columns["elevation"])
     if "distance" in columns:
         refuse("distance", columns["distance"] < 0, "it cannot be negative")
+        named = _unit_in(table.names[places["distance"]]) if places else None
+        columns["distance"] *= METRES[named or distance_unit or ("m" if "x" in columns else "cm")]
+        if checks_distances and not (named or distance_unit):
+            _check_distances(path, columns["distance"], key_prefix)
     if "onscreen" in columns:
         refuse("onscreen", ~np.isin(columns["onscreen"], (0, 1)), "it must be 0 or 1")
-    extras = columns.get("source", 0), columns.get("distance", math.nan) * unit_m, columns.get("onscreen", math.nan)
+    extras = columns.get("source", 0), columns.get("distance", math.nan), columns.get("onscreen", math.nan)
     events = Events.of(columns["frame"], columns["class"], directions, *extras)
     return events.take(np.argsort(events.frames, kind="stable"))
 
 
-def describe_ambiguous(names: Sequence[str], key_prefix: str) -> str:
-    return (
-        f"Five columns are ambiguous in {listing(names)}. They are read as {','.join(LAYOUTS[5])}, but could be "
-        f"{','.join(WITHOUT_SOURCE)}. A header says which; {key_prefix}coordinates=polar confirms the first."
-    )
+def _meaning(cell: str) -> str | None:
+    """Return the name under which a header's cell is known."""
+    name = re.sub(r"(degrees|deg|index|idx|id)$", "", column_name(cell))
+    return "distance" if _unit_in(cell) else NAMES.get(name)
 
 
-def _check_five_columns(
-    path: Path,
-    values: NDArray[np.float64],
-    coordinates: Coordinates,
-    key_prefix: str,
-    on_ambiguous: Callable[[Path], object] | None,
-) -> None:
-    third, fourth, fifth = values[:, 2:].T
-    could_lack_source = (np.abs(third) <= 360).all() and (np.abs(fourth) <= 90).all() and (fifth > 0).all()
-    if third.min() < 0 or (could_lack_source and fifth.max() > 90):
-        problem = "its third column cannot be a source"
-        if third.min() >= 0:
-            problem = f"in row {fifth.argmax() + 1}, the elevation is {fifth.max():g}, but it cannot exceed 90 degrees"
-        raise InputError(f"{path}: {problem}. For other columns, give a header, such as {','.join(WITHOUT_SOURCE)}.")
-    if could_lack_source and coordinates == "auto":
-        if on_ambiguous:
-            on_ambiguous(path)
-        else:
-            log.warning(describe_ambiguous([str(path)], key_prefix))
+def _unit_in(cell: str) -> str | None:
+    match = re.fullmatch(r"(?:distance|dist)(?:in)?(m|cm|mm)", column_name(cell))
+    return match[1] if match else None
 
 
-def _header(path: Path, table: Table, key_prefix: str, *, stereo: bool) -> tuple[tuple[str, ...], list[Row]]:
-    """Return the column names, if the file has a header, and the data rows. Title rows are skipped."""
-
-    def is_text(row: Row) -> bool:
-        return not any(cell.lstrip("+-.−")[:1].isdigit() and not cell[-1].isalpha() for cell in row.cells[:4])
-
-    first = table.rows[0] if table.rows else None
-    if first is not None and first.line == 1 and first.cells == list(map(str, range(len(first.cells)))):
-        raise InputError(f"{path}, line 1 numbers the columns, as pandas does. Save it with header=False, index=False.")
-    start = next((k for k, row in enumerate(table.rows) if not is_text(row)), len(table.rows))
-    if not (headers := [row for row in table.rows[:start] if len(row.cells) >= 4]):
-        if table.rows and start == len(table.rows):
-            raise InputError(f"{path} holds text, but no row of numbers such as frame,class,source,azimuth,elevation.")
-        if stereo and table.rows:  # Six bare columns are 2024's, with other meanings.
-            raise InputError(f"{path} has no header, but stereo labels need one: {','.join(STEREO)}.")
-        return (), table.rows[start:]
-    plain = [column_name(cell) for cell in headers[-1].cells]
-    for suffix in ("degrees", "deg", "index", "idx", "id"):
-        plain = [name.removesuffix(suffix) for name in plain]
-    names = tuple(ALIASES.get(name, name) for name in plain)
-    is_stereo = set(names) - {"source", "onscreen"} == {"frame", "class", "azimuth", "distance"}
-    is_spatial = set(names) - {"source", "distance"} in [{"frame", "class", *axes} for axes in (POLAR, CARTESIAN)]
-    where = f"{path}, line {headers[-1].line}: the columns {listing(headers[-1].cells)}"
+def _named_places(table: Table, key_prefix: str, *, stereo: bool) -> dict[str, int]:
+    found = [(name, place) for place, name in enumerate(map(_meaning, table.names)) if name]
+    places, where = dict(found), f"{table.path}: the columns {listing(table.names)}"
+    is_stereo = places.keys() - {"source", "onscreen"} == {"frame", "class", "azimuth", "distance"}
+    is_spatial = places.keys() - {"source", "distance"} in [{"frame", "class", *axes} for axes in (POLAR, CARTESIAN)]
     if is_stereo and not stereo:
-        raise InputError(
-            f"{where} are of another format, DCASE 2025's. Set {key_prefix + 'year' if key_prefix else 'version'}=2025."
-        )
-    if not (is_stereo if stereo else is_spatial) or len(set(names)) < len(names):
+        key = f"{key_prefix}year" if key_prefix else "version"
+        raise InputError(f"{where} are of another format, DCASE 2025's. Set {key}=2025.")
+    if not (is_stereo if stereo else is_spatial) or len(places) < len(found):
         raise InputError(
             f"{where} are not known, or of another format, such as DCASE 2019's. Labels need a row per 100 ms frame: "
             f"{', '.join(STEREO if stereo else (*LAYOUTS[5], 'and perhaps distance'))}."
         )
-    return names, [row for row in table.rows[start:] if row.cells != headers[-1].cells]
+    return places
 
 
-def _numbers(path: Path, table: Table, rows: list[Row], width: int) -> NDArray[np.float64]:
-    if width not in LAYOUTS:
-        raise InputError(f"{path}, line {rows[0].line} has {width} column(s), but labels have 4 to 7.")
-    values = []
-    for row in rows:
-        if len(row.cells) != width:
-            raise InputError(f"{path}, line {row.line} has {len(row.cells)} columns, but those above it have {width}.")
-        for column, cell in enumerate(row.cells, 1):
-            try:
-                values.append(table.number(cell))
-            except ValueError:
-                values.append(math.nan)
-            if not math.isfinite(values[-1]):
-                raise InputError(f"{path}, line {row.line}, column {column}: {cell[:40]!r} is not a number.")
-    return np.array(values).reshape(-1, width)
+def _numbers(table: Table, places: list[int]) -> tuple[list[int], NDArray[np.float64]]:
+    """Return each row's line, and the (columns, rows) values. Without `places`, read up to the last column in use."""
+    from fastexp.formats.cells import as_numbers  # Importing the metrics should not load Arrow.
+
+    wanted = places or list(range(table.has_index, len(table.names)))
+    rows = list(table.rows(wanted)) if wanted else []
+    if not rows:
+        return [], np.zeros((0, 0))
+    lines, columns = [line for line, _ in rows], list(zip(*(cells for _, cells in rows), strict=True))
+    if not places and not any(map(NUMBER.fullmatch, rows[0][1])):
+        raise InputError(
+            f"{table.path}, line {lines[0]} is neither numbers nor a header such as {','.join(LAYOUTS[5])}."
+        )
+    while not places and len(columns) > 5 and not any(columns[-1]):  # Four that are left could be five.
+        columns.pop()
+    cells = [cell for column in columns for cell in column]
+    values = as_numbers(cells, has_decimal_commas(table, cells[::-1][:100_000])).reshape(len(columns), -1)
+    if not np.isfinite(values).all():
+        row, k = np.argwhere(~np.isfinite(values.T))[0]
+        raise InputError(
+            f"{table.path}, line {lines[row]}, column {wanted[k] + 1}: {columns[k][row][:40]!r} is not a number."
+        )
+    return lines, values.copy()
+
+
+def _layout(table: Table, values: NDArray[np.float64], coordinates: Coordinates, key_prefix: str) -> tuple[str, ...]:
+    """Return the names of columns that have none. Refuse values that fit two layouts."""
+    path, n_rows = table.path, values.shape[1]
+    if table.header[:1] == ("0",):
+        raise InputError(f"{path}, line 1 may be a row, or pandas' numbers for columns. Save it with header=False.")
+    is_counting = any((values[0] == np.arange(first, first + n_rows)).all() for first in (0, 1))
+    if len(values) > 4 and is_counting and (np.diff(values[1]) >= 0).all() and len(set(values[1])) > max(n_rows / 4, 4):
+        raise InputError(
+            f"{path}: its first column seems to number the rows. Save it with index=False, or add a header."
+        )
+    if len(values) not in LAYOUTS:
+        raise InputError(f"{path} has {len(values)} column(s), but labels have 4 to 7.")
+    if len(values) == 6 and _is_cartesian(path, values[3:].T, coordinates, key_prefix):
+        return LAYOUTS[7][:6]
+    if len(values) == 5:
+        third, fourth, fifth = values[2:]
+        may_lack_source = (np.abs(third) <= 360).all() and (np.abs(fourth) <= 90).all() and (fifth > 0).all()
+        is_confirmed = coordinates == "polar" or third.max() <= MOST_SOURCES or DCASE_NAME.match(path.name)
+        if third.min() < 0 or (may_lack_source and not is_confirmed):
+            raise InputError(
+                f"{path}: its five columns could be {','.join(WITHOUT_SOURCE)}. If so, give a header. If they "
+                f"are {','.join(LAYOUTS[5])}, set {key_prefix}coordinates=polar."
+            )
+    return LAYOUTS[len(values)]
+
+
+def _check_distances(path: Path, distances: NDArray[np.float64], key_prefix: str) -> None:
+    nearest, farthest = LIKELY_DISTANCES_M
+    if distances.any() and (distances.max() < nearest or np.median(distances) > farthest):
+        raise InputError(
+            f"{path}: its distances would be {distances.min():g} to {distances.max():g} m, read as cm beside an "
+            f"azimuth or as metres beside x, y and z. Set {key_prefix}distance_unit to m, cm or mm."
+        )
 
 
 def _is_cartesian(path: Path, values: NDArray[np.float64], coordinates: Coordinates, key_prefix: str) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import uint64 as u64
-from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.inputs.chunks import NEWLINE
 from fastexp.datasets.criteo.rows import MAX_DENSE
+from fastexp.formats.text import NEWLINE, Text
 from fastexp.kernels.jit import kernel
 
 SPACE, CR, QUOTE, PLUS, MINUS, DOT, COMMA, ZERO, NINE, LOWER_A, LOWER_F = b' \r"+-.,09af'
@@ -19,8 +18,6 @@ EMPTY, INVALID = -(2**40), -(2**41)  # sentinels, outside the range of any valid
 MAX_DIGITS = 18
 BYTES = 0x0101010101010101
 TOP_BITS = np.uint64(0x80 * BYTES)
-
-Text = NDArray[np.uint8]
 
 
 @kernel

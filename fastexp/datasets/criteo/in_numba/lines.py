@@ -1,4 +1,4 @@
-"""The compiled line parser. `inputs/text.py` says which lines it accepts.
+"""The compiled line parser. `reference.parse_line` says which lines it accepts.
 
 Nearly every line takes the fast path, `_plain_line`, which reads eight bytes at a time without branching on values.
 Any other line is parsed again by `_any_line`, byte by byte.
@@ -15,9 +15,7 @@ from fastexp.datasets.criteo.in_numba.fields import (
     CR,
     EMPTY,
     INVALID,
-    SPACE,
     ZERO,
-    Text,
     bare_field,
     decimal_word,
     field_length,
@@ -25,8 +23,6 @@ from fastexp.datasets.criteo.in_numba.fields import (
     hex_word,
     number,
 )
-from fastexp.datasets.criteo.inputs.chunks import NEWLINE
-from fastexp.datasets.criteo.inputs.text import Problem
 from fastexp.datasets.criteo.rows import (
     FIRST_DENSE,
     FIRST_ID,
@@ -40,6 +36,7 @@ from fastexp.datasets.criteo.rows import (
     NO_LABEL,
     RawRows,
 )
+from fastexp.formats.text import NEWLINE, Text
 from fastexp.kernels.jit import kernel, word_at
 
 PLAIN_LINE_REACH = 9 * N_FIELDS + 8  # how many bytes past a line's start `_plain_line` may read
@@ -54,17 +51,6 @@ def make_words() -> Words:
 
 
 @kernel
-def count_lines(text: Text) -> int:
-    n_lines = 0
-    for start in range(0, len(text), 128):
-        n_here, part = np.uint8(0), text[start : start + 128]  # An 8-bit sum fills the most SIMD lanes.
-        for k in range(len(part)):
-            n_here = np.uint8(n_here + (part[k] == NEWLINE))
-        n_lines += np.int64(n_here)  # type: ignore[assignment]
-    return n_lines
-
-
-@kernel
 def parse_lines(
     text: Text,
     roles: Roles,
@@ -73,43 +59,41 @@ def parse_lines(
     unterminated: bool,
     empty_label_is_zero: bool,
     rows: RawRows,
+    others: NDArray[np.int64],
     words: Words,
-) -> tuple[int, int, int, int, int, int, tuple[int, int, int, int, int]]:
-    """Fill `rows` from its start, and return the fields of `parser._Report`."""
+) -> tuple[int, int, int]:
+    """Fill `rows` from its start, and `others` with the number from 0, the start and the end of each other line.
+
+    Return the number of rows, how many of them were trimmed, and their smallest dense value.
+    """
     is_standard = len(roles) == N_FIELDS
     for place, role in enumerate(roles):
         is_standard &= role == place
-    n_lines = n_rows = n_blank = n_trimmed = n_bad = 0
-    first_bad: tuple[int, Any, Any, int, int] = (0, 0, 0, 0, 0)
+    n_rows = n_others = n_trimmed = 0
     at, end = u64(0), u64(len(text))
     while at < end:
-        n_lines += 1
-        start, is_plain = at, False
+        start, is_row = at, False
         if is_standard and at + u64(PLAIN_LINE_REACH) <= end:
-            at, is_plain = _plain_line(text, start, delimiter, rows, u64(n_rows), words)
-        if not is_plain:
-            at = _skip_separators(text, start, delimiter)
-        if is_plain:
-            n_rows += 1
-        elif text[at] == NEWLINE:
-            n_blank += 1
-        else:
+            at, is_row = _plain_line(text, start, delimiter, rows, u64(n_rows), words)
+        if not is_row:
+            at = start
             while text[at] != NEWLINE:
                 at += u64(1)
             rules = (delimiter, min_fields, unterminated and at + u64(1) == end, empty_label_is_zero)
-            place, problem = _any_line(text, start, roles, rules, rows, u64(n_rows))
-            if problem == Problem.NONE:
-                n_rows += 1
-                n_trimmed += place + 1 < len(roles)
-            else:
-                first_bad = first_bad if n_bad else (n_lines, np.int64(start), np.int64(at), place, problem.value)
-                n_bad += 1
+            n_fields = _any_line(text, start, roles, rules, rows, u64(n_rows))
+            is_row = n_fields > 0
+            n_trimmed += 0 < n_fields < len(roles)
+        if is_row:
+            n_rows += 1
+        else:
+            others[n_others, 0], others[n_others, 1], others[n_others, 2] = n_rows + n_others, start, at
+            n_others += 1
         at += u64(1)
 
     minimum = np.int32(MAX_DENSE)
     for value in rows.dense[:n_rows].flat:
         minimum = min(minimum, np.int32(0) if value == MISSING_DENSE else value)
-    return n_lines, n_rows, n_blank, n_trimmed, n_bad, int(minimum), first_bad
+    return n_rows, n_trimmed, int(minimum)
 
 
 @kernel
@@ -147,17 +131,8 @@ def _plain_line(text: Text, at: Any, delimiter: int, rows: RawRows, row: Any, wo
 
 
 @kernel
-def _skip_separators(text: Text, at: Any, delimiter: int) -> Any:
-    while text[at] == delimiter or text[at] == SPACE or text[at] == CR:
-        at += u64(1)
-    return at
-
-
-@kernel
-def _any_line(
-    text: Text, at: Any, roles: Roles, rules: tuple[int, int, bool, bool], rows: RawRows, row: Any
-) -> tuple[int, Problem]:
-    """Parse any line. Return the index of the bad field and its problem, or the last index and `Problem.NONE`."""
+def _any_line(text: Text, at: Any, roles: Roles, rules: tuple[int, int, bool, bool], rows: RawRows, row: Any) -> int:
+    """Parse any line. Return its number of fields, or 0 if it is no good row."""
     delimiter, min_fields, is_unterminated, empty_label_is_zero = rules
     rows.labels[row], rows.missing_ids[row] = NO_LABEL, 2**N_IDS - 1
     rows.ids[:, row] = 0
@@ -168,32 +143,30 @@ def _any_line(
         if role >= FIRST_ID and first < stop:
             value = hex_id(text, first, stop)
             if value == INVALID:
-                return place, Problem.HEX
+                return 0
             rows.ids[role - FIRST_ID, row] = value
             rows.missing_ids[row] ^= 1 << (role - FIRST_ID)
             is_short_id = stop - first < u64(8)
             n_short_ids += is_short_id
         elif role == LABEL:
             value = number(text, first, stop)
-            if value == EMPTY and not empty_label_is_zero:
-                return place, Problem.EMPTY_LABEL
-            if value not in (0, 1, EMPTY):
-                return place, Problem.LABEL
+            if value not in (0, 1) and not (value == EMPTY and empty_label_is_zero):
+                return 0
             rows.labels[row] = value == 1
         elif IGNORED < role < FIRST_ID:
             value = number(text, first, stop)
             if value == INVALID:
-                return place, Problem.NUMBER
+                return 0
             rows.dense[row, role - FIRST_DENSE] = MISSING_DENSE if value == EMPTY else value
         if text[at] == NEWLINE:
             break
         place, at = place + 1, at + u64(1)
         if place == len(roles):
-            return place, Problem.LONG
+            return 0
 
     is_short = place + 1 < len(roles)
     if is_short and (place + 1 < min_fields or first == stop or (is_unterminated and role < FIRST_ID)):
-        return place + 1, Problem.SHORT
+        return 0
     if (is_short or is_unterminated) and is_short_id and n_short_ids == 1:
-        return place, Problem.CUT
-    return place, Problem.NONE
+        return 0
+    return place + 1

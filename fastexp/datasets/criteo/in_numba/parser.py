@@ -1,62 +1,113 @@
-"""Parsing a text file in chunks, on several threads."""
+"""Parsing a source in blocks, on several threads."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import uint64 as u64
+from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.in_numba.lines import count_lines, make_words, parse_lines
-from fastexp.datasets.criteo.inputs.chunks import Chunk, read_chunks
+from fastexp.datasets.criteo import reference
+from fastexp.datasets.criteo.in_numba.fields import INVALID, hex_id, hex_word
+from fastexp.datasets.criteo.in_numba.lines import make_words, parse_lines
+from fastexp.datasets.criteo.inputs.blocks import CheckedRows, read_blocks
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.inputs.text import Problem, TextLayout, bad_row
-from fastexp.datasets.criteo.reference import is_mostly_bad
-from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
+from fastexp.datasets.criteo.rows import BAD_ID, MISSING_DENSE, N_DENSE, N_IDS, NO_ID, Leniency, RawRows, Tally
 from fastexp.datasets.parallel import ordered_map
+from fastexp.features.ids.interning import Interner
+from fastexp.features.ids.strings import Strings, buffers_of
+from fastexp.formats.text import Chunk, Observer, Text, read_chunks
+from fastexp.kernels.jit import kernel, word_at
 
 
-class _Report(NamedTuple):
-    lines: int
-    rows: int
-    blank: int
-    trimmed: int
-    bad: int
-    minimum: int
-    first_bad: tuple[int, int, int, int, int]  # line number, start offset, end offset, field index, problem
-
-
-def parse_text(
-    source: Source, leniency: Leniency, tally: Tally, pool: Executor, ahead: int, observe: Callable[[Any], object] = len
+def parse(
+    source: Source,
+    leniency: Leniency,
+    tally: Tally,
+    pool: Executor,
+    ahead: int,
+    interners: Sequence[Interner] = (),
+    observe: Observer = len,
 ) -> Iterator[RawRows]:
-    layout = source.layout
-    assert isinstance(layout, TextLayout)
-    chunks = read_chunks(source.path, layout.skip_bytes, observe)
-    lines = layout.skip_lines
-    for chunk, rows, report in ordered_map(pool, partial(parse_chunk, layout=layout, leniency=leniency), chunks, ahead):
-        if report.bad and not tally.bad:
-            number, start, end, place, problem = report.first_bad
-            tally.first_bad = layout.describe(lines + number, chunk.text[start:end].tobytes(), place, Problem(problem))
-            if not leniency.skip_bad_rows:
-                raise bad_row(source.path, tally.first_bad, is_typical=is_mostly_bad(source, layout, leniency))
-        lines += report.lines
-        if chunk.failure:
-            raise layout.unreadable(source.path, lines + 1, chunk)
-        tally.add(Tally(report.rows, report.blank, report.trimmed, report.bad, minimum=report.minimum))
-        if report.rows:
+    """Yield the good rows. Ids that are not Criteo's become codes, from an interner for each column."""
+    jobs: Iterator[Callable[[], tuple[RawRows, Tally]]]
+    if source.is_read_by_line:
+        chunks = read_chunks(source.path, source.table.skip_lines, observe)
+        jobs = (partial(parse_chunk, chunk, source, leniency) for chunk in chunks)
+    else:
+        blocks = read_blocks(source, leniency, parse_hex, observe)
+        jobs = (partial(_as_raw_rows, block, source, interners) for block in blocks)
+    for rows, own in ordered_map(pool, operator.call, jobs, ahead):
+        tally.add(own)
+        if own.rows:
             yield rows
 
 
-def parse_chunk(chunk: Chunk, layout: TextLayout, leniency: Leniency) -> tuple[Chunk, RawRows, _Report]:
+def parse_chunk(chunk: Chunk, source: Source, leniency: Leniency) -> tuple[RawRows, Tally]:
+    """Parse Criteo's text. The reference says what is wrong with a line that the kernel has passed over."""
     # A row takes at least one byte per field. The extra slot is for a bad line, which writes after the last row.
-    room = min(count_lines(chunk.text), len(chunk.text) // layout.min_fields + 1)
-    rows = RawRows(
-        np.empty(room, np.int8),
-        np.empty((room, N_DENSE), np.int32),
-        np.empty((N_IDS, room), np.uint32),
-        np.empty(room, np.uint32),
-    )
-    roles = np.array(layout.roles, np.int8)
-    options = (layout.delimiter[0], layout.min_fields, chunk.unterminated, leniency.empty_label_is_zero)
-    report = _Report(*parse_lines(chunk.text, roles, *options, rows, make_words()))
-    return chunk, rows.select(slice(report.rows)), report
+    room = min(chunk.n_lines, len(chunk.text) // source.min_fields + 1)
+    labels, dense = np.empty(room, np.int8), np.empty((room, N_DENSE), np.int32)
+    rows = RawRows(labels, dense, np.empty((N_IDS, room), np.uint32), np.empty(room, np.uint32))
+    roles, others = np.array(source.roles, np.int8), np.empty((chunk.n_lines, 3), np.int64)
+    options = ord(source.table.separator), source.min_fields, chunk.unterminated, leniency.empty_label_is_zero
+    n_rows, n_trimmed, minimum = parse_lines(chunk.text, roles, *options, rows, others, make_words())
+    tally = Tally(n_rows, trimmed=n_trimmed, minimum=minimum)
+    for k, start, end in others[: chunk.n_lines - n_rows].tolist():
+        line, is_whole = chunk.text[start:end].tobytes(), k + 1 < chunk.n_lines or not chunk.unterminated
+        if tally.bad and not reference.is_no_row(source, line, leniency, Tally()):
+            tally.bad += 1
+        elif reference.read_line(source, chunk.first_line + k, line, is_whole, leniency, tally):
+            raise AssertionError(f"The two parsers disagree on {line!r}.")
+    return rows.select(slice(n_rows)), tally
+
+
+def parse_hex(strings: Strings) -> NDArray[np.int64]:
+    values = np.empty(len(strings), np.int64)
+    _parse_hex(*buffers_of(strings), values)
+    return values
+
+
+def _as_raw_rows(
+    read: Callable[[], CheckedRows], source: Source, interners: Sequence[Interner]
+) -> tuple[RawRows, Tally]:
+    labels, values, columns, tally = read()
+    ids, missing = np.empty((len(columns), tally.rows), np.uint32), np.zeros(tally.rows, np.uint32)
+    for k, column in enumerate(columns):
+        if source.is_criteos:
+            _copy_ids(column, k, ids[k], missing)
+        else:
+            ids[k] = interners[k].add_ids(column, f"{source.path}: the column {source.columns.categorical[k]}")
+    if source.has_floats:
+        return RawRows(labels, values.T.astype(np.float32, order="C"), ids, missing), tally
+    dense = np.empty(values.shape[::-1], np.int32)
+    _copy_integers(np.ascontiguousarray(values), dense)
+    return RawRows(labels, dense, ids, missing), tally
+
+
+@kernel
+def _parse_hex(text: Text, offsets: NDArray[np.int64], values: NDArray[np.int64]) -> None:
+    for k in range(len(values)):
+        first, stop = u64(offsets[k]), u64(offsets[k + 1])
+        if stop - first == u64(8):
+            value, is_valid = hex_word(word_at(text, first))
+        else:
+            value = NO_ID if first == stop else hex_id(text, first, stop)
+            is_valid = value != INVALID
+        values[k] = value if is_valid else BAD_ID
+
+
+@kernel
+def _copy_ids(values: NDArray[np.int64], bit: int, ids: NDArray[np.uint32], missing: NDArray[np.uint32]) -> None:
+    for k in range(len(ids)):
+        ids[k] = max(values[k], 0)
+        missing[k] |= (values[k] == NO_ID) << bit
+
+
+@kernel
+def _copy_integers(values: NDArray[np.float64], dense: NDArray[np.int32]) -> None:
+    for row in range(len(dense)):
+        for column in range(len(values)):
+            dense[row, column] = np.fmax(values[column, row], MISSING_DENSE)

@@ -1,33 +1,36 @@
 """Building the store from spools: count the ids, encode the rows, and optionally shuffle them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from fastexp.datasets.criteo.in_numba import tables
-from fastexp.datasets.criteo.in_numba.encoder import Encoder
+from fastexp.datasets.criteo.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense
 from fastexp.datasets.criteo.in_numba.parser import parse_chunk
 from fastexp.datasets.criteo.in_numba.shuffle import shuffle
-from fastexp.datasets.criteo.in_numba.spool import Piece, Spool, spool_all
-from fastexp.datasets.criteo.in_numba.vocabulary import fit_column
-from fastexp.datasets.criteo.inputs.chunks import Chunk
-from fastexp.datasets.criteo.inputs.columns import STANDARD_NAMES
-from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.inputs.text import TextLayout
+from fastexp.datasets.criteo.in_numba.spool import Piece, Spool, read_ids, spool_all
+from fastexp.datasets.criteo.inputs.sources import CRITEO, Source
 from fastexp.datasets.criteo.output import ColumnVocabulary, Output
-from fastexp.datasets.criteo.rows import N_FIELDS, Leniency, Rows
-from fastexp.datasets.criteo.settings import Encoding, Plan, Settings
-from fastexp.datasets.parallel import ordered_map
+from fastexp.datasets.criteo.rows import N_FIELDS, STANDARD_NAMES, Leniency, Rows
+from fastexp.datasets.criteo.settings import Encoding, Settings
+from fastexp.datasets.parallel import batched, ordered_map
 from fastexp.datasets.splits import SPLITS
+from fastexp.features import IdVocabulary
+from fastexp.features.ids.counting import Counts
+from fastexp.features.ids.interning import Interner
+from fastexp.formats.tables import Table
+from fastexp.formats.text import Chunk
 from fastexp.storage.background import in_background
 from fastexp.storage.digests import Digests
 from fastexp.support.terminal import progress
 
 CALLS_PER_BLOCK = 4
+PIECES_AT_ONCE = 4
+"""For each call of a kernel. The Python between calls holds the GIL, and so does not scale with the cores."""
 
 
 def prepare_tables(
@@ -39,12 +42,11 @@ def prepare_tables(
     scratch: Path,
     threads: int,
 ) -> dict[str, int]:
-    from fastexp.datasets.criteo.in_numba.codes import Coder  # Criteo's own text needs no Arrow.
-
-    coder = Coder(settings.encoding.n_ids)
+    # The missing id has code 0. Other codes depend on the timing of threads, and so never reach a store.
+    interners = [Interner(pa.array([""])) for _ in range(settings.encoding.n_ids)]
     with TemporaryDirectory(dir=scratch) as folder:
-        spools = spool_all(sources, leniency, Path(folder), digests, threads, coder)
-        return prepare(output, sources, spools, settings, scratch, threads, coder.strings)
+        spools = spool_all(sources, leniency, Path(folder), digests, threads, interners)
+        return prepare(output, sources, spools, settings, scratch, threads, interners)
 
 
 def prepare(
@@ -54,11 +56,11 @@ def prepare(
     settings: Settings,
     scratch: Path,
     threads: int,
-    spell: Callable[[int, tables.Words], Any] = lambda column, ids: ids,
+    interners: Sequence[Interner] = (),
 ) -> dict[str, int]:
-    """`spell` turns a column's ids, as the spools hold them, into those that the store's vocabulary holds."""
+    """With `interners`, the spools hold the codes that those gave a table's ids."""
     tallies, n_ids = [spool.tally for spool in spools], settings.encoding.n_ids
-    plan = Plan([tally.rows for tally in tallies], settings)
+    plan = output.plan([tally.rows for tally in tallies])
     minima = plan.day_minima(tallies)
     pieces = {
         split: [(piece, minima[file]) for file, rows in plan.pieces(split) for piece in spools[file].pieces(rows)]
@@ -67,11 +69,11 @@ def prepare(
     fitted = [piece for split in plan.fitted for piece, _ in pieces[split]]
 
     def fit(column: int) -> ColumnVocabulary:
-        return fit_column(fitted, column, settings.thresholds[column], settings.encoding)
+        return _count_column(fitted, column, settings.thresholds[column], settings.encoding)
 
-    def encode(job: tuple[Piece, int]) -> Rows:
+    def encode_piece(job: tuple[Piece, int]) -> Rows:
         piece, day_minimum = job
-        return encoder.encode(piece.read(), day_minimum)
+        return encode(piece.read(), settings.encoding, remapping, day_minimum)
 
     with ThreadPoolExecutor(threads) as pool:
         vocabulary = []
@@ -79,12 +81,12 @@ def prepare(
             for column in pool.map(fit, range(n_ids) if settings.encoding.remap else []):
                 vocabulary.append(column)
                 advance(1, "")
-        encoder = Encoder(settings.encoding, [column.ids for column in vocabulary])
+        remapping = IdVocabulary([column.ids for column in vocabulary])
 
         n_rows = sum(map(len, plan.rows.values()))
         with progress("Writing rows", n_rows) as advance, in_background(pool, CALLS_PER_BLOCK * threads) as run:
             for split in SPLITS:
-                blocks = ordered_map(pool, encode, pieces[split], threads + 1)
+                blocks = ordered_map(pool, encode_piece, pieces[split], threads + 1)
                 if split == "train" and settings.shuffle_seed is not None and pieces[split]:
                     order = settings.shuffle_seed, settings.like_torchrec
                     advance(0, "shuffling")
@@ -92,21 +94,32 @@ def prepare(
                 for rows in blocks:
                     output.append(split, rows, run)
                     advance(len(rows.labels), "")
-    vocabulary = [column._replace(ids=spell(k, column.ids)) for k, column in enumerate(vocabulary)]
+    for k, interner in enumerate(interners):
+        vocabulary[k] = vocabulary[k]._replace(ids=interner.strings(vocabulary[k].ids))
     return output.finish(sources, tallies, plan, vocabulary)
+
+
+def _count_column(pieces: Iterable[Piece], column: int, threshold: int, encoding: Encoding) -> ColumnVocabulary:
+    counts = Counts()
+    for _, of_spool in groupby(pieces, lambda piece: piece.spool.path):
+        for some in batched(of_spool, PIECES_AT_ONCE):
+            keys = apply_modulus(read_ids(some, column), encoding)
+            if encoding.separate_missing:
+                keys = keys[~are_missing(keys, read_ids(some, encoding.n_ids), column, encoding)]
+            counts.add(keys)
+    return ColumnVocabulary(*counts.take_frequent(threshold), counts.n_distinct)
 
 
 def compile_kernels(*, with_shuffle: bool, for_tables: bool) -> None:
     """Compile the kernels on one dummy row, so that the store's recorded build time excludes compilation."""
     line = np.frombuffer(b"0" + b"\t" * (N_FIELDS - 1) + b"\n", np.uint8).copy()
-    raw = parse_chunk(Chunk(line), TextLayout(b"\t", tuple(range(N_FIELDS)), STANDARD_NAMES), Leniency())[1]
-    tables.count(np.zeros((2, 2), np.uint32), raw.ids[0], raw.ids[1])
-    rows = Encoder(Encoding("log1p", False, None, True), list(raw.ids)).encode(raw, 0)
+    source = Source("", (), Table(Path(), "text", STANDARD_NAMES, "\t"), CRITEO, tuple(range(N_FIELDS)))
+    raw, _ = parse_chunk(Chunk(line, 1, 1), source, Leniency())
+    Counts().add(raw.ids[0])
+    rows = encode(raw, Encoding("log1p", False, None, True), IdVocabulary(list(raw.ids)), 0)
     if for_tables:
-        from fastexp.datasets.criteo.in_numba.codes import Coder
-
-        Coder(1).strings(0, raw.ids[0])
-        Encoder(Encoding(None, False, None, False), []).encode(raw._replace(dense=rows.dense), 0)
+        Interner().add_ids(pa.array(["a"]), "")
+        encode_dense(rows.dense, Encoding(None, False, None, False), 0)
     if with_shuffle:
         with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
             list(shuffle([rows], 1, 0, False, Path(folder), pool, 1))

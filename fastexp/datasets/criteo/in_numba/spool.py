@@ -10,18 +10,16 @@ from functools import partial
 from io import FileIO
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fastexp.datasets.criteo.in_numba.batches import parse_parquet
-from fastexp.datasets.criteo.in_numba.parser import parse_text
-from fastexp.datasets.criteo.inputs.arrays import ArrayLayout, read_arrays
-from fastexp.datasets.criteo.inputs.header import TableLayout
+from fastexp.datasets.criteo.in_numba.parser import parse
 from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.rows import N_DENSE, N_IDS, Leniency, RawRows, Tally
+from fastexp.datasets.criteo.rows import Leniency, RawRows, Tally
+from fastexp.features.ids.interning import Interner
 from fastexp.storage.background import in_background, write_at
 from fastexp.storage.digests import Digests
 from fastexp.storage.pieces import Made, Pieces
@@ -30,10 +28,7 @@ from fastexp.support.files import digest_json
 from fastexp.support.memory import keep_freed_memory
 from fastexp.support.terminal import log, progress
 
-if TYPE_CHECKING:
-    from fastexp.datasets.criteo.in_numba.codes import Coder
-
-FORMAT = 1
+FORMAT = 2
 MB = 1 << 20
 
 
@@ -44,9 +39,7 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> "Shape":
-        if isinstance(source.layout, TableLayout):
-            return cls(len(source.layout.columns.dense), len(source.layout.columns.categorical), True)
-        return cls(N_DENSE, N_IDS, source.has_floats)
+        return cls(len(source.columns.dense), len(source.columns.categorical), source.has_floats)
 
     @property
     def row_bytes(self) -> int:
@@ -111,11 +104,11 @@ def spool_all(
     folder: Path,
     digests: Digests,
     threads: int,
-    coder: "Coder | None" = None,
+    interners: Sequence[Interner] = (),
 ) -> list[Spool]:
     """Return a spool for each source. Decompression is serial, so several files are read at once, into one pool.
 
-    Tables need a `coder`. Their spools mean nothing without it, so `folder` must then be a fresh one.
+    Tables need `interners`. Their spools mean nothing without those, so `folder` must then be a fresh one.
     """
     keep_freed_memory()
     n_readers = min(threads, len(sources))
@@ -126,7 +119,7 @@ def spool_all(
     ):
         ahead = threads // n_readers + 1
         spooler = _Spooler(
-            leniency, Pieces(folder, ".rows", n_readers), digests, coder, parsers, ahead, advance, Event()
+            leniency, Pieces(folder, ".rows", n_readers), digests, interners, parsers, ahead, advance, Event()
         )
         try:
             spools = list(readers.map(spooler.find_or_make, sources))
@@ -143,7 +136,7 @@ class _Spooler:
     leniency: Leniency
     kept: Pieces
     digests: Digests
-    coder: "Coder | None"
+    interners: Sequence[Interner]
     parsers: Executor
     ahead: int
     advance: Callable[[int, str], None]
@@ -161,7 +154,9 @@ class _Spooler:
         return Spool(piece.path, facts["block_rows"], Tally(**facts["tally"]), Shape.of(source), piece.earlier_s)
 
     def _key(self, source: Source) -> str:
-        return digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency])
+        found = source.split_columns
+        rows = found and [source.split, found.places, found.folds, found.default]
+        return digest_json([FORMAT, [*map(self.digests.of, source.paths)], self.leniency, rows])
 
     def _write(self, source: Source, path: Path) -> Made:
         tally, hasher = Tally(), xxhash.xxh3_128()
@@ -181,7 +176,7 @@ class _Spooler:
         return Made({"block_rows": block_rows, "tally": asdict(tally)}, {path: hasher.hexdigest()}, self._key(source))
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
-        n_bytes, how = 0, (self.leniency, tally, self.parsers, self.ahead)
+        n_bytes, how = 0, (self.leniency, tally, self.parsers, self.ahead, self.interners)
 
         def observe(data: memoryview) -> None:
             nonlocal n_bytes
@@ -189,18 +184,14 @@ class _Spooler:
                 self.advance(whole, source.path.name)
             n_bytes += len(data)
 
-        if self.coder:
-            yield from self.coder.parse(source, *how, observe)
-        elif not isinstance(source.layout, ArrayLayout):
+        if source.is_read_by_line:
             with self.digests.reading(source.path) as hasher:
 
                 def hash_too(data: memoryview) -> None:
                     hasher.update(data)
                     observe(data)
 
-                yield from parse_text(source, *how, hash_too)
-        elif len(source.paths) == 1:
-            yield from parse_parquet(source, *how)
+                yield from parse(source, *how, hash_too)
         else:
-            yield from read_arrays(source.paths, source.layout, self.leniency, tally)
+            yield from parse(source, *how, observe)
         self.advance(source.n_bytes // MB - n_bytes // MB, source.path.name)

@@ -1,1 +1,1 @@
-"""Detecting input formats and reading their bytes or columns. Both implementations use these modules."""
+"""Finding the days of a click log, and reading their columns. Both implementations use these modules."""

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.datasets.translation.formats.lines import unequal_counts
 from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError
 
@@ -46,6 +45,13 @@ def read_data_bin(source: BinarySide, target: BinarySide) -> Iterator[tuple[str,
         raise unequal_counts(source.offsets, target.offsets, len(source_sizes), len(target_sizes))
     return zip(
         _sentences(source, source_dtype, source_sizes), _sentences(target, target_dtype, target_sizes), strict=True
+    )
+
+
+def unequal_counts(source: Path, target: Path, n_sources: int, n_targets: int) -> InputError:
+    return InputError(
+        f"{source} has {n_sources:,} lines, but {target} has {n_targets:,}. "
+        "Each line of one must translate the same line of the other, blank lines included."
     )
 
 

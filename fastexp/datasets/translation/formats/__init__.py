@@ -1,1 +1,0 @@
-"""Readers of parallel text. Each yields every (source, target) pair of its files, empty ones included."""
