@@ -141,7 +141,12 @@ def as_other_tables(card: Scorecard, scratch: Path) -> None:
     for form, long_ids in [("CSV", False), ("CSV", True), ("Parquet", True)]:
         name = f"{form}, with fractions and ids of {'10 to 18' if long_ids else '9'} bytes"
         days = as_table(plain, MADE_UP_DAYS / f"table-{form}-{long_ids}", f".{form.lower()}", long_ids=long_ids)
-        keys: dict[str, Any] = {"label": "label", "dense": peers.DENSE, "categorical": peers.IDS}
+        keys: dict[str, Any] = {
+            "label": "label",
+            "dense": peers.DENSE,
+            "categorical": peers.IDS,
+            "dense_transform": "log1p",
+        }
         ours: Callable[[Path], CriteoDataset] = partial(with_fastexp, days[0].parent, **keys)
         rivals = [partial(peers.table_with_polars, days, threshold=THRESHOLD, categorical=x) for x in (False, True)]
         store = ours(scratch / name).store

@@ -29,10 +29,11 @@ from fastexp.support.errors import InputError
 
 QUOTE = ord('"')
 BLOCK_CELLS, BLOCK_BYTES, BLOCK_RECORDS = 1_200_000, 1 << 25, 4096
-DICTIONARY_BYTES = 2
+DICTIONARY_BYTES = 4
 """A column that takes fewer bytes a value has few distinct ones, and is quicker to read as a dictionary."""
 NUMERIC_TYPES = ("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")
 NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?$"
+BITS_OF_BYTES = np.arange(256)[:, None] >> np.arange(8) & 1 > 0
 WORDS = {"true": "1", "false": "0", **dict.fromkeys(NO_VALUE, "nan")}
 # A quoted cell of a TSV file may hold tabs or line breaks. One with both has swallowed rows.
 QUOTED_CELL = re.compile(r'(?<![^\t\n])(?:"(?:[^"\t]|"")*+"|"(?:[^"\n]|"")*+")(?=[\t\r\n])')
@@ -160,7 +161,12 @@ def as_numbers(column: Any, decimal_comma: bool, where: str = "") -> NDArray[np.
     if not str(column.type).startswith(("string", "large_string")):
         if not str(column.type).startswith(NUMERIC_TYPES):
             raise InputError(f"{where}: its type is {column.type}, but it must hold plain numbers.")
-        return np.asarray(column.cast(pa.float64(), safe=False))
+        column = column if pa.types.is_integer(column.type) else column.cast(pa.float64(), safe=False)
+        if not column.null_count:
+            return np.asarray(column, np.float64)
+        values = by_presence(column, np.nan, 0.0)
+        values += _values_of(column)
+        return values
     column = column.cast(pa.string())
     if decimal_comma:
         column = pc.replace_substring(pc.replace_substring(column, ".", "?"), ",", ".")
@@ -171,9 +177,30 @@ def as_numbers(column: Any, decimal_comma: bool, where: str = "") -> NDArray[np.
     return np.asarray(pc.if_else(pc.match_substring_regex(text, NUMBER), pc.ascii_ltrim(text, "+"), words).cast("f8"))
 
 
-def parquet_names(path: Path) -> tuple[str, ...]:
+def places_of(column: Any) -> NDArray[np.int32]:
+    """Return each element's place in the dictionary of its array, counted from 1, and 0 for a null."""
+    indices = column.indices.cast(pa.int32())
+    places: NDArray[np.int32] = _values_of(indices) + 1
+    return places & by_presence(indices, np.int32(0), np.int32(-1)) if indices.null_count else places
+
+
+def _values_of(column: Any) -> NDArray[Any]:
+    """Return an array's numbers, which under a null are anything. Arrow's own ways of filling those are far slower."""
+    return np.frombuffer(column.buffers()[1], str(column.type))[column.offset :][: len(column)]
+
+
+def by_presence(column: Any, absent: Any, present: Any) -> NDArray[Any]:
+    """Return one of two values for each element of an array that has nulls, eight at a time."""
+    of_each_byte = np.where(BITS_OF_BYTES, present, absent)
+    bitmap = np.frombuffer(column.buffers()[0], np.uint8)
+    values: NDArray[Any] = of_each_byte.take(bitmap, axis=0).ravel()[column.offset :][: len(column)]
+    return values
+
+
+def open_parquet(path: Path) -> Table:
     with _noticing_damage(path):
-        return tuple(pq.read_schema(path).empty_table().flatten().column_names)
+        schema = pq.read_schema(path).empty_table().flatten().schema
+    return Table(path, "parquet", tuple(schema.names), types=tuple(map(str, schema.types)))
 
 
 def _parquet_blocks(table: Table, places: Sequence[int], n_rows: int | None = None) -> Iterator[Block]:

@@ -19,7 +19,7 @@ from fastexp.formats.text import COMPRESSED, MAX_LINE_BYTES, SMALL_CHUNK_BYTES, 
 from fastexp.support.errors import InputError, listing
 
 SEPARATORS = "\t,;|"
-SAMPLE_ROWS, MAX_TITLE_LINES = 1000, 20
+SAMPLE_ROWS, LAYOUT_LINES, MAX_TITLE_LINES = 1000, 100, 20
 MAX_TABLE_BYTES, MAX_TABLE_LINES = 1 << 30, 10_000_000
 TABLE_ENDING = rf"\.(tsv|csv|jsonl|ndjson|json|parquet){COMPRESSED}"
 ARCHIVE = re.compile(rf".*\.(zip|z\d\d|7z|rar|tgz|tar{COMPRESSED})", re.IGNORECASE)
@@ -52,6 +52,8 @@ class Table:
     """That line's cells, even if they only number the columns."""
     has_index: bool = False
     """Whether the first column holds the row numbers that pandas and R add."""
+    types: tuple[str, ...] = ()
+    """Arrow's, for Parquet."""
 
     @property
     def unit(self) -> str:
@@ -88,9 +90,9 @@ class Table:
 
         return read_rows(self, places, keeps_empty)
 
-    def first_rows(self) -> list[list[str]]:
+    def first_rows(self, n_lines: int = SAMPLE_ROWS) -> list[list[str]]:
         """Return the cells of the first lines of delimited text, whatever their number."""
-        rows = (_cut(line, self.separator) for line in _first_lines(self.path)[self.skip_lines :])
+        rows = (_cut(line, self.separator) for line in _first_lines(self.path)[self.skip_lines : n_lines])
         return [row for row in rows if any(row) and tuple(row) != self.header]
 
     def sample(self, places: Sequence[int]) -> list[list[str]]:
@@ -133,10 +135,10 @@ def open_table(path: Path, count_names: Callable[[list[str]], int]) -> Table:
     refuse_other_formats(path)
     with path.open("rb") as file:
         if file.read(4) == b"PAR1":
-            from fastexp.formats.cells import parquet_names
+            from fastexp.formats.cells import open_parquet
 
-            return Table(path, "parquet", parquet_names(path))
-    lines = _first_lines(path)
+            return open_parquet(path)
+    lines = _first_lines(path)[:LAYOUT_LINES]
     first = next((line.strip() for line in lines if line.strip()), "")
     if re.match(r'(\[\s*)?\{\s*"|\[$', first) or re.search(rf"\.(jsonl?|ndjson){COMPRESSED}$", path.name.lower()):
         records = islice(read_records(path), SAMPLE_ROWS)
@@ -224,7 +226,7 @@ def _first_lines(path: Path) -> list[str]:
         text += chunk.text.tobytes()
         if text.count(b"\n") > MAX_TITLE_LINES or len(text) > MAX_LINE_BYTES:
             break
-    return text.decode(errors="replace").split("\n")[:-1][:SAMPLE_ROWS]
+    return text.decode(errors="replace").split("\n")[:-1]
 
 
 def _cut(line: str, separator: str) -> list[str]:
@@ -234,12 +236,12 @@ def _cut(line: str, separator: str) -> list[str]:
         with suppress(csv.Error):
             quoted = line.strip() if separator == " " else line
             cells = next(csv.reader([quoted], delimiter=separator, skipinitialspace=True, strict=separator == "\t"))
-    return [cell.strip() for cell in cells]
+    return list(map(str.strip, cells))
 
 
 def _find_separator(lines: list[str]) -> str:
     """Return a tab if most lines have one. Otherwise return what cuts the most lines into equally many cells."""
-    unquoted = [re.sub(r'"[^"\t]*"', '"', line).strip(" \r") for line in lines[:100] if line.strip()]
+    unquoted = [re.sub(r'"[^"\t]*"', '"', line).strip(" \r") for line in lines if line.strip()]
     if 2 * sum("\t" in line for line in unquoted) > len(unquoted):
         return "\t"
 

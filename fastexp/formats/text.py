@@ -21,6 +21,7 @@ NEWLINE, CR = b"\n\r"
 
 Text = NDArray[np.uint8]
 Observer = Callable[[Any], object]
+Counter = Callable[[Text, int], int]
 
 
 class Chunk(NamedTuple):
@@ -61,9 +62,18 @@ def read_lines(path: Path, *, strip: bool = True) -> Iterator[str]:
         yield from map(str.strip, lines) if strip else lines
 
 
-def read_chunks(path: Path, skip_lines: int = 0, observe: Observer = len, size: int | None = None) -> Iterator[Chunk]:
-    """Yield the lines after the first `skip_lines`. `observe` receives the file's bytes as stored on disk, in order."""
-    for chunk in _whole_lines(path, observe, size or CHUNK_BYTES):
+def count(text: Text, byte: int) -> int:
+    return sum(int(np.count_nonzero(text[k : k + CACHED_BYTES] == byte)) for k in range(0, len(text), CACHED_BYTES))
+
+
+def read_chunks(
+    path: Path, skip_lines: int = 0, observe: Observer = len, size: int | None = None, count: Counter = count
+) -> Iterator[Chunk]:
+    """Yield the lines after the first `skip_lines`. `observe` receives the file's bytes as stored on disk, in order.
+
+    `count` may be a quicker equal of this module's.
+    """
+    for chunk in _whole_lines(path, observe, size or CHUNK_BYTES, count):
         text, n_skipped = chunk.text, min(max(skip_lines + 1 - chunk.first_line, 0), chunk.n_lines)
         if n_skipped:
             text = text[np.flatnonzero(text == NEWLINE)[n_skipped - 1] + 1 :]
@@ -73,11 +83,7 @@ def read_chunks(path: Path, skip_lines: int = 0, observe: Observer = len, size: 
             yield Chunk(text, chunk.first_line + n_skipped, chunk.n_lines - n_skipped, chunk.unterminated)
 
 
-def count(text: Text, byte: int) -> int:
-    return sum(int(np.count_nonzero(text[k : k + CACHED_BYTES] == byte)) for k in range(0, len(text), CACHED_BYTES))
-
-
-def _whole_lines(path: Path, observe: Observer, size: int) -> Iterator[Chunk]:
+def _whole_lines(path: Path, observe: Observer, size: int, count: Counter) -> Iterator[Chunk]:
     rest, line, ends_in_cr = np.empty(0, np.uint8), 1, False
     with io.FileIO(path) as raw, xopen(io.BufferedReader(_Observed(raw, observe)), "rb", threads=0) as file:
         while True:

@@ -148,7 +148,7 @@ def replacing_line_5(fields):
         (parquet(raw_id=lambda x: int(x, 16), id_type=pa.int64()).replace(b"C26", b"D26"), "not a click log in Criteo"),
         (parquet(raw_id=lambda x: float(int(x, 16)), id_type=pa.float32()), "has rounded them"),
         (parquet(with_field(ROWS, 3, 2, "0.5"), number=float), r"row 4, column 3 \(I2\): 0.5 is not"),
-        (parquet(raw_id=lambda x: [x]), "column C1: each cell must be one id"),
+        (parquet(raw_id=lambda x: [x]), "column C1: its type is list"),
         (b"train.txt".ljust(257, b"\0") + b"ustar".ljust(255, b"\0") + CLEAN, "a NUL byte"),
         (triplet(dense=-np.inf), r"day_0_\*.npy, row 1, column 2"),
         (triplet(n_labels=5), r"day_0_dense.npy holds float32 \(4, 13\)"),

@@ -172,6 +172,8 @@ def _rows_of_blocks(source: Source, leniency: Leniency, tally: Tally) -> Iterato
                 raise InputError(f"{source.path}: the column {name} {error}") from None
         values = dense.T.astype(np.float32 if source.has_floats else np.float64)
         for label, row, *own_ids in zip(labels.tolist(), values.tolist(), *ids, strict=True):
+            if not source.has_floats:
+                tally.minimum = min(tally.minimum, *(0 if math.isnan(x) else int(x) for x in row))
             yield Row(label, [None if math.isnan(x) else x for x in row], own_ids)
 
 

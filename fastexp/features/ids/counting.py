@@ -17,7 +17,7 @@ Words = NDArray[np.uint32]
 KEY, VALUE = 0, 1
 MAX_COUNT = 2**32 - 1
 GOLDEN = 0x9E3779B9
-MAX_LOAD = 0.7
+MAX_LOAD, TILE_ROWS = 0.7, 128
 # Collisions cost mispredicted branches, so tables that stay small anyway are left mostly empty.
 SMALL_TABLE_KEYS, SMALL_TABLE_LOAD, LARGE_TABLE_LOAD = 1 << 14, 0.125, 0.5
 CACHED_SLOTS, AHEAD = 1 << 12, 32  # In tables with more slots, each key's slot is prefetched AHEAD keys early.
@@ -122,6 +122,9 @@ def look_up(table: Words, keys: Words, least: int, values: Words) -> None:
 
 @kernel
 def transpose(columns: Words, rows: Words) -> None:
-    for row in range(len(rows)):
+    for start in range(0, len(rows), TILE_ROWS):
+        tile = rows[start : start + TILE_ROWS]
         for column in range(len(columns)):
-            rows[row, column] = columns[column, row]
+            values = columns[column, start : start + TILE_ROWS]
+            for row in range(len(tile)):
+                tile[row, column] = values[row]

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastexp.formats.cells import by_presence, places_of
 from fastexp.support.errors import InputError
 
 Strings = Any
@@ -26,10 +27,8 @@ def as_strings(column: Any, where: str) -> Strings:
         if 2 * len(column.dictionary) > len(column):
             return as_strings(column.dictionary_decode(), where)
         words = as_strings(column.dictionary, where)
-        indices = pc.fill_null(column.indices.cast(pa.int32()), len(words))
-        return pa.DictionaryArray.from_arrays(
-            indices, pa.concat_arrays([words, pa.array([""], words.type)]), safe=False
-        )
+        words = pa.concat_arrays([pa.array([""], words.type), words])
+        return pa.DictionaryArray.from_arrays(places_of(column), words, safe=False)
     if pa.types.is_floating(column.type):
         column = _from_floats(column, where)
     elif pa.types.is_decimal(column.type) or pa.types.is_temporal(column.type):
@@ -45,7 +44,7 @@ def _without_nulls(strings: Any) -> Strings:
     if not strings.null_count:
         return strings
     bare = pa.Array.from_buffers(strings.type, len(strings), [None, *strings.buffers()[1:]], offset=strings.offset)
-    spans_bytes = pc.any(pc.and_(strings.is_null(), pc.greater(pc.binary_length(bare), 0))).as_py()
+    spans_bytes = (np.asarray(pc.binary_length(bare)) * by_presence(strings, True, False)).any()
     return pc.fill_null(strings, "") if spans_bytes else bare
 
 
@@ -78,7 +77,8 @@ def buffers_of(strings: Strings) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     offsets = offsets[strings.offset : strings.offset + len(strings) + 1].astype(np.int64)
     own = np.frombuffer(text or b"", np.uint8)[offsets[0] : offsets[-1]]
     own.flags.writeable = False  # Some buffers are and some are not, and numba would compile for both.
-    return own, offsets - offsets[0]
+    offsets -= offsets[0]
+    return own, offsets
 
 
 def from_buffers(text: NDArray[np.uint8], offsets: NDArray[np.int64]) -> Strings:

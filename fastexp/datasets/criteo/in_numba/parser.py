@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.criteo import reference
 from fastexp.datasets.criteo.in_numba.fields import INVALID, hex_id, hex_word
-from fastexp.datasets.criteo.in_numba.lines import make_words, parse_lines
+from fastexp.datasets.criteo.in_numba.lines import count, least_dense, make_words, parse_lines
 from fastexp.datasets.criteo.inputs.blocks import CheckedRows, read_blocks
 from fastexp.datasets.criteo.inputs.sources import Source
 from fastexp.datasets.criteo.rows import BAD_ID, MISSING_DENSE, N_DENSE, N_IDS, NO_ID, Leniency, RawRows, Tally
 from fastexp.datasets.parallel import ordered_map
+from fastexp.features.ids.counting import TILE_ROWS
 from fastexp.features.ids.interning import Interner
 from fastexp.features.ids.strings import Strings, buffers_of
 from fastexp.formats.text import Chunk, Observer, Text, read_chunks
@@ -34,7 +35,7 @@ def parse(
     """Yield the good rows. Ids that are not Criteo's become codes, from an interner for each column."""
     jobs: Iterator[Callable[[], tuple[RawRows, Tally]]]
     if source.is_read_by_line:
-        chunks = read_chunks(source.path, source.table.skip_lines, observe)
+        chunks = read_chunks(source.path, source.table.skip_lines, observe, count=count)
         jobs = (partial(parse_chunk, chunk, source, leniency) for chunk in chunks)
     else:
         blocks = read_blocks(source, leniency, parse_hex, observe)
@@ -83,7 +84,7 @@ def _as_raw_rows(
     if source.has_floats:
         return RawRows(labels, values.T.astype(np.float32, order="C"), ids, missing), tally
     dense = np.empty(values.shape[::-1], np.int32)
-    _copy_integers(np.ascontiguousarray(values), dense)
+    tally.minimum = _copy_integers(np.ascontiguousarray(values), dense)
     return RawRows(labels, dense, ids, missing), tally
 
 
@@ -102,12 +103,18 @@ def _parse_hex(text: Text, offsets: NDArray[np.int64], values: NDArray[np.int64]
 @kernel
 def _copy_ids(values: NDArray[np.int64], bit: int, ids: NDArray[np.uint32], missing: NDArray[np.uint32]) -> None:
     for k in range(len(ids)):
-        ids[k] = max(values[k], 0)
-        missing[k] |= (values[k] == NO_ID) << bit
+        is_missing = np.uint32(values[k] >> 63)  # All bits or none.
+        ids[k] = np.uint32(values[k]) & ~is_missing
+        missing[k] |= is_missing & np.uint32(1 << bit)
 
 
 @kernel
-def _copy_integers(values: NDArray[np.float64], dense: NDArray[np.int32]) -> None:
-    for row in range(len(dense)):
+def _copy_integers(values: NDArray[np.float64], dense: NDArray[np.int32]) -> int:
+    """Transpose them, and return the least, with a missing value counted as 0."""
+    for start in range(0, len(dense), TILE_ROWS):
+        tile = dense[start : start + TILE_ROWS]
         for column in range(len(values)):
-            dense[row, column] = np.fmax(values[column, row], MISSING_DENSE)
+            own = values[column, start : start + TILE_ROWS]
+            for row in range(len(tile)):
+                tile[row, column] = np.int32(own[row] if own[row] > MISSING_DENSE else np.float64(MISSING_DENSE))
+    return least_dense(dense)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fastexp.datasets.criteo.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense
+from fastexp.datasets.criteo.in_numba.lines import count
 from fastexp.datasets.criteo.in_numba.parser import parse_chunk
 from fastexp.datasets.criteo.in_numba.shuffle import shuffle
 from fastexp.datasets.criteo.in_numba.spool import Piece, Spool, read_ids, spool_all
@@ -23,7 +24,7 @@ from fastexp.features import IdVocabulary
 from fastexp.features.ids.counting import Counts
 from fastexp.features.ids.interning import Interner
 from fastexp.formats.tables import Table
-from fastexp.formats.text import Chunk
+from fastexp.formats.text import NEWLINE, Chunk
 from fastexp.storage.background import in_background
 from fastexp.storage.digests import Digests
 from fastexp.support.terminal import progress
@@ -114,7 +115,7 @@ def compile_kernels(*, with_shuffle: bool, for_tables: bool) -> None:
     """Compile the kernels on one dummy row, so that the store's recorded build time excludes compilation."""
     line = np.frombuffer(b"0" + b"\t" * (N_FIELDS - 1) + b"\n", np.uint8).copy()
     source = Source("", (), Table(Path(), "text", STANDARD_NAMES, "\t"), CRITEO, tuple(range(N_FIELDS)))
-    raw, _ = parse_chunk(Chunk(line, 1, 1), source, Leniency())
+    raw, _ = parse_chunk(Chunk(line, 1, count(line, NEWLINE)), source, Leniency())
     Counts().add(raw.ids[0])
     rows = encode(raw, Encoding("log1p", False, None, True), IdVocabulary(list(raw.ids)), 0)
     if for_tables:

@@ -22,7 +22,7 @@ from fastexp.datasets.criteo.rows import (
     Tally,
 )
 from fastexp.features.ids.strings import Strings, as_strings
-from fastexp.formats.cells import Block, Reader, as_numbers, as_texts, describe_misfit
+from fastexp.formats.cells import Block, Reader, as_numbers, as_texts, describe_misfit, places_of
 from fastexp.formats.text import Observer
 from fastexp.support.errors import InputError, listing
 
@@ -100,7 +100,7 @@ def _of_own_split(block: Block, source: Source) -> Block:
 
 def _checked(cut: Callable[[], Block], source: Source, leniency: Leniency, parse_hex: HexParser) -> CheckedRows:
     block = _of_own_split(cut(), source)
-    columns = block.columns if source.is_labelled else [None, *block.columns]
+    columns: list[Any] = block.columns if source.is_labelled else [None, *block.columns]
     first_id, where = FIRST_DENSE + len(source.columns.dense), f"{source.table.path}, column"
     values = np.empty((first_id, len(block.numbers)))
     values[LABEL] = NO_LABEL
@@ -109,12 +109,14 @@ def _checked(cut: Callable[[], Block], source: Source, leniency: Leniency, parse
         values[role] = as_numbers(columns[role], source.decimal_comma, f"{where} {source.columns.names[role]}")
         if role == LABEL and leniency.empty_label_is_zero:
             values[LABEL, np.isnan(values[LABEL])] = 0
-        faults[role] = _are_bad(values[role], role, source)
+        if role == LABEL or columns[role].type != pa.int32() or np.fmin.reduce(values[role], initial=0) < -MAX_DENSE:
+            faults[role] = _are_bad(values[role], role, source)
     ids: list[Any] = []
     for role, name in enumerate(source.columns.categorical, first_id):
         if source.is_criteos:
             ids.append(_criteos_ids(columns[role], parse_hex, f"{where} {name}"))
-            faults[role] = ids[-1] == BAD_ID
+            if ids[-1].min(initial=0) == BAD_ID:
+                faults[role] = ids[-1] == BAD_ID
         else:
             ids.append(as_strings(columns[role], f"{where} {name}"))
 
@@ -132,9 +134,6 @@ def _checked(cut: Callable[[], Block], source: Source, leniency: Leniency, parse
     if not source.is_criteos:
         tally.negative = int(np.count_nonzero(dense < 0))
         tally.maximum = float(np.fmax.reduce(dense, axis=None, initial=0))
-    elif tally.rows and not source.is_transformed:
-        least = dense.min()  # NaN if a value is missing, which counts as 0.
-        tally.minimum = int(np.fmin.reduce(dense, axis=None, initial=0) if np.isnan(least) else least)
     return CheckedRows(values[LABEL].astype(np.int8), dense, ids, tally)
 
 
@@ -148,14 +147,13 @@ def _are_bad(values: NDArray[np.float64], role: int, source: Source) -> NDArray[
 
 def _criteos_ids(column: Any, parse_hex: HexParser, where: str) -> NDArray[np.int64]:
     """Convert hex strings, or signed or unsigned integers of 32 bits."""
-    kind = getattr(column.type, "value_type", column.type) if pa.types.is_dictionary(column.type) else column.type
-    if "string" in str(kind) or ("binary" in str(kind) and not pa.types.is_nested(kind)):
-        strings = as_strings(column, where)
-        if pa.types.is_dictionary(strings.type):
-            return parse_hex(strings.dictionary).take(np.asarray(strings.indices))
-        return parse_hex(strings)
-    if kind in (pa.float16(), pa.float32()):
-        raise InputError(f"{where}: the ids are {kind}, which has rounded them. Write them as integers.")
+    if pa.types.is_dictionary(column.type):
+        words: NDArray[np.int64] = np.append(NO_ID, _criteos_ids(column.dictionary, parse_hex, where))
+        return words.take(places_of(column), mode="clip")
+    if str(column.type).endswith(("string", "binary")):
+        return parse_hex(as_strings(column, where))
+    if column.type in (pa.float16(), pa.float32()):
+        raise InputError(f"{where}: the ids are {column.type}, which has rounded them. Write them as integers.")
     values = as_numbers(column, False, where)
     is_missing, is_bad = np.isnan(values), (values < -(2**31)) | (values >= 2**32) | (values > np.floor(values))
     ids = np.where(is_missing | is_bad, 0, values).astype(np.int64) & 2**32 - 1

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fastexp.datasets.criteo.rows import FIRST_ID, IGNORED, LABEL, N_DENSE, N_FIELDS, N_IDS, NO_LABEL, STANDARD_NAMES
 from fastexp.datasets.criteo.settings import Columns
 from fastexp.datasets.splits import SplitColumns
-from fastexp.formats.tables import NUMBER, Table, counting, has_decimal_commas, open_table
+from fastexp.formats.tables import LAYOUT_LINES, NUMBER, SAMPLE_ROWS, Table, counting, has_decimal_commas, open_table
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing, suggest
 
@@ -103,13 +103,15 @@ def open_source(path: Path, columns: Columns | None) -> Source:
         raise NotALog(str(error)) from error
     if not table.names:
         raise NotALog(f"{path} is not a click log: it is empty.")
-    rows = table.first_rows() if table.format == "text" else []
+    rows = table.first_rows(SAMPLE_ROWS if columns else LAYOUT_LINES) if table.format == "text" else []
     if not any(table.names):
         table = _with_criteos_names(table, rows)
     stem = ENDINGS.sub("", path.name) or path.name
     if columns is None:
         source = Source(stem, (path,), table, CRITEO, _criteos_places(table), is_trimmed=_is_trimmed(table, rows))
-        if table.format == "text":
+        if table.format == "text" or (
+            table.types and all("int" in table.types[k or 0] for k in source.places[1:FIRST_ID])
+        ):
             return source
         from fastexp.datasets.criteo.inputs.blocks import seem_transformed  # Criteo's own text needs no Arrow.
 
