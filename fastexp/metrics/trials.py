@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.formats.tables import open_table
+from fastexp.formats.tables import Table, open_table
 from fastexp.metrics.retrieval import equal_error_rate, min_detection_cost
 from fastexp.support.errors import ArgumentError, InputError, listing
 from fastexp.support.terminal import log
 
 LABELS = dict.fromkeys(("target", "1", "1.0", "true"), True) | dict.fromkeys(("nontarget", "0", "0.0", "false"), False)
+COLUMN_NAMES = ("label|target|key", "enrol", "test")
 FORMS = "`1 a.wav b.wav` with 1 or 0, or `a b target` with target or nontarget"
 TARGET_PRIORS = (0.01, 0.05)
 """WeSpeaker's and Kaldi's, and that of the VoxSRC challenges."""
@@ -90,11 +91,11 @@ def read_trials(path: Path) -> Trials:
         raise InputError(f"There is no trial list {path}.")
     table = open_table(path, _count_names)
     table.check_size(MAX_TRIALS, MAX_BYTES)
-    for note in table.notes(range(len(table.names))):
+    for note in table.notes(_columns(table)):
         log.warning(note)
     places: dict[str, int] = {}
     pairs, targets = array("i"), bytearray()
-    for number, cells in table.rows(range(table.has_index, len(table.names))) if table.names else ():
+    for number, cells in table.rows(_columns(table)) if table.names else ():
         trial = _parse(cells)
         if trial is None:
             raise InputError(f"{path}, line {number}: {' '.join(cells)[:80]!r} is not a trial: {FORMS}.")
@@ -115,10 +116,17 @@ def looks_like_trials(path: Path) -> bool:
 
 
 def _count_names(cells: list[str]) -> int:
-    """A header is three plain words that are no trial, but for one such as `enrol test target`."""
+    """A header is three or more plain words that are no trial, but for one such as `enrol test target`."""
     words = [cell for cell in cells if cell]
-    are_names = len(words) == 3 and all(re.fullmatch(r"[A-Za-z][A-Za-z_ ]+[12]?", word) for word in words)
-    return 3 * (are_names and (words[0].lower().startswith("enrol") or not _parse(words)))
+    are_names = len(words) > 2 and all(re.fullmatch(r"[A-Za-z][A-Za-z_ ]+[12]?", word) for word in words)
+    return 3 * (are_names and (any(word.lower().startswith("enrol") for word in words) or not _parse(words)))
+
+
+def _columns(table: Table) -> list[int]:
+    """Return the places of the label and the two clips if the header names all, and otherwise those of every column."""
+    every = range(table.has_index, len(table.names))
+    named = [[k for k in every if re.match(pattern, table.names[k], re.IGNORECASE)] for pattern in COLUMN_NAMES]
+    return [places[0] for places in named] if all(len(places) == 1 for places in named) else list(every)
 
 
 def _parse(cells: Sequence[str]) -> tuple[str, str, bool] | None:

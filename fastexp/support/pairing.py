@@ -3,11 +3,15 @@
 It needs only their shapes and a few of their values, so it also serves `fastexp.ab`, which never holds the tensors.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 import numpy as np
+
+RTOL, ATOL = 0.01, 1e-7  # The rounding of bfloat16.
 
 
 @dataclass
@@ -32,6 +36,25 @@ class Link(NamedTuple):
     names: tuple[tuple[str, ...], tuple[str, ...]]
     axis: int = 0
     transposed: bool = False
+
+
+class _ByFirstValue:
+    """An index of one side's unpaired parameters, without which pairing would try each against every other."""
+
+    def __init__(self, parameters: dict[str, Edges]) -> None:
+        self.parameters = parameters
+        firsts = ((float(x.edges[0][0]), k, name) for k, (name, x) in enumerate(parameters.items()) if x.edges[0].size)
+        self._entries = sorted(entry for entry in firsts if not np.isnan(entry[0]))
+
+    def near(self, values: Any) -> list[str]:
+        """Return the names, in their own order, of those that may start with the first of these values."""
+        if not len(values):
+            return []
+        margin = 2 * (RTOL * abs(values[0]) + ATOL)
+        start = bisect_left(self._entries, values[0] - margin, key=lambda entry: entry[0])
+        stop = bisect_right(self._entries, values[0] + margin, key=lambda entry: entry[0])
+        entries = sorted(self._entries[start:stop], key=lambda entry: entry[1])
+        return [name for _, _, name in entries if name in self.parameters]
 
 
 class Pairing:
@@ -69,11 +92,11 @@ class Pairing:
 
     def _by_value(self) -> Iterator[Link]:
         for side in (0, 1):
-            wholes, others = self.unpaired[side], self.unpaired[1 - side]
+            wholes, others = self.unpaired[side], _ByFirstValue(self.unpaired[1 - side])
             for name in [name for name, whole in wholes.items() if is_distinct(whole)]:
                 whole = wholes[name]
                 tilings = ((_tiling(whole, others, axis), axis, False) for axis in range(1 + (len(whole.shape) == 2)))
-                turned = tuple(k for k, other in others.items() if _is_transpose(whole, other))[:1]
+                turned = tuple(k for k in others.near(whole.edges[0]) if _is_transpose(whole, others.parameters[k]))[:1]
                 for parts, axis, transposed in (*tilings, (turned, 0, True)):
                     if parts:
                         yield Link((parts, (name,)) if side else ((name,), parts), axis, transposed)
@@ -93,36 +116,51 @@ class Pairing:
 
     def _by_constant(self) -> Iterator[Link]:
         """Those that are the only ones left, on each side, with their shape and values."""
+        sides, seen = [_ByFirstValue(side) for side in self.unpaired], set[str]()
         for name, own in list(self.unpaired[0].items()):
-            alike = [
-                [k for k, x in side.items() if x.shape == own.shape and _holds(own, x, 0, 0)] for side in self.unpaired
-            ]
-            if len(alike[0]) == len(alike[1]) == 1:
-                yield Link(((name,), (alike[1][0],)))
+            if name in seen:
+                continue
+            ours, theirs = (_equals(own, side) for side in sides)
+            seen.update(ours)
+            if len(ours) == len(theirs) == 1:
+                yield Link(((name,), (theirs[0],)))
 
     def _by_order(self) -> Iterator[Link]:
         """The first of a kind, such as "bias", on one side is the first on the other, or the first few joined."""
         a, b = self.unpaired
-        for is_by_kind, name in ((is_by_kind, name) for is_by_kind in (True, False) for name in list(a) if name in a):
-            kind = name.replace("_", ".").rpartition(".")[2] if is_by_kind else ""
-            ours, theirs = ([other for other in side if other.endswith(kind)] for side in (a, b))
-            ours = ours[ours.index(name) :]
-            for k, other in enumerate(theirs):
-                if parts := _stacking(b[other], ours, a):
-                    yield Link((parts, (other,)))
-                    break
-                if parts := _stacking(a[name], theirs[k:], b):
-                    yield Link(((name,), parts))
-                    break
+        for is_by_kind in (True, False):
+            for name in list(a):
+                kind = name.replace("_", ".").rpartition(".")[2] if is_by_kind else ""
+                link = _first_that_fits(name, kind, a, b) if name in a else None
+                if link:
+                    yield link
 
 
-def _tiling(whole: Edges, parts: dict[str, Edges], axis: int) -> tuple[str, ...]:
+def _first_that_fits(name: str, kind: str, a: dict[str, Edges], b: dict[str, Edges]) -> Link | None:
+    def starting_at(first: str, side: dict[str, Edges]) -> Iterator[str]:
+        return (other for other in dropwhile(first.__ne__, side) if other.endswith(kind))
+
+    for other in b:
+        if not other.endswith(kind) or b[other].shape[1:] != a[name].shape[1:]:
+            continue
+        if parts := _stacking(b[other], starting_at(name, a), a):
+            return Link((parts, (other,)))
+        if parts := _stacking(a[name], starting_at(other, b), b):
+            return Link(((name,), parts))
+    return None
+
+
+def _equals(own: Edges, side: _ByFirstValue) -> list[str]:
+    near = {name: side.parameters[name] for name in side.near(own.edges[0])}
+    return [name for name, other in near.items() if other.shape == own.shape and _holds(own, other, 0, 0)]
+
+
+def _tiling(whole: Edges, index: _ByFirstValue, axis: int) -> tuple[str, ...]:
     """The parts whose values, joined along the axis, are the whole's."""
-    names, start = list[str](), 0
+    names, start, parts = list[str](), 0, index.parameters
     while start < whole.size[axis]:
-        name = next(
-            (name for name, part in parts.items() if name not in names and _holds(whole, part, axis, start)), ""
-        )
+        near = index.near(whole.edges[axis][start:])
+        name = next((name for name in near if name not in names and _holds(whole, parts[name], axis, start)), "")
         if not name:
             return ()
         names.append(name)
@@ -143,14 +181,16 @@ def _is_transpose(a: Edges, b: Edges) -> bool:
     return len(a.shape) == 2 and a.shape == b.shape[::-1] and all(map(_equal, a.edges, b.edges[::-1]))
 
 
-def _stacking(whole: Edges, names: list[str], outlines: dict[str, Edges]) -> tuple[str, ...]:
+def _stacking(whole: Edges, names: Iterator[str], outlines: dict[str, Edges]) -> tuple[str, ...]:
     """The first of the names, if their shapes make the whole's when joined along the first axis."""
-    n_rows = 0
-    for k, name in enumerate(names):
-        if outlines[name].shape[1:] != whole.shape[1:]:
+    parts, n_rows = [], 0
+    for name in names:
+        parts.append(name)
+        n_rows += outlines[name].size[0]
+        if outlines[name].shape[1:] != whole.shape[1:] or n_rows > whole.size[0]:
             break
-        if (n_rows := n_rows + outlines[name].size[0]) == whole.size[0]:
-            return tuple(names[: k + 1])
+        if n_rows == whole.size[0]:
+            return tuple(parts)
     return ()
 
 
@@ -160,5 +200,4 @@ def is_distinct(weight: Edges) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """Within the rounding of bfloat16."""
-    return bool(abs(a[0] - b[0]) <= 0.01 * abs(a[0]) + 1e-7 and np.allclose(a, b, 0.01, 1e-7))
+    return bool(abs(a[0] - b[0]) <= RTOL * abs(a[0]) + ATOL and np.allclose(a, b, RTOL, ATOL))

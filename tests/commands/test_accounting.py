@@ -84,9 +84,10 @@ def test_each_row_of_a_table_of_clips_is_a_clip_and_each_other_column_is_named(t
     generator = np.random.default_rng(seed)
     others = list(generator.choice(["sentence", "Speaker age", "gender", "votes", "notes"], 2, replace=False))
     header, n_rows = list(generator.permutation(["path", "label", *others])), generator.integers(10, 30)
-    write_sound(tmp_path / "a.wav", 0)
+    for k in range(n_rows):
+        write_sound(tmp_path / f"{k}.wav", k)
     rows = [
-        {"path": "a.wav", "label": "xy"[k % 2]} | {name: " ".join(generator.choice(WORDS, 3)) for name in others}
+        {"path": f"{k}.wav", "label": "xy"[k % 2]} | {name: " ".join(generator.choice(WORDS, 3)) for name in others}
         for k in range(n_rows)
     ]
     lines = ["\t".join(header), *("\t".join(row[name] for name in header) for row in rows)]

@@ -7,6 +7,7 @@ import pytest
 
 from fastexp import InputError
 from fastexp.metrics import min_detection_cost, trial_scores
+from fastexp.metrics.trials import read_trials
 
 HEADER = {"one": "label", "word": "target", "a": "enrol", "b": "test", "dashed_a": "enrol", "dashed_b": "test"}
 
@@ -74,6 +75,12 @@ def test_bad_lists(tmp_path, text, words):
     (tmp_path / "trials").write_text(text)
     with pytest.raises(InputError, match=words):
         trial_scores(tmp_path / "trials", {"a/0.wav": [1, 0], "b/0.wav": [1, 1], "zero.wav": [0, 0]})
+
+
+def test_a_header_gives_the_order_of_the_columns(tmp_path):
+    (tmp_path / "trials.csv").write_text("test;remark;label;enrol\nb;;TRUE;a\nc;hard;FALSE;a\n")
+    trials = read_trials(tmp_path / "trials.csv")
+    assert (trials.names, trials.pairs.tolist(), trials.targets.tolist()) == (["a", "b", "c"], [[0, 1], [0, 2]], [1, 0])
 
 
 def test_predict_scores_trials_over_fsdds_speakers(cli, shared, tmp_path):

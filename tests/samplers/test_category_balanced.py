@@ -39,6 +39,14 @@ def test_categories_are_drawn_in_turn_without_replacement(weighted, expected):
     np.testing.assert_allclose(counts, np.repeat(2 * np.array(expected) / [6, 4, 2], [6, 4, 2]), atol=0.012)
 
 
+def test_many_categories_are_drawn_from_the_same_distribution():
+    categories = np.r_[np.zeros(100, int), np.arange(1, 301)]  # One of weight 100, and 300 of weight 1.
+    sampler = CategoryBalancedSampler(np.arange(400), categories, 2, 1, 1, n_batches=40_000)
+    drawn = categories[np.array(list(sampler))]
+    assert (drawn[:, 0] != drawn[:, 1]).all()
+    np.testing.assert_allclose((drawn == 0).mean(0), [1 / 4, 3 / 4 * 100 / 399], atol=0.008)
+
+
 def test_labels_and_categories_in_any_form_give_the_same_epoch():
     names = [f"{label:02}" for label in LABELS]
     forms = [

@@ -166,6 +166,8 @@ BAD = [
     (aligned() | aligned("valid"), "the same data, in two splits"),
     (aligned("train.tok") | aligned("train.bpe"), "several files for train"),
     (aligned("europarl") | aligned("news"), "several corpora"),
+    ({"train.tsv": lines(f"Door {k}; it is large." for k in range(9))}, "must have two columns"),
+    ({"train.csv": lines(["en", *(f"Door {k}; it is large." for k in range(9))])}, "must have de and en"),
     ({"train.xlsx": b"PK"}, "workbook"),
     ({"train.tsv": lines([("German", "English"), *PAIRS])}, "must have de and en, once each, but has: German, English"),
     ({"train.tsv": lines([("de", "fr"), *PAIRS])}, "but has: de, fr"),

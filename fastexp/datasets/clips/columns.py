@@ -61,6 +61,8 @@ class ClipTable:
         given = [name for name in (keys.path_column, keys.label_column) if name]
         self.path, self.keys = path, keys
         self.table = open_table(path, counting([*PATH_COLUMNS, *LABEL_COLUMNS, *given]))
+        if not self.table.names:
+            raise InputError(f"{path} is empty.")
         self.table.check_size()
         self._ignored = keys.ignored(self.table)
         self._used, self._notes = set(self._ignored), list[str]()
@@ -171,7 +173,7 @@ class ClipTable:
         columns = (times.get(-1 if place is None else place, [None] * len(self.lines)) for place in places.values())
         spans = []
         for line, start, end, duration in zip(self.lines, *columns, strict=True):
-            if end is None and duration is not None and (start is not None or places["start"] is None):
+            if end is None and duration is not None:
                 end = (start or 0) + duration
             if end is not None and end <= (start or 0):
                 where = f"sample {end:g}" if in_samples else f"{end:g} s"

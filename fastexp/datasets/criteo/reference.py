@@ -193,11 +193,22 @@ def read_line(source: Source, number: int, line: bytes, is_whole: bool, leniency
     name = f" ({source.table.shown(place)})" if place < len(source.table.names) else ""
     description = f"line {number}, column {place + 1}{name}: {fault}"
     if not leniency.skip_bad_rows:
-        is_first = number == source.table.skip_lines + 1 and source.is_labelled
-        other_layout = f" Or it may not be in Criteo's layout. {ask_for_columns(source.table)}" if is_first else ""
-        raise InputError(f"{source.path}, {description}. {REPAIR}{other_layout}")
+        raise InputError(f"{source.path}, {description}. {_advice(source, leniency)}")
     tally.bad, tally.first_bad = tally.bad + 1, tally.first_bad or description
     return None
+
+
+def _advice(source: Source, leniency: Leniency) -> str:
+    """Advise skipping bad rows only if most of the first ones are good."""
+    rows, n_bad = source.table.first_rows(), 0
+    for row in rows:
+        try:
+            parse_line(source.table.separator.join(row).encode(), True, source, leniency.empty_label_is_zero)
+        except BadLine:
+            n_bad += 1
+    if 2 * n_bad <= len(rows):
+        return REPAIR
+    return f"Most of its rows are bad, so it may not be in Criteo's layout. {ask_for_columns(source.table)}"
 
 
 def is_no_row(source: Source, line: bytes, leniency: Leniency, tally: Tally) -> bool:

@@ -12,7 +12,7 @@ from fastexp.datasets.parallel import batched
 from fastexp.datasets.splits import SplitColumns, SplitKeys, find_split_columns
 from fastexp.datasets.translation.data_bin import BinarySide, read_data_bin, read_dictionary, unequal_counts
 from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, detect
-from fastexp.formats.tables import Table, column_name, open_table
+from fastexp.formats.tables import Table, column_name, counting, open_table
 from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError, listing
 
@@ -158,7 +158,8 @@ class Text:
 
 def open_columns(path: Path, fields: Fields, own_split: str | None) -> list[Columns]:
     """Return the table's pairs for each split that it may hold. `own_split` is the one that it is named for."""
-    table = open_table(path, lambda cells: 2 * bool(fields.among(cells)))
+    count_languages = counting([] if fields.columns else [fields.source, fields.target])
+    table = open_table(path, lambda cells: 2 if fields.among(cells) else min(count_languages(cells), 1))
     places, notes = fields.among(table.names), list[str]()
     numbers = [column for column in fields.columns or () if isinstance(column, int)]
     if numbers and max(numbers) < len(table.names):
@@ -181,7 +182,7 @@ def open_columns(path: Path, fields: Fields, own_split: str | None) -> list[Colu
 def _unnamed_columns(table: Table, fields: Fields, notes: list[str]) -> tuple[int, int] | None:
     """Return the first two columns, in the order that the file's name gives. Return None if line 1 may be a header."""
     rows = [row[table.has_index :] for row in table.first_rows() if len(row) == len(table.names)]
-    if not rows or len(rows[0]) < 2 or table.separator == " ":
+    if not rows or len(rows[0]) < 2 or table.separator not in ("\t,;|" if ".csv" in table.path.name.lower() else "\t"):
         raise InputError(f"{table.path} must have two columns of sentences, with tabs between them in TSV.")
     sides = [{row[k] for row in rows} for k in (0, 1)]
     are_codes = len(rows) > 2 and any(
@@ -193,8 +194,7 @@ def _unnamed_columns(table: Table, fields: Fields, notes: list[str]) -> tuple[in
             f"{rows[0][1][:20]!r}. Choose two, from 0, as in 'dataset.columns=[2,3]'."
         )
     is_wordy = len(rows) > 1 and median(len(" ".join(row).split()) for row in rows[1:]) >= 2 * len(rows[0])
-    names_one = not {cell.lower() for cell in rows[0]}.isdisjoint((fields.source.lower(), fields.target.lower()))
-    if names_one or (is_wordy and all(re.fullmatch(r"([\w.-]*\w)?", cell) for cell in rows[0])):
+    if is_wordy and all(re.fullmatch(r"([\w.-]*\w)?", cell) for cell in rows[0]):
         return None
     reverse = rf"(^|[._-]){re.escape(f'{fields.target}-{fields.source}')}[._-]"
     source, target = (1, 0) if re.search(reverse, table.path.name, re.IGNORECASE) else (0, 1)

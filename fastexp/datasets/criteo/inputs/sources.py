@@ -45,6 +45,8 @@ class Source:
     decimal_comma: bool = False
     is_trimmed: bool = False
     """Whether Criteo's text has lost the tabs at the ends of its lines."""
+    is_from_r: bool = False
+    """Whether Criteo's text has numbers such as NA and 1e+05, which only Arrow reads."""
     is_transformed: bool = False
     """Whether Criteo's dense values are logarithms already."""
     split: str | None = None
@@ -62,7 +64,7 @@ class Source:
     @property
     def is_read_by_line(self) -> bool:
         """Whether it is Criteo's own text, for which each implementation has a parser. Arrow reads all others."""
-        return self.is_criteos and self.table.format == "text" and not self.split_columns
+        return self.is_criteos and self.table.format == "text" and not (self.split_columns or self.is_from_r)
 
     @property
     def is_labelled(self) -> bool:
@@ -108,7 +110,9 @@ def open_source(path: Path, columns: Columns | None) -> Source:
         table = _with_criteos_names(table, rows)
     stem = ENDINGS.sub("", path.name) or path.name
     if columns is None:
-        source = Source(stem, (path,), table, CRITEO, _criteos_places(table), is_trimmed=_is_trimmed(table, rows))
+        is_from_r = any(cell == "NA" or "e+" in cell for row in rows for cell in row)
+        places, is_trimmed = _criteos_places(table), _is_trimmed(table, rows)
+        source = Source(stem, (path,), table, CRITEO, places, is_trimmed=is_trimmed, is_from_r=is_from_r)
         if table.format == "text" or (
             table.types and all("int" in table.types[k or 0] for k in source.places[1:FIRST_ID])
         ):
@@ -199,7 +203,7 @@ def _with_criteos_names(table: Table, rows: list[list[str]]) -> Table:
     """Name the columns of text without a header `label`, `I1` to `I13` and `C1` to `C26`, if it looks like Criteo's."""
     rows, index = [row[table.has_index :] for row in rows], ("",) * table.has_index
     width = len(table.names) - len(index)
-    has_words = rows and sum(not re.fullmatch(f"|{NUMBER.pattern}|[0-9a-fA-F]+", cell) for cell in rows[0]) > 2
+    has_words = rows and sum(not re.fullmatch(f"|NA|{NUMBER.pattern}|[0-9a-fA-F]+", cell) for cell in rows[0]) > 2
     widths = set(map(len, rows))
     fits = width in (N_FIELDS - 1, N_FIELDS) or (table.separator == "\t" and widths and FIRST_ID <= width < N_FIELDS)
     if has_words or not (fits or (width > N_FIELDS and not any(any(row[N_FIELDS:]) for row in rows))):
