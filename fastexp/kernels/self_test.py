@@ -43,8 +43,6 @@ def problem_of(kernels: str, device: torch.device) -> str | None:
 def _receipt(module: ModuleType, device: torch.device) -> Path:
     import triton
 
-    file = Path(module.__file__ or "")
-    sources = sorted(file.parent.glob("*.py")) if file.stem == "__init__" else [file]
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else "interpreter"
     versions = torch.__version__, torch.version.cuda, triton.__version__
-    return default_cache_dir() / RECEIPTS / digest_json([card, versions, [*map(digest_file, sources)]])
+    return default_cache_dir() / RECEIPTS / digest_json([card, versions, digest_file(Path(module.__file__ or ""))])

@@ -35,7 +35,7 @@ def to_html(report: Report, share: Callable[[str], str]) -> str:
         open_sections=OPEN_SECTIONS,
         story=story,
         tables=tables,
-        frame=charts,
+        frame={"WIDTH": charts.WIDTH, "HEIGHT": charts.HEIGHT, "LEFT": charts.LEFT, "RIGHT": charts.RIGHT, "BOTTOM": charts.BOTTOM},
         curves=_curves,
         progress=_progress(report),
         speed_scale=_speed_scale(report),

@@ -26,6 +26,10 @@ RUNS = {
         "model.ffn_width=8 model.n_heads=1 model.encoder_layers=1 model.decoder_layers=1"
     ),
     "criteo": "dataset.limit=40 sampler.batch_size=8 model.embedding_dim=2 model.bottom=[] model.top=[]",
+    "table": (
+        "dataset.path=input.csv dataset.label=y dataset.dense=[x] dataset.categorical=[a,b] sampler.batch_size=8 "
+        "model.embedding_dim=2 model.bottom=[] model.top=[]"
+    ),
     "seld": (
         "features=mel_iv dataset.features.variant=baseline dataset.path=scenes dataset.dtype=float16 "
         "dataset.compression=lz4 dataset.window_s=1 sampler.batch_size=2 "
@@ -37,6 +41,7 @@ RUNS = {
     ),
 }
 INPUTS = {"translation": "input.txt", "criteo": "input.tsv", "seld": "input.wav", "clips": "input.wav"}
+INPUTS["table"] = "input.csv"
 
 
 def fastexp(command, *arguments):
@@ -60,9 +65,12 @@ def write_scenes():
 
 def make():
     write_scenes()
+    rows = (f"{k % 2},{k % 7 - 3}00,{['True', 'true', 'False'][k % 3]},{k % 5}{'.0' * (k > 29)}\n" for k in range(60))
+    Path("input.csv").write_text("".join(["y,x,a,b\n", *rows]))
     common = ["cache_dir=cache", "trainer.max_steps=2", "trainer.threads=1", "trainer.device=cpu"]
     for dataset, settings in RUNS.items():
-        fastexp("train", f"dataset={dataset}", *settings.split(), *common, f"hydra.run.dir={dataset}/run")
+        group = "criteo" if dataset == "table" else dataset
+        fastexp("train", f"dataset={group}", *settings.split(), *common, f"hydra.run.dir={dataset}/run")
         shutil.move(json.loads(Path(dataset, "run/result.json").read_text())["data"]["store"], f"{dataset}/store")
     sweep = ["-m", "optimizer.impl=reference,optimized", "hydra.sweep.dir=sweep"]
     fastexp("train", "dataset=criteo", *RUNS["criteo"].split(), *common, *sweep)

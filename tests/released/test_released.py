@@ -13,12 +13,16 @@ import zarr
 
 HERE = Path(__file__).parent
 INPUTS = {"translation": "input.txt", "criteo": "input.tsv", "seld": "input.wav", "clips": "input.wav"}
+INPUTS["table"] = "input.csv"
 
 
 @pytest.fixture(params=sorted(HERE.glob("*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
 def released(request, cli):
     with tarfile.open(request.param) as archive:
         archive.extractall(cli.folder, filter="data")
+    dataset = request.node.callspec.params.get("dataset")
+    if dataset and not Path(dataset).exists():
+        pytest.skip(f"That release had no {dataset}.")
 
 
 def test_the_interface_is_the_listed_one():
@@ -44,7 +48,7 @@ def test_a_run_predicts_as_it_did(cli, released, dataset):
 
 
 @pytest.mark.parametrize("dataset", INPUTS)
-def test_a_run_repeats_and_resumes_from_its_store(cli, released, dataset):
+def test_a_run_starts_again_and_resumes_from_its_store(cli, released, dataset):
     assert dict(zarr.open_group(f"{dataset}/store", mode="r").members())
     here = [f"dataset.store={dataset}/store", "dataset.path=null", "cache_dir=cache", "trainer.isolate=false"]
     again = cli.train("--config-dir", cli.folder / dataset / "run", "--config-name", "run", *here).succeeded()

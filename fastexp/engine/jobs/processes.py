@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, TypeAlias
 
-from fastexp.engine.jobs.forking import CAN_FORK, Forked, Preload
+from fastexp.engine.jobs.forking import CAN_FORK, POLL_S, Forked, Preload
 from fastexp.result import has_trained
 from fastexp.run_folder import RunFolder
 from fastexp.support.machine import Member
@@ -24,7 +24,6 @@ TORCH_STAGES = ("train", "race", "first-step")
 """The others are measured without torch."""
 Process: TypeAlias = "subprocess.Popen[bytes] | Forked"
 WORKER = (sys.executable, "-m", "fastexp.engine.jobs.worker")
-POLL_S = 0.01
 SAVING_GRACE_S = 300
 FAILING_GRACE_S = 3
 

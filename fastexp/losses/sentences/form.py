@@ -19,7 +19,7 @@ from fastexp.losses.precision import working_dtype
 from fastexp.losses.sentences.labels import Reduction, Sentences, check_values, divisor
 
 NOWHERE = -100
-PEAK, TOTAL, SHARE, WEIGHTS = range(4)
+PEAK, TOTAL, SHARE, WEIGHTS = STATE_COLUMNS = range(4)
 """The columns of a position's state: max(logits), sum(exp(logits - max)), the factor of its gradient, which is 0 for
 padding, and from there on the weights of the blank and of each target."""
 

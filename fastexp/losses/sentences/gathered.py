@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastexp.losses.sentences import in_torch
 from fastexp.losses.sentences.form import PEAK, SHARE, TOTAL, WEIGHTS, Form, empty_state
+from fastexp.losses.sentences.in_torch import score, write_gradient
 from fastexp.losses.sentences.labels import Sentences, within
 
 Solver = Callable[[Tensor, Sentences], tuple[Tensor, Tensor]]
@@ -23,7 +23,8 @@ class Gathered(Form):
     def solve(self, logits: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
         state, smoothing = empty_state(logits, sentences.targets), self.label_smoothing
         real = within(sentences.input_lengths, logits.shape[1])
-        costs, uniform_costs = self._passes(logits).score(
+        score_logits, _ = self._passes(logits)
+        costs, uniform_costs = score_logits(
             logits, self.ids(sentences.targets), real, state[..., PEAK], state[..., TOTAL], smooths=smoothing > 0
         )
         _clear_observed(costs, sentences.observed)
@@ -38,15 +39,16 @@ class Gathered(Form):
 
     def write_gradient(self, logits: Tensor, targets: Tensor, state: Tensor, upstream: Tensor, out: Tensor) -> None:
         ids = self.ids(targets).clamp_(0, logits.shape[2] - 1)  # Padding has the weight 0, so any valid id will do.
-        self._passes(logits).write_gradient(logits, ids, state, upstream, self.label_smoothing, out)
+        _, write = self._passes(logits)
+        write(logits, ids, state, upstream, self.label_smoothing, out)
 
-    def _passes(self, logits: Tensor) -> ModuleType:
-        """The module whose functions pass over the logits. The compiled ones are for contiguous float32 rows."""
+    def _passes(self, logits: Tensor) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """Return the two functions that pass over the logits. The compiled ones are for contiguous float32 rows."""
         if self.backend == "numba" and logits.dtype == torch.float32 and logits.stride(2) == 1 and logits.numel():
             from fastexp.losses.sentences import in_numba
 
-            return in_numba
-        return in_torch
+            return in_numba.score, in_numba.write_gradient
+        return score, write_gradient
 
 
 def _clear_observed(table: Tensor, observed: Tensor | None) -> None:

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from fastexp.losses.sentences import form
+from fastexp.losses.sentences.form import STATE_COLUMNS
 
 ALIGN, SKIP_PREDICTION, SKIP_TARGET = (tl.constexpr(move) for move in range(3))
-PEAK, TOTAL, SHARE, WEIGHTS = map(tl.constexpr, (form.PEAK, form.TOTAL, form.SHARE, form.WEIGHTS))
+PEAK, TOTAL, SHARE, WEIGHTS = map(tl.constexpr, STATE_COLUMNS)
 CHANGING = ("stride", "blank", "n_sentences", "n_positions", "width", "upstream_stride")
 """Not specialised, or Triton would recompile whenever a batch makes one of them 1 or a multiple of 16."""
 
