@@ -17,10 +17,10 @@ from benchmarks import criteo_peers as peers
 from benchmarks.criteo_data import MADE_UP_DAYS, as_gzip, as_parquet, as_table, write_days
 from benchmarks.scorecard import Scorecard, main
 from fastexp.datasets import CriteoDataset
-from fastexp.datasets.criteo.in_numba.shuffle import shuffle
-from fastexp.datasets.criteo.in_numba.spool import Spool, _Spooler
-from fastexp.datasets.criteo.inputs.sources import Source
-from fastexp.datasets.criteo.rows import Rows
+from fastexp.datasets.click_logs.in_numba.shuffle import shuffle
+from fastexp.datasets.click_logs.in_numba.spool import Spool, _Spooler
+from fastexp.datasets.click_logs.settings import Rows
+from fastexp.datasets.click_logs.sources import Source
 from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.machine import usable_cores

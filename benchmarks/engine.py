@@ -25,7 +25,7 @@ from benchmarks.scorecard import Scorecard, main
 from fastexp import train
 from fastexp.engine.trainer import Trainer
 from fastexp.protocols import Sampler
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 
 DATASETS = {
     "translation": ("translation/multi30k", 3),

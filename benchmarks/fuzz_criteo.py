@@ -13,10 +13,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fastexp import InputError
-from fastexp.datasets.criteo import reference
-from fastexp.datasets.criteo.in_numba.parser import parse
-from fastexp.datasets.criteo.inputs.sources import CRITEO, Source
-from fastexp.datasets.criteo.rows import (
+from fastexp.datasets.click_logs import reference
+from fastexp.datasets.click_logs.in_numba.parser import parse
+from fastexp.datasets.click_logs.settings import (
     FIRST_DENSE,
     FIRST_ID,
     IGNORED,
@@ -27,6 +26,7 @@ from fastexp.datasets.criteo.rows import (
     RawRows,
     Tally,
 )
+from fastexp.datasets.click_logs.sources import CRITEO, Source
 from fastexp.formats import text
 from fastexp.formats.tables import SEPARATORS, Table
 

@@ -14,12 +14,12 @@ from statistics import median
 
 from benchmarks.harness import SHARED_DATA, run_command
 from fastexp.datasets import TranslationTask
-from fastexp.datasets.translation.speed import measure_speed
+from fastexp.datasets.translation.decoding import measure_speed
 from fastexp.engine.device import Device
 from fastexp.engine.prediction import load_task
 from fastexp.formats.text import read_lines
 from fastexp.metrics import translation_scores
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 from fastexp.support.machine import describe_machine, usable_cores
 
 CORPUS, N_STEPS, N_ROUNDS, N_ALONE = SHARED_DATA / "translation/multi30k", 2805, 5, 100

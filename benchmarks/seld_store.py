@@ -20,8 +20,8 @@ from benchmarks.harness import in_fresh_process, interleaved_times, run_command
 from benchmarks.scorecard import Scorecard, main
 from examples import own_features
 from fastexp.datasets import FeatureStore, SeldDataset, write_features
+from fastexp.datasets.seld.batches import DirectReader, InMemoryReader
 from fastexp.datasets.seld.demo import RATE, make_scene
-from fastexp.datasets.seld.readers import DirectReader, InMemoryReader
 from fastexp.metrics.seld.events import write_events
 from fastexp.storage.store import Store
 from fastexp.support.memory import own_peak_rss_mb

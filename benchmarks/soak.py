@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 from fastexp.support.signals import is_alive
 
 EXAMPLES = ["--config-dir", "examples/conf"]

@@ -12,12 +12,12 @@ from typing import Any
 
 from benchmarks.harness import in_fresh_process
 from benchmarks.scorecard import Scorecard, main
-from fastexp.config.app import Job
-from fastexp.config.resuming import place_in_sweep
-from fastexp.engine.jobs.launch import launch
+from fastexp.jobs.command_line import Job
+from fastexp.jobs.launch import launch
+from fastexp.jobs.resuming import place_in_sweep
 from fastexp.report.files import publish
-from fastexp.report.report import compare_folders
-from fastexp.run_folder import RunFolder
+from fastexp.runs.comparison import compare_folders
+from fastexp.runs.folder import RunFolder
 from fastexp.support.files import write_json
 from fastexp.support.memory import own_peak_rss_mb
 

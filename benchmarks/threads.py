@@ -9,7 +9,7 @@ from benchmarks import axe, triplet
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import TripletLoss
-from fastexp.models.dlrm.optimized import JoinedTables
+from fastexp.models.dlrm import JoinedTables
 
 
 def dlrm_pass(n_rows: int = 8192, n_tables: int = 26, dim: int = 64) -> Callable[[], object]:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from fastexp.ab.checking import Check
 from fastexp.ab.processes import Script, workspace
-from fastexp.ab.sources import Source
-from fastexp.report.verdicts import Verdict
+from fastexp.ab.sources import StepSource
 from fastexp.support.machine import usable_cores
+from fastexp.verdict import Verdict
 
 SCRIPTS = Path(__file__).parent / "scripts"
 
@@ -35,7 +35,9 @@ class Case(NamedTuple):
     def run(self, seed: int, logs: Path) -> Verdict:
         a, b = self.command(seed, self.both), self.command(seed, f"{self.both} {self.change}")
         with workspace(logs, 600) as space:
-            return Check(Source(Script("A", a, logs), space), Source(Script("B", b, logs), space), self.n_steps).run()
+            return Check(
+                StepSource(Script("A", a, logs), space), StepSource(Script("B", b, logs), space), self.n_steps
+            ).run()
 
 
 TUNING = [

@@ -14,23 +14,23 @@ hydra:
     subdir: ${hydra.job.num}
   callbacks:
     sweep:
-      _target_: fastexp.config.SweepCallback
+      _target_: fastexp.jobs.command_line.SweepCallback
   help:
     app_name: fastexp
     template: |
       Train, and compare implementations. Any key below can be set as key=value.
 
-        python -m fastexp.train dataset.path=FOLDER          one run
-        python -m fastexp.train -m impl=reference,optimized  a sweep, which ends with a verdict
-        python -m fastexp.train impl=checked                 compare both sides at every step
-        python -m fastexp.train resume=RUN                   go on from a run's last checkpoint
-        python -m fastexp.ablate                             flip each pair alone
-        python -m fastexp.prepare dataset.path=FOLDER        only build the store
-        python -m fastexp.stores                             list the stores, or remove some
+        fastexp train dataset.path=FOLDER          one run
+        fastexp train -m impl=reference,optimized  a sweep, which ends with a verdict
+        fastexp train impl=checked                 compare both sides at every step
+        fastexp train resume=RUN                   go on from a run's last checkpoint
+        fastexp ablate                             flip each pair alone
+        fastexp prepare dataset.path=FOLDER        only build the store
 
       == Groups (group=option) ==
 
-      $APP_CONFIG_GROUPS
+      ${fastexp.groups:}
+
       == Keys ==
 
       $CONFIG

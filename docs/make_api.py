@@ -22,13 +22,9 @@ WIDTH = 100
 
 
 def public_modules() -> list[ModuleType]:
-    """Those with an `__all__`, but for `config`, whose one name is for Hydra."""
+    """Those with an `__all__`."""
     names = ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]
-    return [
-        module
-        for module in map(import_module, names)
-        if hasattr(module, "__all__") and module.__name__ != "fastexp.config"
-    ]
+    return [module for module in map(import_module, names) if hasattr(module, "__all__")]
 
 
 def methods(owner: type) -> dict[str, Any]:

@@ -4,17 +4,16 @@ import copy
 import sys
 from dataclasses import replace
 
-from fastexp.config.app import Job, Sweep, running_jobs
-from fastexp.config.sweep_folder import taking_sweep_folder
-from fastexp.engine.jobs.launch import launch
-from fastexp.engine.jobs.sweep import conclude
+from fastexp.jobs.command_line import Job, Sweep, running_jobs, taking_sweep_folder
+from fastexp.jobs.launch import launch
+from fastexp.jobs.sweep import conclude
 from fastexp.report.files import report_paths
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
+from fastexp.runs.plan import PlannedJob, add_to_plan
 from fastexp.support.config_keys import find_pairs
 from fastexp.support.errors import InputError
 from fastexp.support.outputs import overwriting
 from fastexp.support.terminal import command, log
-from fastexp.sweep_plan import PlannedJob, add_to_plan
 
 
 def ablate(job: Job) -> None:

@@ -5,15 +5,15 @@ import sys
 from pathlib import Path
 
 from fastexp.report.files import publish
-from fastexp.report.report import COMPARISON_FILE, compare_folders
 from fastexp.report.story import winners
 from fastexp.report.terminal import show
+from fastexp.runs.comparison import COMPARISON_FILE, compare_folders
 from fastexp.support.outputs import overwriting, refuse_url
 from fastexp.support.terminal import command, log
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m fastexp.compare", description=__doc__)
+    parser = argparse.ArgumentParser(prog="fastexp compare", description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER", help="a run's folder, or a sweep's")
     parser.add_argument(
         "--output",

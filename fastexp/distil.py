@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fastexp.config.model_arguments import add_model_arguments, checked_checkpoint
-from fastexp.run_folder import RunFolder
+from fastexp.predict import add_model_arguments, checked_checkpoint
+from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file, digest_json
 from fastexp.support.outputs import overwriting, replacing
@@ -12,7 +12,7 @@ from fastexp.support.terminal import command
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m fastexp.distil", description=__doc__)
+    parser = argparse.ArgumentParser(prog="fastexp distil", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="the teacher's run folder")
     add_model_arguments(parser)
     parser.add_argument("--data", type=Path, metavar="PATH", help="in place of the run's dataset.path")

@@ -1,16 +1,43 @@
 """Run a trained model on raw input. Only the run's checkpoint is needed: not its data, and not the cache."""
 
 import argparse
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from fastexp.config.model_arguments import add_model_arguments, checked_checkpoint
-from fastexp.support.errors import InputError
-from fastexp.support.outputs import overwriting, replacing
+from fastexp.runs.folder import RunFolder
+from fastexp.support.errors import InputError, check_range
+from fastexp.support.machine import check_device
+from fastexp.support.outputs import overwriting, refuse_url, replacing
 from fastexp.support.terminal import command
+
+# The arguments of the commands that run a trained model.
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="task.KEY=VALUE", help="such as decoding settings")
+    parser.add_argument("--output", type=Path, metavar="PATH", required=True)
+    parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
+    parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="default: best")
+    parser.add_argument("--batch-size", type=int, metavar="N", help="the most items that the model gets at once")
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+
+
+def checked_checkpoint(arguments: Namespace) -> Path:
+    """Check those arguments and `run`, and return the checkpoint that they name."""
+    check_range("--batch-size", arguments.batch_size, at_least=1)
+    check_device("--device", arguments.device)
+    run, output = arguments.run, arguments.output
+    refuse_url("--output", output)
+    checkpoint: Path = run if run.is_file() else RunFolder(run).checkpoint_file(arguments.checkpoint)
+    if not checkpoint.is_file():
+        raise InputError(f"There is no {checkpoint}. RUN is the folder of one run, such as a job of a sweep.")
+    if output.is_file() and any(output.samefile(file) for file in (checkpoint, *RunFolder(run).files)):
+        raise InputError(f"--output {output} would overwrite a file of the run. Choose another path.")
+    return checkpoint
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m fastexp.predict", description=__doc__)
+    parser = argparse.ArgumentParser(prog="fastexp predict", description=__doc__)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
     parser.add_argument(
         "input",

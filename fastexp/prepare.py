@@ -2,8 +2,8 @@
 
 import sys
 
-from fastexp.config.app import Job, running_jobs
-from fastexp.engine.jobs.launch import launch
+from fastexp.jobs.command_line import Job, running_jobs
+from fastexp.jobs.launch import launch
 from fastexp.support.terminal import PlainConsole, command
 
 

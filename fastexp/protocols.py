@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.nn import Parameter
     from torch.optim import Optimizer
 
+
 __all__ = [
     "Dataset",
     "Logger",
@@ -313,3 +314,64 @@ class Task(Protocol):
 
     def predict(self, source: Path, output: Path, batch_size: int | None = None) -> None:
         """Read raw input from `source`, and write predictions to `output`."""
+
+
+Method = Callable[..., Any] | None
+
+
+class OptionalMembers:
+    """A view of a component, or of its class, that gives a declared default for each optional member that it lacks."""
+
+    def __init__(self, part: object) -> None:
+        self.part = part
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("part"), name, getattr(type(self), name))
+
+
+class PairMembers(OptionalMembers):
+    tolerance: Any = None
+    backend_used: str | None = None
+    equal_in_distribution: bool = False
+
+
+class DatasetMembers(OptionalMembers):
+    split_facts: Collection[str] = SPLIT_FACTS
+    has_store: bool = True
+    lazy_arguments: Collection[str] = ()
+    export: Method = None
+    digest_items: Method = None
+    find_store_difference: Method = None
+    open_input: Method = None
+
+
+class LossMembers(OptionalMembers):
+    head: str | None = None
+    stats: Mapping[str, Any] | None = None
+    fused: bool | str = False
+    align: Method = None
+
+
+class ModelMembers(OptionalMembers):
+    heads: Collection[str] = ()
+    fits_loss: Method = None
+    projection: Any = None
+    next_logits: Method = None
+
+
+class TaskMembers(OptionalMembers):
+    couples_rows: bool = False
+    sparse_gradients: bool = False
+    warm_start_facts: Collection[str] = ()
+    check_fit: Method = None
+    examine: Method = None
+    time_inference: Method = None
+    tune: Method = None
+
+
+def store_difference(reference: Dataset, candidate: Dataset) -> str | None:
+    """Describe how the stores of a dataset's two sides differ, or return None."""
+    if reference.prepare().fingerprint == candidate.prepare().fingerprint:
+        return None
+    find_difference = DatasetMembers(candidate).find_store_difference
+    return find_difference(reference) if find_difference else "their stores do not hold equal arrays"

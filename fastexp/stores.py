@@ -4,21 +4,20 @@ import argparse
 from datetime import datetime
 from pathlib import Path
 
-from rich import box
 from rich.filesize import decimal
-from rich.table import Table
 
 from fastexp.storage.cache import Entry, list_cache, remove
 from fastexp.storage.store import Store
 from fastexp.support.errors import InputError, listing
 from fastexp.support.machine import default_cache_dir
+from fastexp.support.rendering import TextTable
 from fastexp.support.terminal import PlainConsole, command, log
 
 output = PlainConsole(width=10_000)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m fastexp.stores", description=__doc__)
+    parser = argparse.ArgumentParser(prog="fastexp stores", description=__doc__)
     parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="default: that of runs")
     action = parser.add_mutually_exclusive_group()
     action.add_argument("--remove", nargs="+", metavar="NAME", help="names as listed, paths, or `all`")
@@ -77,14 +76,8 @@ def _named(name: str, entries: list[Entry]) -> list[Entry]:
 
 
 def _show(entries: list[Entry], cache_dir: Path) -> None:
-    table = Table("name", "size", "made", "content", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.columns[1].justify = "right"
-    for entry in entries:
-        table.add_row(
-            entry.name, decimal(entry.n_bytes), f"{datetime.fromtimestamp(entry.made):%Y-%m-%d %H:%M}", entry.about
-        )
-    if entries:
-        output.print(table)
+    rows = [(x.name, decimal(x.n_bytes), f"{datetime.fromtimestamp(x.made):%Y-%m-%d %H:%M}", x.about) for x in entries]
+    TextTable(["name", "size", "made", "content"], rows, 4).print(output)
     output.print(f"{decimal(sum(entry.n_bytes for entry in entries))} in {cache_dir}")
 
 

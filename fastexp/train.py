@@ -3,13 +3,13 @@
 import math
 import sys
 
-from fastexp.config.app import Job, running_jobs
-from fastexp.engine.jobs.launch import launch
-from fastexp.engine.jobs.sweep import conclude
+from fastexp.jobs.command_line import Job, running_jobs
+from fastexp.jobs.launch import launch
+from fastexp.jobs.sweep import conclude
 from fastexp.report.files import report_paths
-from fastexp.report.report import compare_folders
 from fastexp.report.terminal import show
-from fastexp.result import merit
+from fastexp.runs.comparison import compare_folders
+from fastexp.runs.folder import merit
 from fastexp.support.terminal import command, log
 
 

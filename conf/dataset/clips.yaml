@@ -1,5 +1,5 @@
 # @package _global_
-# python -m fastexp.train dataset=clips dataset.path=FOLDER_OR_TABLE
+# fastexp train dataset=clips dataset.path=FOLDER_OR_TABLE
 defaults:
   - /model: clip_encoder
   - /sampler: balanced

@@ -1,5 +1,5 @@
 # @package _global_
-# python -m fastexp.train dataset=criteo dataset.path=FILE_OR_FOLDER
+# fastexp train dataset=criteo dataset.path=FILE_OR_FOLDER
 defaults:
   - /model: dlrm
   - /sampler: block_shuffle

@@ -1,5 +1,5 @@
 # @package _global_
-# python -m fastexp.train dataset=seld dataset.path=FOLDER
+# fastexp train dataset=seld dataset.path=FOLDER
 defaults:
   - /features: salsa
   - /model: crnn

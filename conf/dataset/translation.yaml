@@ -1,5 +1,5 @@
 # @package _global_
-# python -m fastexp.train dataset=translation dataset.path=FOLDER
+# fastexp train dataset=translation dataset.path=FOLDER
 defaults:
   - /loss: axe  # Before the model, which may choose another.
   - /model: nat

@@ -1,6 +1,6 @@
 # @package _global_
 # Avazu's train file from Kaggle, or BARS's Avazu_x4 folder. No published AUC has been reproduced with this recipe.
-#   python -m fastexp.train experiment=avazu dataset.path=train.gz
+#   fastexp train experiment=avazu dataset.path=train.gz
 defaults:
   - override /dataset: criteo
   - _self_

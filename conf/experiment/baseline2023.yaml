@@ -1,6 +1,6 @@
 # @package _global_
 # The FOA baseline of DCASE 2023. Its published scores have not been reproduced here.
-#   python -m fastexp.train experiment=baseline2023 dataset.path=FOLDER
+#   fastexp train experiment=baseline2023 dataset.path=FOLDER
 # For the microphone array, add features=mel_gcc
 defaults:
   - override /dataset: seld

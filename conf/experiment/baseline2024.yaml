@@ -1,6 +1,6 @@
 # @package _global_
 # The audio-only FOA baseline of DCASE 2024, with distances. Its published scores have not been reproduced here.
-#   python -m fastexp.train experiment=baseline2024 dataset.path=FOLDER
+#   fastexp train experiment=baseline2024 dataset.path=FOLDER
 # The baseline starts from a run on synthetic scenes, as init_from=RUN does. For the array, add features=mel_gcc
 defaults:
   - baseline2023

@@ -1,6 +1,6 @@
 # @package _global_
 # The audio-only baseline of DCASE 2025, in stereo. Its published scores have not been reproduced here.
-#   python -m fastexp.train experiment=baseline2025 dataset.path=FOLDER
+#   fastexp train experiment=baseline2025 dataset.path=FOLDER
 defaults:
   - override /dataset: seld
   - override /features: mel_stereo

@@ -1,7 +1,7 @@
 # @package _global_
 # BARS's Criteo_x1: a folder of train.csv, valid.csv and test.csv. Its published AUC has not been reproduced: BARS
 # trains with Adam and an L2 term on whole tables, which sparse gradients rule out.
-#   python -m fastexp.train experiment=criteo_x1 dataset.path=Criteo_x1
+#   fastexp train experiment=criteo_x1 dataset.path=Criteo_x1
 defaults:
   - override /dataset: criteo
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
 # Trains on the Free Spoken Digit Dataset, in well under a minute on two cores:
-#   python -m fastexp.train experiment=fsdd dataset.path=FSDD/clips.csv
+#   fastexp train experiment=fsdd dataset.path=FSDD/clips.csv
 defaults:
   - override /dataset: clips
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
 # The Kaggle settings of facebookresearch/dlrm. Its published AUC has not been reproduced with them.
-#   python -m fastexp.train experiment=kaggle dataset.path=train.txt
+#   fastexp train experiment=kaggle dataset.path=train.txt
 defaults:
   - override /dataset: criteo
   - override /optimizer: sgd

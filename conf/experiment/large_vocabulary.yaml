@@ -1,6 +1,6 @@
 # @package _global_
-# AXE over a vocabulary of 32,000 subwords, on a synthetic corpus:
-#   python -m fastexp.train -m experiment=large_vocabulary impl=reference,optimized
+# Demo: AXE over a vocabulary of 32,000 subwords, on a synthetic corpus:
+#   fastexp train -m experiment=large_vocabulary impl=reference,optimized
 defaults:
   - override /dataset: translation
   - _self_

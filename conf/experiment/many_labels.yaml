@@ -1,6 +1,6 @@
 # @package _global_
-# Metric learning on 500 synthetic words, over all triplets of a batch of 1,024:
-#   python -m fastexp.train -m experiment=many_labels impl=reference,optimized
+# Demo: metric learning on 500 synthetic words, over all triplets of a batch of 1,024:
+#   fastexp train -m experiment=many_labels impl=reference,optimized
 defaults:
   - override /dataset: clips
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
-# Half an hour of synthetic scenes, whose 0.8 GB of features the reference reader loads and concatenates:
-#   python -m fastexp.train -m experiment=many_scenes impl=reference,optimized
+# Demo: half an hour of synthetic scenes, whose 0.8 GB of features the reference reader loads and concatenates:
+#   fastexp train -m experiment=many_scenes impl=reference,optimized
 defaults:
   - override /dataset: seld
   - _self_

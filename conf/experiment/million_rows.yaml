@@ -1,6 +1,6 @@
 # @package _global_
-# A million rows of synthetic click logs, remapped and shuffled:
-#   python -m fastexp.train -m experiment=million_rows impl=reference,optimized
+# Demo: a million rows of synthetic click logs, remapped and shuffled:
+#   fastexp train -m experiment=million_rows impl=reference,optimized
 defaults:
   - override /dataset: criteo
   - _self_

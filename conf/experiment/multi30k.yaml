@@ -1,6 +1,6 @@
 # @package _global_
 # German to English on Multi30k, in a few minutes on two cores:
-#   python -m fastexp.train experiment=multi30k dataset.path=FOLDER
+#   fastexp train experiment=multi30k dataset.path=FOLDER
 defaults:
   - override /dataset: translation
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
 # The autoregressive baseline on Multi30k, German to English, in a few minutes on two cores:
-#   python -m fastexp.train experiment=multi30k_autoregressive dataset.path=FOLDER
+#   fastexp train experiment=multi30k_autoregressive dataset.path=FOLDER
 defaults:
   - multi30k
   - override /dataset: translation

@@ -1,6 +1,6 @@
 # @package _global_
 # SALSA's recipe for DCASE 2021, which is meant for a GPU. Its published scores have not been reproduced here.
-#   python -m fastexp.train experiment=salsa2021 dataset.path=FOLDER
+#   fastexp train experiment=salsa2021 dataset.path=FOLDER
 # For the microphone array, add dataset.audio_format=mic dataset.cutout=0.5
 defaults:
   - override /dataset: seld

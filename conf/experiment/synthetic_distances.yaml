@@ -1,6 +1,6 @@
 # @package _global_
-# Learns the demo sounds' directions and distances, as in DCASE 2024, in about three minutes on two cores:
-#   python -m fastexp.train experiment=synthetic_distances
+# Demo: learns the demo sounds' directions and distances, as in DCASE 2024, in about three minutes on two cores:
+#   fastexp train experiment=synthetic_distances
 defaults:
   - synthetic_scenes
   - override /dataset: seld

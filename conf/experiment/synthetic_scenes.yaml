@@ -1,6 +1,6 @@
 # @package _global_
-# Learns to detect and localize the demo data's four sounds, in about two minutes on two cores:
-#   python -m fastexp.train experiment=synthetic_scenes
+# Demo: learns to detect and localize the demo data's four sounds, in about two minutes on two cores:
+#   fastexp train experiment=synthetic_scenes
 defaults:
   - override /dataset: seld
   - _self_

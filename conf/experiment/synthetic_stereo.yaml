@@ -1,6 +1,6 @@
 # @package _global_
-# Learns the demo sounds' azimuths and distances from stereo, as in DCASE 2025, in about two minutes on two cores:
-#   python -m fastexp.train experiment=synthetic_stereo
+# Demo: learns the demo sounds' azimuths and distances from stereo, as in DCASE 2025, in about two minutes on two cores:
+#   fastexp train experiment=synthetic_stereo
 defaults:
   - synthetic_scenes
   - override /dataset: seld

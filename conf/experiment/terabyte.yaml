@@ -1,6 +1,6 @@
 # @package _global_
 # The Terabyte settings of facebookresearch/dlrm. Its published AUC has not been reproduced with them.
-#   python -m fastexp.train experiment=terabyte dataset.path=FOLDER
+#   fastexp train experiment=terabyte dataset.path=FOLDER
 defaults:
   - override /dataset: criteo
   - override /optimizer: sgd

@@ -1,7 +1,7 @@
 # @package _global_
 # The AXE paper's English to German model on WMT14. NOT REPRODUCED: it has only been run for a few steps.
 # The paper gets tokenised BLEU 23.5 from distilled data, in 300,000 updates of 128,000 tokens on many GPUs.
-#   python -m fastexp.train experiment=wmt14 dataset.path=FOLDER dataset.distilled_path=TEACHERS_OUTPUT trainer.ranks=8
+#   fastexp train experiment=wmt14 dataset.path=FOLDER dataset.distilled_path=TEACHERS_OUTPUT trainer.ranks=8
 defaults:
   - override /dataset: translation
   - override /loss: axe

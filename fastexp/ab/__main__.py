@@ -5,21 +5,20 @@ import os
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from fastexp.ab.checking import Check, record_baseline
-from fastexp.ab.processes import Failed, Refused, Script, Workspace, workspace
-from fastexp.ab.reporting import as_run, memory_budget, speed_budget
-from fastexp.ab.revisions import checked_out
-from fastexp.ab.sources import Source, read_baseline
-from fastexp.ab.timing import Timing, time_against, time_for_baseline, time_in_turns
+from fastexp.ab.processes import Failed, Refused, Script, Workspace, checked_out, workspace
+from fastexp.ab.sources import StepSource, read_baseline
+from fastexp.ab.timing import Timing, as_run, time_against, time_for_baseline, time_in_turns
 from fastexp.report.files import publish, report_paths
-from fastexp.report.report import Pair, Report
-from fastexp.report.verdicts import Verdict
+from fastexp.runs.comparison import Report, RunComparison
 from fastexp.support.errors import InputError, check_range
 from fastexp.support.outputs import overwriting, refuse_foreign, refuse_url
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import command, log
+from fastexp.verdict import Verdict
 
 PRECISIONS = ("float32", "float16", "bfloat16")
 EXIT_MISTAKE = 2
@@ -27,7 +26,7 @@ EXIT_MISTAKE = 2
 
 
 def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m fastexp.ab", description=__doc__)
+    parser = argparse.ArgumentParser(prog="fastexp ab", description=__doc__)
     parser.add_argument("a", metavar="COMMAND_A", help="the shell command that you trust, in quotes")
     parser.add_argument("b", metavar="COMMAND_B", nargs="?", help="the rewrite; with --revisions, by default the same")
     parser.add_argument("--revisions", nargs="+", metavar="REV", help="of A and B; with one, B is the working tree")
@@ -84,8 +83,10 @@ def main() -> None:
         sys.exit(report.exit_status)
 
 
-def _source(name: str, line: str, revisions: list[str], space: Workspace) -> Source:
-    return Source(checked_out(name, line, revisions[0], space) if revisions else Script(name, line, Path.cwd()), space)
+def _source(name: str, line: str, revisions: list[str], space: Workspace) -> StepSource:
+    return StepSource(
+        checked_out(name, line, revisions[0], space) if revisions else Script(name, line, Path.cwd()), space
+    )
 
 
 def _save(given: argparse.Namespace, space: Workspace) -> None:
@@ -121,12 +122,8 @@ def _compare(given: argparse.Namespace, space: Workspace, folder: Path) -> Repor
         as_run(side.script, steps, timed, errors.get(side.script), folder)
         for side, steps, timed in zip((a, b), check.shown, timing.runs, strict=True)
     ]
-    budgets = []
-    if verdict.passed and given.min_speedup:
-        budgets.append(speed_budget(timing.speedup, given.min_speedup))
-    if verdict.passed and given.max_memory:
-        budgets.append(memory_budget(runs[0], runs[1], given.max_memory))
-    return Report(list(runs), [Pair(runs[0], runs[1], verdict, timing.speedup, timing.flags, budgets)])
+    comparison = RunComparison.of(runs, verdict, timing.speedup, timing.flags)
+    return Report(list(runs), [replace(comparison, min_speedup=given.min_speedup, max_memory=given.max_memory)])
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fastexp.ab.recorder.settings import EDGE, Piece
+from fastexp.ab.recorder.settings import EDGE, WeightPiece
 from fastexp.ab.steps import ZERO, Fingerprint, Step
 from fastexp.support.pairing import Edges, Pairing, is_distinct
 
@@ -48,18 +48,22 @@ class Layout(Pairing):
         self._a, self._b = a, b
 
     @property
-    def pieces(self) -> dict[str, list[Piece]] | None:
+    def pieces(self) -> dict[str, list[WeightPiece]] | None:
         """What B's recorder needs to treat its parameters as A's. None if it does so by itself."""
         if all(link.names[0] == link.names[1] and not link.transposed for link in self.links):
             return None
-        found = {name: [Piece(f"B's {name}", x.shape, (0, 0), x.size, (0, 0))] for name, x in self.unpaired[1].items()}
+        found = {
+            name: [WeightPiece(f"B's {name}", x.shape, (0, 0), x.size, (0, 0))] for name, x in self.unpaired[1].items()
+        }
         for (ours, theirs), axis, transposed in self.links:
             offset = 0
             for in_a, in_b in ((in_a, in_b) for in_a in ours for in_b in theirs):
                 size = (self._a[in_a] if ours[1:] else self._b[in_b]).size
                 corner = (0, offset) if axis else (offset, 0)
                 start, start_in_a = (corner, (0, 0)) if ours[1:] else ((0, 0), corner)
-                found.setdefault(in_b, []).append(Piece(in_a, self._a[in_a].shape, start, size, start_in_a, transposed))
+                found.setdefault(in_b, []).append(
+                    WeightPiece(in_a, self._a[in_a].shape, start, size, start_in_a, transposed)
+                )
                 offset += size[axis]
         return found
 

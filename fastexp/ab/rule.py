@@ -5,10 +5,10 @@ import statistics
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from fastexp.ab.steps import ZERO, Fingerprint, Place, Step
-from fastexp.report.verdicts import Verdict
+from fastexp.ab.steps import ZERO, Fingerprint, Step, StepPlace
+from fastexp.verdict import Verdict
 
-Noise = list[dict[Place, float]]
+Noise = list[dict[StepPlace, float]]
 """For each step, how far a probe's tensors were from A's."""
 FORMS = [("output", "output"), ("centred", "centred"), ("sigmoid", "output"), ("output", "sigmoid")]
 WINDOW = 8
@@ -23,7 +23,7 @@ SETTINGS_RTOL = 1e-6
 """A learning rate may be kept in a float32 tensor."""
 
 
-class Limits(NamedTuple):
+class NoiseLimits(NamedTuple):
     floor: float
     """A relative error that needs no probe to be excused."""
     times_noise: float
@@ -32,8 +32,8 @@ class Limits(NamedTuple):
     has_ties: bool
 
 
-class Gap(NamedTuple):
-    place: Place
+class StepGap(NamedTuple):
+    place: StepPlace
     a: Fingerprint
     b: Fingerprint
     size: float
@@ -54,10 +54,10 @@ class Gap(NamedTuple):
         return f"is {_ratio(ratio)} A's" if ratio else "is zero only in B"
 
 
-class Rule:
+class StepJudge:
     """Judges steps in order. Afterwards, its attributes say how much a pass is worth."""
 
-    def __init__(self, limits: Limits, noise: Noise | None = None) -> None:
+    def __init__(self, limits: NoiseLimits, noise: Noise | None = None) -> None:
         self.limits, self._noise = limits, noise or []
         self.n_steps = self.n_blind = self.n_skipped = self.n_evaluations = 0
         self.is_exact = True
@@ -66,7 +66,7 @@ class Rule:
         self.found_error = 0.0
         self.is_average_off = self.draws_on_one_side = False
         self.resolutions: list[float] = []
-        self.errors = defaultdict[Place, list[float]](list)
+        self.errors = defaultdict[StepPlace, list[float]](list)
         """Of each gradient and update that is more than noise, relative and by step."""
         self.notes: dict[str, None] = {}
         self._forms: dict[tuple[str, str], list[tuple[str, str]]] = {}
@@ -141,7 +141,7 @@ class Rule:
         self.notes["At a few steps the gradient differed a little, as when rounding flips a ReLU."] = None
         return recent[0] if 2 * len(recent) > TIE_STEPS else None
 
-    def _locate(self, gradient: Gap | None) -> Verdict:
+    def _locate(self, gradient: StepGap | None) -> Verdict:
         """The gradients decide, since a right rewrite may pad otherwise. The rest only says where a fault began."""
         a, b = self._a, self._b
         if drawing := self._judge_drawing("evaluation") or self._judge_drawing("training"):
@@ -177,7 +177,7 @@ class Rule:
             return self._found("clipping", f"{sentence}. Only {'AB'[b['clips']]} calls torch's clipping")
         return self._found("gradient" if self._ranks(gradient) else "clipping", sentence + self._ranks(gradient))
 
-    def _ranks(self, gap: Gap) -> str:
+    def _ranks(self, gap: StepGap) -> str:
         for name, step in (("A", self._a), ("B", self._b)):
             first, *others = step.replicas.get(gap.place._replace(kind="gradient"), [ZERO])
             if any(first.distance(other) > gap.allowed for other in others):
@@ -253,10 +253,10 @@ class Rule:
             self.is_exact &= all(ours[place] == theirs[place] for place in places)
         return None
 
-    def _repeats_training(self, ours: dict[Place, Fingerprint], theirs: dict[Place, Fingerprint]) -> bool:
+    def _repeats_training(self, ours: dict[StepPlace, Fingerprint], theirs: dict[StepPlace, Fingerprint]) -> bool:
         """Whether one side only runs its training rows once more without gradients, as gradient caching does."""
 
-        def explains(place: Place, own: Fingerprint, other: Fingerprint, step: Step) -> bool:
+        def explains(place: StepPlace, own: Fingerprint, other: Fingerprint, step: Step) -> bool:
             place = place._replace(phase="training")
             both = other.plus(step.replicas.get(place, [ZERO])[0])
             return both.n == own.n and not _is_beyond(self._gap(place, both, own))
@@ -276,14 +276,14 @@ class Rule:
         if any(map(_is_beyond, self._measure("loss"))):
             self.notes["The losses differ, though the gradients do not."] = None
 
-    def _agreeing_forms(self, place: Place) -> list[tuple[str, str]]:
-        def agree(ours: Place, theirs: Place) -> bool:
+    def _agreeing_forms(self, place: StepPlace) -> list[tuple[str, str]]:
+        def agree(ours: StepPlace, theirs: StepPlace) -> bool:
             a, b = self._a.replicas.get(ours), self._b.replicas.get(theirs)
             return bool(a and b and not _is_beyond(self._gap(ours, a[0], b[0])))
 
         return [form for form in FORMS if agree(*(place._replace(kind=kind) for kind in form))]
 
-    def _measure(self, kind: str, phase: str = "") -> list[Gap]:
+    def _measure(self, kind: str, phase: str = "") -> list[StepGap]:
         a, b = self._a.of(kind, phase), self._b.of(kind, phase)
         if kind == "buffer":
             b = _named_as(a, b, self._b["moved"])
@@ -309,7 +309,7 @@ class Rule:
             gaps.append(self._gap(place, ours, theirs, others))
         return gaps
 
-    def _gap(self, place: Place, a: Fingerprint, b: Fingerprint, others: float = 0.0) -> Gap:
+    def _gap(self, place: StepPlace, a: Fingerprint, b: Fingerprint, others: float = 0.0) -> StepGap:
         size, limits = _size(place, a), self.limits
         scale = math.hypot(size, others * (1 if place.kind == "update" else 0.01))
         allowed = limits.floor * scale
@@ -324,16 +324,16 @@ class Rule:
             near = [step[place] for step in self._noise[max(k - WINDOW, 0) : k + WINDOW] if place in step]
             noise = max(self._noise[k].get(place, 0), statistics.median_low(near or [0]))
             allowed = max(allowed, limits.times_noise * noise)
-        return Gap(place, a, b, size, scale, a.distance(b), allowed)
+        return StepGap(place, a, b, size, scale, a.distance(b), allowed)
 
-    def _worst(self, kind: str) -> Gap | None:
+    def _worst(self, kind: str) -> StepGap | None:
         return max(filter(_is_beyond, self._gaps[kind]), key=lambda gap: gap.error / (gap.scale or 1), default=None)
 
     def _total(self, part: str) -> float:
         """Over the whole gradient."""
         return math.hypot(*(getattr(gap, part) for gap in self._gaps["gradient"]))
 
-    def _subject(self, gap: Gap) -> str:
+    def _subject(self, gap: StepGap) -> str:
         n_others = sum(map(_is_beyond, self._gaps[gap.place.kind])) - 1
         return f"{gap.place.name}{f' (and {n_others:,} more)' if n_others else ''} {gap}"
 
@@ -352,14 +352,16 @@ def noise_between(a_steps: list[Step], probe_steps: list[Step]) -> Noise:
     ]
 
 
-def _size(place: Place, own: Fingerprint) -> float:
+def _size(place: StepPlace, own: Fingerprint) -> float:
     estimate = own.distance(ZERO)
     if place.kind in ("update", "average"):  # Their sum of squares is the weight's.
         return estimate
     return max(estimate, math.sqrt(own.squares)) if place.phase else math.sqrt(own.squares)
 
 
-def _named_as(a: dict[Place, Fingerprint], b: dict[Place, Fingerprint], moved: list[str]) -> dict[Place, Fingerprint]:
+def _named_as(
+    a: dict[StepPlace, Fingerprint], b: dict[StepPlace, Fingerprint], moved: list[str]
+) -> dict[StepPlace, Fingerprint]:
     """B's buffers under A's names. One that was renamed is the next of its kind and size."""
     if a.keys() == b.keys():
         return b
@@ -398,11 +400,11 @@ def _ratio(ratio: float) -> str:
     return f"exactly {ratio:.{max(4, 3 - round(math.log10(abs(ratio - 1) or 1)))}g} times"
 
 
-def _output_name(place: Place) -> str:
+def _output_name(place: StepPlace) -> str:
     if place.kind == "layer":
         return f"the output of the layer {place.name}"
     return f"output{place.label.partition(' ')[0]} of the model that holds {place.name}"
 
 
-def _is_beyond(gap: Gap) -> bool:
+def _is_beyond(gap: StepGap) -> bool:
     return gap.error > gap.allowed

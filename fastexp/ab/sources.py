@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fastexp.ab.processes import Refused, Running, Script, Workspace
-from fastexp.ab.recorder.settings import LAST_STEP_FILE, Mode, Settings
+from fastexp.ab.recorder.settings import LAST_STEP_FILE, Mode, RecorderSettings
 from fastexp.ab.rule import Noise, noise_between
-from fastexp.ab.steps import Place, Step, fingerprints_in, steps_of
+from fastexp.ab.steps import Step, StepPlace, fingerprints_in, steps_of
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, check_format
 from fastexp.support.secrets import masked
@@ -29,7 +29,7 @@ class Unrecorded(Refused):
         super().__init__("B needs a further run of A, which a baseline cannot give. Compare the two commands directly.")
 
 
-class Source:
+class StepSource:
     """Runs a script in any mode, and remembers its steps. Without a workspace, it has only what a baseline holds."""
 
     def __init__(self, script: Script, space: Workspace | None) -> None:
@@ -38,7 +38,7 @@ class Source:
         self.noises: dict[Mode, Noise] = {}
 
     def run(
-        self, settings: Settings, stop: Callable[[Step], Any] | None = None, budget_s: float | None = None
+        self, settings: RecorderSettings, stop: Callable[[Step], Any] | None = None, budget_s: float | None = None
     ) -> list[Step]:
         """Until `stop(step)` is true, or until the steps have taken their budget."""
         if self.space is None:
@@ -64,13 +64,13 @@ class Source:
         """At most so many, and the script's ending if it comes by then."""
         known = self.recordings.get(mode)
         if known is None or (self.space and len(known) < n_steps and known and known[-1].number):
-            known = self.recordings[mode] = self.run(Settings(mode, n_steps), budget_s=budget_s)
+            known = self.recordings[mode] = self.run(RecorderSettings(mode, n_steps), budget_s=budget_s)
         return known[: n_steps + (len(known) == n_steps + 1 and not known[-1].number)]
 
     def noise(self, probe: Mode, n_steps: int) -> Noise:
         if probe not in self.noises or (self.space and len(self.noises[probe]) < n_steps):
             self.noises[probe] = noise_between(
-                self.recordings[probe._replace(shake=0)], self.run(Settings(probe, n_steps))
+                self.recordings[probe._replace(shake=0)], self.run(RecorderSettings(probe, n_steps))
             )
         return self.noises[probe]
 
@@ -89,7 +89,7 @@ class Source:
             file.write(lzma.compress(json.dumps(content).encode(), preset=2))
 
 
-def read_baseline(path: Path) -> tuple[Source, dict[str, Any]]:
+def read_baseline(path: Path) -> tuple[StepSource, dict[str, Any]]:
     """A, and its timed runs."""
     try:
         content = json.loads(lzma.decompress(path.read_bytes()))
@@ -98,10 +98,12 @@ def read_baseline(path: Path) -> tuple[Source, dict[str, Any]]:
     if not isinstance(content, dict) or content.get("kind") != KIND:
         raise InputError(f"{path} is damaged, or is no baseline that --save wrote.")
     check_format(path, content["format"], FORMAT)
-    source = Source(Script("A", content["command"], path.parent, content["revision"] or f"saved in {path.name}"), None)
+    source = StepSource(
+        Script("A", content["command"], path.parent, content["revision"] or f"saved in {path.name}"), None
+    )
     source.recordings = {Mode(*mode): list(map(Step, steps)) for mode, steps in content["recordings"]}
     for mode, noise in content["noises"]:
-        source.noises[Mode(*mode)] = [{Place(*entry[:-1]): entry[-1] for entry in step} for step in noise]
+        source.noises[Mode(*mode)] = [{StepPlace(*entry[:-1]): entry[-1] for entry in step} for step in noise]
     return source, content["timing"]
 
 

@@ -15,7 +15,7 @@ OF_CALLS = ("input", "target", "layer", "output", "centred", "sigmoid")
 """These kinds add up over ranks. The others belong to weights, which are whole on each rank or sharded."""
 
 
-class Place(NamedTuple):
+class StepPlace(NamedTuple):
     kind: str
     name: str
     label: str = ""
@@ -59,10 +59,10 @@ class Step:
         return any(rank.get(fact) for rank in self.ranks)
 
     @cached_property
-    def replicas(self) -> dict[Place, list[Fingerprint]]:
+    def replicas(self) -> dict[StepPlace, list[Fingerprint]]:
         """For each place, the fingerprint of each whole copy that the ranks hold."""
-        found = defaultdict[Place, dict[int, Fingerprint]](dict)
-        seen: set[tuple[Place, Fingerprint]] = set()
+        found = defaultdict[StepPlace, dict[int, Fingerprint]](dict)
+        seen: set[tuple[StepPlace, Fingerprint]] = set()
         for number, rank in enumerate(self.ranks):
             for place, own in fingerprints_in(rank):
                 if place.kind in OF_CALLS and (place, own) in seen:  # Ranks often all get the same rows.
@@ -71,17 +71,17 @@ class Step:
                 replica = 0 if place.kind in OF_CALLS else rank["shards"].get(place.name, number)
                 found[place][replica] = found[place].get(replica, ZERO).plus(own)
         if self.loss and math.isfinite(self.loss):
-            found[Place("loss", "")][0] = Fingerprint(self.loss * self.loss, 1, (self.loss,) * N_PROJECTIONS)
+            found[StepPlace("loss", "")][0] = Fingerprint(self.loss * self.loss, 1, (self.loss,) * N_PROJECTIONS)
         return {place: list(copies.values()) for place, copies in found.items()}
 
-    def of(self, kind: str, phase: str = "") -> dict[Place, Fingerprint]:
+    def of(self, kind: str, phase: str = "") -> dict[StepPlace, Fingerprint]:
         return {p: copies[0] for p, copies in self.replicas.items() if p.kind == kind and phase in ("", p.phase)}
 
 
-def fingerprints_in(record: Record) -> Iterator[tuple[Place, Fingerprint]]:
+def fingerprints_in(record: Record) -> Iterator[tuple[StepPlace, Fingerprint]]:
     numbers, width = array("d", base64.b64decode(record["numbers"])), 2 + N_PROJECTIONS
     for k, place in enumerate(record["places"]):
-        yield Place(*place), Fingerprint.of(numbers[k * width : (k + 1) * width])
+        yield StepPlace(*place), Fingerprint.of(numbers[k * width : (k + 1) * width])
 
 
 def steps_of(run: Running) -> Iterator[Step]:

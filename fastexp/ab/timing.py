@@ -1,17 +1,23 @@
-"""Step times and peak memory, from runs that have only a clock in them."""
+"""Step times and peak memory, from runs that have only a clock in them, and the scripts as a report's runs."""
 
 import statistics
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import psutil
 
 from fastexp.ab.processes import Running, Script, Workspace
-from fastexp.ab.recorder.settings import Settings
+from fastexp.ab.recorder.settings import RecorderSettings
 from fastexp.ab.steps import Step
+from fastexp.runs.folder import Curves, Result, RunFolder
+from fastexp.runs.reading import ScriptRun
 from fastexp.support.machine import hardware
 from fastexp.support.memory import MIB, peak_rss_mb
+from fastexp.support.secrets import masked
 from fastexp.support.timing import Speedup, turn_order
 
 MOST_STEPS, FEWEST_STEPS, WARMUP_STEPS = 60, 8, 3
@@ -75,7 +81,9 @@ def _steps_to_time(*sides: list[Step]) -> list[int]:
 def _time_once(script: Script, steps: list[Step], timed: list[int], space: Workspace, number: int) -> Timed:
     """A step lasts from the last backward pass of the one before it to its own last."""
     ticks, ranks = [step["n_ticks"] for step in steps], {}
-    with Running(script, f"Timed run {number} of {script.name}", space, Settings(n_ticks=ticks[timed[-1]])) as run:
+    with Running(
+        script, f"Timed run {number} of {script.name}", space, RecorderSettings(n_ticks=ticks[timed[-1]])
+    ) as run:
         for rank, record in run.records(n_steps=timed[-1]):
             ranks[rank] = record
             if len(ranks) == record["n_ranks"]:
@@ -95,3 +103,26 @@ def _peak_mb(pids: set[int]) -> float:
         with suppress(psutil.Error):
             total += 0 if worker.pid in pids else worker.memory_full_info().uss / MIB
     return total
+
+
+def as_run(script: Script, steps: list[Step], timed: list[Timed], error: str | None, folder: Path) -> ScriptRun:
+    losses = [step.loss for step in steps if step.number]
+    result = Result(
+        status="failed" if error else "finished",
+        error=error,
+        steps=len(losses),
+        metrics={},
+        data=None,
+        checks=None,
+        prepare=None,
+        overrides=[script.revision] if script.revision else [],
+        command_line=["python", "-m", "fastexp.ab", *map(masked, sys.argv[1:])],
+        hardware=hardware(),
+        n_parameters=int(sum({p: x.n for step in steps for p, x in step.of("update").items()}.values())),
+    )
+    if timed:
+        result["device"] = timed[0].device
+        result["peak_rss_mb"] = statistics.median(run.peak_mb for run in timed)
+        result["peak_device_mb"] = statistics.median(run.peak_device_mb for run in timed) or None
+    curves, times = Curves.of([])._replace(loss=np.array(losses)), np.array([run.step_s for run in timed])
+    return ScriptRun(RunFolder(folder / script.name), {"command": masked(script.command)}, result, curves, times)

@@ -3,21 +3,56 @@
 import difflib
 import inspect
 import re
+import types
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property, partial
 from inspect import Parameter
-from typing import Any, get_args
+from pathlib import PurePath
+from typing import Any, Literal, Union, get_args, get_origin
 
 from hydra.utils import get_object
 
-from fastexp.config.annotations import check_type
-from fastexp.config.checks import not_a_pair, unknown_key
-from fastexp.protocols import Side
+from fastexp.config.schema import not_a_pair, unknown_key
+from fastexp.protocols import DatasetMembers, PairMembers, Side
 from fastexp.support.config_keys import flatten
-from fastexp.support.errors import ArgumentError, InputError
+from fastexp.support.errors import ArgumentError, InputError, check_choice
 from fastexp.support.secrets import revealed
+
+# Whether a value from YAML or the command line suits a constructor's annotation.
+
+SCALARS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def check_type(key: str, value: Any, annotation: Any) -> None:
+    """Only scalars, choices and lists are judged. Anything else is left to the constructor."""
+    members = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
+    if any(_fits(value, member) for member in members):
+        return
+    if choices := [choice for member in members if get_origin(member) is Literal for choice in get_args(member)]:
+        check_choice(key, value, dict.fromkeys(map(str, choices)))
+    expected = [SCALARS.get(member, "a list") for member in members if member in SCALARS or _is_list(member)]
+    if expected:
+        raise InputError(f"{key} must be {' or '.join(expected)}, not {value!r}.")
+
+
+def _is_list(annotation: Any) -> bool:
+    return (get_origin(annotation) or annotation) in (list, tuple, Sequence)
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    if get_origin(annotation) is Literal:
+        return value in get_args(annotation)
+    if _is_list(annotation):
+        return isinstance(value, list)
+    if annotation in SCALARS or annotation is types.NoneType:
+        return type(value) is annotation or (annotation is float and type(value) is int)
+    if isinstance(annotation, type) and issubclass(annotation, PurePath | Enum):
+        return isinstance(value, str)
+    return annotation in (Any, object) or isinstance(value, dict | list)
+
 
 PAIR_TARGET = "fastexp.pair"
 IN_DISTRIBUTION = "equal_in_distribution"
@@ -94,7 +129,7 @@ class Component:
     def is_equal_in_distribution(self) -> bool:
         """As a pair declares by a key, or a class by an attribute."""
         declared = self.node.get(IN_DISTRIBUTION) if self.sides else None
-        return bool(getattr(self.target, IN_DISTRIBUTION, False) if declared is None else declared)
+        return bool(PairMembers(self.target).equal_in_distribution if declared is None else declared)
 
     @property
     def missing(self) -> list[str]:
@@ -202,7 +237,7 @@ class Component:
         return not inspect.isclass(self.target) and (own_key == "loss" or "." in own_key)
 
     def _build_value(self, name: str, value: Any, checked_as: Side) -> Any:
-        if _is_component(value) and name in getattr(self.target, "lazy_arguments", ()):
+        if _is_component(value) and name in DatasetMembers(self.target).lazy_arguments:
             return partial(Component(f"{self.key}.{name}", value).build, checked_as)
         if name == "impl" and value == "checked":
             return checked_as

@@ -24,6 +24,11 @@ def built_in_options(group: str) -> dict[str, Any]:
     }
 
 
+def demo_presets() -> list[str]:
+    """Return the experiments whose description starts with "Demo:". The others are recipes for real data."""
+    return [path.stem for path in sorted(CONF_DIR.glob("experiment/*.yaml")) if b"\n# Demo:" in path.read_bytes()]
+
+
 def refuse_shadowed(choices: Mapping[str, Any], search_path: Iterable[str]) -> None:
     """Hydra takes a built-in option before a user's file of the same name, and says nothing."""
     for folder in search_path:

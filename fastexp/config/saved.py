@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastexp.config.checks import check_something_is_checked, describe_omegaconf_error, parse_config
-from fastexp.config.schema import Config
-from fastexp.support.config_keys import COMPONENTS, is_data_path, with_links
+from fastexp.config.schema import check_something_is_checked, describe_omegaconf_error, parse_config
+from fastexp.support.config_keys import is_data_path, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
 from fastexp.support.outputs import refuse_url
@@ -42,13 +40,6 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
     written = OmegaConf.to_container(composed)
     frozen: dict[str, Any] = with_links(hidden(_with_absolute_paths(tree), written), written)
     return frozen
-
-
-def with_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved config with the keys that were added since an older release wrote it."""
-    defaults = {key: value for key, value in asdict(Config()).items() if key not in COMPONENTS}
-    sections = {key: value | saved.get(key, {}) for key, value in defaults.items() if isinstance(value, dict)}
-    return {**defaults, **saved, **sections}
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:

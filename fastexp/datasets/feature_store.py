@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.datasets.windows import read_floats
-from fastexp.storage.folders import create_once
+from fastexp.storage.cache import create_once
 from fastexp.storage.shards import Compression, ShardFormat, StoredFloat, write_shards
 from fastexp.storage.store import Store
 from fastexp.storage.writer import RowWriter, StoreWriter

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastexp.datasets.base_split import BaseSplit, collated_whole
+from fastexp.datasets.base import BaseSplit, collated_whole
 from fastexp.datasets.windows import read_floats, window_starts
 from fastexp.storage.store import Store
 from fastexp.support.errors import ArgumentError, check_counts

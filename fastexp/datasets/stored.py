@@ -13,18 +13,21 @@ from typing import Any, ClassVar, NamedTuple
 from fastexp.datasets.files import optional_path
 from fastexp.protocols import Prepared, Split
 from fastexp.storage import cache
+from fastexp.storage.cache import create_once
 from fastexp.storage.digests import Digests
-from fastexp.storage.folders import create_once
+from fastexp.storage.reader import RowReader
 from fastexp.storage.store import Store
-from fastexp.storage.writer import StoreWriter
+from fastexp.storage.writer import RowWriter, StoreWriter
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import check_format, digest_file, digest_json, naming
 from fastexp.support.machine import default_cache_dir, usable_cores
 from fastexp.support.memory import own_peak_rss_mb
-from fastexp.support.modules import source_files
 from fastexp.support.outputs import refuse_url
+from fastexp.support.sources import source_files
 from fastexp.support.terminal import log
+
+__all__ = ["RawFiles", "RowReader", "RowWriter", "Store", "StoreWriter", "StoredDataset"]
 
 
 class RawFiles(NamedTuple):
@@ -196,12 +199,11 @@ class StoredDataset(ABC):
     def _inputs(self) -> str:
         files, listed = self.raw_files.by_role, self.raw_files.listed
         digests = dict(zip(files, self.digests.of_all(list(files.values())), strict=True))
-        inputs = [self.format, digests, self.settings, self.limit, self.path is None]
-        return digest_json(inputs if listed is None else [*inputs, listed])
+        return digest_json([self.format, digests, self.settings, self.limit, self.path is None, listed])
 
     @property
     def _cached_store(self) -> Path:
-        digest = digest_json([self._inputs, *self._sources]) if self._sources else self._inputs
+        digest = digest_json([self._inputs, *self._sources])
         return self.cache_dir / cache.STORES / f"{'-'.join(filter(None, [self.kind, self.builder, digest]))}.zarr"
 
     @cached_property

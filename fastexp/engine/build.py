@@ -1,6 +1,6 @@
 """Building a run's components, refusing those that do not fit together, and loading the weights of `init_from`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,13 +14,23 @@ from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
 from fastexp.config.schema import IMPLS, Config, TrainerConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.compiling import compile_model
-from fastexp.engine.data import Position, global_batches, read_by_index
-from fastexp.engine.device import Device
-from fastexp.engine.seeds import Stream, seed_generators
-from fastexp.parity.running.state import CallableModule
-from fastexp.protocols import SPLIT_FACTS, Dataset, Prepared, Sampler, Side, Split, Task
-from fastexp.run_folder import start_file
+from fastexp.engine.data import Position, Stream, global_batches, read_by_index, seed_generators
+from fastexp.engine.device import Device, compile_model
+from fastexp.parity.sides import CallableModule
+from fastexp.protocols import (
+    SPLIT_FACTS,
+    Dataset,
+    DatasetMembers,
+    LossMembers,
+    ModelMembers,
+    Prepared,
+    Sampler,
+    Side,
+    Split,
+    Task,
+    TaskMembers,
+)
+from fastexp.runs.folder import start_file
 from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
@@ -64,25 +74,28 @@ def check_parts(config: Config) -> str:
     _check_accumulation(components["task"].target, config)
 
     heads = components["task"].target.heads  # type: ignore[attr-defined]
-    offered = getattr(components["dataset"].target, "split_facts", SPLIT_FACTS)
+    offered = DatasetMembers(components["dataset"].target).split_facts
     _check_fit(components["sampler"], lambda sampler: set(sampler.missing) & set(SPLIT_FACTS) <= set(offered))
     if not heads:
         return ""
-    _check_fit(components["loss"], lambda loss: getattr(loss.target, "head", heads[0]) in heads)
-    head = str(getattr(components["loss"].target, "head", heads[0]))
-    if fits_loss := getattr(components["model"].target, "fits_loss", None):
-        fitting = {*heads} & {*getattr(components["model"].target, "heads", heads)}
-        if fitting:  # Otherwise it is the model that does not fit.
-            _check_fit(
-                components["loss"],
-                lambda loss: getattr(loss.target, "head", heads[0]) in fitting and fits_loss(loss.target),
-                "model",
-            )
-    _check_fit(components["model"], lambda model: head in getattr(model.target, "heads", [head]))
-    if getattr(components["task"].target, "sparse_gradients", False):
+
+    def head_of(loss: Component) -> str:
+        return LossMembers(loss.target).head or heads[0]
+
+    def heads_of(model: Component) -> Collection[str]:
+        return ModelMembers(model.target).heads or heads
+
+    _check_fit(components["loss"], lambda loss: head_of(loss) in heads)
+    head, fitting = head_of(components["loss"]), {*heads} & {*heads_of(components["model"])}
+    fits_loss = ModelMembers(components["model"].target).fits_loss
+    if fits_loss and fitting:  # Without any fitting head, it is the model that does not fit.
+        _check_fit(components["loss"], lambda loss: head_of(loss) in fitting and fits_loss(loss.target), "model")
+    _check_fit(components["model"], lambda model: head in heads_of(model))
+    task = TaskMembers(components["task"].target)
+    if task.sparse_gradients:
         _check_fit(components["optimizer"], _takes_sparse_gradients)
-    if check_fit := getattr(components["task"].target, "check_fit", None):
-        check_fit(config.task, head, components["loss"].target)
+    if task.check_fit:
+        task.check_fit(config.task, head, components["loss"].target)
     return head
 
 
@@ -94,7 +107,7 @@ def build_parts(
     facts = {**dataset.info, "seed": config.seed}
     if head:  # Any other model may mean something else by these names.
         facts |= {"head": head, "pretrained": config.init_from is not None}
-    offered = getattr(dataset, "split_facts", SPLIT_FACTS)
+    offered = DatasetMembers(dataset).split_facts
     asked = Component("sampler", config.sampler).parameters  # Labels may be too many to read unless they are needed.
     split_facts = {name: getattr(train, name) for name in offered if name in asked and hasattr(train, name)}
     components = {
@@ -114,7 +127,8 @@ def build_parts(
         _check_is_mean(loss, components["loss"], config)
     _check_first_loss_is_scalar(task.get_submodule("loss"))
     task.train()  # A pretrained model may arrive in evaluation mode.
-    if examine := getattr(task, "examine", None):
+    examine = TaskMembers(task).examine
+    if examine:
         first = islice(global_batches(sampler, len(train), config.seed, Position()), EXAMINED_BATCHES)
         n_parts = config.trainer.ranks * config.trainer.accumulate
         examine(lambda rows: device.move(read_by_index(train, rows)), [batch.indices for batch in first], n_parts)
@@ -159,7 +173,7 @@ def _check_impl_reaches_pairs(config: Config, components: dict[str, Component]) 
 
 
 def _check_accumulation(task: Any, config: Config) -> None:
-    if config.trainer.accumulate > 1 and getattr(task, "couples_rows", False):
+    if config.trainer.accumulate > 1 and TaskMembers(task).couples_rows:
         raise InputError(
             "trainer.accumulate must be 1 for this dataset: its loss compares the rows of a batch with each other, "
             "so the batch cannot be trained in parts. Use trainer.ranks, or a smaller batch."
@@ -217,7 +231,7 @@ def read_start(path: Path) -> dict[str, Any]:
 def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
     """The models may differ in their head, whose own weights then start fresh, but in nothing else."""
     model, file = parts.task.get_submodule("model"), saved["file"]
-    for fact in getattr(parts.task, "warm_start_facts", ()):
+    for fact in TaskMembers(parts.task).warm_start_facts:
         if not np.array_equal(saved["info"].get(fact, ()), parts.dataset.info[fact]):
             raise InputError(
                 f"init_from: {file} was trained with another {fact}, so its weights mean other things. "
@@ -226,7 +240,7 @@ def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
     trained = {name.removeprefix("model."): w for name, w in saved["weights"].items() if name.startswith("model.")}
     theirs, ours = {name: tuple(weight.shape) for name, weight in trained.items()}, _shapes(model)
     expected = ours
-    if saved["head"] != parts.head and saved["head"] in getattr(model, "heads", ()):
+    if saved["head"] != parts.head and saved["head"] in ModelMembers(model).heads:
         expected = _shapes(build_seeded(parts.components["model"].given({"head": saved["head"]}), seed))
     for name in sorted(theirs | expected):
         if theirs.get(name) != expected.get(name):

@@ -48,7 +48,18 @@ def load(path: Path) -> dict[str, Any]:
         except Exception as error:  # A flipped bit can make zipfile or pickle raise almost anything.
             raise Damaged(f"{path} is damaged, or was not written by fastexp.") from error
     check_format(path, content.get("format") if isinstance(content, dict) else None, FORMAT)
-    return {key: _unpack(value) for key, value in content.items()}
+    return upgrade({key: _unpack(value) for key, value in content.items()})
+
+
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    """Add to a checkpoint to resume from what the first writers of format 1 left out."""
+    if "recorder" in saved:
+        saved = {"fingerprint": None, "validates": False, **saved}
+        saved["recorder"] = {"n_stale": 0, "digests": {}, **saved["recorder"]}
+        for pair in saved["checks"]["pairs"].values() if saved["checks"] else ():
+            pair.setdefault("evaluation_checks", 0)
+            pair.setdefault("resolution", None)
+    return saved
 
 
 def steps_of_whole(files: Iterable[Path]) -> dict[Path, int]:

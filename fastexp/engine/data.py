@@ -1,10 +1,14 @@
 """The way from the sampler to the device: a step's indices, this rank's micro-batches, their data, and its copy."""
 
+import hashlib
 import os
+import random
 import signal
+import struct
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 from itertools import accumulate, count, pairwise
 from typing import Any, NamedTuple
@@ -17,11 +21,48 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastexp.engine.device import Device
-from fastexp.engine.seeds import Stream, row_seeds, seed_generators
 from fastexp.protocols import Sampler, Split
 from fastexp.support.errors import InputError
 from fastexp.support.signals import STOP_SIGNALS, exit_with_parent
 from fastexp.support.trees import map_leaves
+
+# All randomness follows from the seed and a position in the run, so nothing depends on what ran before.
+
+
+class Stream(IntEnum):
+    """Saved runs repeat only while these numbers stay."""
+
+    LOSS_WEIGHTS = 0
+    MODEL_WEIGHTS = 1
+    SAMPLER = 2
+    ROWS = 3
+    STEP = 4
+    EVALUATION = 5
+
+
+def row_seeds(seed: int, stream: Stream, position: int, n_rows: int) -> NDArray[np.uint64]:
+    """One seed for each row of a global batch. The first k do not depend on `n_rows`."""
+    digest = hashlib.shake_128(_key(seed, stream, position)).digest(8 * n_rows)
+    return np.frombuffer(digest, "<u8").astype(np.uint64)
+
+
+def seed_generators(seed: int, stream: Stream, *position: int) -> None:
+    """Seed the global generators, for dropout and for users' parts that have no seed of their own."""
+    if position:
+        value = xxhash.xxh32_intdigest(_key(seed, stream, *position))
+    else:
+        value = int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0])
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)
+    np.random.seed(value)
+    random.seed(value)
+
+
+def _key(*numbers: int) -> bytes:
+    """To hash at each step, for which a SeedSequence is too slow."""
+    return struct.pack(f"<{len(numbers)}Q", *numbers)
+
 
 FEWEST_ROWS = 2
 """In a micro-batch, as batch normalisation needs. A small batch is cut into fewer micro-batches instead."""
@@ -151,7 +192,7 @@ def read_by_index(split: Split, indices: NDArray[np.int64]) -> Any:
 
 
 @dataclass
-class Reader(Dataset[Any]):
+class BatchReader(Dataset[Any]):
     """Reads this rank's micro-batches, in the training process or in a DataLoader's workers."""
 
     split: Split

@@ -1,4 +1,4 @@
-"""Where, and in what precision, torch computes."""
+"""Where, in what precision and with which compiler torch computes."""
 
 import os
 import re
@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from fastexp.config.schema import TrainerConfig
 from fastexp.support.errors import InputError
 from fastexp.support.memory import MIB
 from fastexp.support.terminal import log
 from fastexp.support.trees import map_leaves
+
+# Where, and in what precision, torch computes.
 
 
 @dataclass(frozen=True)
@@ -118,3 +121,15 @@ def _own_device(trainer: TrainerConfig, local_rank: int) -> str:
 def _cpu_has(precision: str) -> bool:
     feature = f"_is_mkldnn_{'bf16' if precision == 'bfloat16' else 'fp16'}_supported"
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, feature)())
+
+
+# `trainer.compile`.
+
+
+def compile_model(model: nn.Module) -> None:
+    """Compile `forward` in place, so that the model keeps its names, and its hooks stay outside the graph."""
+    for part in model.modules():
+        if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:  # Inductor has no sparse gradients.
+            vars(part)["forward"] = torch.compiler.disable(part.forward)
+    # With Inductor's own generator, dropout would draw other masks than in eager mode, and nothing could be compared.
+    vars(model)["forward"] = torch.compile(model.forward, options={"fallback_random": True})

@@ -13,7 +13,7 @@ import torch
 from xxhash import xxh3_64
 
 from fastexp.engine.build import Parts
-from fastexp.engine.checking.checks import Checks
+from fastexp.engine.checked import Checks
 from fastexp.engine.data import read_for_evaluation
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks

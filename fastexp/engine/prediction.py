@@ -9,8 +9,8 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastexp.config.checks import unknown_key
 from fastexp.config.component import Component
+from fastexp.config.schema import unknown_key
 from fastexp.engine import checkpoints
 from fastexp.engine.build import TaskModule
 from fastexp.engine.device import Device, explaining_lack_of_memory

@@ -16,14 +16,12 @@ from torch.optim import Optimizer
 
 from fastexp.config.schema import Config, ScheduleConfig
 from fastexp.engine.build import Parts
-from fastexp.engine.checking.checks import Checks
-from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition
+from fastexp.engine.checked import Checks
+from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition, Stream, seed_generators
 from fastexp.engine.device import Device, read_scalars
-from fastexp.engine.distributed import Ranks, joining_rows
-from fastexp.engine.gradients import GradientSum
-from fastexp.engine.recording.timing import Stopwatch, time_loss
-from fastexp.engine.seeds import Stream, seed_generators
-from fastexp.kernels.sparse import is_table_gradient, merged, totals_among_zeros
+from fastexp.engine.distributed import GradientSum, Ranks, joining_rows
+from fastexp.engine.stopwatch import Stopwatch, time_loss
+from fastexp.kernels.tensors import is_table_gradient, merged, totals_among_zeros
 from fastexp.protocols import SKIPPED, StepOutput
 from fastexp.support.errors import InputError
 
@@ -221,9 +219,7 @@ def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:
             values.append(parameter.grad.values())
         else:
             values.append(gradient)
-    norms = torch._foreach_norm(values) if values else [torch.zeros(())]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(norms))
-    return total
+    return torch.nn.utils.get_total_norm(values)
 
 
 def scale_gradients(parameters: Sequence[nn.Parameter], factor: float) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
 from itertools import islice, takewhile
@@ -12,17 +12,17 @@ from typing import Any
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.build import Parts
-from fastexp.engine.checking.checks import Checks
-from fastexp.engine.data import Feed, GlobalBatch, Position, Reader, global_batches
+from fastexp.engine.checked import Checks
+from fastexp.engine.data import BatchReader, Feed, GlobalBatch, Position, global_batches
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.evaluation import Evaluation, Evaluator
-from fastexp.engine.recording.profiling import profiling
-from fastexp.engine.recording.recorder import Recorder
-from fastexp.engine.recording.timing import Stopwatch
+from fastexp.engine.recorder import Recorder, profiling
 from fastexp.engine.step import LossScale, Stepper
-from fastexp.parity.running.state import plain_state, set_plain_state
-from fastexp.run_folder import RunFolder
+from fastexp.engine.stopwatch import Stopwatch
+from fastexp.parity.sides import plain_state, set_plain_state
+from fastexp.protocols import DatasetMembers, TaskMembers
+from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import NOTICE, log, progress
@@ -79,7 +79,7 @@ class Trainer:
     @contextmanager
     def feeding(self, batches: Iterable[GlobalBatch]) -> Iterator[Feed]:
         """Yield the batches' data, on the device. Loader workers end with the block."""
-        reader = Reader(self.parts.train, self.config.seed, self.take_step.partition)
+        reader = BatchReader(self.parts.train, self.config.seed, self.take_step.partition)
         with closing(reader.read(batches, self.config.trainer.workers)) as items:
             yield Feed(items, self.task.counts, self.device)
 
@@ -145,21 +145,21 @@ class Trainer:
 
     def finish(self, *, has_test: bool) -> None:
         """Average the best checkpoints, tune the task's keys on validation, test, and time. It is safe to repeat."""
-        best, tune = self.ranks.from_first(self.best), getattr(self.task, "tune", None)
+        best, members = self.ranks.from_first(self.best), TaskMembers(self.task)
         if len(best) < (wanted := self.config.trainer.average_best):
             log.warning(
                 f"trainer.average_best is {wanted}, but {len(best)} were validated. Lower trainer.validate_every."
             )
         if len(best) > 1:
             merit = self._average(best)
-        elif has_test or tune:
+        elif has_test or members.tune:
             merit = best[0][0]
             self._load_weights([self.folder.checkpoint_file("best")])
-        if tune:
-            self._tune(merit)
+        if members.tune:
+            self._tune(members.tune, merit)
         if has_test and (scores := self._evaluate("test")):
             self.recorder.keep("The best checkpoint", "test", scores)
-        if hasattr(self.task, "time_inference") and self.ranks.is_first:
+        if members.time_inference and self.ranks.is_first:
             with self.watch.phase("test" if has_test else "validation"):
                 self.recorder.keep_speed(self.evaluator.time("test" if has_test else "val"))
 
@@ -177,14 +177,14 @@ class Trainer:
             self._save_weights(self.folder.checkpoint_file("best"))
         return self._merit(scores)
 
-    def _tune(self, merit: float) -> None:
+    def _tune(self, tune: Callable[..., Any], merit: float) -> None:
         tried: list[Evaluation] = []
 
         def validate() -> float:
             tried.append(self.ranks.from_first(self._evaluate("val")))
             return self._merit(tried[-1])
 
-        self.tuned = dict(self.task.tune(validate, merit) or {})  # type: ignore[operator]
+        self.tuned = dict(tune(validate, merit) or {})
         if self.tuned and self.ranks.is_first:
             what = f"Tuned on validation, {', '.join(f'task.{key}={value}' for key, value in self.tuned.items())}"
             if better := [scores for scores in tried if self._merit(scores) > merit]:
@@ -207,7 +207,7 @@ class Trainer:
     def weights_dict(self) -> dict[str, Any]:
         """What prediction needs. Every checkpoint holds it."""
         config = {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed}
-        if hasattr(self.parts.dataset, "open_input"):
+        if DatasetMembers(self.parts.dataset).open_input:
             config["dataset"] = self.config.dataset
         return {
             **self.position._asdict(),
@@ -239,17 +239,17 @@ class Trainer:
         self.task.load_state_dict(saved["weights"])
         for optimizer, state in zip(self.parts.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
-        if saved.get("loss_scale"):
+        if saved["loss_scale"]:
             self.take_step.loss_scale = LossScale(**saved["loss_scale"])
-        by_rank = saved.get("attributes", [{}])
+        by_rank = saved["attributes"]
         for name, module in self.task.named_modules():
             set_plain_state(module, by_rank[self.ranks.rank % len(by_rank)].get(name, {}))
         if self.checks:
             self.checks.catch_up(self.position.step, saved["checks"] if with_records else None)
         if with_records:
             self.recorder.load_state_dict(saved["recorder"])
-            self.best, self.n_stale = saved["recorder"]["best"], saved["recorder"].get("n_stale", 0)
-            self._is_validated, self._is_validating = False, bool(saved.get("validates"))
+            self.best, self.n_stale = saved["recorder"]["best"], saved["recorder"]["n_stale"]
+            self._is_validated, self._is_validating = False, saved["validates"]
 
     def save(self) -> None:
         with interruption.deferred():

@@ -11,8 +11,17 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from fastexp.features.extractor import AudioFormat, Extractor, SpatialExtractor
-from fastexp.features.stft import Floats, Samples, Spectra, Stft, decibels, power
+from fastexp.features.extractor import (
+    AudioFormat,
+    Extractor,
+    Floats,
+    Samples,
+    SpatialExtractor,
+    Spectra,
+    Stft,
+    decibels,
+    power,
+)
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 
 Variant = Literal["salsa", "baseline"]

@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fastexp.features.extractor import AudioFormat, SpatialExtractor
-from fastexp.features.stft import Floats, Samples, Stft, decibels, power
+from fastexp.features.extractor import AudioFormat, Floats, Samples, SpatialExtractor, Stft, decibels, power
 from fastexp.support.errors import check_choice, check_range
 
 HIGHEST_HZ = 9000

@@ -10,8 +10,7 @@ from fastexp.losses.from_model import LossFromModel
 from fastexp.losses.oaxe import OaXELoss, oaxe_alignment, oaxe_loss
 from fastexp.losses.sed_doa import SedDoaLoss
 from fastexp.losses.supcon import SupConLoss, supcon_loss
-from fastexp.losses.triplet import TripletLoss, mine_triplets, triplet_loss
-from fastexp.losses.triplet.miner import TripletMiner
+from fastexp.losses.triplet import TripletLoss, TripletMiner, mine_triplets, triplet_loss
 
 __all__ = [
     "ACCDOALoss",

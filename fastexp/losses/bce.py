@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastexp.losses.precision import working_dtype
+from fastexp.kernels.tensors import working_dtype
 
 
 class BCELoss(nn.Module):

@@ -5,9 +5,18 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastexp.losses.precision import working_dtype
-from fastexp.losses.sentences.labels import Lengths, Reduction, as_sentences, check_values, reduce, within
-from fastexp.losses.sentences.options import LossModule, check_options, takes_options_of
+from fastexp.kernels.tensors import working_dtype
+from fastexp.losses.sequences import (
+    Lengths,
+    LossModule,
+    Reduction,
+    as_sentences,
+    check_options,
+    check_values,
+    reduce,
+    takes_options_of,
+    within,
+)
 
 
 def cross_entropy_loss(

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastexp.losses.batches import check_embeddings, pair_masks
-from fastexp.losses.precision import working_dtype
+from fastexp.kernels.tensors import working_dtype
+from fastexp.losses.triplet import check_embeddings, pair_masks
 from fastexp.support.errors import check_range
 
 

@@ -4,7 +4,6 @@ from fastexp.models.autoregressive import AutoregressiveTransformer
 from fastexp.models.clip_encoder import ClipEncoder
 from fastexp.models.dlrm import DLRM
 from fastexp.models.nat import NATransformer
-from fastexp.models.seld_crnn import SeldCRNN
-from fastexp.models.seld_resnet import SeldResNet
+from fastexp.models.seld import SeldCRNN, SeldResNet
 
 __all__ = ["DLRM", "AutoregressiveTransformer", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.models.transformer import EncoderDecoder, position_bias
-from fastexp.protocols import Side
+from fastexp.protocols import LossMembers, Side
 from fastexp.support.errors import check_choice
 
 
@@ -67,7 +67,7 @@ class AutoregressiveTransformer(EncoderDecoder):
     @staticmethod
     def fits_loss(loss_class: Any) -> bool:
         """Return false for a loss that aligns, since the targets are predicted in order."""
-        return not hasattr(loss_class, "align")
+        return LossMembers(loss_class).align is None
 
     def forward(self, sources: Tensor, source_lengths: Tensor, prefixes: Tensor) -> Tensor:
         """Return the (B, T, V) logits of the token after each position of the (B, T) ids `prefixes`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from fastexp.kernels.backends import Backend, ChosenBackend, check_backend, choose_table_backend
-from fastexp.kernels.sparse import is_merged, is_table_gradient, totals_in_place_of_rows
+from fastexp.kernels.tensors import is_merged, is_table_gradient, totals_in_place_of_rows
 from fastexp.protocols import Side
 from fastexp.support.errors import check_range
 
@@ -84,7 +84,7 @@ class TableOptimizer(Optimizer, ABC):
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:
     if not is_merged(gradient):
-        from fastexp.kernels.in_numba import sum_by_row
+        from fastexp.kernels.embeddings_numba import sum_by_row
 
         gradient = sum_by_row(gradient._indices()[0].contiguous().numpy(), gradient._values(), gradient.shape)
     rows = gradient._indices()[0].contiguous().numpy()

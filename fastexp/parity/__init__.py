@@ -1,5 +1,5 @@
 """Comparing two implementations on equal inputs."""
 
-from fastexp.parity.tolerance import EXACT, Tolerance
+from fastexp.parity.values import EXACT, Tolerance
 
 __all__ = ["EXACT", "Tolerance"]

@@ -10,7 +10,7 @@ import time
 import tracemalloc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
@@ -19,12 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.running.calls import Call, detached, fresh_copy, named_inputs, needs_gradient
-from fastexp.parity.running.sides import Side
-from fastexp.parity.running.traces import Trial, backward_pass, quietly
-from fastexp.parity.running.variations import slightly_changed, variable_inputs
+from fastexp.parity.sides import Call, Side, detached, fresh_copy, named_inputs, needs_gradient
+from fastexp.parity.traces import Trial, backward_pass, quietly, slightly_changed, variable_inputs
 from fastexp.parity.values import consumed
 from fastexp.support.memory import MIB
+from fastexp.support.rendering import TextTable
 from fastexp.support.timing import Speedup, turn_order
 from fastexp.support.trees import leaves
 
@@ -46,11 +45,9 @@ class Costs:
     peak_mb: tuple[float, float]
     """In MiB, on the GPU if the inputs or weights are on one. NaN if it could not be measured."""
     speedup: float
-    speedup_quartiles: tuple[float, float]
-    n_rounds: int
-    _: KW_ONLY
-    speedup_interval: tuple[float, float] = (math.nan, math.nan)
+    speedup_interval: tuple[float, float]
     """A 95% confidence interval, over blocks of rounds."""
+    n_rounds: int
     timed: str = ""
     """What was timed, such as "cases 1 to 8"."""
     items_per_s: tuple[float, float] | None = None
@@ -58,13 +55,13 @@ class Costs:
     unseen: tuple[str, ...] = ()
     """The libraries or processes whose memory could not be seen."""
 
-    def rows(self) -> list[list[str]]:
+    def table(self) -> TextTable:
         times = [f"{x:,.0f} items/s" for x in self.items_per_s] if self.items_per_s else map(time_text, self.seconds)
         sides = zip(ROLES, times, map(memory_text, self.peak_mb), strict=True)
-        return [["", "speed" if self.items_per_s else "time", "peak memory"], *map(list, sides)]
+        return TextTable(["", "speed" if self.items_per_s else "time", "peak memory"], list(sides))
 
-    def table(self) -> str:
-        return aligned(self.rows()[1:])
+    def figures(self) -> str:
+        return self.table().as_text(with_headers=False)
 
     def summary(self) -> str:
         spread = "95% interval {:.2f} to {:.2f}".format(*self.speedup_interval)
@@ -73,7 +70,7 @@ class Costs:
         return f"The candidate is {self.speedup:.2f}x as fast ({spread}, over {rounds}).{unseen}"
 
     def __str__(self) -> str:
-        return f"{self.table()}\n{self.summary()}"
+        return f"{self.figures()}\n{self.summary()}"
 
 
 class Progress:
@@ -97,11 +94,6 @@ def memory_text(peak_mb: float) -> str:
     if math.isnan(peak_mb):
         return "memory not measured"
     return f"{peak_mb:,.2f} MiB" if peak_mb >= 0.1 else f"{1024 * peak_mb:.1f} KiB"
-
-
-def aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)) for row in rows)
 
 
 def case_numbers(n_cases: int) -> str:
@@ -135,7 +127,6 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
             _unseen_memory(_Work(side, slightly_changed(calls[0], variable[0], seed=-1), trial)) for side in sides
         ]
     times = np.array(rounds[n_warmups:])
-    low, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.75]).tolist()
     blocks = np.array_split(times, min(len(times), MOST_BLOCKS))
     speedup = Speedup.of([np.median(block, 0).tolist() for block in blocks], "blocks of calls")
     before, after = np.median(times, 0).tolist()
@@ -144,9 +135,8 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
         (before, after),
         (before_mb, after_mb),
         speedup.median,
-        (low, high),
+        (speedup.low, speedup.high),
         len(times),
-        speedup_interval=(speedup.low, speedup.high),
         timed=case_numbers(len(calls)),
         unseen=tuple(sorted(unseen[0] | unseen[1])),
     )

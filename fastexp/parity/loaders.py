@@ -14,20 +14,23 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from fastexp.parity.comparison import Comparison
+from fastexp.parity.comparison import Comparison, Judge
 from fastexp.parity.costs import Costs, Progress, measure
-from fastexp.parity.difference import Difference, Gap, Place
-from fastexp.parity.judging.judge import Judge
-from fastexp.parity.judging.outcome import Outcome
 from fastexp.parity.result import PairResult
-from fastexp.parity.running import generators
-from fastexp.parity.running.calls import Call
-from fastexp.parity.running.sides import Side, reachable
-from fastexp.parity.running.state import GENERATORS, Snapshot
-from fastexp.parity.running.traces import Trial, kept
-from fastexp.parity.running.weights import match_weights
-from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import comparable
+from fastexp.parity.rounding import Outcome
+from fastexp.parity.sides import (
+    GENERATORS,
+    Call,
+    Side,
+    Snapshot,
+    forked_generators,
+    get_random_state,
+    reachable,
+    set_random_state,
+)
+from fastexp.parity.traces import Trial, kept
+from fastexp.parity.values import Difference, Gap, Place, Tolerance, comparable
+from fastexp.parity.weights import match_weights
 from fastexp.support.errors import ArgumentError
 from fastexp.support.memory import MIB
 from fastexp.support.trees import leaves, map_every_leaf
@@ -68,7 +71,7 @@ def compare_sources(
     """Read one epoch of each, from the same state of the random generators."""
     unit = "batch" if isinstance(sources[0], DataLoader) and sources[0].batch_sampler is not None else "item"
     result = PairResult(unit=unit, compared=f"each {unit} of one epoch, in order")
-    with ExitStack() as stack, generators.forked():
+    with ExitStack() as stack, forked_generators():
         readers = [_Reader(source, select) for source in sources]
         for reader in readers:
             stack.callback(reader.close)
@@ -188,10 +191,10 @@ class _Reader:
             self.n_bytes += sum(array.itemsize * int(np.prod(array.shape)) for array in arrays)
 
     def _generator_states(self) -> tuple[dict[str, Any], Snapshot]:
-        return generators.get_state(), Snapshot(self._own_generators, {})
+        return get_random_state(), Snapshot(self._own_generators, {})
 
     def _restore_generators(self, position: int) -> None:
         """The sides take turns, and may share a dataset, so each has to go on from its own state."""
         shared, own = self._states[position]
-        generators.set_state(shared)
+        set_random_state(shared)
         own.restore()

@@ -10,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastexp.parity.arithmetic import Arithmetic
+from fastexp.parity.comparison import Judge
 from fastexp.parity.costs import Costs, Progress, measure
-from fastexp.parity.difference import Difference, Gap, Place
-from fastexp.parity.judging.judge import Judge
-from fastexp.parity.judging.outcome import Evidence, Outcome, Rerun
 from fastexp.parity.result import PairResult, allowed_gaps
-from fastexp.parity.running import generators
-from fastexp.parity.running.arithmetic import Arithmetic
-from fastexp.parity.running.calls import Call
-from fastexp.parity.running.sides import Side
-from fastexp.parity.running.state import Snapshot, mutable_parts
-from fastexp.parity.running.traces import Trial, kept, quietly
-from fastexp.parity.tolerance import Tolerance
-from fastexp.parity.values import Values, coarsest, flatten
+from fastexp.parity.rounding import Evidence, Outcome, Rerun
+from fastexp.parity.sides import Call, Side, Snapshot, forked_generators, mutable_parts
+from fastexp.parity.traces import Trial, kept, quietly
+from fastexp.parity.values import Difference, Gap, Place, Tolerance, Values, coarsest, flatten
 from fastexp.support.errors import ArgumentError, check_range, describe_fault, listing
 from fastexp.support.memory import MIB
 
@@ -70,9 +65,9 @@ def check_optimizers(
         check_range(name, value, at_least=0)
     check_range("n_steps", n_steps, at_least=1)
     (weights, sparse), allowed = _trained_weights(model), allowed_gaps(allow)
-    with generators.forked(), torch.inference_mode(False):
+    with forked_generators(), torch.inference_mode(False):
         sides = _Stepper("make_reference", make_reference, weights), _Stepper("make_candidate", make_candidate, weights)
-        check = _Check(sides, Judge(Tolerance(rtol, atol), learns=True))
+        check = _OptimizerCheck(sides, Judge(Tolerance(rtol, atol), learns=True))
         gradients = _random_gradients(weights, sparse, seed)
         result = check.run(gradients, n_steps)
         if time_s and not (result.difference and result.difference.kind == "exception"):
@@ -87,7 +82,7 @@ def take_step(
     before = [parameter.detach().clone() for parameter in parameters.values()]
     for parameter, gradient in zip(parameters.values(), gradients, strict=True):
         parameter.grad = None if gradient is None else gradient.to(parameter.dtype, copy=True)
-    with generators.forked(), mode.applied() if mode else nullcontext():
+    with forked_generators(), mode.applied() if mode else nullcontext():
         optimizer.step()
     values: Values = {}
     for (name, parameter), weight in zip(parameters.items(), before, strict=True):
@@ -157,7 +152,7 @@ class _Stepper:
         return {place: value for place, value in values.items() if isinstance(value, Tensor)}
 
 
-class _Check:
+class _OptimizerCheck:
     def __init__(self, sides: tuple[_Stepper, _Stepper], judge: Judge) -> None:
         self._sides, self._judge = sides, judge
         self._result, self._outcome = PairResult(unit="step"), Outcome()

@@ -8,26 +8,42 @@ from typing import Any, get_args
 
 import torch
 
-from fastexp.parity.comparison import WEIGHTS_RAN, Comparison
+from fastexp.parity.comparison import TIE_SHARE, TIES_BY_CHANCE, WEIGHTS_RAN, Comparison, Judge, too_many_ties
 from fastexp.parity.costs import Progress, measure
-from fastexp.parity.difference import Difference, Gap, GapName, Place, Role
-from fastexp.parity.divergence import first_divergence
-from fastexp.parity.exploring.search import Search, shapes_of
-from fastexp.parity.exploring.source import source_of_test
-from fastexp.parity.judging.judge import TIE_SHARE, TIES_BY_CHANCE, Judge, too_many_ties
-from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.exploring import Search, shapes_of, source_of_test
 from fastexp.parity.loaders import BUDGET_S, compare_sources, is_source
 from fastexp.parity.result import PairResult, allowed_gaps
-from fastexp.parity.running import generators
-from fastexp.parity.running.calls import Call, cases, first_and_all, named_inputs, needs_gradient
-from fastexp.parity.running.traces import Trial, quietly, trace
-from fastexp.parity.running.weights import Choice, match_weights
-from fastexp.parity.staleness import find_stale_output
-from fastexp.parity.survey import FOR_INFERENCE, WHICH_MATTER, InputGradients, check_functions, surveyed
-from fastexp.parity.tolerance import EXACT, Tolerance
-from fastexp.parity.updates import Update
-from fastexp.parity.values import as_tensor, dtype_name, find_difference
-from fastexp.parity.variants import Mode, Timelines, Variant, extra_variants, modes
+from fastexp.parity.rounding import Outcome
+from fastexp.parity.sides import Call, cases, first_and_all, forked_generators, named_inputs, needs_gradient
+from fastexp.parity.traces import Trial, quietly, trace
+from fastexp.parity.values import (
+    EXACT,
+    Difference,
+    Gap,
+    GapName,
+    Place,
+    Role,
+    Tolerance,
+    as_tensor,
+    dtype_name,
+    find_difference,
+)
+from fastexp.parity.variants import (
+    FOR_INFERENCE,
+    WHICH_MATTER,
+    CallMode,
+    InputGradients,
+    Timelines,
+    Update,
+    Variant,
+    check_functions,
+    extra_variants,
+    find_stale_output,
+    first_divergence,
+    modes,
+    surveyed,
+)
+from fastexp.parity.weights import Choice, match_weights
 from fastexp.support.errors import ArgumentError, check_choice, check_range, describe_fault, listing
 
 THOROUGH_CASES = 8
@@ -237,7 +253,7 @@ class _Check:
             if total.difference:
                 return total
         if is_thorough and not total.changes_inputs:
-            self._timelines.start(inference := Variant(Mode(gradients=False)))
+            self._timelines.start(inference := Variant(CallMode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
                 total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._start[1]))
         if is_thorough and not total.difference:
@@ -374,7 +390,7 @@ class _Check:
             # A dispatch mode breaks some code, and a cache of fixed size may be full by a later case. Compiled code
             # refuses `retain_graph` only because its first backward pass here had none.
             is_repeat = variant.follows or variant.backward == "interleaved"
-            if variant.poisoned or (is_repeat and self._result.n_cases > 1) or "donated buffers" in difference:
+            if variant.poisoned or (is_repeat and self._result.n_cases > 1) or "donated buffers" in str(difference):
                 return Outcome()
         if variant.mode.training and difference.kind == "random":
             self._add_mode_gap(True, "where the random draws differ, which fastexp.check_distribution can test")
@@ -423,7 +439,7 @@ class _Check:
 
     def _measure(self, calls: list[Call], time_s: float) -> None:
         self._progress("timing")
-        with generators.forked():
+        with forked_generators():
             for vary in (True, False):
                 try:
                     costs = measure(self._sides, calls, self._trial, time_s, vary=vary)

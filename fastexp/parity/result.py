@@ -3,15 +3,132 @@
 import math
 import textwrap
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from fastexp.parity.costs import Costs
-from fastexp.parity.difference import Difference, Gap, GapName
-from fastexp.parity.growth import Growth
+import numpy as np
+
+from fastexp.parity.costs import ROLES, Costs, memory_text, time_text
+from fastexp.parity.values import Difference, Gap, GapName
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import to_json
+from fastexp.support.rendering import TextTable
+from fastexp.support.timing import Speedup
+from fastexp.verdict import Budget, Footprint, Judgement, Verdict
+
+# How two sides' costs grow with a size: their exponents, where they cross, and a plot.
+
+FITTED_SIZES = 3
+"""Exponents are fitted to the largest sizes, since a fixed overhead flattens the curve at small ones."""
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The costs at each of some ascending sizes. An exponent of 1 is linear, 2 is quadratic, and NaN is unknown."""
+
+    sizes: list[float]
+    costs: list[Costs]
+    same: list[bool]
+
+    @property
+    def time_exponents(self) -> tuple[float, float]:
+        return self._exponents([costs.seconds for costs in self.costs])
+
+    @property
+    def memory_exponents(self) -> tuple[float, float]:
+        return self._exponents([costs.peak_mb for costs in self.costs])
+
+    @property
+    def crossover(self) -> float | None:
+        """The size at which the faster side last changes, between two sizes at which one is clearly faster."""
+        clear = self._clear_speedups()
+        for (small, before), (large, after) in reversed(list(pairwise(clear))):
+            if (before > 1) != (after > 1):
+                return float(small * (large / small) ** (math.log(before) / math.log(before / after)))
+        return None
+
+    def table(self) -> TextTable:
+        rows = []
+        for size, costs, same in zip(self.sizes, self.costs, self.same, strict=True):
+            times, peaks = map(time_text, costs.seconds), map(memory_text, costs.peak_mb)
+            rows.append(
+                [f"{size:,}", "yes" if same else "NO", *times, f"{costs.speedup:.2f}x" if same else "-", *peaks]
+            )
+        return TextTable(["size", "same", *ROLES, "speed-up", *(f"{role} memory" for role in ROLES)], rows, 0)
+
+    def figures(self) -> str:
+        return "\n".join([self.table().as_text(), *self._growth_in_words()])
+
+    def summary(self) -> str:
+        return " ".join([*self._growth_in_words(), self._crossover_in_words()])
+
+    def __str__(self) -> str:
+        return f"{self.figures()}\n{self._crossover_in_words()}"
+
+    def as_record(self) -> dict[str, Any]:
+        derived = ("time_exponents", "memory_exponents", "crossover")
+        return asdict(self) | {name: getattr(self, name) for name in derived}
+
+    def figure(self) -> Any:
+        from matplotlib.figure import Figure
+
+        figure = Figure((9, 3.6), layout="constrained")
+        time, memory = figure.subplots(1, 2)
+        for axes, name, label, exponents in [
+            (time, "seconds", "seconds a call", self.time_exponents),
+            (memory, "peak_mb", "peak memory (MiB)", self.memory_exponents),
+        ]:
+            for k, (role, exponent) in enumerate(zip(ROLES, exponents, strict=True)):
+                values = [getattr(costs, name)[k] or math.nan for costs in self.costs]
+                axes.plot(
+                    self.sizes, values, "o-", label=role if math.isnan(exponent) else f"{role}: {_power(exponent)}"
+                )
+            axes.set(
+                xscale="log", yscale="log" if not np.isnan(exponents).all() else "linear", xlabel="size", ylabel=label
+            )
+            axes.legend()
+        if self.crossover:
+            time.axvline(self.crossover, color="grey", linestyle=":")
+        if not all(self.same):
+            figure.suptitle("The two sides do not compute the same")
+        return figure
+
+    def _exponents(self, pairs: list[tuple[float, float]]) -> tuple[float, float]:
+        sizes = np.log(self.sizes[-FITTED_SIZES:])
+        reference, candidate = (
+            float(np.polyfit(sizes, np.log(values), 1)[0]) if len(sizes) > 1 and (values > 0).all() else math.nan
+            for values in np.array(pairs[-FITTED_SIZES:]).T
+        )
+        return reference, candidate
+
+    def _clear_speedups(self) -> list[tuple[float, float]]:
+        measured = zip(self.sizes, self.costs, strict=True)
+        return [(size, c.speedup) for size, c in measured if not c.speedup_interval[0] <= 1 <= c.speedup_interval[1]]
+
+    def _growth_in_words(self) -> list[str]:
+        sentences = []
+        for name, exponents in {"Time": self.time_exponents, "Memory": self.memory_exponents}.items():
+            known = [
+                f"{_power(x)} for the {role}" for role, x in zip(ROLES, exponents, strict=True) if not math.isnan(x)
+            ]
+            if known:
+                sentences.append(f"{name} grows as {' and as '.join(known)}.")
+        return sentences
+
+    def _crossover_in_words(self) -> str:
+        if not (clear := self._clear_speedups()):
+            return "Neither side is clearly faster at any size."
+        faster = "candidate" if clear[-1][1] > 1 else "reference"
+        if self.crossover:
+            return f"The {faster} is faster from a size of about {float(f'{self.crossover:.2g}'):,g}."
+        return f"The {faster} is faster at {len(clear)} of {len(self.sizes)} sizes, and clearly slower at none."
+
+
+def _power(exponent: float) -> str:
+    return f"size^{round(exponent, 2) + 0:.2f}"
+
 
 ERRORS_OF = {"output": "an output", "gradient": "a gradient", "input": "a changed input", "update": "an update"}
 BIASES_IN = {
@@ -22,7 +139,7 @@ BIASES_IN = {
 MAX_PRINTED_TEST = 3000
 
 
-class Draws(NamedTuple):
+class Sampled(NamedTuple):
     """How a result was reached that holds in distribution only."""
 
     n: int
@@ -46,14 +163,14 @@ class PairResult:
     """The result of a check. It is truthy only for a pass, and printing it gives an explanation.
 
     Attributes:
-        difference: None if none was seen. Otherwise a message string, with the attributes `kind` (such as "value" or
+        difference: None if none was seen. Otherwise it prints as a message, and has a `kind` (such as "value" or
             "shape"), `role` (such as "output" or "gradient"), `path`, `index`, `expected` and `found`.
         n_cases: The number of test cases compared. If there is a difference, the last one showed it.
         n_ties: The number of cases in which only the gradients differed, because rounding flipped a discrete choice.
         gradients_of: The inputs and parameters whose gradients were compared.
         notes: Remarks that do not fail the check.
         costs: None if not measured. Otherwise `seconds` per call and `peak_mb` in MiB, each as (reference, candidate),
-            and the median `speedup` with its `speedup_interval` and `speedup_quartiles` over `n_rounds`. After a
+            and the median `speedup` with its `speedup_interval` over `n_rounds`. After a
             difference it is no gain.
         first_divergence: The name of the first submodule that differs on equal inputs, or None.
         resolution: Roughly the smallest relative error that would have been detected, for "output", "gradient" or
@@ -82,7 +199,7 @@ class PairResult:
     not_compared: list[Gap] = field(default_factory=list)
     unit: str = "case"
     compared: str | None = None
-    draws: Draws | None = None
+    draws: Sampled | None = None
     growth: Growth | None = None
     reproduction: str | None = None
     allowed: tuple[str, ...] = ()
@@ -104,7 +221,7 @@ class PairResult:
         lines = self._findings()
         if costs := self.growth or self.costs:
             warning = "What each side costs, though they are not known to compute the same:"
-            lines += [str(costs)] if self else [warning, costs.table()]
+            lines += [str(costs)] if self else [warning, costs.figures()]
         return "\n".join([*lines, *self.notes, *self._test()])
 
     def require(self, *, speedup: float | None = None, memory_ratio: float | None = None) -> Self:
@@ -119,8 +236,10 @@ class PairResult:
         check_range("memory_ratio", memory_ratio, above=0)
         if not self:
             raise AssertionError(str(self))
-        if miss := self._missed_target(speedup, memory_ratio):
-            raise AssertionError(f"{miss}\n{self}")
+        budgets = replace(self._judgement(), min_speedup=speedup, max_memory=memory_ratio).budgets
+        misses = [self._describe_miss(budget) for budget in budgets if not budget.is_met]
+        if misses:
+            raise AssertionError("\n".join([*misses, str(self)]))
         return self
 
     def to_json(self) -> str:
@@ -138,13 +257,11 @@ class PairResult:
     def to_markdown(self) -> str:
         """The result as Markdown, for a pull request or a CI job's summary."""
         costs = self.growth or self.costs
-        same = "The same in distribution" if self.draws else "The same"
-        heading = f"### {same if self else 'Not the same' if self.difference else 'Not settled'}"
+        heading = f"### {self._judgement().in_words()}"
         # As a code block, since it quotes the user's names and values.
         blocks = [heading, textwrap.indent("\n".join([*self._findings(), *self.notes, *self._test()]), "    ")]
         if costs:
-            header, *rows = costs.rows()
-            table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["--:"] * len(header), *rows])
+            table = costs.table().as_markdown()
             blocks += [table, costs.summary()] if self else [table]
         return "\n\n".join(blocks) + "\n"
 
@@ -157,18 +274,25 @@ class PairResult:
             figure.savefig(path)
         return figure
 
-    def _missed_target(self, speedup: float | None, memory_ratio: float | None) -> str | None:
+    def _judgement(self) -> Judgement:
+        verdict = Verdict(self.verdict, " ".join(self._findings()), in_distribution=bool(self and self.draws))
+        if self.costs is None or not self:
+            return Judgement(verdict, None, (Footprint({}), Footprint({})))
+        speedup = Speedup(self.costs.speedup, *self.costs.speedup_interval, "blocks of calls", self.costs.n_rounds)
+        before, after = (Footprint({} if math.isnan(peak) else {"host": peak}) for peak in self.costs.peak_mb)
+        return Judgement(verdict, speedup, (before, after))
+
+    def _describe_miss(self, budget: Budget) -> str:
         if self.costs is None:
-            return "Time and memory were not measured." if speedup or memory_ratio else None
+            return "Time and memory were not measured."
         (low, high), (before, after) = self.costs.speedup_interval, self.costs.peak_mb
-        if speedup and not low >= speedup:
-            advice = " A larger time_s narrows it." if high > speedup else ""
-            return f"A speed-up of {speedup:g}x is required, but its 95% interval is {low:.2f}x to {high:.2f}x.{advice}"
-        if memory_ratio and math.isnan(before + after):
+        if budget.name == "min_speedup":
+            advice = " A larger time_s narrows it." if budget.is_met is None else ""
+            interval = f"{low:.2f}x to {high:.2f}x"
+            return f"A speed-up of {budget.limit:g}x is required, but its 95% interval is {interval}.{advice}"
+        if budget.measured is None:
             return "A memory ratio is required, but memory was not measured."
-        if memory_ratio and after > memory_ratio * before:
-            return f"At most {memory_ratio:g} of the reference's {before:.3g} MiB is required, not {after:.3g} MiB."
-        return None
+        return f"At most {budget.limit:g} of the reference's {before:.3g} MiB is required, not {after:.3g} MiB."
 
     def _findings(self) -> list[str]:
         return self._describe_agreement() if self.difference is None else self._describe_difference(self.difference)
@@ -200,13 +324,13 @@ class PairResult:
             lines.append(f"These biases would have shown: about {', or '.join(biases)}.")
         return lines
 
-    def _describe_difference(self, difference: str) -> list[str]:
+    def _describe_difference(self, difference: Difference) -> list[str]:
         where = f"DIFFERENT, on {self.unit} {self.n_cases}" if self.unit in ("case", "step") else "DIFFERENT"
         lines = [f"{', '.join([where, *self.conditions])}: {difference}"]
         if self.first_divergence:
             lines.append(f"The first submodule that differs on equal inputs is {self.first_divergence}.")
-        if worst := getattr(difference, "worst_elements", []):
-            lines += ["The worst elements:", *(f"  {line}" for line in worst)]
+        if difference.worst_elements:
+            lines += ["The worst elements:", *(f"  {line}" for line in difference.worst_elements)]
         return lines
 
     def _test(self) -> list[str]:

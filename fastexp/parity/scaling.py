@@ -5,10 +5,9 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
-from fastexp.parity.growth import Growth
 from fastexp.parity.pair import check_pair
-from fastexp.parity.result import PairResult
-from fastexp.parity.running import generators
+from fastexp.parity.result import Growth, PairResult
+from fastexp.parity.sides import forked_generators
 from fastexp.support.errors import ArgumentError, check_range
 
 
@@ -37,7 +36,7 @@ def check_scaling(
     ascending = _ascending(sizes)
     if not callable(make_inputs):
         raise ArgumentError(f"make_inputs must be a function of the size, not a {type(make_inputs).__name__}.")
-    with generators.forked():
+    with forked_generators():
         results = {size: check(reference, candidate, make_inputs(size), **options) for size in ascending}
 
     total = _merged(list(results.values()))

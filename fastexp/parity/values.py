@@ -1,13 +1,15 @@
-"""Comparing nested values leaf by leaf: their structure, shapes and dtypes, and their numbers to a fixed tolerance."""
+"""Finding where two values differ: in structure, exactly, or beyond a fixed tolerance."""
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import islice
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,11 +17,260 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 from xxhash import xxh3_64
 
-from fastexp.parity.difference import Difference, Place, Role
-from fastexp.parity.tables import as_columns, library_of
-from fastexp.parity.tolerance import EXACT, Tolerance
 from fastexp.support.errors import InputError
 from fastexp.support.trees import leaves
+
+# What a comparison reports: where two implementations differ and how, or what it could not compare.
+
+Role = Literal["output", "gradient", "input", "state", "update", "data"]
+Kind = Literal[
+    "value",  # Other numbers, beyond the tolerance.
+    "formula",  # Within rounding in the original dtype, but different in float64.
+    "shape",
+    "dtype",
+    "missing",  # Only one side has it.
+    "mutation",  # One side writes to its inputs, or to a tensor of the backward pass.
+    "stale",  # The candidate repeats an earlier result for other inputs.
+    "unrepeatable",  # A side disagrees with itself.
+    "random",  # The sides draw other random numbers.
+    "distribution",  # Over many draws, the sides are not alike.
+    "exception",
+]
+GapName = Literal[
+    "no_output",
+    "outputs",
+    "gradients",
+    "parameters",
+    "training_mode",
+    "evaluation_mode",
+    "state",
+    "rounding",
+    "time_limit",
+    "exploring",
+    "rare_events",
+    "small_bias",
+]
+"""What `allow` takes. docs/check-pair.md explains each."""
+
+
+class Gap(str):
+    """Words for something that the reference does and a check could not compare.
+
+    Attributes:
+        name: What the caller passes in `allow` to accept it.
+        remedy: A sentence that says how else to close it, or nothing.
+    """
+
+    name: GapName
+    remedy: str
+
+    def __new__(cls, words: str, name: GapName = "outputs", remedy: str = "") -> Self:
+        self = super().__new__(cls, words)
+        self.name, self.remedy = name, remedy
+        return self
+
+
+class Place(NamedTuple):
+    """One compared value, such as the gradient of `layers.0.weight`."""
+
+    role: Role
+    path: str
+
+    def __str__(self) -> str:
+        if self.role in ("gradient", "update"):
+            return f"the {self.role} of {self.path}"
+        if self.role in ("input", "state"):
+            return f"after the call, {self.path}"
+        return self.path
+
+
+@dataclass(frozen=True, eq=False)
+class Difference:
+    """A mismatch, which prints as its message.
+
+    Attributes:
+        kind: How the sides differ. See `Kind`.
+        index: The worst element, where the difference has one.
+        expected, found: The reference's and the candidate's element, shape or dtype.
+        worst_elements: A line for each of the few worst elements.
+    """
+
+    message: str
+    kind: Kind = "value"
+    place: Place | None = None
+    index: tuple[int, ...] | None = None
+    expected: Any = None
+    found: Any = None
+    worst_elements: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def role(self) -> Role | None:
+        """Whether `path` names an output, the tensor whose gradient differs, an input, or a module's state."""
+        return self.place.role if self.place else None
+
+    @property
+    def path(self) -> str | None:
+        """Such as "output[0]", "input['mask']" or "layers.0.weight"."""
+        return self.place.path if self.place else None
+
+    @classmethod
+    def of_frozen(cls, name: str, trained_in: str) -> "Difference":
+        message = f"the parameter {name} requires a gradient only in the {trained_in}"
+        return cls(message, "missing", Place("gradient", name))
+
+    def reworded(self, message: str, kind: Kind | None = None) -> "Difference":
+        """Return the same fields under another message, which usually quotes this one."""
+        return replace(self, message=message, kind=kind or self.kind)
+
+    def renumbered(self, renumber: Callable[[str], str]) -> "Difference":
+        """Return it with `renumber` applied to the message, the path and the worst elements."""
+        place = self.place and Place(self.place.role, renumber(self.place.path))
+        worst = list(map(renumber, self.worst_elements))
+        return replace(self, message=renumber(self.message), place=place, worst_elements=worst)
+
+    def as_record(self) -> dict[str, Any]:
+        """The fields, as JSON can hold them."""
+        values = {"expected": self.expected, "found": self.found}
+        plain = {name: x if isinstance(x, int | float | None) else str(x) for name, x in values.items()}
+        return {"kind": self.kind, "role": self.role, "path": self.path, "index": self.index, **plain}
+
+
+# Fixed tolerances, and the rounding error of each dtype.
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A fixed tolerance: two tensors agree if norm(candidate - reference) <= rtol * norm(reference) + atol.
+
+    Set it as a component's class attribute `tolerance`. With neither bound, the tolerance is measured instead.
+
+    Args:
+        rtol, atol: The relative and the absolute bound. If only one is None, it gets the default for the dtype.
+    """
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def otherwise(self, fallback: "Tolerance") -> "Tolerance":
+        """Return a copy whose unset bounds are taken from `fallback`."""
+        return Tolerance(
+            fallback.rtol if self.rtol is None else self.rtol, fallback.atol if self.atol is None else self.atol
+        )
+
+    def for_dtype(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Return (rtol, atol), with the defaults for `dtype` in place of unset bounds."""
+        filled = self.otherwise(DEFAULTS.get(dtype, DEFAULTS[torch.float32]))
+        return filled.rtol or 0.0, filled.atol or 0.0
+
+
+EXACT = Tolerance(0.0, 0.0)
+
+# Correct float32 rewrites differ by about 1e-7, and by 1e-5 in deep models. Half precision gets one rounding step
+# (four for float16), which still catches a gradient that is 1% too large.
+DEFAULTS = {
+    torch.float64: Tolerance(1e-9, 1e-12),
+    torch.float32: Tolerance(1e-4, 1e-6),
+    torch.float16: Tolerance(2**-8, 1e-4),
+    torch.bfloat16: Tolerance(2**-7, 1e-4),
+}
+
+
+def rounding_size(dtype: torch.dtype) -> float:
+    """The relative error that one operation is allowed.
+
+    Kernels for half precision add up in float32 and round once. Those for float32 round at every addition, so they get
+    16 steps. Float64 gets enough for another algorithm, and far less than a detour through float32 costs.
+    """
+    return {torch.float64: 2.0**-32, torch.float32: 2.0**-19}.get(dtype) or torch.finfo(dtype).eps
+
+
+# pandas, Polars and Arrow tables as dicts of columns. They are known by their methods, so none is imported.
+
+KINDS = {
+    "pandas": ("DataFrame", "Series"),
+    "polars": ("DataFrame", "Series"),
+    "pyarrow": ("Table", "RecordBatch", "Array", "ChunkedArray"),
+}
+LARGEST_EXACT_FLOAT = 2**53
+
+
+class _Part(str):
+    """A key that is no column's name. A path shows it as output[<index>]."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+NAMES, INDEX, VALUES = _Part("<column names>"), _Part("<index>"), _Part("<values>")
+INDEX_NAMES, NANS = _Part("<index names>"), _Part("<NaN that is not null>")
+
+
+def library_of(value: Any) -> str | None:
+    """The library of a table or of a column, and None for anything else."""
+    for base in type(value).__mro__:
+        if base.__name__ in KINDS.get(library := base.__module__.partition(".")[0], ()):
+            return library
+    return None
+
+
+def as_columns(table: Any) -> Any:
+    """The names in their order, the index unless it just counts the rows, and each column. A lone column is itself."""
+    library = library_of(table)
+    index = _index(table.index) if library == "pandas" else {}
+    if not hasattr(table, "columns"):
+        return {**index, VALUES: _column(table)} if index else _column(table)
+    if library == "pandas":
+        named = list(table.items())
+    elif library == "polars":
+        named = [(column.name, column) for column in table.get_columns()]
+    else:
+        named = list(zip(table.column_names, table.columns, strict=True))
+    parts, seen = {NAMES: _objects([name for name, _ in named]), **index}, Counter[Any]()
+    for name, column in named:
+        seen[name] += 1
+        parts[name if seen[name] == 1 else _Part(f"<{name!r}, number {seen[name]}>")] = _column(column)
+    return parts
+
+
+def _index(index: Any) -> dict[Any, Any]:
+    if index.names == [None] and index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index))):
+        return {}
+    levels = [_column(index.get_level_values(k).to_series()) for k in range(index.nlevels)]
+    return {INDEX: levels if index.nlevels > 1 else levels[0], INDEX_NAMES: _objects(index.names)}
+
+
+def _column(column: Any) -> Any:
+    """Numbers have NaN where one is missing, as in pandas. Other values are objects, with None."""
+    library = library_of(column)
+    missing = np.asarray(column.isna() if library == "pandas" else column.is_null(), bool)
+    rest = getattr(column, {"pandas": "dropna", "polars": "drop_nulls", "pyarrow": "drop_null"}[library or ""])()
+    present = np.asarray(rest)
+    if present.dtype.kind not in "biuf" or present.ndim > 1 or (missing.any() and not _fit_floats(present)):
+        cells = _objects([None] * len(missing))
+        cells[~missing] = _objects(rest.to_pylist() if library == "pyarrow" else rest.to_list())
+        return list(cells) if any(isinstance(cell, list | dict | np.ndarray) for cell in cells) else cells
+    if not missing.any():
+        values = present.copy()
+    else:
+        values = np.full(len(missing), np.nan, present.dtype if present.dtype.kind == "f" else np.float64)
+        values[~missing] = present
+    if present.dtype.kind == "f" and np.isnan(present).any():
+        return {VALUES: values, NANS: np.isnan(values) & ~missing}
+    return values
+
+
+def _fit_floats(numbers: Any) -> bool:
+    return bool(numbers.dtype.kind == "f" or np.abs(numbers.astype(np.float64)).max(initial=0) < LARGEST_EXACT_FLOAT)
+
+
+def _objects(values: list[Any]) -> Any:
+    return np.fromiter(values, object, len(values))
+
+
+# Comparing nested values leaf by leaf: their structure, shapes and dtypes, and their numbers to a fixed tolerance.
 
 Values = dict[Place, Any]
 """Tensors, arrays and other leaves."""

@@ -5,35 +5,27 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 
-from fastexp.report.pairing import differing_parts
-from fastexp.report.ranking import Ranking
-from fastexp.report.report import Pair, Report
-from fastexp.report.runs import Run, ScriptRun
-from fastexp.report.speedup import OVERLAP_FLAG, overlap
-from fastexp.report.tables import Table, data_memory, entry_name, memory, other_gains
-from fastexp.report.verdicts import describe_checks, other_scores
-from fastexp.result import Result
+from fastexp.report.tables import entry_name
+from fastexp.runs.comparison import OVERLAP_FLAG, Report, RunComparison, overlap
+from fastexp.runs.folder import Result
+from fastexp.runs.ranking import Ranking
+from fastexp.runs.reading import Run, ScriptRun
+from fastexp.runs.verdicts import describe_checks, differing_parts, other_scores
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import listing
-
-MEANINGS = {
-    "identical": "The same, bit for bit",
-    "equivalent": "The same, up to rounding",
-    "different": "Not the same",
-    "unsettled": "Not settled yet",
-    "incomparable": "Cannot be compared",
-}
+from fastexp.support.rendering import TextTable
 
 
 def headline(report: Report) -> str:
     n_unfinished = sum(not run.finished for run in report.runs)
     unfinished = f" {n_unfinished:,} of {len(report.runs):,} runs did not finish." if n_unfinished else ""
-    if not report.pairs and len(said := winners(report)) == 1:
-        return f"{said[0].partition('. ')[0].rstrip('.')}.{unfinished}"
+    contests = [ranking for ranking in report.rankings[0] if ranking.rivals]
+    if not report.pairs and len(contests) == 1:
+        return _winner(report, contests[0])[0] + unfinished
     if not report.pairs:
         return f"{len(report.runs):,} run(s), no two of which differ in their implementation alone.{unfinished}"
     if len(report.pairs) == 1:
-        return f"{in_words(report.pairs[0])}{unfinished}"
+        return f"{report.pairs[0].in_words()}{unfinished}"
     counts = Counter(pair.verdict.name for pair in report.pairs)
     if all(pair.verdict.passed for pair in report.pairs):
         n_random = sum(pair.verdict.in_distribution for pair in report.pairs)
@@ -41,35 +33,6 @@ def headline(report: Report) -> str:
         return f"All {len(report.pairs):,} comparisons found the same results{some}.{unfinished}"
     tally = ", ".join(f"{n:,} {name}" for name, n in counts.most_common())
     return f"Of {len(report.pairs):,} comparisons: {tally}.{unfinished}"
-
-
-def in_words(pair: Pair) -> str:
-    """It claims a gain or a loss only where the interval excludes 1."""
-    meaning, s = MEANINGS[pair.verdict.name], pair.speedup
-    if pair.verdict.in_distribution:
-        meaning = "The same in distribution"
-    if s is None:
-        return f"{meaning}."
-    if s.allows(1):
-        gains = f" The gain is in {' and '.join(other_gains(pair))}, not in the step." if other_gains(pair) else ""
-        return f"{meaning}, with no clear difference in speed.{gains}"
-    return f"{meaning}, and {f'{s.median:.2f} times as fast' if s.low > 1 else f'{1 / s.median:.2f} times as slow'}."
-
-
-def in_full(pair: Pair) -> str:
-    """The verdict, the speed-up with its interval, and the memory."""
-    words, _, gains = in_words(pair).partition(". ")
-    words = words.removesuffix(".")
-    sentence = f"{pair.verdict.name}: {words[0].lower()}{words[1:]}"
-    if s := pair.speedup:
-        sentence += f" (speed-up {s.low:.2f}x to {s.high:.2f}x, a 95% interval over {s.n:,} {s.over})"
-    if gains:
-        sentence += f". {gains.removesuffix('.')}"
-    if pair.verdict.is_comparable and memory(pair):
-        sentence += f". Peak memory changes by {memory(pair)}"
-    if data_memory(pair) != "-":
-        sentence += f", and without libraries by {data_memory(pair)}"
-    return " ".join([f"{sentence}.", *map(str, pair.budgets)])
 
 
 def reasons(report: Report) -> list[str]:
@@ -81,7 +44,7 @@ def reasons(report: Report) -> list[str]:
     return [*lines, *caveats(report.pairs)]
 
 
-def caveats(pairs: Sequence[Pair]) -> list[str]:
+def caveats(pairs: Sequence[RunComparison]) -> list[str]:
     varied = dict.fromkeys(part for pair in pairs for part in differing_parts(pair.baseline, pair.candidate))
     others = dict.fromkeys(part for pair in pairs for part in pair.candidate.impls if part not in varied)
     lines = [f"Pairs varied: {', '.join(varied) or 'none'}. Not varied: {listing([*others])}."] if others else []
@@ -96,20 +59,21 @@ def caveats(pairs: Sequence[Pair]) -> list[str]:
 
 def winners(report: Report) -> list[str]:
     """Name the best setting of each ranking that has rivals, and say whether its lead is clear."""
-    return [_winner(report, ranking) for ranking in report.rankings[0] if ranking.rivals]
+    return [" ".join(_winner(report, ranking)) for ranking in report.rankings[0] if ranking.rivals]
 
 
-def _winner(report: Report, ranking: Ranking) -> str:
+def _winner(report: Report, ranking: Ranking) -> tuple[str, str]:
+    """Return a sentence that names the best setting, and one on how sure that is."""
     best = ranking.entries[0]
     score = f"{ranking.metric} {statistics.fmean(map(ranking.score, best)):.4g}"
     behind = [ranking.is_clearly_behind(runs) for runs in ranking.rivals]
     if all(behind):
-        return f"The winner is {entry_name(report, best)}, with {score}. Its lead is clear at 95% confidence."
+        return f"The winner is {entry_name(report, best)}, with {score}.", "Its lead is clear at 95% confidence."
     opening = f"The order is not clear, but {entry_name(report, best)} leads with {score}."
     if None in behind:
-        return f"{opening} One seed cannot tell a lead from luck: add seed=0,1,2 to the sweep."
+        return opening, "One seed cannot tell a lead from luck: add seed=0,1,2 to the sweep."
     close = [entry_name(report, runs) for runs, is_behind in zip(ranking.rivals, behind, strict=True) if not is_behind]
-    return f"{opening} Over the seeds, these could be as good: {listing(close, 3)}."
+    return opening, f"Over the seeds, these could be as good: {listing(close, 3)}."
 
 
 def remarks(report: Report) -> list[str]:
@@ -165,7 +129,7 @@ def warnings(*runs: Run) -> list[str]:
     return [f"Warning: {text}" for text in dict.fromkeys(said)]
 
 
-def config_differences(report: Report) -> Table:
+def config_differences(report: Report) -> TextTable:
     """A row for each key that the runs set differently, with its values."""
     configs = [flatten(run.config) for run in report.runs]
     values = {
@@ -177,7 +141,7 @@ def config_differences(report: Report) -> Table:
         for key, counts in values.items()
         if len(counts) > 1
     ]
-    return Table(["key", "values"], rows, 2)
+    return TextTable(["key", "values"], rows, 2)
 
 
 def machines(report: Report) -> list[str]:

@@ -2,87 +2,51 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
-from fastexp.report.pairing import differing_parts
-from fastexp.report.ranking import Ranking, by_seeds
-from fastexp.report.report import Pair, Report
-from fastexp.report.runs import Run
-from fastexp.run_folder import STEP_PHASES
+from fastexp.runs.comparison import Report, RunComparison
+from fastexp.runs.folder import STEP_PHASES
+from fastexp.runs.ranking import Ranking, by_seeds
+from fastexp.runs.reading import Run
+from fastexp.runs.verdicts import differing_parts
+from fastexp.support.rendering import TextTable
 from fastexp.support.timing import margin_of_mean
 
 SPEEDS_SHOWN = 2
 METRICS_SIDE_BY_SIDE = 6
 NEGLIGIBLE_SHARE = 0.05
-LARGE_RATIO, LARGE_S, LARGE_SHARE, LARGE_MB = 2, 1, 0.1, 50
-"""Preparation is a gain if it takes half the time and saves a second, and memory if it falls by 10% and 50 MiB."""
-UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
 MEMORY_HEADERS = ("peak memory", "data and tensors")
 
 
-class Table(NamedTuple):
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    n_text_columns: int = 1
-    """The others hold numbers."""
-
-
-def verdicts(report: Report) -> Table:
-    rows = [(report.label(p), p.verdict.name, speedup(p), gain(p), memory(p), data_memory(p)) for p in report.pairs]
+def verdicts(report: Report) -> TextTable:
+    rows = [
+        (report.label(p), p.verdict.name, speedup(p), gain(p), p.memory_change, p.data_memory_change)
+        for p in report.pairs
+    ]
     return _without_empty_columns(
-        Table(["comparison", "verdict", "speed-up (95% interval)", "gain", *MEMORY_HEADERS], rows, 4)
+        TextTable(["comparison", "verdict", "speed-up (95% interval)", "gain", *MEMORY_HEADERS], rows, 4)
     )
 
 
-def _without_empty_columns(table: Table) -> Table:
+def _without_empty_columns(table: TextTable) -> TextTable:
     kept = [k for k in range(len(table.headers)) if any(row[k] not in ("", "-") for row in table.rows)]
     rows = [[row[k] for k in kept] for row in table.rows]
-    return Table([table.headers[k] for k in kept], rows, sum(k < table.n_text_columns for k in kept))
+    return TextTable([table.headers[k] for k in kept], rows, sum(k < table.n_text_columns for k in kept))
 
 
-def speedup(pair: Pair) -> str:
+def speedup(pair: RunComparison) -> str:
     if pair.speedup is None:
         return "not timed" if pair.verdict.passed else "-"
     return f"{pair.speedup.median:.2f}x ({pair.speedup.low:.2f} to {pair.speedup.high:.2f})"
 
 
-def gain(pair: Pair) -> str:
+def gain(pair: RunComparison) -> str:
     """Return where the candidate is clearly better."""
-    gains = ["step time"] * bool(pair.speedup and pair.speedup.low > 1) + other_gains(pair)
+    gains = ["step time"] * bool(pair.speedup and pair.speedup.low > 1) + pair.other_gains
     return ", ".join(gains) if pair.verdict.is_comparable else ""
 
 
-def other_gains(pair: Pair) -> list[str]:
-    """Return "preparation" and "memory", as far as the candidate needs much less of them. Each is measured once."""
-    runs, gains = (pair.baseline, pair.candidate), []
-    before_s, after_s = ((run.result.get("prepare") or {}).get("time_s") or 0 for run in runs)
-    if after_s and before_s > max(LARGE_RATIO * after_s, after_s + LARGE_S):
-        gains.append("preparation")
-    before, after = (run.peaks_mb if run.config.get("trainer", {}).get("isolate", True) else {} for run in runs)
-    if any(
-        before[where] - after[where] > max(LARGE_SHARE * before[where], LARGE_MB) for where in before.keys() & after
-    ):
-        gains.append("memory")
-    return gains
-
-
-def memory(pair: Pair) -> str:
-    if not pair.verdict.is_comparable:
-        return "-"
-    before, after = pair.baseline.peaks_mb, pair.candidate.peaks_mb
-    return ", ".join(f"{after[where] - before[where]:+,.0f} {UNITS[where]}" for where in before if where in after)
-
-
-def data_memory(pair: Pair) -> str:
-    """The change in the host's peak, without what loading libraries took."""
-    before, after = pair.baseline.data_mb, pair.candidate.data_mb
-    return (
-        "-" if before is None or after is None or not pair.verdict.is_comparable else f"{round(after - before):+,} MiB"
-    )
-
-
-def parts(report: Report) -> Table:
+def parts(report: Report) -> TextTable:
     """For comparisons in which one component differs: what it bought, beside the most that any rewrite of it could."""
     rows = []
     for pair in report.pairs:
@@ -97,18 +61,18 @@ def parts(report: Report) -> Table:
         if s := pair.speedup:
             bought = f"{1e3 * pair.baseline.step_s * (1 - 1 / s.median):.1f}", speedup(pair)
         named = report.names[pair.candidate], part, pair.verdict.name, remark
-        rows.append((*named, *bought, memory(pair), data_memory(pair), f"{share:.0%}", ceiling))
+        rows.append((*named, *bought, pair.memory_change, pair.data_memory_change, f"{share:.0%}", ceiling))
     figures = "ms saved a step", "speed-up", *MEMORY_HEADERS, "share of the step", "at most"
-    return Table(["run", "component", "verdict", "", *figures], rows, 4)
+    return TextTable(["run", "component", "verdict", "", *figures], rows, 4)
 
 
-def costs(report: Report) -> Table:
-    runs = [run for run in report.runs if run.result["steps"] and run.peaks_mb]  # Not the killed.
+def costs(report: Report) -> TextTable:
+    runs = [run for run in report.runs if run.result["steps"] and run.footprint.peaks_mb]  # Not the killed.
     phases = [k for k in range(len(STEP_PHASES)) if any(run.phase_times[:, k].any() for run in runs)]
     sizes = {
-        "peak MiB": {run: run.peaks_mb.get("host") for run in runs},
-        "data MiB": {run: run.data_mb for run in runs},
-        "GPU MiB": {run: run.peaks_mb.get("GPU") for run in runs},
+        "peak MiB": {run: run.footprint.peaks_mb.get("host") for run in runs},
+        "data MiB": {run: run.footprint.data_mb for run in runs},
+        "GPU MiB": {run: run.footprint.peaks_mb.get("GPU") for run in runs},
     }
     memories = {title: by_run for title, by_run in sizes.items() if any(by_run.values())}
     rows = []
@@ -122,10 +86,10 @@ def costs(report: Report) -> Table:
         preparing = f"{cost['time_s']:.1f} s, {cost['peak_rss_mb']:,.0f} MiB" if cost.get("peak_rss_mb") else ""
         rows.append([report.names[run], f"{run.result['steps']:,}", *times, *peaks, preparing])
     last = "preparing" if any(row[-1] for row in rows) else ""
-    return Table(["run", "steps", "samples/s", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, last], rows)
+    return TextTable(["run", "steps", "samples/s", "ms/step", *(STEP_PHASES[k] for k in phases), *memories, last], rows)
 
 
-def metrics(report: Report) -> Iterator[Table]:
+def metrics(report: Report) -> Iterator[TextTable]:
     """A table for each kind of task. With many metrics and few runs, the runs are its columns.
 
     Runs that differ only in their seeds share a row, of the mean and the standard deviation.
@@ -139,17 +103,17 @@ def metrics(report: Report) -> Iterator[Table]:
         cells = [["run", *keys], *([entry_name(report, runs), *(_score(runs, key) for key in keys)] for runs in rows)]
         if len(keys) > max(METRICS_SIDE_BY_SIDE, len(rows)):
             cells = [list(column) for column in zip(*cells, strict=True)]
-        yield Table(cells[0], cells[1:])
+        yield TextTable(cells[0], cells[1:])
 
 
-def rankings(report: Report) -> Iterator[Table]:
+def rankings(report: Report) -> Iterator[TextTable]:
     """A table for each ranking in which settings compete, from the best."""
     for ranking in (ranking for ranking in report.rankings[0] if ranking.rivals):
         is_seeded = any(len(runs) > 1 for runs in ranking.entries)
         headers = ["best first", ranking.metric + " (95% interval)" * is_seeded, "samples/s"]
         headers.append(f"seconds to {ranking.target:.4g}" if ranking.target is not None else "")
         rows = [[entry_name(report, runs), *_standing(ranking, runs)] for runs in ranking.entries]
-        yield _without_empty_columns(Table(headers, rows))
+        yield _without_empty_columns(TextTable(headers, rows))
 
 
 def _standing(ranking: Ranking, runs: list[Run]) -> list[str]:

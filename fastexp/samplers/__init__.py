@@ -1,11 +1,8 @@
 """Batch samplers, usable as a DataLoader's `batch_sampler`. Their batches depend only on the seed and the epoch."""
 
 from fastexp.samplers.balanced import BalancedSampler
-from fastexp.samplers.batch_shuffle import BatchShuffleSampler
-from fastexp.samplers.block_shuffle import BlockShuffleSampler
 from fastexp.samplers.category_balanced import CategoryBalancedSampler
-from fastexp.samplers.sequential import SequentialSampler
-from fastexp.samplers.shuffle import ShuffleSampler
+from fastexp.samplers.shuffles import BatchShuffleSampler, BlockShuffleSampler, SequentialSampler, ShuffleSampler
 from fastexp.samplers.token_budget import TokenBudgetSampler
 
 __all__ = [

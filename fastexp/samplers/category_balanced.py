@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastexp.protocols import Side
-from fastexp.samplers.balanced.in_numpy import BLOCK_ITEMS, OptimizedDealer
-from fastexp.samplers.balanced.reference import ReferenceDealer
+from fastexp.samplers.balanced import BLOCK_ITEMS, OptimizedDealer, ReferenceDealer
 from fastexp.samplers.base import EpochSampler
 from fastexp.support.errors import ArgumentError, check_choice, check_counts
 from fastexp.support.labels import label_array

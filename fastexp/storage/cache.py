@@ -3,6 +3,7 @@
 import re
 import shutil
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -10,10 +11,42 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from fastexp.storage.folders import lock_of, partial_of
 from fastexp.storage.store import read_manifest
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import InputError
+from fastexp.support.files import naming
+from fastexp.support.terminal import waiting_for
+
+# Creating a folder atomically and only once, even when several jobs want it at the same time.
+
+
+def lock_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.lock")
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
+    """Unless `path` exists, have `fill` write a temporary folder and rename it. Return whether this call made it."""
+    if path.exists():
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_of(path)
+    with waiting_for(lock_of(path), f"another job to finish {path}"):
+        if path.exists():
+            return False
+        shutil.rmtree(partial, ignore_errors=True)  # A killed job may have left one.
+        try:
+            partial.mkdir()
+            with naming(path):
+                fill(partial)
+            partial.rename(path)
+            return True
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
 
 STORES, DEMO, PARSED, UNFINISHED, DIGESTS = "stores", "demo", "parsed", "unfinished", "digests"
 STORE_NAME = re.compile(

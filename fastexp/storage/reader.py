@@ -1,14 +1,96 @@
-"""Reading rows from chunk files straight into their destination."""
+"""Reading the rows of a store's arrays straight from their chunk files."""
 
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.storage.layout import ArrayLayout, chunk_path
-from fastexp.storage.open_files import OpenFiles
+from fastexp.support.errors import InputError
+
+# A store's layout on disk: a Zarr v3 group of uncompressed arrays, each chunked along its rows only.
+# So a chunk file is plain C-order rows, which can be read and written without zarr. The manifest is the root group's
+# attribute "fastexp", since zarr warns about files that it does not know.
+
+FORMAT = 1
+METADATA_FILE = "zarr.json"
+MANIFEST_ATTRIBUTE = "fastexp"
+
+
+@dataclass(frozen=True)
+class ArrayLayout:
+    shape: tuple[int, ...]
+    dtype: str
+    chunk_rows: int
+    chunk_digests: tuple[str, ...]
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "ArrayLayout":
+        return cls(tuple(entry["shape"]), entry["dtype"], entry["chunk_rows"], tuple(entry["chunk_digests"]))
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.row_bytes
+
+
+def chunk_path(array_folder: Path, index: int, ndim: int) -> Path:
+    return array_folder / ".".join(["c", str(index), *["0"] * (ndim - 1)])
+
+
+# Reading parts of many files straight into their destination.
+# Nothing is mapped, because mapped pages would count as the process's memory.
+
+MAX_OPEN_FILES = 64
+MAX_BUFFERS = 1024  # IOV_MAX: the most buffers that one `preadv` fills on Linux and macOS
+
+
+class OpenFiles:
+    """A bounded cache of open files, by number. It may be forked, but not shared by threads."""
+
+    def __init__(self, path_of: Callable[[int], Path]) -> None:
+        self._path_of = path_of
+        self._files: dict[int, FileIO] = {}
+        self._pid = os.getpid()
+
+    def __del__(self) -> None:
+        self._close()
+
+    def read(self, number: int, offset: int, buffers: Sequence[Any], n_bytes: int) -> None:
+        """Read `n_bytes` from `offset` of file `number` into `buffers` in turn. Each buffer must be contiguous."""
+        file = self._files.get(number) or self._open(number)
+        if hasattr(os, "preadv") and len(buffers) <= MAX_BUFFERS:
+            n_read = os.preadv(file.fileno(), buffers, offset)
+        else:
+            if self._pid != os.getpid():  # A fork shares each open file's position with its parent.
+                self._close()
+                self._pid, file = os.getpid(), self._open(number)
+            file.seek(offset)
+            n_read = sum(file.readinto(buffer) or 0 for buffer in buffers)
+        if n_read != n_bytes:
+            raise InputError(f"The store is damaged: {file.name} was cut short while it was in use.")
+
+    def _open(self, number: int) -> FileIO:
+        if len(self._files) == MAX_OPEN_FILES:
+            self._files.pop(next(iter(self._files))).close()
+        self._files[number] = FileIO(self._path_of(number))
+        return self._files[number]
+
+    def _close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+
+# Reading rows from chunk files straight into their destination.
 
 
 class RowReader:
@@ -63,3 +145,63 @@ class RowReader:
                 self._files.read(chunk, row * self._row_bytes, [free[:n_bytes]], n_bytes)
                 free, start = free[n_bytes:], start + count
         return rows
+
+
+# Reading scattered rows of several arrays, through a cache of whole blocks when a batch touches only a few.
+
+ROWS_WORTH_A_BLOCK = 3
+ABSENT = -1
+
+
+class BlockCache:
+    """An LRU cache of `capacity` blocks, over the rows `start:stop` of equally long arrays."""
+
+    def __init__(self, arrays: Sequence[RowReader], start: int, stop: int, block_size: int, capacity: int) -> None:
+        self._arguments = (arrays, start, stop, block_size, capacity)
+        self._arrays, self._start, self._stop, self._block_size, self._capacity = self._arguments
+        self._pools = [np.empty((capacity * block_size, *array.shape[1:]), array.dtype) for array in arrays]
+        self._slots = np.full(-(-(stop - start) // block_size), ABSENT, np.int32)  # by block
+        self._last_used, self._n_takes = np.zeros(capacity, np.int64), 0  # by slot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    def take(self, indices: NDArray[np.int64]) -> list[NDArray[Any]]:
+        """Return the rows at `indices`, counted from `start`, of each array."""
+        indices = indices.astype(np.int64, copy=False)
+        if indices.view(np.uint64).max() >= self._stop - self._start:  # As uint64, a negative index is too large.
+            raise IndexError(f"Indices {indices.min()} to {indices.max()} must be in [0, {self._stop - self._start}).")
+        blocks, places = np.divmod(indices, self._block_size)
+        slots, self._n_takes = self._slots.take(blocks), self._n_takes + 1
+        if slots.min() != ABSENT:
+            return self._from_pools(slots, places)
+        first, last = int(indices.min()), int(indices.max())
+        if last - first < 2 * len(indices):
+            spans = (array.read(self._start + first, self._start + last + 1) for array in self._arrays)
+            return [span.take(indices - first, axis=0) for span in spans]
+
+        self._last_used[slots[slots != ABSENT]] = self._n_takes
+        distinct, counts = np.unique(blocks, return_counts=True)
+        if len(distinct) <= self._capacity:
+            for block in distinct[(counts >= ROWS_WORTH_A_BLOCK) & (self._slots[distinct] == ABSENT)].tolist():
+                self._load(block)
+        uncached = (slots := self._slots.take(blocks)) == ABSENT
+        rows, starts = self._from_pools(slots.clip(0), places), self._start + indices[uncached]
+        if len(starts):
+            for values, array in zip(rows, self._arrays, strict=True):
+                values[uncached] = array.take(starts)
+        return rows
+
+    def _from_pools(self, slots: NDArray[np.int32], places: NDArray[np.int64]) -> list[NDArray[Any]]:
+        self._last_used[slots] = self._n_takes
+        places += slots * self._block_size
+        return [pool.take(places, axis=0) for pool in self._pools]
+
+    def _load(self, block: int) -> None:
+        """Load a block into the least recently used slot."""
+        start, slot = self._start + block * self._block_size, int(self._last_used.argmin())
+        values = [array.read(start, min(start + self._block_size, self._stop)) for array in self._arrays]
+        self._slots[self._slots == slot] = ABSENT
+        for pool, rows in zip(self._pools, values, strict=True):
+            pool[slot * self._block_size :][: len(rows)] = rows
+        self._slots[block], self._last_used[slot] = slot, self._n_takes

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fastexp.storage.open_files import OpenFiles
+from fastexp.storage.reader import OpenFiles
 from fastexp.support.errors import InputError
 
 CHUNK_FRAMES, SHARD_CHUNKS = 160, 30

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fastexp.storage.digests import Stamp
-from fastexp.storage.layout import FORMAT, MANIFEST_ATTRIBUTE, METADATA_FILE, ArrayLayout, chunk_path
-from fastexp.storage.reader import RowReader
+from fastexp.storage.reader import FORMAT, MANIFEST_ATTRIBUTE, METADATA_FILE, ArrayLayout, RowReader, chunk_path
 from fastexp.storage.shards import ShardFormat, WindowReader, shard_path
 from fastexp.support.config_keys import get_key
 from fastexp.support.errors import InputError

@@ -12,9 +12,7 @@ FOLLOWS_IMPL = "${impl}"
 COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
 MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
 """They change a run's speed, and at most its rounding, dropout and batch statistics."""
-RECORDING_KEYS = tuple(
-    f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "tensorboard", "profile_steps")
-)
+RECORDING_KEYS = tuple(f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "profile_steps"))
 COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
 """A config key that is swept like `impl`, and the name of its pair in reports: the eager and the compiled model."""
 
@@ -56,7 +54,7 @@ def find_pairs(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values of each key in which two flat configs differ. A key that an older release lacked counts as null."""
+    """Return both values of each key in which two flat configs differ. A key that one lacks counts as null."""
     keys = (
         key for key in {**first, **second} if (a := first.get(key)) != (b := second.get(key)) and repr(a) != repr(b)
     )

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, strict JSON, and digests."""
 
 import errno
+import hashlib
 import json
 import math
 import os
@@ -92,11 +93,8 @@ def check_format(path: Path, found: object, known: int) -> None:
 
 
 def digest_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def file_stamp(path: Path) -> str | None:

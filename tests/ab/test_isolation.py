@@ -14,9 +14,8 @@ import psutil
 import pytest
 
 from fastexp.ab import processes
-from fastexp.ab.processes import Failed, Running, Script, workspace
-from fastexp.ab.recorder.settings import Settings
-from fastexp.ab.revisions import checked_out
+from fastexp.ab.processes import Failed, Running, Script, checked_out, workspace
+from fastexp.ab.recorder.settings import RecorderSettings
 from fastexp.support.errors import InputError
 from fastexp.support.signals import is_alive
 
@@ -75,7 +74,7 @@ def space(request, tmp_path, monkeypatch):
 
 
 def output_of(script, space):
-    with Running(script, script.name, space, Settings()) as run:
+    with Running(script, script.name, space, RecorderSettings()) as run:
         assert not list(run.records())
     return run.log.read_text()
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fastexp.ab.layout import Layout, outlines_of
-from fastexp.ab.recorder.blocks import Weight
 from fastexp.ab.recorder.fingerprints import added, of_block, of_rows
-from fastexp.ab.recorder.settings import Piece
+from fastexp.ab.recorder.settings import WeightPiece
+from fastexp.ab.recorder.weights import Weight
 from fastexp.ab.steps import Fingerprint, Step
 
 
@@ -16,7 +16,7 @@ def _seed():
 
 
 def weights(tensors, pieces=None):
-    whole = {name: [Piece(name, x.shape, (0, 0), (*x.shape, 1)[:2], (0, 0))] for name, x in tensors.items()}
+    whole = {name: [WeightPiece(name, x.shape, (0, 0), (*x.shape, 1)[:2], (0, 0))] for name, x in tensors.items()}
     return [Weight(name, x.clone(), (pieces or whole)[name]) for name, x in tensors.items()]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from fastexp.ab.checking import Check
 from fastexp.ab.processes import Script, workspace
-from fastexp.ab.sources import Source
+from fastexp.ab.sources import StepSource
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
 HERE, PYTHON = Path(__file__).parent, shlex.quote(sys.executable)
@@ -22,10 +22,10 @@ RANKS = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 2 {shl
 def judge(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scripts")
     with workspace(folder / "logs", 120, allows_writes=True) as space:
-        trusted = cache(lambda command, n_steps: Source(Script("A", command, folder), space))
+        trusted = cache(lambda command, n_steps: StepSource(Script("A", command, folder), space))
 
         def judge(a, b, n_steps=6, script=ALONE):
-            rewrite = Source(Script("B", f"{script} {b}", folder), space)
+            rewrite = StepSource(Script("B", f"{script} {b}", folder), space)
             return Check(trusted(f"{script} {a}", n_steps), rewrite, n_steps).run()
 
         yield judge

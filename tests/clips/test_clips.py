@@ -13,7 +13,8 @@ import torch
 from fastexp import InputError
 from fastexp.datasets import ClipsDataset
 from fastexp.datasets.audio import decoded, read_header
-from fastexp.datasets.clips import extraction, pieces
+from fastexp.datasets.clips import extraction
+from fastexp.datasets.clips import extraction as pieces
 from fastexp.features import LogMel
 from fastexp.metrics import retrieval_scores
 

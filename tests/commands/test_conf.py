@@ -3,7 +3,7 @@
 import pytest
 
 from fastexp.config.options import CONF_DIR, built_in_options
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 from fastexp.support.config_keys import find_pairs
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fastexp.config import launchers
+from fastexp.jobs import schedulers as launchers
 from fastexp.support.signals import interruption
 
 CONF = Path(__file__).parents[1] / "conf"

@@ -13,7 +13,7 @@ import pytest
 from fastexp import InputError
 from fastexp.datasets import ClipsDataset
 from fastexp.formats import tables
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 from fastexp.storage.writer import StoreWriter
 
 

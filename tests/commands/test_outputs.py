@@ -14,7 +14,7 @@ from click_logs import as_text, random_rows
 from conftest import SMALL_NAT, TESTS
 from toy import Rows
 
-from fastexp.engine.data import GlobalBatch, Partition, Reader
+from fastexp.engine.data import BatchReader, GlobalBatch, Partition
 
 pytestmark = pytest.mark.slow
 
@@ -170,7 +170,7 @@ def test_reports_hold_no_absolute_path(cli, tmp_path_factory):
 
 def test_closing_the_loader_spares_other_processes():
     batches = (GlobalBatch(k + 1, 0, k, False, np.arange(4)) for k in range(9))
-    items = Reader(Rows(8, 0), 0, Partition()).read(batches, workers=1)
+    items = BatchReader(Rows(8, 0), 0, Partition()).read(batches, workers=1)
     next(items)
     (other := multiprocessing.Process(target=time.sleep, args=(60,))).start()
     items.close()

@@ -95,7 +95,7 @@ def test_flipping_each_pair_alone_finds_the_one_that_breaks_parity(cli):
 
 def test_tensorboard_and_the_profiler_change_nothing(cli):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    run = cli.toy("trainer.tensorboard=true", "trainer.profile_steps=2").succeeded()
+    run = cli.toy("logger=tensorboard", "trainer.profile_steps=2").succeeded()
     logged = events.EventAccumulator(str(run.folder / "tensorboard")).Reload()
     assert [event.value for event in logged.Scalars("train/loss")] == pytest.approx(
         [step["loss"] for step in run.steps()]

@@ -12,7 +12,7 @@ import pytest
 from devices import PEAKS_ARE_OWN
 from waiting import posix_only, wait_until
 
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 from fastexp.support import memory
 from fastexp.support.signals import is_alive
 

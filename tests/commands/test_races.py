@@ -13,7 +13,7 @@ import psutil
 import pytest
 from waiting import posix_only, wait_until
 
-from fastexp.engine.jobs import race
+from fastexp.jobs import race
 from fastexp.support.signals import is_alive
 from fastexp.support.timing import Speedup
 

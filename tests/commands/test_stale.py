@@ -12,9 +12,9 @@ import pytest
 from click_logs import as_text, random_rows
 
 from fastexp.datasets.from_torch.dataset import PRIME, SAMPLED_ITEMS, TorchDataset
-from fastexp.engine.jobs.launch import launch
-from fastexp.engine.jobs.sources import installed_libraries
-from fastexp.run_folder import RunFolder
+from fastexp.jobs.launch import launch
+from fastexp.runs.folder import RunFolder
+from fastexp.support.sources import installed_libraries
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from fastexp.datasets import CriteoDataset
 from fastexp.storage import store as store_module
-from fastexp.storage.folders import lock_of, partial_of
+from fastexp.storage.cache import lock_of, partial_of
 from fastexp.support.files import digest_file
 
 

@@ -9,7 +9,7 @@ from click_logs import arrays, as_text, random_rows, with_field
 
 from fastexp import InputError
 from fastexp.datasets import CriteoDataset
-from fastexp.datasets.criteo.in_numba import shuffle, spool
+from fastexp.datasets.click_logs.in_numba import shuffle, spool
 from fastexp.formats import text as texts
 from fastexp.storage import digests
 
@@ -197,6 +197,6 @@ def test_a_text_is_read_once_and_finished_files_are_not_parsed_again(make, monke
 
 @pytest.mark.parametrize("impl", ["reference"])
 def test_a_reference_that_cannot_fit_is_refused(make, monkeypatch):
-    monkeypatch.setattr("fastexp.datasets.criteo.reference.MEMORY_PER_CELL", 2**40)
+    monkeypatch.setattr("fastexp.datasets.click_logs.reference.MEMORY_PER_CELL", 2**40)
     with pytest.raises(InputError, match=r"about \d+ rows in .* GiB.*dataset.limit"):
         make(as_text(ROWS)).prepare()

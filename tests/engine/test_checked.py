@@ -3,8 +3,8 @@ import torch
 import toy
 
 import fastexp
-from fastexp.parity.difference import Difference
-from fastexp.parity.judging.outcome import Outcome
+from fastexp.parity.rounding import Outcome
+from fastexp.parity.values import Difference
 
 
 def test_checking_every_part_leaves_training_bit_identical(cli):
@@ -157,7 +157,7 @@ def test_a_mismatch_file_of_format_1_replays(cli):
     for newer in ("attributes_by_module", "modes", "method", "gradients", "training"):
         del inputs[newer]
     torch.save(saved, file)
-    assert fastexp.replay(file).path == "output"
+    assert fastexp.replay(file).startswith("output")
 
 
 def test_a_mode_that_the_task_sets_holds_for_both_sides(cli, monkeypatch):

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastexp.engine.distributed import Ranks
-from fastexp.engine.gradients import GradientSum
+from fastexp.engine.distributed import GradientSum, Ranks
 from fastexp.support.machine import Member
 
 N_RANKS, N_STEPS = 3, 5

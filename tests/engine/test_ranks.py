@@ -12,7 +12,7 @@ import torch
 
 from fastexp.engine import checkpoints
 from fastexp.engine.data import Partition
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
 CONF = Path(__file__).parents[1] / "conf"

@@ -8,7 +8,7 @@ import torch
 
 from fastexp.engine import checkpoints, data
 from fastexp.engine.trainer import Trainer
-from fastexp.run_folder import RunFolder
+from fastexp.runs.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
 PLANNED = ["loss.fault=planned", "trainer.max_steps=8", "schedule.decay=linear"]

@@ -10,10 +10,10 @@ import pytest
 import toy
 
 import fastexp.engine
-from fastexp.config.app import _is_local
 from fastexp.engine import checkpoints
 from fastexp.engine.trainer import Trainer
-from fastexp.run_folder import RunFolder
+from fastexp.jobs.command_line import _is_local
+from fastexp.runs.folder import RunFolder
 
 
 class WithVocabulary(toy.Dataset):

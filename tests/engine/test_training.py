@@ -6,8 +6,8 @@ from devices import DEVICE, FASTEST
 
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.recording.timing import Stopwatch
 from fastexp.engine.step import gradient_norm, lr_factor, scale_gradients
+from fastexp.engine.stopwatch import Stopwatch
 
 
 def test_a_run_leaves_the_documented_files(cli):
@@ -134,7 +134,7 @@ def test_clipping_treats_a_sparse_gradient_like_a_dense_one():
 
 
 def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
-    monkeypatch.setattr("fastexp.engine.recording.timing.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
+    monkeypatch.setattr("fastexp.engine.stopwatch.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
     watch = Stopwatch()
     with watch.phase("forward"), watch.phase("check"):
         pass

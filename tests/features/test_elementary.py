@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from fastexp.kernels.elementary import atan2, exp, log, log1p
+from fastexp.kernels.jit import atan2, exp, log, log1p
 
 
 def test_the_logarithm_is_as_exact_as_float32():

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from fastexp import InputError
-from fastexp.features import LogMel, MelGcc, MelIntensity, Salsa, SalsaLite, salsa, stft
+from fastexp.features import LogMel, MelGcc, MelIntensity, Salsa, SalsaLite, salsa
+from fastexp.features import extractor as stft
 
 SIDES = ["reference", "optimized"]
 

@@ -12,7 +12,7 @@ from own import Bigrams, Net, Points, Sentences, pad
 from fastexp.datasets import TorchDataset, TorchTask
 from fastexp.datasets.from_torch.items import Batch
 from fastexp.engine import checkpoints
-from fastexp.engine.seeds import Stream, seed_generators
+from fastexp.engine.data import Stream, seed_generators
 
 SGD = {"_target_": "torch.optim.SGD", "lr": 0.5}
 PAIR = {"impl": "${impl}"}

@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from fastexp.losses.axe.in_triton import InTriton
-from fastexp.losses.sentences.labels import Sentences
+from fastexp.losses.axe_triton import InTriton
+from fastexp.losses.sequences import Sentences
 from fastexp.optimizers.in_triton import update_table
 
 TARGET, DTYPE = GPUTarget("cuda", int(sys.argv[1]), 32), getattr(torch, sys.argv[2])

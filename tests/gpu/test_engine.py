@@ -7,8 +7,8 @@ import torch
 from devices import needs_gpu, needs_triton
 
 from fastexp.engine import checkpoints
-from fastexp.engine.recording.timing import CudaClock, Stopwatch
 from fastexp.engine.step import STEPS_TO_DOUBLE, LossScale, Stepper
+from fastexp.engine.stopwatch import CudaClock, Stopwatch
 
 
 def test_float16_skips_the_steps_that_overflow_and_then_trains_like_float32(cli, monkeypatch):

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.datasets import TranslationTask
-from fastexp.datasets.translation.split import TranslationBatch
+from fastexp.datasets.translation.batches import TranslationBatch
 from fastexp.datasets.translation.vocabulary import ListedPieces
-from fastexp.kernels.sparse import totals_among_zeros
+from fastexp.kernels.tensors import totals_among_zeros
 from fastexp.losses import (
     ACCDOALoss,
     ADPITLoss,

@@ -16,13 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import fastexp
 from fastexp import InputError
-from fastexp.kernels import backends, self_test
+from fastexp.kernels import backends
+from fastexp.kernels import backends as self_test
 from fastexp.losses import AXELoss, axe_loss
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 from fastexp.support.terminal import log
 
 pytestmark = needs_triton
-AXE, TABLES = "fastexp.losses.axe.in_triton", "fastexp.optimizers.in_triton"
+AXE, TABLES = "fastexp.losses.axe_triton", "fastexp.optimizers.in_triton"
 
 
 def sentences(n_sentences, n_positions, n_targets, vocab_size, dtype=torch.float64):
@@ -41,14 +42,14 @@ def axe_and_gradient(logits, *labels, **options):
 @pytest.mark.parametrize(("n_positions", "n_targets"), [(5, 3), (3, 4), (9, 7), (2, 8), (6, 13)])
 @pytest.mark.parametrize("vocab_size", [8, 19])
 def test_axe_across_the_edges_of_blocks(monkeypatch, n_positions, n_targets, vocab_size):
-    monkeypatch.setattr("fastexp.losses.axe.in_triton.VOCABULARY_BLOCK", 8)
-    monkeypatch.setattr("fastexp.losses.axe.in_triton.TARGET_BLOCK", 4)
+    monkeypatch.setattr("fastexp.losses.axe_triton.VOCABULARY_BLOCK", 8)
+    monkeypatch.setattr("fastexp.losses.axe_triton.TARGET_BLOCK", 4)
     batch = sentences(2, n_positions, n_targets, vocab_size)
     torch.testing.assert_close(axe_and_gradient(*batch, backend="triton"), axe_and_gradient(*batch, impl="reference"))
 
 
 def test_axe_with_a_whole_block_of_masked_tokens(monkeypatch):
-    monkeypatch.setattr("fastexp.losses.axe.in_triton.VOCABULARY_BLOCK", 4)
+    monkeypatch.setattr("fastexp.losses.axe_triton.VOCABULARY_BLOCK", 4)
     logits = torch.randn(1, 3, 9, device=DEVICE).masked_fill(torch.arange(9, device=DEVICE) < 4, -torch.inf)
     batch = (logits, torch.tensor([[5, 6]]), [3], [2])
     torch.testing.assert_close(axe_loss(*batch, blank=8, backend="triton"), axe_loss(*batch, blank=8, impl="reference"))

@@ -10,7 +10,7 @@ from sentences import loss_and_gradient, random_batch, uneven
 
 from fastexp import InputError
 from fastexp.losses import AXELoss, axe_alignment, axe_loss, cross_entropy_loss
-from fastexp.losses.sentences import in_torch
+from fastexp.losses import sequences as in_torch
 
 GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "translation").glob("*.npz"))
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp import InputError
 from fastexp.losses import axe_loss, ctc_loss, oaxe_loss
-from fastexp.losses.sentences import fused
+from fastexp.losses import sequences as fused
 
 LOSSES = [partial(axe_loss, delta=2), partial(ctc_loss, skip_unalignable=True), oaxe_loss]
 

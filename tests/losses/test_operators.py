@@ -11,7 +11,7 @@ from fastexp import InputError
 from fastexp.kernels.operators import Operator
 from fastexp.losses import ADPITLoss, AXELoss, CTCLoss, OaXELoss, TripletLoss, axe_loss
 from fastexp.models import DLRM
-from fastexp.parity.running.arithmetic import Widened
+from fastexp.parity.arithmetic import Widened
 
 
 def sentences(size):

@@ -3,7 +3,13 @@ import math
 import numpy as np
 import pytest
 
-from fastexp.metrics import equal_error_rate, pairwise_equal_error_rate, ranking, retrieval, retrieval_scores
+from fastexp.metrics import (
+    equal_error_rate,
+    pairwise_equal_error_rate,
+    retrieval,
+    retrieval_scores,
+)
+from fastexp.metrics import retrieval as ranking
 
 
 @pytest.mark.parametrize("case", ["loo", "ragged", "query_gallery", "fsdd"])

@@ -3,7 +3,7 @@ import torch
 from devices import without_numba
 
 from fastexp.models import DLRM
-from fastexp.models.dlrm import in_numba
+from fastexp.models import dlrm_numba as in_numba
 
 SIZES = [3, 50, 1, 7]
 

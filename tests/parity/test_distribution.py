@@ -130,7 +130,7 @@ def test_what_it_could_not_see_is_no_pass():
 def test_check_pair_points_here():
     result = check_pair(multinomial, gumbel_max, (P,), time_s=0)
     assert result.difference.kind == "random"
-    assert "check_distribution" in result.difference
+    assert "check_distribution" in str(result.difference)
 
 
 @pytest.mark.parametrize("options", [{"n_draws": 5}, {"false_alarm_rate": 0}, {"select": 3}])

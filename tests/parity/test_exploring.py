@@ -62,7 +62,7 @@ def test_a_fault_is_found_shrunk_and_written_as_a_test(reference, candidate, wor
     x = torch.randn(8, 64)
     assert check_pair(reference, candidate, (x,), time_s=0)
     result = explore(reference, candidate, (x,))
-    assert words in result.difference
+    assert words in str(result.difference)
     assert result.reproduction == explore(reference, candidate, (x,)).reproduction
 
     seen, names = [], {}
@@ -89,7 +89,7 @@ def test_duplicates_padding_and_arrays():
         return -logits.log_softmax(1).gather(1, labels[:, None]).mean()
 
     added = explore(lambda i, x: torch.zeros(16).index_add(0, i, x), assigned, (torch.randperm(16)[:6], torch.rand(6)))
-    assert "equal rows" in added.difference
+    assert "equal rows" in str(added.difference)
     assert "-100" in explore(F.cross_entropy, gathered, (torch.randn(6, 10), torch.randint(10, (6,)))).difference
     as_stored = explore(np.ravel, lambda x: x.ravel("K"), (np.random.default_rng(0).random((4, 6)),))
     assert ".numpy()" in as_stored.reproduction
@@ -110,7 +110,7 @@ def test_equal_rows_within_a_label(labels):
         return gap + floor * (gap == 0)
 
     result = explore(spread, partial(spread, floor=1.0), (torch.randn(9, 4), labels))
-    assert "equal rows within each label" in result.difference
+    assert "equal rows within each label" in str(result.difference)
 
 
 def test_equal_dimensions_stay_equal_and_the_candidate_sees_only_what_the_reference_takes():
@@ -161,7 +161,7 @@ def test_a_gradient_that_is_all_rounding_is_no_alarm_but_an_underflow_is():
         result = explore(
             partial(norm, dtype=torch.float32), partial(norm, dtype=torch.half), (torch.randn(4, 6),), rtol=0.01
         )
-    assert "scaled by" in result.difference
+    assert "scaled by" in str(result.difference)
 
 
 def test_a_size_that_could_take_too_long_is_never_tried(monkeypatch):

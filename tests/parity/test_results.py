@@ -39,7 +39,7 @@ def test_a_difference_at_one_size_and_the_memory_at_all():
 
     sizes = [128, 256, 512]
     result = check_scaling(pairwise, lambda x: x * x[:300].sum(), lambda n: (torch.rand(n),), sizes, time_s=1e-3)
-    assert result.difference.startswith("at size 512, output")
+    assert str(result.difference).startswith("at size 512, output")
     assert result.growth.same == [True, True, False]
     assert result.growth.memory_exponents[0] == pytest.approx(2, abs=0.15)
 

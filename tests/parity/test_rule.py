@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from benchmarks.rewrites import KINDS, tuning, with_backward  # noqa: F401
 from fastexp import check_pair
 from fastexp.parity import EXACT, comparison
-from fastexp.parity.running import generators
-from fastexp.parity.running.arithmetic import tf32_operations
+from fastexp.parity import sides as generators
+from fastexp.parity.arithmetic import tf32_operations
 from fastexp.parity.values import find_difference
 
 check = partial(check_pair, time_s=0)
@@ -125,9 +125,9 @@ def test_sides_share_the_generator_state_and_leave_no_trace():
     def noisy(x):
         return x * torch.rand(2) + np.random.rand() + random.random()
 
-    x, before = torch.ones(2, requires_grad=True), generators.get_state()
+    x, before = torch.ones(2, requires_grad=True), generators.get_random_state()
     assert check(noisy, noisy, x)
-    assert find_difference("state", before, generators.get_state(), EXACT) is None
+    assert find_difference("state", before, generators.get_random_state(), EXACT) is None
     assert x.grad is None
 
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.rewrites import Layers, scaled_gradient, twins, with_backward
 from fastexp import InputError, check_pair
-from fastexp.parity.judging import outcome
+from fastexp.parity import rounding as outcome
 
 check = partial(check_pair, time_s=0)
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -159,7 +159,7 @@ def test_a_cache_of_weights_must_notice_an_update(key, size):
 
     sides = [m.eval() for m in linears(lambda m, x: x @ m.layer.weight.tanh(), cached, cache={})]
     result = check(*sides, X)
-    assert result if key else "after an update of the weights and without gradients" in result.difference
+    assert result if key else "after an update of the weights and without gradients" in str(result.difference)
 
 
 def test_weights_that_were_folded_for_inference_are_not_moved():
@@ -271,4 +271,4 @@ def test_sparse_gradients_are_compared_by_their_rows(is_sparse, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "to_dense", to_dense)
     assert check(*tables(1.0), torch.tensor([7, 900, 7]))
     difference = check(*tables(1.5), torch.tensor([7, 900, 7])).difference
-    assert (difference.index[0], "table.weight[900, " in difference) == (900, True)
+    assert (difference.index[0], "table.weight[900, " in str(difference)) == (900, True)

@@ -44,7 +44,7 @@ def members(owner):
 def lines():
     for name in ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]:
         module = import_module(name)
-        command = import_module(f"{name}.__main__") if name == "fastexp.ab" else module
+        command = import_module(f"{name}.__main__") if name in ("fastexp.ab", "fastexp.runs") else module
         if hasattr(command, "main"):
             yield f"python -m {name}"
             source = "".join(map(inspect.getsource, [command, getattr(command, "add_model_arguments", command.main)]))

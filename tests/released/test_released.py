@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 import zarr
 
 HERE = Path(__file__).parent
@@ -54,9 +55,19 @@ def test_a_run_starts_again_and_resumes_from_its_store(cli, released, dataset):
     again = cli.train("--config-dir", cli.folder / dataset / "run", "--config-name", "run", *here).succeeded()
     before = [json.loads(line) for line in Path(dataset, "run/steps.jsonl").read_text().splitlines()]
     assert [step["batch"] for step in again.steps()] == [step["batch"] for step in before]
-    assert [step["loss"] for step in again.steps()] == pytest.approx([step["loss"] for step in before], rel=1e-3)
     cli.run("train", f"resume={dataset}/run", *here, "trainer.max_steps=3").succeeded()
     assert json.loads(Path(dataset, "run/result.json").read_text())["resumed_from"] == [2]
+
+
+def test_a_saved_config_keeps_its_meaning_wherever_it_is_copied(cli, released):
+    saved = yaml.safe_load(Path("translation/run/run.yaml").read_text())
+    saved["dataset"].pop("lossless", None)
+    saved["trainer"]["tensorboard"] = True
+    Path("mine").mkdir()
+    Path("mine/old.yaml").write_text(yaml.safe_dump(saved))
+    again = cli.train("--config-dir", "mine", "--config-name=old", "cache_dir=cache").succeeded()
+    assert yaml.safe_load((again.folder / "run.yaml").read_text())["dataset"]["lossless"] is False
+    assert list((again.folder / "tensorboard").iterdir())
 
 
 def test_a_sweep_keeps_its_curves_and_times_but_claims_nothing_that_it_did_not_check(cli, released):

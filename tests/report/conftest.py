@@ -6,9 +6,9 @@ from dataclasses import asdict
 import pytest
 
 from fastexp.config.schema import Config
-from fastexp.report.finding import read_run
-from fastexp.report.speedup import Race
-from fastexp.run_folder import RunFolder
+from fastexp.runs.comparison import Race
+from fastexp.runs.folder import RunFolder
+from fastexp.runs.reading import read_run
 
 
 @pytest.fixture

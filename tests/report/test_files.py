@@ -12,7 +12,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fastexp.report.files import publish
-from fastexp.report.report import compare_folders
+from fastexp.runs.comparison import compare_folders
 
 HOSTILE = "=1+1 <script>document.title='ran'</script> | [a](b) *c* `d`\n# e"
 NAME = "=<img src=x onerror=alert(1)>|_x_"

@@ -6,7 +6,7 @@ import pytest
 
 from fastexp.report import story, tables
 from fastexp.report.files import publish
-from fastexp.report.report import compare_folders
+from fastexp.runs.comparison import compare_folders
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 
 from fastexp.report import story
-from fastexp.report.report import compare_folders
-from fastexp.report.speedup import NO_RACE_FLAG
 from fastexp.report.terminal import show
+from fastexp.runs.comparison import NO_RACE_FLAG, compare_folders
 
 
 def pairs(folder):

@@ -10,7 +10,7 @@ import torch
 
 from fastexp import InputError
 from fastexp.samplers import BalancedSampler
-from fastexp.samplers.balanced import in_numpy
+from fastexp.samplers import balanced as in_numpy
 
 
 def random_case(seed):

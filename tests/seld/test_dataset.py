@@ -10,7 +10,7 @@ import torch
 import zarr
 
 from fastexp import InputError
-from fastexp.datasets.seld import extraction
+from fastexp.datasets.seld import prepare as extraction
 from fastexp.datasets.seld.task import Detected
 from fastexp.features import Salsa, salsa
 

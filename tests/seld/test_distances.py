@@ -7,9 +7,9 @@ import torch
 from devices import forms, on_device
 
 from fastexp import InputError
-from fastexp.datasets.seld.decoding import decode
 from fastexp.datasets.seld.demo import make_scene
-from fastexp.datasets.seld.years import YEARS
+from fastexp.datasets.seld.predictions import decode
+from fastexp.datasets.seld.settings import YEARS
 from fastexp.features import MelIntensity, MelStereo
 from fastexp.losses import adpit_loss
 from fastexp.metrics import seld_scores

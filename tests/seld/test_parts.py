@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from fastexp.datasets.seld import augment, demo
-from fastexp.datasets.seld.decoding import decode
+from fastexp.datasets.seld import batches as augment
+from fastexp.datasets.seld import demo
+from fastexp.datasets.seld.predictions import decode
 from fastexp.datasets.seld.targets import event_table, write_targets
 from fastexp.datasets.windows import new_frames, window_starts
 from fastexp.features import MelGcc, MelIntensity, Salsa, SalsaLite

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from fastexp.features.salsa import in_numba
+from fastexp.features import salsa_numba as in_numba
 from fastexp.metrics import seld_scores
 
 

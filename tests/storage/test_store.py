@@ -9,8 +9,8 @@ import zarr
 
 from fastexp import InputError
 from fastexp.storage import writer
-from fastexp.storage.blocks import BlockCache
-from fastexp.storage.folders import create_once
+from fastexp.storage.cache import create_once
+from fastexp.storage.reader import BlockCache
 from fastexp.storage.store import Store
 from fastexp.storage.writer import StoreWriter
 
@@ -20,7 +20,7 @@ ROWS = np.arange(103 * 3, dtype=np.int32).reshape(103, 3)
 @pytest.fixture(autouse=True)
 def _small_chunks(monkeypatch):
     monkeypatch.setattr(writer, "CHUNK_BYTES", 10 * 3 * 4)
-    monkeypatch.setattr("fastexp.storage.open_files.MAX_OPEN_FILES", 2)
+    monkeypatch.setattr("fastexp.storage.reader.MAX_OPEN_FILES", 2)
 
 
 def fill(folder, pieces=7):

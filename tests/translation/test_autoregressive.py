@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fastexp.datasets import TranslationDataset
-from fastexp.datasets.translation import beam, distilling
-from fastexp.datasets.translation.beam import BeamSearch
-from fastexp.datasets.translation.decoding import Decoder
+from fastexp.datasets.translation import decoding as beam
+from fastexp.datasets.translation import distilling
+from fastexp.datasets.translation.decoding import BeamSearch, Decoder
 from fastexp.datasets.translation.vocabulary import END, PAD, START
 from fastexp.models import AutoregressiveTransformer
 from fastexp.models.autoregressive import KeyValueCache

@@ -6,7 +6,7 @@ import pytest
 
 from fastexp import InputError
 from fastexp.datasets import TranslationDataset
-from fastexp.datasets.translation import selection
+from fastexp.datasets.translation import prepare as selection
 from fastexp.datasets.translation.vocabulary import PAD, load_vocabulary
 from fastexp.formats.text import read_lines
 

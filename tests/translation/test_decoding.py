@@ -2,8 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastexp.datasets.translation.decoding import Decoder
-from fastexp.datasets.translation.search import Search
+from fastexp.datasets.translation.decoding import Decoder, MaskPredict
 from fastexp.datasets.translation.vocabulary import BLANK, MASK, PAD
 from fastexp.models import NATransformer
 
@@ -26,7 +25,7 @@ class Parrot(torch.nn.Linear):
 
 
 def translate(sources, model=None, max_length=12, merge_repeats=False, allow_blanks=True, **search):
-    return Decoder(Search(allow_blanks, **search), max_length, merge_repeats).translate(model or Parrot(), sources)
+    return Decoder(MaskPredict(allow_blanks, **search), max_length, merge_repeats).translate(model or Parrot(), sources)
 
 
 def test_stretch_blanks_and_repeats():
@@ -82,7 +81,7 @@ def test_a_sentence_translates_the_same_alone_and_in_any_batch(search):
             return logits
 
     torch.manual_seed(0)
-    model, decoder = RoundsByBatch(30, 16, width=16, ffn_width=16).eval(), Decoder(Search(True, **search), 16)
+    model, decoder = RoundsByBatch(30, 16, width=16, ffn_width=16).eval(), Decoder(MaskPredict(True, **search), 16)
     sources = [torch.randint(4, 30, (int(n),)).tolist() for n in torch.randint(1, 12, (20,))]
     alone = [decoder.translate(model, [source])[0][0] for source in sources]
     for batch_size in (None, 3, 4):

@@ -6,8 +6,8 @@ import torch
 
 from fastexp.datasets import TranslationTask
 from fastexp.datasets.translation import objective
-from fastexp.datasets.translation.masking import glance, n_masked, shown_at_random
-from fastexp.datasets.translation.split import TranslationBatch
+from fastexp.datasets.translation.batches import TranslationBatch
+from fastexp.datasets.translation.objective import glance, n_masked, shown_at_random
 from fastexp.datasets.translation.vocabulary import MASK, ListedPieces
 from fastexp.losses import AXELoss, CrossEntropyLoss, CTCLoss, OaXELoss
 from fastexp.models import NATransformer

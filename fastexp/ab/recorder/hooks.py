@@ -1,6 +1,8 @@
-"""Where a training step can be seen from outside the script: forward and backward passes, clipping and optimizers."""
+"""Where a training step can be seen from outside the script, and a clock that only times those places."""
 
+import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -11,6 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
+
+from .settings import RecorderSettings, write_record
+
+# Where a training step can be seen from outside the script: forward and backward passes, clipping and optimizers.
 
 
 def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool = False) -> None:
@@ -139,3 +145,32 @@ def watch_modules(observe: Callable[[nn.Module, Any, Any], Any], sees_layers: Ca
         return output
 
     base.__call__ = call
+
+
+# A run that is only timed.
+
+
+class Clock(StepHooks):
+    def __init__(self, settings: RecorderSettings) -> None:
+        super().__init__()
+        self._n_wanted = settings.n_ticks
+        self._times: list[float] = []
+        self._events: list[Any] = []
+
+    def tick(self) -> None:
+        super().tick()
+        self._times.append(time.perf_counter())
+        if torch.cuda.is_initialized():  # To wait for the card at each step would hide what the host gains meanwhile.
+            self._events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+        if self.n_ticks < self._n_wanted:
+            return
+        record = {"times": self._times, "pid": os.getpid(), "device": "cpu", "peak_device_mb": 0}
+        if len(self._events) == self.n_ticks:
+            torch.cuda.synchronize()
+            record["times"] = [self._events[0].elapsed_time(event) / 1e3 for event in self._events]
+            record |= {
+                "device": torch.cuda.get_device_name(),
+                "peak_device_mb": torch.cuda.max_memory_allocated() >> 20,
+            }
+        write_record(self.rank, record | {"n_ranks": self.n_ranks})
+        threading.Event().wait()  # The command reads this process's memory, and then kills it.

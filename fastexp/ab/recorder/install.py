@@ -15,20 +15,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .settings import SETTINGS_FILE, Settings, run_folder
+from .settings import SETTINGS_FILE, RecorderSettings, run_folder
 
 LARGE_FILE = 32 << 20
 
 
 def install() -> None:
-    settings, seed = Settings.read(), int(os.environ.get("RANK", 0))
+    settings, seed = RecorderSettings.read(), int(os.environ.get("RANK", 0))
 
     def on_torch(torch: Any) -> None:
-        from .clock import Clock
-        from .recorder import Recorder
+        from .hooks import Clock
+        from .recorder import ScriptRecorder
 
         torch.manual_seed(seed)
-        (Clock if settings.n_ticks else Recorder)(settings).install()
+        (Clock if settings.n_ticks else ScriptRecorder)(settings).install()
 
     # A script that seeds nothing then repeats itself, and one that seeds later overrules this.
     random.seed(seed)
@@ -80,7 +80,7 @@ def _without_collecting() -> Iterator[None]:
 class _Finder:
     """Acts after some imports. It also takes a revision's code from its checkout, despite an editable install."""
 
-    def __init__(self, actions: dict[str, Callable[[Any], None]], settings: Settings) -> None:
+    def __init__(self, actions: dict[str, Callable[[Any], None]], settings: RecorderSettings) -> None:
         self._actions, self._moved, self._is_timed = actions, settings.moved, settings.n_ticks
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

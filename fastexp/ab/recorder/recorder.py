@@ -18,14 +18,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from .blocks import Refusal, Weight
-from .calls import Call, Fingerprints, targets_of, tensors_in
 from .draws import Draws, random_state
-from .fingerprints import Fingerprint, added
+from .fingerprints import Fingerprint, Fingerprints, ModelCall, added, targets_of, tensors_in
 from .hooks import StepHooks, replace, unseen, watch_modules
 from .precision import Precision
-from .settings import LAST_STEP_FILE, Settings, run_folder, write_record
-from .weights import Weights, parameters_of
+from .settings import LAST_STEP_FILE, RecorderSettings, run_folder, write_record
+from .weights import Refusal, ScriptWeights, Weight, parameters_of
 
 SETTINGS = ("lr", "weight_decay", "betas", "eps", "momentum", "dampening", "alpha", "nesterov", "amsgrad", "maximize")
 CLIPPERS = {"clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"}
@@ -36,7 +34,7 @@ ByWeight = dict[str, dict[str, Fingerprint]]
 class _Step:
     facts: dict[str, Any] = field(default_factory=lambda: {"loss": 0.0, "settings": {}, "drawing": {}, "frozen": []})
     fingerprints: Fingerprints = field(default_factory=dict)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
     unclipped: ByWeight = field(default_factory=dict)
     clipped: ByWeight = field(default_factory=dict)
     gradients: ByWeight = field(default_factory=dict)
@@ -44,21 +42,21 @@ class _Step:
     has_backward: bool = False
 
 
-class Recorder(StepHooks):
+class ScriptRecorder(StepHooks):
     """A step is closed by the first forward or backward pass after an update, so that it includes all optimizers.
 
     It is written at the next pass with gradients. By then the script has made its own edits to the weights, and has
     taken back any that it swapped in for evaluation.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RecorderSettings) -> None:
         super().__init__()
-        self._settings, self._mode, self._weights = settings, settings.mode, Weights(settings)
+        self._settings, self._mode, self._weights = settings, settings.mode, ScriptWeights(settings)
         self._draws = Draws(self._mode.draws, self._phase)
         self._precision = Precision(self._mode.dtype, self._draws, lambda: bool(self._call) or self.is_busy)
         self._step, self._number = _Step(), 1
         self._closed: _Step | None = None
-        self._call: Call | None = None
+        self._call: ModelCall | None = None
         self._pid: int | None = None
         self._n_workers, self._compiles = 0, False
 
@@ -100,7 +98,7 @@ class Recorder(StepHooks):
                 w.tensor.requires_grad or w.has_moved or w.is_trained for w in weights
             ):
                 self._step.facts["frozen"].append(name)
-            call = self._call = Call(name, layers, is_recomputed)
+            call = self._call = ModelCall(name, layers, is_recomputed)
             for label, tensor in (*tensors_in(args), *tensors_in(kwargs)):
                 if tensor.grad_fn is None:
                     call.add("input", call.name, label, tensor)
@@ -124,7 +122,7 @@ class Recorder(StepHooks):
         for loss in [tensors] if isinstance(tensors, Tensor) else tensors:
             if isinstance(loss, Tensor) and loss.numel() == 1:
                 self._step.facts["loss"] += loss.item() / self._precision.scale
-                self._step.calls.append(call := Call("", {}, is_training=True))
+                self._step.calls.append(call := ModelCall("", {}, is_training=True))
                 for k, target in enumerate(targets_of(loss)):
                     call.add("target", "", str(k), target)
 
@@ -246,7 +244,7 @@ class Recorder(StepHooks):
         for name, fingerprint in fingerprints.items():
             step.fingerprints[kind, name, "", ""] = added(step.fingerprints.get((kind, name, "", "")), fingerprint)
 
-    def _add_calls(self, calls: list[Call]) -> None:
+    def _add_calls(self, calls: list[ModelCall]) -> None:
         for call in calls:
             call.add_to(self._step.fingerprints)
             if call.has_drawn:
@@ -341,7 +339,7 @@ class Recorder(StepHooks):
         return original(loader)
 
 
-def _add_layer(call: Call, layer: nn.Module, output: Any) -> None:
+def _add_layer(call: ModelCall, layer: nn.Module, output: Any) -> None:
     with unseen():
         for _, tensor in list(tensors_in(output))[:1]:
             call.add("layer", call.layers[id(layer)], "", tensor)

@@ -28,7 +28,7 @@ class Mode(NamedTuple):
     """The relative size by which a probe moves each weight, to imitate rounding."""
 
 
-class Piece(NamedTuple):
+class WeightPiece(NamedTuple):
     """A block of one of B's parameters, and where it lies in A's parameter `name`. All count rows, then columns."""
 
     name: str
@@ -39,12 +39,12 @@ class Piece(NamedTuple):
     transposed: bool = False
 
 
-class Settings(NamedTuple):
+class RecorderSettings(NamedTuple):
     mode: Mode = Mode()
     n_steps: int = 0
     n_ticks: int = 0
     """If it is set, the run is only timed, for so many backward passes."""
-    pieces: dict[str, list[Piece]] | None = None
+    pieces: dict[str, list[WeightPiece]] | None = None
     """By the names of B's parameters, unless they are laid out as A's are."""
     saves_weights: str | None = None
     loads_weights: str | None = None
@@ -53,7 +53,7 @@ class Settings(NamedTuple):
     """The working tree, and the checkout that stands in for it."""
 
     @classmethod
-    def read(cls) -> "Settings":
+    def read(cls) -> "RecorderSettings":
         mode, *others = json.loads(run_folder().joinpath(SETTINGS_FILE).read_text())
         return cls(Mode(*mode), *others)
 

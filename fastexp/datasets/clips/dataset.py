@@ -10,9 +10,8 @@ import numpy as np
 
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
-from fastexp.datasets.clips.extraction import Extraction
+from fastexp.datasets.clips.extraction import Extraction, KeptClips
 from fastexp.datasets.clips.listing import list_clips, unpacked
-from fastexp.datasets.clips.pieces import KeptClips
 from fastexp.datasets.clips.prepare import assign_splits, fill_store, without_copies
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.stored import RawFiles, StoredDataset
@@ -25,7 +24,7 @@ from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import digest_file, digest_json
 
 if TYPE_CHECKING:
-    from fastexp.datasets.clips.split import ClipsSplit
+    from fastexp.datasets.clips.batches import ClipsSplit
 
 
 class ClipsDataset(StoredDataset):
@@ -121,7 +120,7 @@ class ClipsDataset(StoredDataset):
 
     def open(self, split: str) -> ClipsSplit:
         """Return the clips of "train", "val" or "test". Only training clips are cropped at random."""
-        from fastexp.datasets.clips.split import ClipsSplit  # It needs torch, and preparing does not.
+        from fastexp.datasets.clips.batches import ClipsSplit  # It needs torch, and preparing does not.
 
         return ClipsSplit(self.store, split, self.info["crop_frames"], self.limit)
 

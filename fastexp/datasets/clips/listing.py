@@ -10,10 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from fastexp.datasets.audio import SUFFIXES
+from fastexp.datasets.audio import M4A, SUFFIXES, can_read
 from fastexp.datasets.clips.columns import ClipTable, ColumnKeys, Span
 from fastexp.datasets.files import describe_unused, entries, find_files
-from fastexp.datasets.m4a import M4A, can_read
 from fastexp.datasets.splits import held_out_of, split_mentioned, split_named, splits_by_lists
 from fastexp.formats.tables import NUMBER, TABLE_ENDING, Table
 from fastexp.formats.text import read_lines

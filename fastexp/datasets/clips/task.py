@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fastexp.datasets.base import BaseTask
+from fastexp.datasets.clips.batches import ClipsBatch, Stretches
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.extraction import Extraction
 from fastexp.datasets.clips.listing import Clip, list_unlabelled, unpacked
-from fastexp.datasets.clips.split import ClipsBatch, Stretches
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.task import BaseTask
 from fastexp.features import LogMel
 from fastexp.formats.tables import as_text
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
 from fastexp.metrics.trials import read_trials
-from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.protocols import LossMembers, Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, to_json
 from fastexp.support.terminal import log
@@ -32,7 +32,7 @@ FRAMES_AT_ONCE, LINES_AT_ONCE = 1 << 15, 1 << 14
 SIGNATURES = {"map@r": "Euclidean, each query without itself, misses first at equal distances"}
 
 
-class Embedded(NamedTuple):
+class EmbeddedBatch(NamedTuple):
     embeddings: NDArray[np.float32]
     labels: NDArray[np.int64]
     roles: NDArray[np.bool_]
@@ -94,13 +94,13 @@ class ClipsTask(BaseTask):
     def forward(self, batch: ClipsBatch, step: int) -> StepOutput:
         """Return the loss times the number of clips, and the loss's `stats`."""
         loss = self.loss(self._encode(batch.stretches.features, batch.stretches.lengths), batch.labels)
-        return StepOutput({"clips": loss.float() * len(batch.labels)}, getattr(self.loss, "stats", {}))
+        return StepOutput({"clips": loss.float() * len(batch.labels)}, LossMembers(self.loss).stats or {})
 
-    def infer(self, batch: ClipsBatch) -> Embedded:
+    def infer(self, batch: ClipsBatch) -> EmbeddedBatch:
         """Return the batch's (B, D) embeddings, with its labels and query and gallery flags."""
-        return Embedded(self._embed(batch.stretches), batch.labels.numpy(force=True), batch.roles)
+        return EmbeddedBatch(self._embed(batch.stretches), batch.labels.numpy(force=True), batch.roles)
 
-    def score(self, inferred: Sequence[Embedded]) -> Scores:
+    def score(self, inferred: Sequence[EmbeddedBatch]) -> Scores:
         """Return the retrieval scores and the equal error rate over a whole split."""
         embeddings, labels, roles = (np.concatenate(parts) for parts in zip(*inferred, strict=True))
         scores = retrieval_scores(embeddings, labels, is_query=roles[:, 0], is_gallery=roles[:, 1], ks=(1, 5))

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from fastexp.datasets.from_torch.arrays import read_inputs
-from fastexp.datasets.from_torch.calls import describe
+from fastexp.datasets.from_torch.calls import describe, read_inputs
 from fastexp.datasets.from_torch.items import FIXED_SEED, Items, seed_all, seeds_of
 from fastexp.parity import Tolerance
 from fastexp.parity.values import as_bytes

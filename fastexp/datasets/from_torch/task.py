@@ -10,12 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fastexp.datasets.from_torch.arrays import check_output, write_outputs
-from fastexp.datasets.from_torch.averaging import Average, Cut, Mean, find_mean
-from fastexp.datasets.from_torch.calls import Caller, describe, predictions_in
+from fastexp.datasets.base import BaseTask
+from fastexp.datasets.from_torch.calls import Caller, check_output, describe, predictions_in, write_outputs
 from fastexp.datasets.from_torch.items import Batch, Items, seeds_of
-from fastexp.datasets.from_torch.scoring import check_metrics, score_metric
-from fastexp.datasets.task import BaseTask
+from fastexp.datasets.from_torch.scoring import Average, Cut, Mean, check_metrics, find_mean, score_metric
 from fastexp.losses import LossFromModel
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, InputError, check_range, listing

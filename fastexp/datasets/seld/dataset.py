@@ -14,16 +14,14 @@ from numpy.typing import NDArray
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.seld import demo
 from fastexp.datasets.seld.prepare import Preparation
-from fastexp.datasets.seld.recordings import Recording, find_corpus, is_stereo_set
-from fastexp.datasets.seld.sampling import Sampling, label_frames
+from fastexp.datasets.seld.recordings import Recording, find_recordings, is_stereo_set
+from fastexp.datasets.seld.settings import DISTANCE_YEAR, STEREO_YEAR, USUAL_YEAR, YEARS, Sampling, label_frames
 from fastexp.datasets.seld.sources import format_name, frames_per_label
 from fastexp.datasets.seld.targets import Collisions
-from fastexp.datasets.seld.years import DISTANCE_YEAR, STEREO_YEAR, USUAL_YEAR, YEARS
 from fastexp.datasets.splits import SPLITS, refuse_shared, rows_of
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.features import MelStereo, Salsa
-from fastexp.features.extractor import AudioFormat, SpatialExtractor
-from fastexp.features.stft import Floats
+from fastexp.features.extractor import AudioFormat, Floats, SpatialExtractor
 from fastexp.metrics.seld.events import CARTESIAN, DCASE_NAME, MAX_CLASSES, Coordinates, DistanceUnit
 from fastexp.protocols import Side
 from fastexp.storage import cache
@@ -34,7 +32,7 @@ from fastexp.support.files import digest_json
 from fastexp.support.terminal import log
 
 if TYPE_CHECKING:
-    from fastexp.datasets.seld.split import SeldSplit
+    from fastexp.datasets.seld.batches import SeldSplit
 
 COMPARED_FRAMES = SHARD_FRAMES // 6
 
@@ -160,7 +158,7 @@ class SeldDataset(StoredDataset):
 
     def open(self, split: str) -> SeldSplit:
         """Return the windows of "train", "val" or "test". Only training windows are augmented."""
-        from fastexp.datasets.seld.split import SeldSplit  # It needs torch, and preparing does not.
+        from fastexp.datasets.seld.batches import SeldSplit  # It needs torch, and preparing does not.
 
         return SeldSplit(self.store, self._clips(split), self._sampling, self._impl, trains=split == "train")
 
@@ -203,7 +201,7 @@ class SeldDataset(StoredDataset):
 
     def find_files(self, path: Path) -> RawFiles:
         audio_format, year = self._features.audio_format, self.settings["year"]
-        recordings, year, notes = corpus = find_corpus(
+        recordings, year, notes = corpus = find_recordings(
             path, self._labels_path, audio_format, year, self._folds, self.limit
         )
         files = {f"{k} {role}": getattr(r, role) for k, r in enumerate(recordings) for role in ("path", "labels")}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fastexp.datasets.audio import SUFFIXES
 from fastexp.datasets.files import describe_unused, find_files
-from fastexp.datasets.seld.years import STEREO_YEAR, USUAL_YEAR, YEARS, Folds
+from fastexp.datasets.seld.settings import STEREO_YEAR, USUAL_YEAR, YEARS, Folds
 from fastexp.datasets.splits import SPLITS, held_out, held_out_of, split_mentioned, splits_by_lists
 from fastexp.features.extractor import AudioFormat
 from fastexp.formats.tables import refuse_other_formats
@@ -29,7 +29,7 @@ class Recording(NamedTuple):
     split: str
 
 
-class Corpus(NamedTuple):
+class Recordings(NamedTuple):
     recordings: list[Recording]
     """In the order of the splits."""
     year: int | None
@@ -62,14 +62,14 @@ def is_stereo_set(root: Path) -> bool:
     return formats == {"stereo"}
 
 
-def find_corpus(
+def find_recordings(
     root: Path,
     labels_root: Path | None,
     audio_format: AudioFormat,
     year: int | None,
     folds: Folds | None,
     limit: int | None,
-) -> Corpus:
+) -> Recordings:
     refuse_other_formats(root)
     if not root.is_dir():
         raise InputError(f"dataset.path must be a folder of recordings and their CSV files, but {root} is a file.")
@@ -125,7 +125,7 @@ def find_corpus(
     if not by_split["val"]:
         by_split["train"], by_split["val"], note = _hold_out(by_split["train"], stereo=audio_format == "stereo")
         notes.append(note)
-    return Corpus([recording for split in SPLITS for recording in by_split[split][:limit]], year, notes)
+    return Recordings([recording for split in SPLITS for recording in by_split[split][:limit]], year, notes)
 
 
 def _split_of_folds(usual: Folds, given: Folds, present: set[int | None]) -> dict[int, str]:

@@ -11,9 +11,8 @@ import numpy as np
 
 from fastexp.datasets.audio import BadAudio, decoded, read_header
 from fastexp.datasets.seld.recordings import HDF5_SUFFIXES
-from fastexp.datasets.seld.years import STEREO_YEAR
-from fastexp.features.extractor import SpatialExtractor
-from fastexp.features.stft import Floats
+from fastexp.datasets.seld.settings import STEREO_YEAR
+from fastexp.features.extractor import Floats, SpatialExtractor
 from fastexp.metrics.seld.events import FRAMES_PER_S
 from fastexp.support.errors import InputError
 

@@ -11,17 +11,16 @@ import torch
 from torch import Tensor, nn
 
 import fastexp.features
+from fastexp.datasets.base import BaseTask
 from fastexp.datasets.files import describe_unused
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.seld.decoding import decode
-from fastexp.datasets.seld.outputs import plan_outputs
+from fastexp.datasets.seld.batches import Scaler, SeldBatch
+from fastexp.datasets.seld.predictions import decode, plan_outputs
 from fastexp.datasets.seld.recordings import find_sound
+from fastexp.datasets.seld.settings import YEARS
 from fastexp.datasets.seld.sources import measure, read_features
-from fastexp.datasets.seld.split import Scaler, SeldBatch
-from fastexp.datasets.seld.years import YEARS
-from fastexp.datasets.task import BaseTask
 from fastexp.datasets.windows import new_frames, window_starts
-from fastexp.features.stft import Floats
+from fastexp.features.extractor import Floats
 from fastexp.losses import SedDoaLoss
 from fastexp.metrics.seld import seld_scores
 from fastexp.metrics.seld.events import CARTESIAN, LAYOUTS, Events, write_events
@@ -168,7 +167,7 @@ class SeldTask(BaseTask):
                 with replacing(file, list_in_cache=self.scorer is not None):  # A scorer reads every file in the folder.
                     write_events(file, events, YEARS[self.scorer].scored_columns if self.scorer else LAYOUTS[5])
                 if self.plot:
-                    from fastexp.datasets.seld.plot import plot_events  # matplotlib is slow to import.
+                    from fastexp.datasets.seld.predictions import plot_events  # matplotlib is slow to import.
 
                     with replacing(picture := file.with_suffix(".png")):
                         plot_events(picture, events, n_labels, self.n_classes, title=path.name)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastexp.datasets.files import describe_unused, entries
 from fastexp.datasets.splits import SPLITS, split_mentioned, split_named
-from fastexp.datasets.translation.texts import Binary, Columns, Fields, Lines, Part, Taught, Text, open_columns
+from fastexp.datasets.translation.texts import Binary, Fields, Lines, Part, SentenceColumns, Taught, Text, open_columns
 from fastexp.formats.tables import TABLE_ENDING, refuse_other_formats
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing
@@ -75,7 +75,7 @@ def _parts_at(path: Path, fields: Fields, key: str, notes: list[str], used: list
                 used += found[name][fields.source]
                 continue
             for part in _open(path, name, found[name], fields, split):
-                parts[part.split if isinstance(part, Columns) else split].append(part)
+                parts[part.split if isinstance(part, SentenceColumns) else split].append(part)
     return parts
 
 

@@ -15,10 +15,17 @@ from fastexp.datasets.splits import SPLITS, refuse_shared
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.datasets.translation.corpus import find_corpus
 from fastexp.datasets.translation.demo import write_demo
-from fastexp.datasets.translation.segmentation import Segmentation
 from fastexp.datasets.translation.texts import Fields, Text
-from fastexp.datasets.translation.tokenising import Tokenising
-from fastexp.datasets.translation.vocabulary import BLANK, MASK, MAX_SIZE, PAD, SentencePieces, load_vocabulary
+from fastexp.datasets.translation.vocabulary import (
+    BLANK,
+    MASK,
+    MAX_SIZE,
+    PAD,
+    Segmentation,
+    SentencePieces,
+    Tokenising,
+    load_vocabulary,
+)
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 from fastexp.support.files import atomic_write
@@ -26,7 +33,7 @@ from fastexp.support.outputs import replacing
 from fastexp.support.terminal import log
 
 if TYPE_CHECKING:
-    from fastexp.datasets.translation.split import TranslationSplit
+    from fastexp.datasets.translation.batches import TranslationSplit
 
 
 class TranslationDataset(StoredDataset):
@@ -119,7 +126,7 @@ class TranslationDataset(StoredDataset):
         }
 
     def open(self, split: str) -> TranslationSplit:
-        from fastexp.datasets.translation.split import TranslationSplit  # Keeps torch out of preparation.
+        from fastexp.datasets.translation.batches import TranslationSplit  # Keeps torch out of preparation.
 
         return TranslationSplit(self.store, split, self.limit)
 
@@ -163,8 +170,10 @@ class TranslationDataset(StoredDataset):
         return RawFiles(files, corpus.notes, formats, found=corpus)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        from fastexp.datasets.translation.prepare import fill_store  # They load Arrow.
-        from fastexp.datasets.translation.selection import select
+        from fastexp.datasets.translation.prepare import (
+            fill_store,  # They load Arrow.
+            select,
+        )
 
         parts = [
             (split, part) for split in SPLITS if split in files.found.texts for part in files.found.texts[split].parts

@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import Timeout
 
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.translation.segmentation import Segmentation, join, whole_words
 from fastexp.datasets.translation.task import TranslationTask
+from fastexp.datasets.translation.vocabulary import Segmentation, join, whole_words
 from fastexp.formats.tables import TABLE_ENDING
-from fastexp.storage.folders import partial_of
+from fastexp.storage.cache import partial_of
 from fastexp.storage.pieces import Made, Pieces
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, digest_json

@@ -9,16 +9,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastexp.datasets.translation.masking import glance, n_masked, shown_at_random
-from fastexp.datasets.translation.search import Search
-from fastexp.datasets.translation.split import TranslationBatch
+from fastexp.datasets.translation.batches import TranslationBatch
+from fastexp.datasets.translation.decoding import MaskPredict
 from fastexp.datasets.translation.vocabulary import END, MASK, PAD, START
 from fastexp.losses import ctc_can_align
-from fastexp.losses.sentences.form import NOWHERE
-from fastexp.losses.sentences.labels import within
+from fastexp.losses.sequences import NOWHERE, within
 from fastexp.models import AutoregressiveTransformer, NATransformer
-from fastexp.protocols import SKIPPED, StepOutput
+from fastexp.protocols import SKIPPED, LossMembers, ModelMembers, StepOutput
 from fastexp.support.errors import InputError
+
+# Choosing the target tokens to reveal to the decoder in training. The randomness depends only on each row's seed.
+
+# SplitMix64's constants, as signed numbers.
+STRIDE, *MULTIPLIERS = (value - (1 << 64) for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+DRAW_BITS = 31
+
+
+def n_masked(seeds: Tensor, lengths: Tensor) -> Tensor:
+    """Return how many tokens CMLM masks (Ghazvininejad et al., 2019): uniform from 1 to the sentence's length."""
+    return 1 + _draws(seeds, 1)[:, 0] % lengths
+
+
+def shown_at_random(seeds: Tensor, candidates: Tensor, n_shown: Tensor) -> Tensor:
+    """Return a (B, M) mask that selects `n_shown` of each row's `candidates` at random."""
+    draws = _draws(seeds, 1 + candidates.shape[1])[:, 1:]
+    return draws.where(candidates, 1 << DRAW_BITS).argsort(stable=True).argsort() < n_shown[:, None]
+
+
+def glance(seeds: Tensor, predicted: Tensor, wanted: Tensor, ratio: float) -> Tensor:
+    """Reveal `ratio` times as many tokens as were mispredicted (GLAT, Qian et al., 2021). `wanted` < 0 is padding."""
+    n_wrong = ((predicted != wanted) & (wanted >= 0)).sum(1)
+    return shown_at_random(seeds, wanted >= 0, (n_wrong * ratio + 1e-4).long())
+
+
+def _draws(seeds: Tensor, count: int) -> Tensor:
+    """Return (B, count) random integers. A torch generator's would depend on the batch's shape and on the device."""
+    values = seeds[:, None] + STRIDE * torch.arange(1, count + 1, device=seeds.device)
+    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
+        values = (values ^ _top_bits(values, 64 - shift)) * multiplier
+    return _top_bits(values, DRAW_BITS)
+
+
+def _top_bits(values: Tensor, n_bits: int) -> Tensor:
+    return (values >> (64 - n_bits)) & ((1 << n_bits) - 1)
+
 
 Inputs = Literal["masked", "cmlm", "observed", "glancing"]
 UPSAMPLED = "upsampled_tokens"
@@ -36,14 +70,14 @@ def check_inputs_fit(inputs: str, head: str, loss: Any) -> None:
 class Objective:
     model: NATransformer
     loss: Any
-    search: Search
+    search: MaskPredict
     inputs: Inputs
     length_weight: float
     glance_ratios: tuple[float, float]
     total_steps: int
 
     def __post_init__(self) -> None:
-        if getattr(self.loss, "fused", False) is True and not self._can_fuse:
+        if LossMembers(self.loss).fused is True and not self._can_fuse:
             raise InputError("loss.fused=true needs a loss that takes `projection`, and a model with that attribute.")
 
     def counts(self, batch: TranslationBatch) -> dict[str, int]:
@@ -94,7 +128,7 @@ class Objective:
         with torch.autocast(real.device.type, enabled=torch.is_autocast_enabled(real.device.type), cache_enabled=False):
             states, _ = self.model.encode(batch.sources, batch.source_lengths)
             logits = self.model.decode(states, batch.source_lengths, lengths, n_positions)
-        if hasattr(self.loss, "align"):
+        if LossMembers(self.loss).align:
             wanted = self.loss.align(logits, batch.targets, lengths, batch.target_lengths).tokens
         else:
             wanted = batch.targets.where(real, NOWHERE)
@@ -105,14 +139,14 @@ class Objective:
     @cached_property
     def _spares_shown(self) -> bool:
         """Whether the loss receives `observed`. One that aligns needs all targets, so it does only on request."""
-        return self.inputs == "observed" or (_takes(self.loss, "observed") and not hasattr(self.loss, "align"))
+        return self.inputs == "observed" or (_takes(self.loss, "observed") and not LossMembers(self.loss).align)
 
     @cached_property
     def _can_fuse(self) -> bool:
-        return _takes(self.loss, "projection") and hasattr(self.model, "projection")
+        return _takes(self.loss, "projection") and ModelMembers(self.model).projection is not None
 
     def _fuses(self, device: torch.device) -> bool:
-        fused = getattr(self.loss, "fused", False)
+        fused = LossMembers(self.loss).fused
         return fused is True or (fused == "auto" and device.type == "cpu" and self._can_fuse)
 
 

@@ -12,20 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
+from fastexp.datasets.base import BaseTask
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.task import BaseTask
-from fastexp.datasets.translation.beam import BeamSearch
-from fastexp.datasets.translation.decoding import Decoder
+from fastexp.datasets.translation.batches import TranslationBatch
+from fastexp.datasets.translation.decoding import BeamSearch, Decoder, MaskPredict, measure_speed
 from fastexp.datasets.translation.objective import UPSAMPLED, Inputs, NextToken, Objective, check_inputs_fit
-from fastexp.datasets.translation.search import Search
-from fastexp.datasets.translation.segmentation import Segmentation, detect, join
-from fastexp.datasets.translation.speed import measure_speed
-from fastexp.datasets.translation.split import TranslationBatch
-from fastexp.datasets.translation.vocabulary import Vocabulary, load_vocabulary
+from fastexp.datasets.translation.vocabulary import Segmentation, Vocabulary, detect, join, load_vocabulary
 from fastexp.formats.tables import TABLE_ENDING
 from fastexp.formats.text import read_lines
 from fastexp.metrics.translation import BleuTokenizer, choose_tokenizer, translation_scores
-from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.protocols import ModelMembers, Monitor, Scores, StepOutput
 from fastexp.support.errors import ArgumentError, InputError, check_range
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
@@ -113,7 +109,7 @@ class TranslationTask(BaseTask):
         check_range("passes", passes, at_least=1, at_most=1000)
         check_range("beam", beam, at_least=1, at_most=1000)
         check_range("length_penalty", length_penalty, at_least=0, at_most=10)
-        self.is_autoregressive = hasattr(model, "next_logits")
+        self.is_autoregressive = ModelMembers(model).next_logits is not None
         of_length = {"length_beam": length_beam > 1, "length_stretch": length_stretch not in (None, 1)}
         if self.is_autoregressive:
             _refuse_keys(of_length | {"inputs": inputs != "masked", "passes": passes > 1}, "an autoregressive model")
@@ -134,7 +130,7 @@ class TranslationTask(BaseTask):
             choose_tokenizer(bleu_tokenizer, None, [])
         self.bleu_tokenizer, self.target_language = bleu_tokenizer, target_language
         self.vocabulary: Vocabulary = load_vocabulary(vocabulary)
-        search = Search(
+        search = MaskPredict(
             allow_blanks=head != "tokens",
             length_stretch=length_stretch or (STRETCH_FOR_BLANKS if head == "tokens_and_blanks" else 1.0),
             length_beam=length_beam,
@@ -191,7 +187,7 @@ class TranslationTask(BaseTask):
     def tune(self, validate: Callable[[], float], score: float) -> dict[str, float]:
         """Raise `length_stretch` while `validate()` improves on the BLEU `score`, or else lower it. Return the best."""
         decoder = self.decoder
-        if not self._tunes_stretch or not isinstance(first := decoder.search, Search):
+        if not self._tunes_stretch or not isinstance(first := decoder.search, MaskPredict):
             return {}
         best = first
         for step in (STRETCH_STEP, -STRETCH_STEP):

@@ -1,27 +1,106 @@
 """Reading sentence pairs from line-aligned text, IWSLT's XML, tables and fairseq's data-bin."""
 
 import re
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress, islice, zip_longest
+from itertools import chain, compress, islice, pairwise, zip_longest
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 from xml.sax.saxutils import unescape
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fastexp.datasets.parallel import batched
 from fastexp.datasets.splits import SplitColumns, SplitKeys, find_split_columns
-from fastexp.datasets.translation.data_bin import BinarySide, read_data_bin, read_dictionary, unequal_counts
-from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, detect
+from fastexp.datasets.translation.vocabulary import OPENS_WORD, Segmentation, detect
 from fastexp.formats.tables import Table, column_name, counting, open_table
 from fastexp.formats.text import read_lines
 from fastexp.support.errors import InputError, listing
+
+# What fairseq-preprocess writes: a dictionary for each language, and an index and token ids for each side.
+
+MAGIC = b"MMIDIDX\0\0"
+HEADER = struct.Struct("<9sQBQ")
+DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
+UNKNOWN_PIECE = "<unk>"
+SPECIALS = ("", "", "", UNKNOWN_PIECE)  # <s>, <pad> and </s> are dropped.
+SENTENCES_PER_BLOCK = 4096
+MAX_SENTENCE_TOKENS = 1 << 16
+
+
+class BinarySide(NamedTuple):
+    offsets: Path
+    tokens: Path
+    dictionary: Path
+
+
+def read_dictionary(path: Path) -> list[str]:
+    pieces = []
+    for number, line in enumerate(read_lines(path, strip=False), 1):
+        if entry := re.fullmatch(r"(.+)[ \t]\d+( #fairseq:overwrite)?\s*", line):
+            pieces.append(entry[1])
+        elif line.strip():
+            raise InputError(f"{path}, line {number}: a line of a dictionary must be a token and its count.")
+    return pieces
+
+
+def read_data_bin(source: BinarySide, target: BinarySide) -> Iterator[tuple[str, str]]:
+    """Return the sentence pairs as subwords separated by spaces."""
+    (source_dtype, source_sizes), (target_dtype, target_sizes) = map(_read_index, (source, target))
+    if len(source_sizes) != len(target_sizes):
+        raise unequal_counts(source.offsets, target.offsets, len(source_sizes), len(target_sizes))
+    return zip(_decoded(source, source_dtype, source_sizes), _decoded(target, target_dtype, target_sizes), strict=True)
+
+
+def unequal_counts(source: Path, target: Path, n_sources: int, n_targets: int) -> InputError:
+    return InputError(
+        f"{source} has {n_sources:,} lines, but {target} has {n_targets:,}. "
+        "Each line of one must translate the same line of the other, blank lines included."
+    )
+
+
+def _read_index(side: BinarySide) -> tuple[str, NDArray[np.int32]]:
+    with side.offsets.open("rb") as file:
+        magic, version, code, count = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size, b"\xff"))
+        if magic != MAGIC or version != 1 or code not in DTYPES:
+            raise InputError(f"{side.offsets} is not a fairseq index in the format of --dataset-impl mmap.")
+        if side.offsets.stat().st_size < HEADER.size + 12 * count:
+            raise InputError(f"{side.offsets} is cut short: it should list {count:,} sentences.")
+        sizes, starts = np.fromfile(file, "<i4", count), np.fromfile(file, "<i8", count)
+    ends = sizes.cumsum(dtype=np.int64) * np.dtype(DTYPES[code]).itemsize
+    if (sizes < 0).any() or (starts != np.append(0, ends)[:-1]).any() or ends[-1:].sum() != side.tokens.stat().st_size:
+        raise InputError(f"{side.tokens} does not match its index, so one of them is damaged or cut short.")
+    if sizes.max(initial=0) > MAX_SENTENCE_TOKENS:
+        raise InputError(
+            f"{side.tokens}, sentence {sizes.argmax() + 1}: over the limit of {MAX_SENTENCE_TOKENS:,} tokens."
+        )
+    return DTYPES[code], sizes
+
+
+def _decoded(side: BinarySide, dtype: str, sizes: NDArray[np.int32]) -> Iterator[str]:
+    known = np.array([*SPECIALS, *read_dictionary(side.dictionary)], object)
+    with side.tokens.open("rb") as file:
+        for first in range(0, len(sizes), SENTENCES_PER_BLOCK):
+            ends = sizes[first : first + SENTENCES_PER_BLOCK].cumsum()
+            ids = np.fromfile(file, dtype, ends[-1])
+            if len(outside := np.flatnonzero((ids < 0) | (ids >= len(known)))):
+                raise InputError(
+                    f"{side.tokens}, sentence {first + ends.searchsorted(outside[0], 'right') + 1}: the id "
+                    f"{ids[outside[0]]} is not among the {len(known):,} of {side.dictionary}."
+                )
+            pieces = known[ids].tolist()
+            yield from (" ".join(pieces[start:end]).strip() for start, end in pairwise([0, *ends.tolist()]))
+
 
 USUAL_NAMES = (("source", "target"), ("src", "tgt"), ("src", "trg"))
 TALK_MARKUP = re.compile(r"</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc)\b")
 SEGMENT = re.compile(r"<seg\b[^>]*>(.*?)</seg>")
 PAIRS_TO_DETECT, ROWS_AT_ONCE = 1000, 4096
 
-Pair = tuple[str, str]
+SentencePair = tuple[str, str]
 Note = Callable[[str], None]
 
 
@@ -51,7 +130,7 @@ class Lines:
 
     files: tuple[Path, ...]
 
-    def read(self, note: Note) -> Iterator[Pair]:
+    def read(self, note: Note) -> Iterator[SentencePair]:
         sources, targets = self.files
         pairs = aligned(_sentences(sources), _sentences(targets), sources, targets)
         first = next(pairs, None)
@@ -73,12 +152,12 @@ class Binary:
 
     files: tuple[Path, ...]
 
-    def read(self, note: Note) -> Iterator[Pair]:
+    def read(self, note: Note) -> Iterator[SentencePair]:
         return read_data_bin(BinarySide(*self.files[:3]), BinarySide(*self.files[3:]))
 
 
 @dataclass(frozen=True)
-class Columns:
+class SentenceColumns:
     """Two columns of a table. With `split_columns`, only the rows of `split`."""
 
     table: Table
@@ -91,7 +170,7 @@ class Columns:
     def files(self) -> tuple[Path, ...]:
         return (self.table.path,)
 
-    def read(self, note: Note) -> Iterator[Pair]:
+    def read(self, note: Note) -> Iterator[SentencePair]:
         for text in self.notes:
             note(text)
         found = self.split_columns
@@ -108,7 +187,7 @@ class Taught:
     files: tuple[Path, ...]
     real: "Text"
 
-    def read(self, note: Note) -> Iterator[Pair]:
+    def read(self, note: Note) -> Iterator[SentencePair]:
         (path,), sources = self.files, (source for source, _ in self.real.read(note))
         for number, (source, target) in enumerate(aligned(sources, read_lines(path), self.real.files[0], path)):
             if not number and source and target.startswith(f"{source}\t"):
@@ -116,7 +195,7 @@ class Taught:
             yield source, target
 
 
-Part = Lines | Binary | Columns | Taught
+Part = Lines | Binary | SentenceColumns | Taught
 
 
 @dataclass(frozen=True)
@@ -140,12 +219,12 @@ class Text:
     @property
     def is_by_column(self) -> bool:
         """Whether all of it is the rows of tables that declare their splits."""
-        return all(isinstance(part, Columns) and part.split_columns for part in self.parts)
+        return all(isinstance(part, SentenceColumns) and part.split_columns for part in self.parts)
 
-    def read(self, note: Note) -> Iterator[Pair]:
+    def read(self, note: Note) -> Iterator[SentencePair]:
         return chain.from_iterable(part.read(note) for part in self.parts)
 
-    def segmentations(self, pairs: Iterable[Pair]) -> list[Segmentation]:
+    def segmentations(self, pairs: Iterable[SentencePair]) -> list[Segmentation]:
         """Return how each side seems to be segmented, by its dictionary or else by the first of these `pairs`."""
         if self.dictionaries:  # A dictionary of whole words is subword_nmt with no @@.
             opens = [any(piece[0] == OPENS_WORD for piece in read_dictionary(path)) for path in self.dictionaries]
@@ -156,7 +235,7 @@ class Text:
         return [detect(side) for side in zip(*islice(pairs, PAIRS_TO_DETECT), strict=True)]
 
 
-def open_columns(path: Path, fields: Fields, own_split: str | None) -> list[Columns]:
+def open_columns(path: Path, fields: Fields, own_split: str | None) -> list[SentenceColumns]:
     """Return the table's pairs for each split that it may hold. `own_split` is the one that it is named for."""
     count_languages = counting([] if fields.columns else [fields.source, fields.target])
     table = open_table(path, lambda cells: 2 if fields.among(cells) else min(count_languages(cells), 1))
@@ -176,7 +255,7 @@ def open_columns(path: Path, fields: Fields, own_split: str | None) -> list[Colu
     found = find_split_columns(table, places, fields, own_split)
     notes += table.notes({*places, *(found.places if found else ()), *fields.ignored(table)})
     splits = ("train", "val", "test") if found else (own_split or "train",)
-    return [Columns(table, places, notes, found, split) for split in splits]
+    return [SentenceColumns(table, places, notes, found, split) for split in splits]
 
 
 def _unnamed_columns(table: Table, fields: Fields, notes: list[str]) -> tuple[int, int] | None:
@@ -206,7 +285,9 @@ def _unnamed_columns(table: Table, fields: Fields, notes: list[str]) -> tuple[in
     return source + table.has_index, target + table.has_index
 
 
-def aligned(sources: Iterable[str], targets: Iterable[str], source_file: Path, target_file: Path) -> Iterator[Pair]:
+def aligned(
+    sources: Iterable[str], targets: Iterable[str], source_file: Path, target_file: Path
+) -> Iterator[SentencePair]:
     lines = zip_longest(sources, targets)
     for number, (source, target) in enumerate(lines, 1):
         if source is None or target is None:

@@ -7,24 +7,76 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import sentencepiece
 from numpy.typing import NDArray
 
 from fastexp.datasets.parallel import batched
-from fastexp.datasets.translation.segmentation import OPENS_WORD, Segmentation, join
-from fastexp.datasets.translation.tokenising import Encoded
 from fastexp.support.errors import InputError
 from fastexp.support.machine import usable_cores
 
-if TYPE_CHECKING:  # They load Arrow and numba, which training does not need.
+if TYPE_CHECKING:
     from fastexp.datasets.translation.words import WordCache
     from fastexp.features.ids.strings import Strings
+
+
+# Detecting and undoing subword segmentation.
+
+Segmentation = Literal["none", "subword_nmt", "sentencepiece"]
+OPENS_WORD = "▁"
+CONTINUES = re.compile(r"\S@@ \S")
+LEAST_SHARE = 0.05
+"""The fraction of lines that must contain @@: low, as common words are not split, but above raw text's stray @@."""
+
+
+def detect(lines: Sequence[str]) -> Segmentation:
+    lines = [line for line in lines if line]
+    if sum(OPENS_WORD in line for line in lines) > len(lines) / 2:
+        return "sentencepiece"
+    return "subword_nmt" if sum(bool(CONTINUES.search(line)) for line in lines) > LEAST_SHARE * len(lines) else "none"
+
+
+def join(text: str, segmentation: Segmentation) -> str:
+    if segmentation == "sentencepiece":
+        return " ".join(text.replace(" ", "").replace(OPENS_WORD, " ").split())
+    return f"{text} ".replace("@@ ", "").strip() if segmentation == "subword_nmt" else text
+
+
+def whole_words(text: str, segmentation: Segmentation) -> str:
+    """Return segmented text that `join` turns back into `text`."""
+    return " ".join(OPENS_WORD + word for word in text.split()) if segmentation == "sentencepiece" else text
+
+
+# The options of tokenising a corpus, and its result.
+
+
+@dataclass(frozen=True)
+class Tokenising:
+    vocab_size: int
+    character_coverage: float
+    max_length: int
+    segmentation: Segmentation | Literal["auto"]
+    lossless: bool | Literal["auto"]
+
+
+class Encoded(NamedTuple):
+    ids: NDArray[np.uint32]
+    """Of all sentences, end to end."""
+    sizes: NDArray[np.int32]
+    is_altered: NDArray[np.bool_]
+    """Whether decoding a sentence's ids gives other words."""
+
+    @classmethod
+    def of(cls, ids: list[list[int]], is_altered: list[bool]) -> Encoded:
+        sizes = np.fromiter(map(len, ids), np.int32, len(ids))
+        return cls(np.fromiter(chain.from_iterable(ids), np.uint32), sizes, np.array(is_altered, bool))
+
 
 BLANK, PAD, MASK, UNKNOWN = range(4)
 """Text never encodes to the first three."""

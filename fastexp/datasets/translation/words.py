@@ -7,7 +7,7 @@ import numpy as np
 from numpy import uint64 as u64
 from numpy.typing import NDArray
 
-from fastexp.datasets.translation.tokenising import Encoded
+from fastexp.datasets.translation.vocabulary import Encoded
 from fastexp.features.ids.interning import Codes, Interner, Offsets, Text
 from fastexp.features.ids.strings import Strings, buffers_of, from_buffers
 from fastexp.kernels.jit import kernel, prefetch

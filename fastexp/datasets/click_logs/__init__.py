@@ -1,0 +1,1 @@
+"""Click logs, Criteo's or any other, for DLRM."""

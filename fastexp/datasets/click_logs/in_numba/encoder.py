@@ -1,0 +1,153 @@
+"""Encoding raw rows as model inputs, for both preparation and prediction."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fastexp.datasets.click_logs.blocks import read_blocks
+from fastexp.datasets.click_logs.in_numba.parser import parse, parse_hex
+from fastexp.datasets.click_logs.settings import (
+    FIRST_INDEX,
+    MISSING_DENSE,
+    MISSING_INDEX,
+    SEPARATE_MISSING_DENSE,
+    UNKNOWN_INDEX,
+    Encoding,
+    Leniency,
+    RawRows,
+    Rows,
+    Tally,
+)
+from fastexp.datasets.click_logs.sources import Source
+from fastexp.features import IdVocabulary
+from fastexp.features.ids.counting import Words, transpose
+from fastexp.features.ids.strings import unpack
+from fastexp.kernels.jit import kernel
+from fastexp.support.errors import InputError, listing
+from fastexp.support.terminal import log
+
+
+def encode(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, day_minimum: int) -> Rows:
+    """`vocabulary` is of the ids as `rows` has them, and is not used without `encoding.remap`."""
+    keys = apply_modulus(rows.ids, encoding)
+    if encoding.remap and len(keys):
+        ids = vocabulary.transform(keys.T, np.uint32)
+    else:
+        ids = np.empty(keys.shape[::-1], np.uint32)
+        transpose(np.ascontiguousarray(keys), ids)
+    for column in range(len(keys)) if encoding.separate_missing else ():
+        ids[are_missing(keys[column], rows.missing_ids, column, encoding), column] = MISSING_INDEX
+    return Rows(rows.labels, encode_dense(rows.dense, encoding, day_minimum), ids)
+
+
+def encode_dense(raw: NDArray[Any], encoding: Encoding, day_minimum: int) -> NDArray[np.float32]:
+    transform, shift, are_floats = encoding.dense_transform, encoding.dense_shift(day_minimum), raw.dtype.kind == "f"
+    if not are_floats and transform not in (None, "signed_log"):
+        dense = np.empty(raw.shape, np.float32)
+        _shift(raw.ravel(), shift, dense.ravel())
+        np.log(dense, out=dense)  # torchrec uses NumPy's float32 log. Other logs differ in the last bit.
+    else:
+        values = np.empty(raw.shape)
+        _fill(raw.ravel(), are_floats, values.ravel())
+        if transform == "signed_log":
+            values = np.copysign(np.log1p(np.abs(values)), values)
+        elif transform is not None:
+            np.log(np.maximum(np.add(values, shift, out=values), 1, out=values), out=values)
+        dense = values.astype(np.float32)
+    if encoding.separate_missing:
+        dense[np.isnan(raw) if are_floats else raw == MISSING_DENSE] = SEPARATE_MISSING_DENSE
+    return dense
+
+
+def apply_modulus(ids: Words, encoding: Encoding) -> Words:
+    return ids % np.uint32(encoding.id_modulus) if encoding.id_modulus else ids
+
+
+def are_missing(ids: Words, missing_ids: Words, column: int, encoding: Encoding) -> NDArray[np.bool_]:
+    return np.equal(ids, 0) if encoding.columns else np.not_equal(missing_ids & (1 << column), 0)
+
+
+@kernel
+def _shift(values: NDArray[np.int32], shift: int, shifted: NDArray[np.float32]) -> None:
+    for k in range(len(values)):
+        shifted[k] = max(np.float64(0 if values[k] == MISSING_DENSE else values[k]) + shift, 1.0)
+
+
+@kernel
+def _fill(values: NDArray[Any], are_floats: bool, filled: NDArray[np.float64]) -> None:
+    for k in range(len(values)):
+        is_missing = np.isnan(values[k]) if are_floats else values[k] == MISSING_DENSE
+        filled[k] = 0.0 if is_missing else values[k] + 0.0  # Adding 0 turns -0 into 0.
+
+
+# Encoding a new file as the training rows were, for prediction. No row is skipped, so that the scores line up.
+
+
+def encode_file(
+    source: Source, encoding: Encoding, kept_ids: NDArray[Any], table_sizes: NDArray[np.int64], tally: Tally
+) -> Iterator[Rows]:
+    """`kept_ids` is the store's `vocabulary/ids`."""
+    source = replace(source, places=(None, *source.places[1:]))  # Labels may be placeholders.
+    ids, bounds = unpack(kept_ids) if encoding.columns else kept_ids, [0, *(table_sizes - FIRST_INDEX).cumsum()]
+    vocabulary = IdVocabulary([ids[a:b] for a, b in pairwise(bounds)])
+    if encoding.columns:
+        return _encode_table(source, encoding, vocabulary, tally)
+    return _encode_criteos(source, encoding, vocabulary, table_sizes, tally)
+
+
+def _encode_criteos(
+    source: Source, encoding: Encoding, vocabulary: IdVocabulary, table_sizes: NDArray[np.int64], tally: Tally
+) -> Iterator[Rows]:
+    if source.is_transformed != (encoding.dense_transform is None) and not encoding.against_guess:
+        forms = ["raw", "already transformed"]
+        raise InputError(
+            f"{source.path} has {forms[source.is_transformed]} dense values, but the model was trained on files "
+            f"with {forms[not source.is_transformed]} ones."
+        )
+    whole, start = Tally(), 0
+    with ThreadPoolExecutor(1) as pool:
+        if encoding.dense_transform == "torchrec":  # This transform needs the file's minimum first.
+            for _ in parse(source, Leniency(), whole, pool, 2):
+                pass
+        for raw in parse(source, Leniency(), tally, pool, 2):
+            rows = encode(raw, encoding, vocabulary, whole.minimum)
+            if (is_outside := rows.ids >= table_sizes).any():
+                row, column = np.argwhere(is_outside)[0]
+                raise InputError(
+                    f"{source.path}, row {start + row + 1}, C{column + 1}: the id {rows.ids[row, column]} is outside "
+                    "the embedding table. The model was trained with dataset.remap=false and no dataset.id_modulus."
+                )
+            start += len(rows.labels)
+            yield rows
+    if source.is_trimmed and tally.blank:
+        raise InputError(
+            f"{source.path} has lost its trailing tabs, so a blank line may be a row. Remove any such line."
+        )
+
+
+def _encode_table(source: Source, encoding: Encoding, vocabulary: IdVocabulary, tally: Tally) -> Iterator[Rows]:
+    names = source.columns.categorical
+    has_new, has_known = np.zeros((2, len(names)), bool)
+    for read in read_blocks(source, Leniency(), parse_hex):
+        labels, dense, columns, own = read()
+        tally.add(own)
+        ids = np.zeros((own.rows, 0), np.uint32)
+        if names:
+            ids = vocabulary.transform(dict(zip(names, columns, strict=True)), np.uint32)
+            is_empty = np.stack([pc.equal(pc.utf8_trim_whitespace(x.cast("large_string")), "") for x in columns], 1)
+            has_new |= ((ids == UNKNOWN_INDEX) & ~is_empty).any(0)
+            has_known |= ((ids != UNKNOWN_INDEX) & ~is_empty).any(0)
+            if encoding.separate_missing:
+                ids[is_empty] = MISSING_INDEX
+        if own.rows:
+            yield Rows(labels, encode_dense(dense.T.astype(np.float32, order="C"), encoding, 0), ids)
+    is_unknown = has_new & ~has_known & (np.array(vocabulary.table_sizes) > FIRST_INDEX + 1)
+    if is_unknown.any():
+        shown = listing([names[k] for k in np.flatnonzero(is_unknown)])
+        log.warning(f"The model knows none of this file's ids in {shown}. Are they spelled as in training?")

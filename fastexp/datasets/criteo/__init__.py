@@ -1,1 +1,0 @@
-"""Criteo click logs, for DLRM."""

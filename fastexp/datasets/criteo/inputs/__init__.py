@@ -1,1 +1,0 @@
-"""Finding the days of a click log, and reading their columns. Both implementations use these modules."""

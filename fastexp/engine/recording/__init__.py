@@ -1,1 +1,0 @@
-"""What a run measures and writes as it goes."""

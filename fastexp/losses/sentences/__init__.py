@@ -1,1 +1,0 @@
-"""Code shared by the sequence losses: AXE, OaXE, CTC and cross entropy."""

@@ -1,1 +1,0 @@
-"""`check_distribution`: drawing from two sides, reducing the draws to statistics, and testing those."""

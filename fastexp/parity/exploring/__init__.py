@@ -1,1 +1,0 @@
-"""`explore=True`: other inputs from one example, the smallest that fails, and a test that shows it."""

@@ -1,1 +1,0 @@
-"""Deciding whether two results differ by more than rounding."""

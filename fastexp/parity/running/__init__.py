@@ -1,1 +1,0 @@
-"""Running one side of a comparison: its arguments, its state, its weights and its arithmetic."""
