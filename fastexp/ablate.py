@@ -17,7 +17,7 @@ from fastexp.support.terminal import command, log
 
 
 def ablate(job: Job) -> None:
-    """All parts on their reference side; each alone on its optimized side; and all of them there."""
+    """Run all parts on their reference side; each alone on its optimized side; and all of them there."""
     if job.in_sweep or job.resumes:
         raise InputError("ablate makes a sweep of its own, so it takes neither -m nor resume.")
     if not (parts := [part for part in find_pairs(job.config) if "." not in part]):

@@ -135,7 +135,7 @@ def _library(name: str) -> Any:
 
 
 def _name(folder: Path) -> str:
-    """A sweep's job is only a number."""
+    # A sweep's job is only a number.
     return f"{folder.parent.name}/{folder.name}"
 
 

@@ -14,7 +14,7 @@ from fastexp.support.terminal import command, log
 
 
 def train(job: Job) -> float:
-    """Returns the monitored validation metric, for Hydra's optimising sweepers."""
+    """Run a job, and return the monitored validation metric, for Hydra's optimising sweepers."""
     if job.in_sweep:
         log.info(f"Job {job.folder.name}: {' '.join(job.overrides)}")
     result = launch("train", job)

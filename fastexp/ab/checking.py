@@ -77,7 +77,7 @@ class Comparer:
         self._layout: Layout | None = None
 
     def compare(self, mode: Mode, n_steps: int, budget_s: float | None = None) -> ModeOutcome:
-        """With the mode's draws. If the finding may come from other random numbers, no probe is run."""
+        """Compare with the mode's draws. If the finding may come from other random numbers, no probe is run."""
         a = self.a.steps(mode, n_steps, budget_s)
         settings = RecorderSettings(mode, sum(step.number is not None for step in a) + (bool(a) and not a[-1].number))
         outcome, settings = self._start(a, settings)
@@ -118,7 +118,7 @@ class Comparer:
             settings = settings._replace(loads_weights=folder)
 
     def _run_b(self, a: list[Step], settings: RecorderSettings) -> list[Step]:
-        """It is stopped one step after a difference that is too large for a probe to explain, or in float64 any."""
+        """Run B until a step after a difference that is too large for a probe to explain, or in float64 any."""
         seen: list[Step] = []
         rule, stops_at = None, math.inf
 
@@ -178,7 +178,7 @@ class Comparer:
         return None, needs_weights
 
     def _with_doubts(self, found: Verdict | None) -> Verdict | None:
-        """A difference may come from the check's own assumptions."""
+        # A difference may come from the check's own assumptions.
         guessed = self._layout.guessed if self._layout else []
         if not found or found.name != "different":
             return found
@@ -197,7 +197,7 @@ def doubted(found: Verdict, doubt: str) -> Verdict:
 
 
 def _judge_unpaired(ours: Outlines, theirs: Outlines, steps: list[Step]) -> Verdict | None:
-    """A parameter that only one side has is no difference, unless it is trained."""
+    # A parameter that only one side has is no difference, unless it is trained.
     lone = [[name for name in own if name not in other] for own, other in ((ours, theirs), (theirs, ours))]
     trained = {place.name: step.number for step in steps[::-1] for place in step.of("update")}
     for side, own, others in (("A", lone[0], theirs), ("B", lone[1], ours)):
@@ -242,7 +242,7 @@ class Check:
             return Verdict("incomparable", str(failure))
 
     def _run(self) -> Verdict:
-        """The short pass as written comes first, so that a plain fault or a crash costs no long run in float64."""
+        # The short pass as written comes first, so that a plain fault or a crash costs no long run in float64.
         n_written = _n_written(self._n_steps)
         written = self._as_written(AS_WRITTEN, n_written)
         if written.finding and written.is_at_start:
@@ -282,7 +282,8 @@ class Check:
         return outcome
 
     def _widened(self, n_steps: int, written: ModeOutcome) -> tuple[ModeOutcome | None, str]:
-        """In float64, or failing that in float32, if the scripts are coarser. Also says why float64 cannot decide."""
+        """Compare in float64, or failing that in float32, if the scripts are coarser."""
+        # Also say why float64 cannot decide.
         outcome, obstacle = self._in_mode(IN_FLOAT64, n_steps, written)
         if not outcome and written.precision != "float32":
             outcome = self._in_mode(Mode("float32"), n_steps, written)[0]
@@ -327,7 +328,7 @@ class Check:
         return outcome
 
     def _unless_pinning_interferes(self, outcome: ModeOutcome, n_steps: int) -> ModeOutcome:
-        """Weights are pinned inside the optimizer's step. So work that has moved into or out of it sees other ones."""
+        # Weights are pinned inside the optimizer's step. So work that has moved into or out of it sees other ones.
         found, mode = outcome.finding, outcome.mode
         if not found or (found.step or 0) < mode.n_free or outcome.is_at_start or found.component == "data":
             return outcome
@@ -403,7 +404,7 @@ def _n_written(n_steps: int) -> int:
 
 
 def _doubt(outcome: ModeOutcome, *, decides: bool) -> str | None:
-    """Why no finding is still no pass."""
+    """Say why no finding is still no pass."""
     rule, n_steps = outcome.rule, outcome.rule.n_steps
     if rule.n_blind > MOST_BLIND * n_steps and (decides or outcome.precision == "float32"):
         return (
@@ -433,7 +434,7 @@ def _is_faint(outcome: ModeOutcome) -> bool:
 
 
 def _fault_in_draws(real: ModeOutcome) -> Verdict | None:
-    """Those that no run without random draws would show."""
+    """Find a fault in the random draws that no run without random draws would show."""
     assert real.finding
     if real.rule.draws_on_one_side:
         return real.finding
@@ -452,7 +453,7 @@ def _fault_in_draws(real: ModeOutcome) -> Verdict | None:
 
 
 def _drawn(step: Step) -> tuple[dict[str, int], set[str]]:
-    """The elements that went through dropout on all ranks, by width; and the other random operations."""
+    """Return the elements that went through dropout on all ranks, by width; and the other random operations."""
     ranks = [rank["drawn"] for rank in step.ranks if "drawn" in rank]
     widths = {width: sum(own["dropouts"].get(width, 0) for own in ranks) for own in ranks for width in own["dropouts"]}
     return widths, {name for own in ranks for name in own["noises"]}

@@ -100,7 +100,7 @@ def keep(protection: str, command: str, writable: list[Path]) -> int:
 
 
 def _kill_descendants() -> None:
-    """At once, so that no script saves a checkpoint on its way out."""
+    # At once, so that no script saves a checkpoint on its way out.
     with suppress(psutil.Error):
         while alive := [child for child in psutil.Process().children(recursive=True) if _is_running(child)]:
             for child in alive:

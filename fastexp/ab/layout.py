@@ -69,7 +69,7 @@ class Layout(Pairing):
 
 
 def why_no_redraw(a: Outline, b: Outline) -> str | None:
-    """Why two parameters are not independent draws from one distribution."""
+    """Say why two parameters are not independent draws from one distribution."""
     n, x, y = a.fingerprint.n, a.sample, b.sample
     if n < FEWEST_VALUES:  # Too few to tell. But no layer draws its bias beyond 1, or as a round number.
         is_chosen = any(abs(v).max() >= 1 or np.allclose(v, v.round(3), 1e-6, 0) for v in (x, y))

@@ -149,7 +149,8 @@ class Running(ExitStack):
         return masked(text, secrets_in(self.script.command))
 
     def records(self, n_steps: int = 1) -> Iterator[tuple[int, Record]]:
-        """Each with its rank, until the script has ended without an error. One may take `n_steps` steps to come."""
+        """Yield each record with its rank, until the script has ended without an error."""
+        # One may take `n_steps` steps to come.
         deadline = time.monotonic() + n_steps * self._space.timeout_s
         while time.monotonic() < deadline:
             status = self.keeper.poll()
@@ -202,7 +203,7 @@ def _environment(folder: Path, compiled: Path) -> dict[str, str]:
 
 
 def _mirror(source: Path, target: Path) -> Path:
-    """A stand-in for a folder that may not be written to: its small files are copied, and the rest is linked."""
+    """Return a stand-in for a folder that may not be written to: its small files are copied, and the rest is linked."""
     waiting, n_entries = [(source, target)], 0
     for folder, copy in waiting:
         copy.mkdir()
@@ -224,7 +225,7 @@ SUBMODULE_MODE = "160000"
 
 
 def checked_out(name: str, command: str, revision: str, space: Workspace) -> Script:
-    """What git does not track, such as data and environments, is linked into the checkout. So are submodules."""
+    # What git does not track, such as data and environments, is linked into the checkout. So are submodules.
     here = Path.cwd().resolve()
     tree = Path(_git(here, "rev-parse", "--show-toplevel").strip())
     commit = _git(tree, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}", about=revision).strip()

@@ -142,7 +142,7 @@ class StepJudge:
         return recent[0] if 2 * len(recent) > TIE_STEPS else None
 
     def _locate(self, gradient: StepGap | None) -> Verdict:
-        """The gradients decide, since a right rewrite may pad otherwise. The rest only says where a fault began."""
+        # The gradients decide, since a right rewrite may pad otherwise. The rest only says where a fault began.
         a, b = self._a, self._b
         if drawing := self._judge_drawing("evaluation") or self._judge_drawing("training"):
             return drawing
@@ -254,7 +254,7 @@ class StepJudge:
         return None
 
     def _repeats_training(self, ours: dict[StepPlace, Fingerprint], theirs: dict[StepPlace, Fingerprint]) -> bool:
-        """Whether one side only runs its training rows once more without gradients, as gradient caching does."""
+        """Return whether one side only runs its training rows once more without gradients, as gradient caching does."""
 
         def explains(place: StepPlace, own: Fingerprint, other: Fingerprint, step: Step) -> bool:
             place = place._replace(phase="training")
@@ -267,7 +267,7 @@ class StepJudge:
         )
 
     def _learn_forms(self) -> None:
-        """A rewrite may return logits for probabilities. Evaluation must then agree in the form that training does."""
+        # A rewrite may return logits for probabilities. Evaluation must then agree in the form that training does.
         for place in self._a.of("output", "training").keys() & self._b.replicas.keys():
             forms = self._agreeing_forms(place)
             self._forms[place[1:3]] = FORMS[:1] if FORMS[0] in forms else forms
@@ -362,7 +362,7 @@ def _size(place: StepPlace, own: Fingerprint) -> float:
 def _named_as(
     a: dict[StepPlace, Fingerprint], b: dict[StepPlace, Fingerprint], moved: list[str]
 ) -> dict[StepPlace, Fingerprint]:
-    """B's buffers under A's names. One that was renamed is the next of its kind and size."""
+    """Return B's buffers under A's names. One that was renamed is the next of its kind and size."""
     if a.keys() == b.keys():
         return b
     left, found = [place for place in b if place.name in moved], dict(b)

@@ -40,7 +40,7 @@ class StepSource:
     def run(
         self, settings: RecorderSettings, stop: Callable[[Step], Any] | None = None, budget_s: float | None = None
     ) -> list[Step]:
-        """Until `stop(step)` is true, or until the steps have taken their budget."""
+        """Run until `stop(step)` is true, or until the steps have taken their budget."""
         if self.space is None:
             raise Unrecorded
         mode, steps, first_at = settings.mode, list[Step](), 0.0
@@ -61,7 +61,7 @@ class StepSource:
         return steps
 
     def steps(self, mode: Mode, n_steps: int, budget_s: float | None = None) -> list[Step]:
-        """At most so many, and the script's ending if it comes by then."""
+        """Return at most so many steps, and the script's ending if it comes by then."""
         known = self.recordings.get(mode)
         if known is None or (self.space and len(known) < n_steps and known and known[-1].number):
             known = self.recordings[mode] = self.run(RecorderSettings(mode, n_steps), budget_s=budget_s)
@@ -90,7 +90,7 @@ class StepSource:
 
 
 def read_baseline(path: Path) -> tuple[StepSource, dict[str, Any]]:
-    """A, and its timed runs."""
+    """Return side A, and its timed runs."""
     try:
         content = json.loads(lzma.decompress(path.read_bytes()))
     except (lzma.LZMAError, ValueError):

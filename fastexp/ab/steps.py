@@ -37,7 +37,7 @@ class Fingerprint(NamedTuple):
         return Fingerprint(self.squares + other.squares, self.n + other.n, sums)
 
     def distance(self, other: "Fingerprint") -> float:
-        """An estimate of the norm of the two tensors' difference."""
+        """Return an estimate of the norm of the two tensors' difference."""
         distance = math.dist(self.projections, other.projections) / math.sqrt(N_PROJECTIONS)
         return math.inf if math.isnan(distance) else distance
 
@@ -85,7 +85,8 @@ def fingerprints_in(record: Record) -> Iterator[tuple[StepPlace, Fingerprint]]:
 
 
 def steps_of(run: Running) -> Iterator[Step]:
-    """Each as soon as all ranks have recorded it. The last is the one that the run was stopped at, or its ending."""
+    """Yield each step as soon as all ranks have recorded it."""
+    # The last is the one that the run was stopped at, or its ending.
     waiting, endings, n_steps = defaultdict[int, dict[int, Record]](dict), dict[int, Record](), 0
     for rank, record in run.records():
         if "number" not in record:  # The command may go on to another program.

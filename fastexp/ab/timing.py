@@ -39,7 +39,7 @@ class Timing(NamedTuple):
 def time_in_turns(
     scripts: Sequence[Script], steps: Sequence[list[Step]], space: Workspace, n_rounds: int, budget: float | None
 ) -> Timing:
-    """While the speed-up's interval contains the budget, up to three times as many rounds are run."""
+    # While the speed-up's interval contains the budget, up to three times as many rounds are run.
     indices, timing = _steps_to_time(*steps), Timing(([], []), None, [])
     for number in range(1, 3 * n_rounds + 1 if indices else 0):
         for k in turn_order(number - 1):
@@ -70,7 +70,7 @@ def _timing(a: list[Timed], b: list[Timed], *flags: str) -> Timing:
 
 
 def _steps_to_time(*sides: list[Step]) -> list[int]:
-    """Their indices, among half of the checked steps."""
+    """Return the indices of the steps to time, among half of the checked steps."""
     n_checked = min(sum(step.number is not None for step in side) for side in sides)
     n_steps = min(max(n_checked // 2, FEWEST_STEPS), MOST_STEPS, n_checked)
     kept = range(min(WARMUP_STEPS, max(n_steps - 2, 1)), n_steps)
@@ -79,7 +79,7 @@ def _steps_to_time(*sides: list[Step]) -> list[int]:
 
 
 def _time_once(script: Script, steps: list[Step], timed: list[int], space: Workspace, number: int) -> Timed:
-    """A step lasts from the last backward pass of the one before it to its own last."""
+    # A step lasts from the last backward pass of the one before it to its own last.
     ticks, ranks = [step["n_ticks"] for step in steps], {}
     with Running(
         script, f"Timed run {number} of {script.name}", space, RecorderSettings(n_ticks=ticks[timed[-1]])
@@ -97,7 +97,7 @@ def _time_once(script: Script, steps: list[Step], timed: list[int], space: Works
 
 
 def _peak_mb(pids: set[int]) -> float:
-    """The ranks' peaks, and what their workers hold for themselves. The ranks all wait meanwhile."""
+    """Return the ranks' peaks, and what their workers hold for themselves. The ranks all wait meanwhile."""
     total = sum(map(peak_rss_mb, pids))
     for worker in {child for pid in pids for child in psutil.Process(pid).children(recursive=True)}:
         with suppress(psutil.Error):

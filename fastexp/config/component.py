@@ -27,7 +27,7 @@ SCALARS: dict[Any, str] = {bool: "true or false", int: "a whole number", float: 
 
 
 def check_type(key: str, value: Any, annotation: Any) -> None:
-    """Only scalars, choices and lists are judged. Anything else is left to the constructor."""
+    # Only scalars, choices and lists are judged. Anything else is left to the constructor.
     members = get_args(annotation) if get_origin(annotation) in (Union, types.UnionType) else (annotation,)
     if any(_fits(value, member) for member in members):
         return
@@ -80,7 +80,8 @@ class Component:
             )
         shared = {name: value for name, value in self._arguments.items() if name not in PAIR_KEYS}
         for side in get_args(Side):
-            for name in shared.keys() & self.node[side].keys():
+            name = min(shared.keys() & self.node[side].keys(), default=None)
+            if name:
                 raise InputError(f"{self.key}.{name} is for both sides, but {self.key}.{side}.{name} is set too.")
         return {
             side: Component(f"{self.key}.{side}", {**self.node[side], **shared}).given(self.facts)
@@ -141,12 +142,12 @@ class Component:
         return [name for name in required if name not in self.node and name not in self.facts]
 
     def given(self, facts: Mapping[str, Any]) -> "Component":
-        """With those of `facts` that the constructor names. A value in the config takes precedence."""
+        """Return it with those of `facts` that the constructor names. A value in the config takes precedence."""
         named = {name: facts[name] for name in self.parameters if name in facts and name not in self.node}
         return replace(self, facts={**self.facts, **named})
 
     def checking_only_itself(self) -> "Component":
-        """With the pairs inside it on their optimized side."""
+        """Return it with the pairs inside it on their optimized side."""
         inner = {
             name: value for name, value in self.node.items() if _is_component(value) and value.get("impl") == "checked"
         }
@@ -204,7 +205,7 @@ class Component:
         return close[0]
 
     def build(self, checked_as: Side = "optimized") -> Any:
-        """A component never sees `impl="checked"`: it gets `checked_as` instead."""
+        # A component never sees `impl="checked"`: it gets `checked_as` instead.
         if self.sides:
             return self.sides[self._build_value("impl", self.node["impl"], checked_as)].build(checked_as)
         is_bound = self.node.get("_partial_") or (self.missing and self._may_be_a_function)
@@ -252,7 +253,7 @@ class Component:
 
 
 def _map_components(key: str, value: Any, change: Callable[[Component], Any]) -> Any:
-    """The value, with `change` applied to the outermost components in it."""
+    """Return the value, with `change` applied to the outermost components in it."""
     if _is_component(value):
         return change(Component(key, value))
     if isinstance(value, Mapping):

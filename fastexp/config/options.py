@@ -18,7 +18,7 @@ def built_in_groups() -> list[str]:
 
 
 def built_in_options(group: str) -> dict[str, Any]:
-    """The unresolved content of each of the group's files."""
+    """Return the unresolved content of each of the group's files."""
     return {
         path.stem: OmegaConf.to_container(OmegaConf.load(path)) for path in sorted(CONF_DIR.glob(f"{group}/*.yaml"))
     }

@@ -43,7 +43,7 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
 
 
 def resolve(composed: DictConfig) -> dict[str, Any]:
-    """The config as plain values, without Hydra's own node."""
+    """Return the config as plain values, without Hydra's own node."""
     try:
         values = {str(key): composed[key] for key in composed if key != "hydra"}
         return {

@@ -24,7 +24,7 @@ AAC_FRAME = 1024
 
 
 def can_read(path: Path) -> bool:
-    """Whether PyAV is installed, and the file starts as an M4A does."""
+    """Return whether PyAV is installed, and the file starts as an M4A does."""
     with path.open("rb") as file:
         return file.read(8)[4:] == b"ftyp" and find_spec("av") is not None
 
@@ -42,7 +42,7 @@ class M4aFile:
         self._held = np.empty((0, self.channels), np.float32)
 
     def seek(self, position: int) -> None:
-        """Forwards, by decoding, since a frame of AAC depends on the one before it."""
+        # Forwards, by decoding, since a frame of AAC depends on the one before it.
         while position and len(skipped := self.read(min(position, 64 * AAC_FRAME))):
             position -= len(skipped)
 
@@ -197,7 +197,7 @@ def _opened_sound(path: Path) -> Iterator[soundfile.SoundFile]:
 
 
 def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
-    """libsndfile reads a truncated file as a shorter one, and guesses the length of an MP3 that does not state it."""
+    # libsndfile reads a truncated file as a shorter one, and guesses the length of an MP3 that does not state it.
     if missing := _missing_bytes(path):
         raise BadAudio(path, f"is truncated: the last {missing:,} bytes of its samples are missing")
     if file.format == "MP3" and not _states_its_length(path):
@@ -207,7 +207,7 @@ def _check_whole(path: Path, file: soundfile.SoundFile) -> None:
 
 
 def _missing_bytes(path: Path) -> int:
-    """How many bytes shorter the sample chunk of a WAV, RF64 or AIFF file is than its header says."""
+    """Return how many bytes shorter the sample chunk of a WAV, RF64 or AIFF file is than its header says."""
     with path.open("rb") as file:
         if (order := BYTE_ORDERS.get(file.read(12)[:4])) is None:
             return 0

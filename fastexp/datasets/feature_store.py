@@ -190,6 +190,6 @@ def _as_array(values: Any) -> NDArray[Any]:
 
 
 def _form(features: NDArray[Any], targets: list[NDArray[Any]]) -> str:
-    """What all recordings must share."""
+    """Return what all recordings must share."""
     shapes = [f"{t.dtype} ({', '.join(['rows', *map(str, t.shape[1:])][: t.ndim])})" for t in targets]
     return ", ".join([f"({len(features)}, frames, {features.shape[2]})", *shapes])

@@ -34,20 +34,21 @@ def is_hidden(name: str) -> bool:
 
 
 def is_leftover(name: str, siblings: set[str]) -> bool:
-    """A backup or an unfinished download. A name such as "a - Copy.wav" is one only beside its original."""
+    """Return whether it is a backup or an unfinished download."""
+    # A name such as "a - Copy.wav" is one only beside its original.
     original = COPY_MARK.sub("", name)
     is_downloading = f"{name}.aria2" in siblings  # aria2 writes under the final name.
     return bool(LEFTOVER.fullmatch(name)) or is_downloading or (original != name and original in siblings)
 
 
 def entries(folder: Path) -> list[Path]:
-    """The files and folders right in it that may be data, in order."""
+    """Return the files and folders right in it that may be data, in order."""
     names = {path.name for path in folder.iterdir()}
     return [folder / name for name in sorted(names) if not is_hidden(name) and not is_leftover(name, names)]
 
 
 def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """In and below the folder, in order. Links are followed, but not in a circle."""
+    """Return the files in and below the folder, in order. Links are followed, but not in a circle."""
     found = []
     for path in entries(folder):
         if not path.is_dir():
@@ -58,7 +59,8 @@ def find_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def describe_unused(folder: Path, accounted_for: Iterable[Path]) -> list[str]:
-    """Warnings that name, or count, everything else in the folder. Documents and hidden files go only to the log."""
+    """Return warnings that name, or count, everything else in the folder."""
+    # Documents and hidden files go only to the log.
     by_reason = defaultdict(list)
     for path, reason in _unused(folder, set(accounted_for)) if folder.is_dir() else ():
         name = path.relative_to(folder).as_posix()
@@ -69,7 +71,7 @@ def describe_unused(folder: Path, accounted_for: Iterable[Path]) -> list[str]:
 
 
 def _unused(folder: Path, used: set[Path], parents: set[Path] | None = None) -> Iterator[tuple[Path, str]]:
-    """A folder that holds nothing used is not entered, since it may be huge."""
+    # A folder that holds nothing used is not entered, since it may be huge.
     if parents is None:
         parents = {above for parent in {path.parent for path in used} for above in (parent, *parent.parents)}
     names = {path.name for path in folder.iterdir()}

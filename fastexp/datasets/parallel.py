@@ -14,7 +14,7 @@ R = TypeVar("R")
 
 
 def ordered_map(pool: Executor, function: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
-    """Like `pool.map`, which would take all items at once, but with at most `ahead` of them in flight."""
+    """Map as `pool.map` does, but with at most `ahead` of them in flight."""
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -31,7 +31,7 @@ def ordered_map(pool: Executor, function: Callable[[T], R], items: Iterable[T], 
 def map_with_progress(
     title: str, function: Callable[[T], R], items: Sequence[T], threads: int, stopped: Event | None = None
 ) -> Iterator[R]:
-    """`stopped` is set before the calls under way are waited for, so that long ones can give up."""
+    # `stopped` is set before the calls under way are waited for, so that long ones can give up.
     with ThreadPoolExecutor(threads) as pool, progress(title, len(items)) as advance:
         try:
             for result in ordered_map(pool, function, items, ahead=4 * threads):

@@ -233,7 +233,7 @@ class StoredDataset(ABC):
         )
 
     def _check_given(self, store: Store) -> None:
-        """The store's own settings stand in for those left at their defaults. Any other must agree with it."""
+        # The store's own settings stand in for those left at their defaults. Any other must agree with it.
         path = store.path
         if (kind := store.manifest.get("kind")) != self.kind:
             raise InputError(f"dataset.store: {path} holds {kind} data, not {self.kind} data.")

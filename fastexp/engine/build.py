@@ -60,7 +60,7 @@ class Parts:
 
 
 def check_parts(config: Config) -> str:
-    """Everything that can be refused before the data is touched. Returns the head that the loss needs."""
+    """Refuse all that can be refused before the data is touched, and return the head that the loss needs."""
     components = {group: Component(group, getattr(config, group)) for group in COMPONENTS}
     pairs = list(find_pairs(vars(config)))
     for component in components.values():
@@ -139,7 +139,7 @@ def build_parts(
 
 
 def build_seeded(component: Component, seed: int, checked_as: Side = "optimized") -> Any:
-    """Both sides of a pair start from the same generator state, whatever was built before them."""
+    """Build a part so that both sides of a pair start from the same generator state, whatever was built before them."""
     stream = {"loss": Stream.LOSS_WEIGHTS, "model": Stream.MODEL_WEIGHTS, "sampler": Stream.SAMPLER}[component.key]
     seed_generators(seed, stream)
     built = component.build(checked_as)
@@ -157,7 +157,7 @@ def _planned_steps(trainer: TrainerConfig, steps_per_epoch: int) -> int:
 
 
 def _check_impl_reaches_pairs(config: Config, components: dict[str, Component]) -> None:
-    """Otherwise a sweep of `impl` could pass without ever having varied the part that it was meant for."""
+    # Otherwise a sweep of `impl` could pass without ever having varied the part that it was meant for.
     for group, component in components.items():
         argument = component.parameters.get("impl")
         is_unlinked = argument and "impl" not in component.node and argument.default in (*IMPLS, None)
@@ -181,7 +181,7 @@ def _check_accumulation(task: Any, config: Config) -> None:
 
 
 def _check_is_mean(loss: nn.Module, component: Component, config: Config) -> None:
-    """Tasks weight each micro-batch's loss as a mean, which would divide a sum by the number of micro-batches."""
+    # Tasks weight each micro-batch's loss as a mean, which would divide a sum by the number of micro-batches.
     is_sum = "sum" in (getattr(loss, "reduction", None), component.node.get("reduction"))
     is_cut = config.trainer.accumulate > 1 or config.trainer.ranks > 1
     if is_sum and is_cut:
@@ -211,13 +211,13 @@ def _check_fit(chosen: Component, fits: Callable[[Component], bool], what: str =
 
 
 def _takes_sparse_gradients(optimizer: Component) -> bool:
-    """Any optimizer from outside torch is trusted to."""
+    # Any optimizer from outside torch is trusted to.
     is_torchs = optimizer.target.__module__.startswith("torch.optim.")
     return not is_torchs or optimizer.target in (optim.SGD, optim.Adagrad)
 
 
 def read_start(path: Path) -> dict[str, Any]:
-    """A run's best checkpoint, or a checkpoint file."""
+    """Return a run's best checkpoint, or a checkpoint file."""
     file = start_file(path)
     if not file.is_file():
         raise InputError(
@@ -229,7 +229,7 @@ def read_start(path: Path) -> dict[str, Any]:
 
 
 def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
-    """The models may differ in their head, whose own weights then start fresh, but in nothing else."""
+    # The models may differ in their head, whose own weights then start fresh, but in nothing else.
     model, file = parts.task.get_submodule("model"), saved["file"]
     for fact in TaskMembers(parts.task).warm_start_facts:
         if not np.array_equal(saved["info"].get(fact, ()), parts.dataset.info[fact]):

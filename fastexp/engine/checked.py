@@ -65,7 +65,7 @@ class PartComparison:
     __call__: Callable[..., Outcome]
 
     def start_over(self) -> None:
-        """The weights have been replaced, so the next checks are in full."""
+        """Make the next checks full ones, since the weights have been replaced."""
 
 
 def declared_tolerance(part: Any, override: Tolerance, default: Tolerance | None = None) -> Tolerance:
@@ -105,7 +105,8 @@ class SamplerComparison(PartComparison):
 
 
 def _sorted_epochs(sampler: Sampler, n_items: int, seed: int, first: int) -> Callable[[], list[NDArray[np.int64]]]:
-    """Every second epoch, as the engine would draw it. A batch is a set: its order changes no mean over its rows."""
+    """Return every second epoch, as the engine would draw it."""
+    # A batch is a set: its order changes no mean over its rows.
     epochs = count(first, 2)
     return lambda: list(map(np.sort, epoch_batches(sampler, n_items, seed, next(epochs))))
 
@@ -130,7 +131,7 @@ class DatasetComparison(PartComparison):
     def __call__(
         self, *, draw: tuple[Any, ...] = (), split: str = "train", indices: NDArray[np.int64] | None = None
     ) -> Outcome:
-        """A training batch is given as `draw`, a plain `GlobalBatch`; one of evaluation by `split` and `indices`."""
+        # A training batch is given as `draw`, a plain `GlobalBatch`; one of evaluation by `split` and `indices`.
         if self._info_difference:
             return Outcome(self._info_difference)
         splits = self._open(split)
@@ -185,7 +186,7 @@ class ModuleComparison(PartComparison):
         modes: dict[str, bool] | None = None,
         attributes_by_module: dict[str, dict[str, Any]] | None = None,
     ) -> Outcome:
-        """A replay gives the candidate's `weights`, `modes` and attributes."""
+        # A replay gives the candidate's `weights`, `modes` and attributes.
         if self._start_difference:
             return Outcome(self._start_difference)
         where = Device.named(device, precision, tf32=tf32)
@@ -223,7 +224,7 @@ class ModuleComparison(PartComparison):
         return outcome
 
     def catch_up(self) -> None:
-        """After calls that the reference has missed, give it the attributes that were once alike, such as a counter."""
+        """Give a reference that has missed calls the attributes that were once alike, such as a counter."""
         ours, theirs = attributes_of(self.candidate), sides.submodules(self.reference)
         with self._comparison.reference.editing() if self._comparison else nullcontext():
             for part, name in self._alike_at_first:
@@ -241,7 +242,7 @@ class ModuleComparison(PartComparison):
         return self._comparison
 
     def _follow_modes(self, comparison: CallComparison, training: bool) -> None:
-        """Each side's own `train` decides what the task's mode means. What the task set besides holds for both."""
+        # Each side's own `train` decides what the task's mode means. What the task set besides holds for both.
         flags = [training, *(module.training for module in self.candidate.modules())]
         if flags == self._followed_modes:
             return
@@ -260,12 +261,12 @@ def modes_of(module: nn.Module) -> dict[str, bool]:
 
 
 def attributes_of(module: nn.Module) -> dict[str, dict[str, Any]]:
-    """The numbers and tensors that each submodule keeps in plain attributes."""
+    """Return the numbers and tensors that each submodule keeps in plain attributes."""
     return {name: plain_state(part, tensors=True) for name, part in sides.submodules(module).items()}
 
 
 def _floats(output: Any) -> Any:
-    """A method may go on to choose tokens or classes, which rounding can flip."""
+    # A method may go on to choose tokens or classes, which rounding can flip.
     return map_every_leaf(lambda x: x if isinstance(x, Tensor) and x.is_floating_point() else None, comparable(output))
 
 
@@ -317,7 +318,7 @@ class OptimizerComparison(PartComparison):
 
 
 def _changes(live: dict[str, Any], built: dict[str, Any]) -> tuple[dict[str, Any], float]:
-    """The settings of a parameter group that are no longer as built, and the factor on its learning rate."""
+    """Return the settings of a parameter group that are no longer as built, and the factor on its learning rate."""
     changed = {key: value for key, value in live.items() if key != "params" and value != built.get(key)}
     return changed, live["lr"] / built["lr"] if built["lr"] else 1
 
@@ -357,7 +358,7 @@ class Checks:
         *,
         is_first_rank: bool,
     ) -> None:
-        """The sampler, dataset and optimizer are alike on all ranks, so only the first checks them."""
+        # The sampler, dataset and optimizer are alike on all ranks, so only the first checks them.
         self._parts, self._config, self._device, self._watch = parts, config, device, watch
         self._replay_file = replay_file
         self._tolerance = Tolerance(config.check.rtol, config.check.atol)
@@ -389,7 +390,7 @@ class Checks:
             live.register_forward_hook(partial(self._leave_forward, group), always_call=True)
 
     def check_data(self, batch: GlobalBatch) -> None:
-        """Called first in each step."""
+        """Check the sampler and the dataset, first in each step."""
         every = self._config.check.every
         self._step, self._due = batch.step, (batch.step - 1) % every == 0
         if self._due:
@@ -402,7 +403,7 @@ class Checks:
 
     @contextmanager
     def checking_calls(self) -> Iterator[None]:
-        """Calls to the loss and the model are checked inside this block."""
+        """Check the calls to the loss and the model inside this block."""
         self._watching = self._due
         try:
             yield
@@ -411,7 +412,8 @@ class Checks:
 
     @contextmanager
     def checking_evaluation(self, split: str, number: int, indices: NDArray[np.int64]) -> Iterator[None]:
-        """For the `number`-th batch of a split. Decoding may call other methods than `forward`, so all are watched."""
+        """Check the `number`-th batch of a split."""
+        # Decoding may call other methods than `forward`, so all are watched.
         self._due, self._split = number % self._config.check.every == 0, split
         try:
             self._check("dataset", split=split, indices=indices)
@@ -425,7 +427,7 @@ class Checks:
             self._due, self._split = False, None
 
     def check_updates(self) -> None:
-        """Called just before the optimizers' step."""
+        """Check the optimizers, just before their step."""
         for optimizer in self._parts.optimizers if self._due and "optimizer" in self._comparisons else []:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             self._check(
@@ -438,7 +440,8 @@ class Checks:
             )
 
     def summary(self) -> dict[str, Any]:
-        """For result.json. `steps` holds the first and last of each stretch in which every `every`-th was checked."""
+        """Return the entry for result.json."""
+        # `steps` holds the first and last of each stretch in which every `every`-th was checked.
         pairs = {
             group: {
                 **{key: counts[key] for key in COUNTS},
@@ -557,7 +560,7 @@ def _distribution_summary(result: PairResult | None) -> dict[str, Any]:
 
 
 def _shared_methods(reference: nn.Module, candidate: nn.Module) -> list[str]:
-    """The public methods that both classes add to nn.Module."""
+    """Return the public methods that both classes add to nn.Module."""
     names = (name for name in dir(type(candidate)) if not name.startswith("_") and not hasattr(nn.Module, name))
     return [
         name

@@ -71,7 +71,7 @@ def steps_of_whole(files: Iterable[Path]) -> dict[Path, int]:
 
 
 def _check_whole(file: BinaryIO) -> None:
-    """torch reads no CRC, and leaves a tensor unfilled if its record passes for a folder."""
+    # torch reads no CRC, and leaves a tensor unfilled if its record passes for a folder.
     with zipfile.ZipFile(file) as archive:
         if archive.testzip() or any(record.external_attr & DOS_FOLDER for record in archive.infolist()):
             raise zipfile.BadZipFile
@@ -79,7 +79,7 @@ def _check_whole(file: BinaryIO) -> None:
 
 
 def load_mean(files: Sequence[Path]) -> dict[str, Any]:
-    """The first checkpoint, with the mean of all their floating-point weights."""
+    """Return the first checkpoint, with the mean of all their floating-point weights."""
     first = load(files[0])
     weights: dict[str, Tensor] = first["weights"]
     for count, file in enumerate(files[1:], 2):
@@ -114,7 +114,7 @@ def weights_sha256(module: nn.Module) -> str:
 
 
 def _pack(value: Any) -> Any:
-    """`weights_only` admits tensors and plain containers, but no NumPy array and no named tuple."""
+    # `weights_only` admits tensors and plain containers, but no NumPy array and no named tuple.
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":  # torch has no such dtype.
         return {ARRAY_KEY: _pack(value.ravel().tolist()), "dtype": value.dtype.str, "shape": value.shape}
     if isinstance(value, np.ndarray):

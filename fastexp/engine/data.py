@@ -41,7 +41,7 @@ class Stream(IntEnum):
 
 
 def row_seeds(seed: int, stream: Stream, position: int, n_rows: int) -> NDArray[np.uint64]:
-    """One seed for each row of a global batch. The first k do not depend on `n_rows`."""
+    """Return one seed for each row of a global batch. The first k do not depend on `n_rows`."""
     digest = hashlib.shake_128(_key(seed, stream, position)).digest(8 * n_rows)
     return np.frombuffer(digest, "<u8").astype(np.uint64)
 
@@ -118,7 +118,7 @@ class DeviceBatch(NamedTuple):
 
 
 def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -> Iterator[GlobalBatch]:
-    """The sampler's batches from `start` on, epoch after epoch without end."""
+    """Yield the sampler's batches from `start` on, epoch after epoch without end."""
     step = start.step
     for epoch in count(start.epoch):
         batches = epoch_batches(sampler, n_items, seed, epoch)
@@ -160,7 +160,7 @@ class Partition:
     couples_rows: bool = False
 
     def sizes(self, n_rows: int) -> list[int]:
-        """The rows of each micro-batch. Micro-batch k goes to rank k modulo the number of ranks."""
+        """Return the rows of each micro-batch. Micro-batch k goes to rank k modulo the number of ranks."""
         n_parts = min(self.n_ranks * self.per_rank, max(n_rows // FEWEST_ROWS, 1))
         if self.couples_rows and n_parts < self.n_ranks:  # Joining rows takes every rank, or none.
             n_parts = 1
@@ -172,7 +172,7 @@ class Partition:
 
 
 def read_batch(split: Split, seed: int, batch: GlobalBatch, part: MicroBatch | None = None) -> Any:
-    """A row's seed follows from its place in the global batch, whichever micro-batch it is in."""
+    # A row's seed follows from its place in the global batch, whichever micro-batch it is in.
     part = part or MicroBatch(0, range(len(batch.indices)))
     start, stop = part.rows.start, part.rows.stop
     seed_generators(seed, Stream.ROWS, batch.step, *part.stream)
@@ -180,13 +180,13 @@ def read_batch(split: Split, seed: int, batch: GlobalBatch, part: MicroBatch | N
 
 
 def read_for_evaluation(split: Split, indices: NDArray[np.int64]) -> Any:
-    """Whatever is random in it is the same in every evaluation of every run, at any number of ranks."""
+    """Read a batch whose randomness is the same in every evaluation of every run, at any number of ranks."""
     seed_generators(0, Stream.EVALUATION, int(indices[0]))
     return split.read(indices, row_seeds(0, Stream.EVALUATION, int(indices[0]), len(indices)))
 
 
 def read_by_index(split: Split, indices: NDArray[np.int64]) -> Any:
-    """A row's augmentation follows from its index, so that it is the same in any batch."""
+    # A row's augmentation follows from its index, so that it is the same in any batch.
     seed_generators(0, Stream.EVALUATION, int(indices[0]))
     return split.read(indices, np.concatenate([row_seeds(0, Stream.EVALUATION, int(index), 1) for index in indices]))
 
@@ -207,7 +207,7 @@ class BatchReader(Dataset[Any]):
             return error
 
     def read(self, batches: Iterable[GlobalBatch], workers: int) -> Generator[Any, None, None]:
-        """The same items, in the same order, with any number of workers. Those live through all epochs."""
+        """Yield the same items, in the same order, with any number of workers. Those live through all epochs."""
         if not workers:
             yield from map(self.__getitem__, batches)
             return
@@ -230,7 +230,7 @@ class BatchReader(Dataset[Any]):
 
 
 def _start_worker(parent_pid: int, worker: int) -> None:
-    """A signal to the whole process group must not end the workers before the step that they feed is saved."""
+    # A signal to the whole process group must not end the workers before the step that they feed is saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent(parent_pid)
@@ -261,7 +261,7 @@ class Feed(Iterator[DeviceBatch]):
         return ready
 
     def prefetch(self) -> DeviceBatch | None:
-        """The next batch. The end of the batches, or a failure, is kept until the step that it belongs to."""
+        """Return the next batch. The end of the batches, or a failure, is kept until the step that it belongs to."""
         try:
             self._ready = self._ready or self._fetch()
         except Exception as error:

@@ -85,7 +85,7 @@ class Device:
 
 
 def read_scalars(values: Sequence[torch.Tensor | float]) -> list[float]:
-    """All at once, so that the host waits for a GPU only once."""
+    """Read them all at once, so that the host waits for a GPU only once."""
     values = [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
     queued = {k: value for k, value in enumerate(values) if isinstance(value, torch.Tensor) and not value.is_cpu}
     read = torch.stack([value.float().reshape(()) for value in queued.values()]).tolist() if queued else []
@@ -94,7 +94,7 @@ def read_scalars(values: Sequence[torch.Tensor | float]) -> list[float]:
 
 @contextmanager
 def explaining_lack_of_memory(less_memory: str) -> Iterator[None]:
-    """`less_memory` says which settings help."""
+    # `less_memory` says which settings help.
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -108,7 +108,7 @@ def explaining_lack_of_memory(less_memory: str) -> Iterator[None]:
 
 
 def _own_device(trainer: TrainerConfig, local_rank: int) -> str:
-    """Each rank takes a GPU of its own."""
+    # Each rank takes a GPU of its own.
     if trainer.ranks == 1 or trainer.device == "cpu" or (trainer.device == "auto" and not torch.cuda.is_available()):
         return trainer.device
     if local_rank >= (n_gpus := torch.cuda.device_count()):

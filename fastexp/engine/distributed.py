@@ -58,7 +58,7 @@ class Ranks:
             dist.destroy_process_group()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks."""
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.count
         if self.count > 1:
             with noticing_loss():
@@ -73,14 +73,14 @@ class Ranks:
         return box[0]
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
-        """Every rank's numbers, of which all have equally many. Nothing is pickled."""
+        """Return every rank's numbers, of which all have equally many. Nothing is pickled."""
         table = torch.tensor([numbers] * (self.count + 1), dtype=torch.float64)
         with noticing_loss():
             dist.all_gather(list(table[:-1]), table[-1], self._host_group)
         return table[:-1].tolist()
 
     def totals(self, own: Mapping[Any, float], gather: GatherNumbers | None = None) -> dict[Any, float]:
-        """Each key's numbers as float32, summed in the order of the ranks. `gather` is called exactly once.
+        """Return each key's numbers as float32, summed in the order of the ranks. `gather` is called exactly once.
 
         The keys themselves are sent only when some rank has a new one.
         """
@@ -94,7 +94,7 @@ class Ranks:
         return {key: sums[k] for k, key in enumerate(self._keys) if sums[len(values) + k]}
 
     def gather_rows(self, rows: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Every rank's rows, of which rank k has sizes[k]."""
+        """Return every rank's rows, of which rank k has sizes[k]."""
         padded = rows.new_zeros((self.count + 1, max(*sizes, 1), *rows.shape[1:]))
         padded[-1, : len(rows)] = rows
         with noticing_loss():
@@ -108,7 +108,7 @@ class Ranks:
 
 
 def _attempt(store: Any, n_ranks: int) -> int:
-    """torchrun's store outlives a restart, with the dead ranks' addresses. Its nodes may count restarts differently."""
+    # torchrun's store outlives a restart, with the dead ranks' addresses. Its nodes may count restarts differently.
     if os.environ.get("LOCAL_WORLD_SIZE") == str(n_ranks):
         return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     return int(store.add("fastexp/joined", 1) - 1) // n_ranks
@@ -140,7 +140,7 @@ def noticing_loss() -> Iterator[None]:
 
 @contextmanager
 def joining_rows(loss: nn.Module, sizes: list[int], ranks: Ranks) -> Iterator[None]:
-    """In the block, the loss gets all ranks' rows. So each computes the whole loss, and its own rows' gradient."""
+    """Give the loss all ranks' rows in the block. So each computes the whole loss, and its own rows' gradient."""
     depth = 0  # A check calls the loss from within, on rows that are joined already.
 
     def join(rows: Tensor) -> Tensor:
@@ -208,7 +208,8 @@ class GradientSum:
         loss.backward()
 
     def finish(self, numbers: Mapping[Any, float]) -> dict[Any, float]:
-        """Returns the totals of the ranks' `numbers`. A parameter that no rank has used gets no gradient."""
+        """Sum the gradients, and return the totals of the ranks' `numbers`."""
+        # A parameter that no rank has used gets no gradient.
         with noticing_loss():
             if not self._is_current():
                 self._connect()
@@ -220,7 +221,7 @@ class GradientSum:
         return totals
 
     def _is_current(self) -> bool:
-        """A model may freeze and unfreeze its parameters as it trains."""
+        # A model may freeze and unfreeze its parameters as it trains.
         return self._ddp is not None and self._trainable == [id(p) for p in self._all if p.requires_grad]
 
     def _connect(self) -> None:
@@ -287,14 +288,14 @@ def _gradient_version(parameter: nn.Parameter) -> tuple[int, int] | None:
 
 
 def _sum_bucket(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
-    """DDP's default is the mean, but each rank's loss is already divided by the count of the global batch."""
+    # DDP's default is the mean, but each rank's loss is already divided by the count of the global batch.
     work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
     summed: torch.futures.Future[Tensor] = work.get_future().then(lambda done: done.value()[0])
     return summed
 
 
 def _has_reentrant_checkpoint(loss: Tensor) -> bool:
-    """It may give a parameter its gradient in several parts, which DDP refuses."""
+    # It may give a parameter its gradient in several parts, which DDP refuses.
     pending, seen = [loss.grad_fn], set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:

@@ -40,7 +40,7 @@ class Evaluator:
         self._open = cache(self.parts.dataset.open)
 
     def score(self, split: str) -> Evaluation | None:
-        """The ranks take the batches in turn, and the first alone scores them all, so every row counts once."""
+        # The ranks take the batches in turn, and the first alone scores them all, so every row counts once.
         # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
         pickled = io.BytesIO()
         for output in self._infer(split):

@@ -32,7 +32,7 @@ def predict(
 
 
 def load_task(checkpoint: Path, device: Device, overrides: Sequence[str] = ()) -> TaskModule:
-    """The task with its trained model and without its loss. `overrides` are like "task.merge_repeats=true"."""
+    """Return the task with its trained model and without its loss. `overrides` are like "task.merge_repeats=true"."""
     return _build_task(_load(checkpoint), device, overrides)
 
 
@@ -43,7 +43,7 @@ def _load(checkpoint: Path) -> dict[str, Any]:
 
 
 def _described(source: Path) -> Any:
-    """A function that builds what a YAML file describes. Any other file stays a path."""
+    """Return a function that builds what a YAML file describes. Any other file stays a path."""
     if source.suffix not in (".yaml", ".yml"):
         return source
     try:
@@ -70,8 +70,9 @@ def _build_task(saved: dict[str, Any], device: Device, overrides: Sequence[str])
     component = Component("task", config["task"] | changes.get("task", {}))
     # The constructor may have gained keys since the checkpoint was saved.
     settable = {*config["task"], *component.parameters.keys() - {*facts, "model", "loss", "total_steps"}}
-    for key in changes.get("task", {}).keys() - settable:
-        raise unknown_key(f"task.{key}", sorted(settable))
+    unknown = changes.get("task", {}).keys() - settable
+    if unknown:
+        raise unknown_key(f"task.{min(unknown)}", sorted(settable))
     component.check([])
     model = Component("model", config["model"]).given(facts).build()
     task: TaskModule = component.given({**facts, "model": model, "loss": None}).build()

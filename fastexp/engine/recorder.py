@@ -29,7 +29,7 @@ UNPROFILED_STEPS = 3
 
 @contextmanager
 def profiling(path: Path, n_steps: int | None) -> Iterator[torch.profiler.profile | None]:
-    """Yields the profiler, if any, to be told of each step. The first steps, which compile, are left out."""
+    """Yield the profiler, if any, to be told of each step. The first steps, which compile, are left out."""
     if not n_steps:
         yield None
         return
@@ -44,7 +44,7 @@ def profiling(path: Path, n_steps: int | None) -> Iterator[torch.profiler.profil
 
 class Recorder:
     def __init__(self, folder: RunFolder, config: Config, parts: Parts, watch: Stopwatch, *, writes: bool) -> None:
-        """Only the first rank `writes`."""
+        # Only the first rank `writes`.
         self._writes = writes
         self._folder, self._config, self._parts, self._watch = folder, config, parts, watch
         self._memory, self._trace = PeakMemory(), MemoryTrace()
@@ -82,7 +82,7 @@ class Recorder:
             logger.log(step, {f"{group}/{key}": x for key, x in flatten(values).items() if isinstance(x, int | float)})
 
     def step(self, batch: GlobalBatch, values: Mapping[str, Any]) -> None:
-        """On a GPU its line is written a step later, once its times are known."""
+        # On a GPU its line is written a step later, once its times are known.
         where = {"step": batch.step, "epoch": batch.epoch + 1}
         self._untimed.append({**where, **values, "batch": batch.digest, "samples": len(batch.indices)})
         if (n_graphs := n_compiled_graphs()) > self._n_graphs:
@@ -134,13 +134,13 @@ class Recorder:
             self._track(split, self._steps, scores.values)
 
     def keep_speed(self, speed: dict[str, float]) -> None:
-        """Apart from the metrics, which equal runs must have equal."""
+        # Apart from the metrics, which equal runs must have equal.
         log.info("Inference: " + "  ".join(f"{name} {value:.4g}" for name, value in speed.items()))
         self._speed = speed
         self._track("inference", self._steps, speed)
 
     def flush(self) -> None:
-        """Before a checkpoint. After a power cut, the records must reach as far as it does."""
+        """Sync the records before a checkpoint. After a power cut, the records must reach as far as it does."""
         self._write_steps(wait=True)
         with self._watch.phase("checkpoint"):
             for path, file in self._files.items():

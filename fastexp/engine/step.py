@@ -96,7 +96,7 @@ class Stepper:
         return values | {"stats": stats}
 
     def _backpropagate(self, batch: DeviceBatch, counts: Mapping[str, float], scale: float) -> Numbers:
-        """Each term's sum is divided by its count in the global batch, so the micro-batches' gradients add up."""
+        # Each term's sum is divided by its count in the global batch, so the micro-batches' gradients add up.
         n_rows, numbers = len(batch.whole.indices), Numbers()
         for part in batch.micro_batches:
             with self.watch.phase("forward"), self.device.autocast():
@@ -137,7 +137,7 @@ class Stepper:
         return totals["numbers"]
 
     def votes(self) -> Mapping[str, float]:
-        """The results of `vote` after the last step, summed over the ranks."""
+        """Return the results of `vote` after the last step, summed over the ranks."""
         return self._votes if self._sum else self.vote()
 
     def _forward(self, whole: GlobalBatch, part: MicroBatch) -> StepOutput:
@@ -160,7 +160,8 @@ class Stepper:
         known = [values["loss"]]
 
         def closure() -> float:
-            """For L-BFGS and its like. Their first call asks for the loss and the gradients that are there already."""
+            """Return a closure for L-BFGS and its like."""
+            # Their first call asks for the loss and the gradients that are there already.
             if known:
                 return known.pop()
             self.parts.task.zero_grad()
@@ -193,7 +194,7 @@ def _needs_closure(optimizer: Optimizer) -> bool:
 
 
 def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
-    """The fraction of the peak rate at `step`, counted from 1. It is never zero, so that no step is wasted."""
+    """Return the fraction of the peak rate at `step`, counted from 1. It is never zero, so that no step is wasted."""
     step = min(step, total_steps)
     warmup = max(schedule.warmup_steps, 1)
     left = min((total_steps - step + 1) / (schedule.decay_fraction * total_steps), 1)
@@ -207,7 +208,7 @@ def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:
-    """The L2 norm, left on the device. A sparse gradient's repeated rows are summed before they are squared."""
+    """Return the L2 norm, left on the device. A sparse gradient's repeated rows are summed before they are squared."""
     values: list[Tensor] = []
     for parameter in parameters:
         if (gradient := parameter.grad) is None:

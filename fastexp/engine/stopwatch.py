@@ -58,7 +58,7 @@ class Stopwatch:
         self._laps: deque[list[tuple[str, Any, Any]]] = deque()
 
     def phase(self, name: str) -> "Stopwatch":
-        """For a `with` statement. A generator would cost several times as much, ten times a step."""
+        # For a `with` statement. A generator would cost several times as much, ten times a step.
         self._charge()
         self._open.append(name)
         return self
@@ -71,7 +71,7 @@ class Stopwatch:
         self._open.pop()
 
     def iterate(self, name: str, items: Iterable[T]) -> Iterator[T]:
-        """The items, with the wait for each charged to a phase."""
+        """Yield the items, with the wait for each charged to a phase."""
         iterator = iter(items)
         while True:
             with self.phase(name):
@@ -85,7 +85,7 @@ class Stopwatch:
         return self._clock.mark()
 
     def add_span(self, name: str, start: Any) -> None:
-        """From that mark until now. It also counts for whatever phase it lies in."""
+        """Record a span from that mark until now. It also counts for whatever phase it lies in."""
         self._spans.append((name, start, self._clock.mark()))
 
     def end_lap(self) -> None:
@@ -93,7 +93,7 @@ class Stopwatch:
         self._spans, self.n_laps = [], self.n_laps + 1
 
     def collect(self, *, wait: bool) -> Iterator[Lap]:
-        """The ended laps, in order, as far as the device has finished them."""
+        """Yield the ended laps, in order, as far as the device has finished them."""
         while self._laps and (not self._laps[0] or self._clock.has_passed(self._laps[0][-1][2], wait=wait)):
             lap: Lap = defaultdict(float)
             for name, start, end in self._laps.popleft():
@@ -110,7 +110,7 @@ class Stopwatch:
 
 
 def n_compiled_graphs() -> int:
-    """Of this process so far. A step in which the number rises says nothing about speed."""
+    """Count this process's compiled graphs. A step in which the number rises says nothing about speed."""
     return counters["stats"]["unique_graphs"]
 
 

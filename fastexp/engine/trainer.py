@@ -198,14 +198,14 @@ class Trainer:
             return self.evaluator.score(split)
 
     def _merit(self, scores: Evaluation) -> float:
-        """The monitored metric, signed so that higher is better."""
+        """Return the monitored metric, signed so that higher is better."""
         metric, maximize = self.task.monitor
         if math.isnan(value := scores.values[metric]):
             return -math.inf
         return value if maximize else -value
 
     def weights_dict(self) -> dict[str, Any]:
-        """What prediction needs. Every checkpoint holds it."""
+        """Return what prediction needs. Every checkpoint holds it."""
         config = {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed}
         if DatasetMembers(self.parts.dataset).open_input:
             config["dataset"] = self.config.dataset
@@ -218,7 +218,7 @@ class Trainer:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """All that a run needs to go on. No generator is among it: all are seeded by the position."""
+        """Return all that a run needs to go on. No generator is among it: all are seeded by the position."""
         # torch's own modules keep no state, such as a count of their calls, in plain attributes.
         own = {name: part for name, part in self.task.named_modules() if not type(part).__module__.startswith("torch.")}
         return {
@@ -234,7 +234,7 @@ class Trainer:
         }
 
     def load_state_dict(self, saved: dict[str, Any], *, with_records: bool = True) -> None:
-        """Without `with_records`, the state is another run's, whose steps and checks do not count for this one."""
+        # Without `with_records`, the state is another run's, whose steps and checks do not count for this one.
         self.position = Position(*(saved[field] for field in Position._fields))
         self.task.load_state_dict(saved["weights"])
         for optimizer, state in zip(self.parts.optimizers, saved["optimizers"], strict=True):

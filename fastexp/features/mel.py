@@ -47,7 +47,7 @@ class MelBank:
         return scipy.sparse.csr_array(self.weights)
 
     def __call__(self, values: NDArray[Any]) -> Floats:
-        """(..., bins) to (..., mels)."""
+        """Map (..., bins) to (..., mels)."""
         mels: Floats = (self._sparse @ values.reshape(-1, values.shape[-1]).T).T.reshape(*values.shape[:-1], -1)
         return mels
 

@@ -229,7 +229,7 @@ def _noticing_damage(path: Path) -> Iterator[None]:
 
 
 def _json_blocks(table: Table, places: Sequence[int], n_rows: int | None = None) -> Iterator[Block]:
-    """Values become text, so that a column has one type whatever each line holds. A sample passes over faults."""
+    # Values become text, so that a column has one type whatever each line holds. A sample passes over faults.
 
     def cell(number: int, name: str, value: Any) -> str | None:
         if value is None or (isinstance(value, str) and (value.isascii() or not re.search("[\ud800-\udfff]", value))):

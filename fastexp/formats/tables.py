@@ -213,7 +213,7 @@ def counting(names: Collection[str]) -> Callable[[list[str]], int]:
 
 
 def as_text(cell: object) -> object:
-    """For writing a CSV: put an apostrophe before text that a spreadsheet would run as a formula."""
+    """Put an apostrophe before a CSV's text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(FORMULA_STARTS) else cell
 
 

@@ -153,7 +153,7 @@ class SweepCallback(Callback):
 
 @contextmanager
 def _exiting() -> Iterator[None]:
-    """In a callback, Hydra would turn an exception into a warning."""
+    # In a callback, Hydra would turn an exception into a warning.
     try:
         yield
     except (InputError, HydraException, OSError) as error:
@@ -331,7 +331,7 @@ def _as_typed(overrides: Any) -> list[str]:
 
 
 def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
-    """The config of a sweep without its swept keys, and then with each value of each of them alone."""
+    """Yield the config of a sweep without its swept keys, and then with each value of each of them alone."""
     yield config
     for override in OverridesParser.create().parse_overrides(_as_typed(config.hydra.overrides.task)):
         if override.is_choice_sweep() and override.key_or_group not in config.hydra.runtime.choices:
@@ -345,7 +345,7 @@ def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
 
 
 def _explain(error: Exception) -> InputError:
-    """Hydra's errors, without the search paths and the advice to add a `+`."""
+    """Return hydra's errors, without the search paths and the advice to add a `+`."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         hint = suggest(option, error.options)

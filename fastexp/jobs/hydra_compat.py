@@ -78,5 +78,5 @@ def swept_values(override: Override) -> Iterator[Any]:
 
 
 def root_of(node: DictConfig) -> Any:
-    """The whole config that a node belongs to, as plain values."""
+    """Return the whole config that a node belongs to, as plain values."""
     return OmegaConf.to_container(node._get_root())

@@ -37,7 +37,7 @@ def expected_data(original: Path, job: Job) -> Result:
 
 
 def say_whether_reproduced(original: Path, folder: RunFolder) -> None:
-    """Nothing is said if the overrides have made it another experiment, or if the original is not whole."""
+    # Nothing is said if the overrides have made it another experiment, or if the original is not whole.
     with suppress(InputError):
         before, now = read_run(RunFolder(original)), read_run(folder)
         if not before.finished or now.is_settling_job or differences(before, now) or differing_parts(before, now):
@@ -130,7 +130,7 @@ def _holds_a_run(folder: RunFolder) -> bool:
 
 
 def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
-    """Until training has begun again, any refusal or failure leaves the run as it was."""
+    # Until training has begun again, any refusal or failure leaves the run as it was.
     changed = changes(folder, job.config)
     if reason := forbidden_change(changed):
         raise InputError(f"{folder.path} cannot be resumed with other settings: {reason}.")
@@ -173,7 +173,8 @@ def _resume(folder: RunFolder, job: Job, run: Runner) -> Result:
 
 
 def _other_code(before: Result) -> dict[str, Any] | None:
-    """The commit and the sources with which the run has trained so far, if they are no longer the same. It warns."""
+    """Return the commit and the sources with which the run has trained so far, if they are no longer the same."""
+    # It warns.
     if not before.get("steps"):
         return None
     commit, names = before.get("git_commit"), edited(before.get("sources", {}))
@@ -187,7 +188,7 @@ def _other_code(before: Result) -> dict[str, Any] | None:
 
 
 def _check_is_raised(trainer: dict[str, Any], changed: dict[str, tuple[Any, Any]], before: Result) -> None:
-    """A run ends at whichever limit comes first, so raising another one does nothing."""
+    # A run ends at whichever limit comes first, so raising another one does nothing.
     steps_before = changed.get("trainer.max_steps", [trainer["max_steps"]])[0]
     binding = "max_steps" if steps_before == before["steps"] else "max_epochs"
     if before.get("stopped_early"):

@@ -24,7 +24,7 @@ def dataset_component(config: Config) -> Component:
 
 
 def prepare(folder: RunFolder, config: Config) -> None:
-    """The whole of `python -m fastexp.prepare`."""
+    """Do the whole of `python -m fastexp.prepare`."""
     component = dataset_component(config)
     dataset = component.build()
     if config.export and not DatasetMembers(dataset).export:
@@ -60,7 +60,7 @@ def find_or_prepare(component: Component, dataset: Dataset, folder: RunFolder, c
 
 
 def _prepare_apart(stage: Stage, dataset: Dataset, folder: RunFolder, config: Config) -> bool:
-    """Whether a process was started for it."""
+    """Build a missing store in a process of its own, and return whether one was started."""
     if not config.trainer.isolate or dataset.is_prepared():
         return False
     if not run_stage(stage, folder):

@@ -66,7 +66,7 @@ class _Server:
 
 
 def _surroundings() -> tuple[Path, dict[str, str]]:
-    """torch reads variables as it is imported, and `hydra.job.env_set` may give each job its own."""
+    # torch reads variables as it is imported, and `hydra.job.env_set` may give each job its own.
     return Path.cwd(), {name: value for name, value in os.environ.items() if name != "HYDRA_FULL_ERROR"}
 
 
@@ -173,7 +173,8 @@ def started(
 
 
 def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
-    """Whether it succeeded. If not, the folder's result says why, and the user has been told."""
+    """Run the stage, and return whether it succeeded."""
+    # If not, the folder's result says why, and the user has been told.
     with started(stage, folder, n_ranks) as workers:
         try:
             _wait(lambda codes: any(codes) or _have_ended(codes), workers)
@@ -194,7 +195,7 @@ def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
 
 
 def _saving_s(folder: RunFolder) -> float:
-    """Before training there is nothing to save, and a rank may be waiting for one that has gone."""
+    # Before training there is nothing to save, and a rank may be waiting for one that has gone.
     return SAVING_GRACE_S if has_trained(folder.read_result()) else FAILING_GRACE_S
 
 
@@ -218,7 +219,7 @@ def _kill(workers: Sequence[Process]) -> None:
 
 
 def _report(stage: Stage, folder: RunFolder, codes: list[int | None]) -> None:
-    """A rank that was killed makes the others fail, so it is the one to name."""
+    # A rank that was killed makes the others fail, so it is the one to name.
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)
     who = f"Rank {rank}" if len(codes) > 1 else f"The {stage} process"
     if code < 0:

@@ -36,7 +36,7 @@ RESUMED, UPGRADED = "resumed", "upgraded"
 
 
 def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
-    """`resume=RUN` means that run's own config, in its own folder."""
+    """Turn `resume=RUN` into that run's own config, in its own folder."""
     named = [argument for argument in arguments if argument.lstrip("+").startswith("resume=")]
     if not named:
         return arguments, None
@@ -78,7 +78,7 @@ def rerun_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
 
 
 def changes(folder: RunFolder, config: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The run's value and the new one, for each key in which they differ."""
+    """Return the run's value and the new one, for each key in which they differ."""
     return differing(_settings(folder), flatten(resolved(config)))
 
 
@@ -97,14 +97,14 @@ def forbidden_change(changed: Mapping[str, tuple[Any, Any]]) -> str | None:
 
 
 def _is_other_secret(old: Any, new: Any) -> bool:
-    """A secret may come from another variable, or from the command line."""
+    # A secret may come from another variable, or from the command line.
     return isinstance(old, str) and isinstance(new, str) and PLACEHOLDER.sub("", old) == PLACEHOLDER.sub("", new)
 
 
 def place_in_sweep(
     own: Path, config: Mapping[str, Any], swept_keys: set[str], launch: str, number: int | None = None
 ) -> tuple[Path, bool]:
-    """A job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose.
+    """Return a job's folder, and whether an earlier launch has begun the same job in it. `own` is the one Hydra chose.
 
     A grid that has grown numbers its jobs anew. A key that `resume` lets change sets jobs apart only if it is swept.
     A job that has been requeued finds its own folder, by its launch and its `number`.
@@ -130,7 +130,7 @@ def place_in_sweep(
 
 
 def _spoiled(folder: RunFolder) -> str | None:
-    """Why no job can be recognised in it. A report would name it for as long as it stayed."""
+    """Say why no job can be recognised in it. A report would name it for as long as it stayed."""
     if folder.path.is_symlink():
         return "is a symbolic link"
     if not folder.was_claimed:
@@ -146,7 +146,7 @@ def _spoiled(folder: RunFolder) -> str | None:
 
 @lru_cache(maxsize=1)
 def _earlier_jobs(sweep: Path, launch: str) -> dict[str, dict[RunFolder, dict[str, Any]]]:
-    """Each job's settings, grouped by those that cannot change. They are read once in a launch."""
+    """Return each job's settings, grouped by those that cannot change. They are read once in a launch."""
     jobs: dict[str, dict[RunFolder, dict[str, Any]]] = defaultdict(dict)
     for folder in (RunFolder(path) for path in sorted(sweep.iterdir()) if not path.is_symlink()):
         with suppress(InputError, OSError):  # It holds no run, or a damaged one, which is the report's to name.

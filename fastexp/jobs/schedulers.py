@@ -24,13 +24,13 @@ _watching = threading.Event()
 
 
 def stop_file(sweep: Path, launch: str) -> Path:
-    """The command leaves this when it is interrupted, and waits. The launcher would kill jobs before they save."""
+    # The command leaves this when it is interrupted, and waits. The launcher would kill jobs before they save.
     return sweep / f".stop-{launch}"
 
 
 @contextmanager
 def following(command_pid: int, stop: Path) -> Iterator[None]:
-    """The block is interrupted when the command is, or dies. In the second case the process then ends."""
+    """Interrupt the block when the command is interrupted, or dies. In the second case the process then ends."""
 
     def watch() -> None:
         while is_alive(command_pid):
@@ -52,7 +52,7 @@ def following(command_pid: int, stop: Path) -> Iterator[None]:
 
 @contextmanager
 def requeueing() -> Iterator[None]:
-    """submitit requeues a job, and exits, as soon as it gets its signal. Here the job saves a checkpoint first."""
+    # submitit requeues a job, and exits, as soon as it gets its signal. Here the job saves a checkpoint first.
     requeue = signal.getsignal(REQUEUE_SIGNAL) if REQUEUE_SIGNAL else None
     try:
         yield
@@ -72,7 +72,7 @@ NOTES = Path("outputs/.restarts")
 
 
 def earlier_folder(command: Sequence[str]) -> Path | None:
-    """The run or sweep that an earlier attempt at this command began."""
+    """Return the run or sweep that an earlier attempt at this command began."""
     for note, may_be_repeat in _notes(command).items():
         if may_be_repeat and note.is_file():
             return Path(note.read_text(encoding="utf-8"))
@@ -89,7 +89,7 @@ def note_folder(command: Sequence[str], folder: Path) -> None:
 
 
 def _notes(command: Sequence[str]) -> dict[Path, bool]:
-    """The file for each scheduler that may repeat this command, and whether it may have done so already."""
+    """Return the file for each scheduler that may repeat this command, and whether it may have done so already."""
     attempts = {}
     if job := os.environ.get("SLURM_JOB_ID"):
         attempts[f"Slurm {job}"] = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"

@@ -63,7 +63,7 @@ def _why_other_files(result: Result, job: Job) -> str | None:
 
 
 def _why_other_start(folder: RunFolder, result: Result, curves: Curves, job: Job) -> str | None:
-    """The user's code may read what no record shows, such as a variable, so the job's first step is taken again."""
+    # The user's code may read what no record shows, such as a variable, so the job's first step is taken again.
     compare, digest = job.config["compare"], result.get("items_digest")
     if "items_digest" in result and digest is None and not compare["trust_data"]:
         unknown = "Its Dataset could not be digested in full, and may have changed"

@@ -58,14 +58,14 @@ def _race(report: Report) -> bool:
 
 
 def _can_race(pair: RunComparison) -> bool:
-    """A race runs today's code, so it cannot speak for a job that an earlier launch has left with other code."""
+    # A race runs today's code, so it cannot speak for a job that an earlier launch has left with other code.
     runs = pair.baseline, pair.candidate
     is_current = all("sources" in run.result and not edited(run.result["sources"]) for run in runs)
     return pair.candidate.config["compare"]["race"] and is_current and not any(run.is_checked for run in runs)
 
 
 def _best_trial(report: Report) -> str:
-    """A sentence that names it, if any has a score."""
+    """Return a sentence that names the best trial, if any has a score."""
     scores = {run: score for run in report.runs if math.isfinite(score := merit(run.result))}
     if not scores:
         return ""

@@ -19,7 +19,7 @@ from fastexp.support.signals import exit_with_parent
 
 @contextmanager
 def lead_or_follow(job: Job) -> Iterator[Callable[[RunFolder], bool]]:
-    """On rank 0, yield the job's runner. The other ranks receive its folder and config, train, and exit."""
+    """Yield the job's runner on rank 0. The other ranks receive its folder and config, train, and exit."""
     member = Member(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"]), "env://")
     exit_with_parent(os.getppid())
     ranks, has_led = Ranks(member), False

@@ -103,7 +103,7 @@ def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: 
 
 
 def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: bool = False) -> tuple[Trainer, float]:
-    """Returns the trainer, ready for its next step, and the time at which its data was ready.
+    """Return the trainer, ready for its next step, and the time at which its data was ready.
 
     With `reads_no_item`, a dataset without a store is taken to be the one on record. Its fingerprint would read items,
     and so fill a cache that the dataset keeps.
@@ -159,7 +159,7 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
 
 
 def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config, ranks: Ranks) -> Prepared:
-    """The first rank builds the store. A rank on a machine with a cache of its own then builds it there."""
+    # The first rank builds the store. A rank on a machine with a cache of its own then builds it there.
     first: Prepared = ranks.from_first(find_or_prepare(component, dataset, folder, config) if ranks.is_first else None)
     fingerprints = ranks.gather((first if ranks.is_first else dataset.prepare()).fingerprint)
     if others := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != first.fingerprint]:
@@ -198,7 +198,7 @@ def _usage(trainer: Trainer, before: ProcessorTime) -> Usage:
 
 
 def _other_load(usages: list[Usage]) -> float | None:
-    """The fraction of the first rank's cores that went to other programs."""
+    """Return the fraction of the first rank's cores that went to other programs."""
     first = usages[0]
     if first.processor.total < FEWEST_CORE_SECONDS:
         return None

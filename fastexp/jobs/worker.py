@@ -76,7 +76,7 @@ def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
 
 
 def _with_other_side(config: Config) -> Config:
-    """For `check.against`, make the swept component a checked pair, with that run's as its reference."""
+    """Make the swept component a checked pair, with that of the run `check.against` as its reference."""
     if not (config.check.against and config.compare.over):
         return config
     group = config.compare.over.partition(".")[0]
@@ -89,7 +89,7 @@ def _with_other_side(config: Config) -> Config:
 
 
 def _import_torch_quickly() -> None:
-    """A quarter of its time would go to the collector's searches among objects that live as long as the process."""
+    # A quarter of its time would go to the collector's searches among objects that live as long as the process.
     gc.disable()
     was_set = NVML_CHECK in os.environ
     os.environ.setdefault(NVML_CHECK, "1")

@@ -28,7 +28,7 @@ RECEIPTS = "self-tests"
 
 @cache
 def problem_of(kernels: str, device: torch.device) -> str | None:
-    """Why the module of that name cannot be used on the device, or None if it can."""
+    """Say why the module of that name cannot be used on the device, or None if it can."""
     try:
         module = import_module(kernels)
         if (receipt := _receipt(module, device)).exists():

@@ -53,7 +53,8 @@ def kernel(function: Callable[P, R], **options: Any) -> Callable[P, R]:
 
 
 def reordering_kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Like `kernel`, but sums may be reordered and fused so that they vectorise. NaN and infinity still propagate."""
+    """Compile as `kernel` does, but sums may be reordered and fused so that they vectorise."""
+    # NaN and infinity still propagate.
     return kernel(function, fastmath={"reassoc", "contract"})
 
 
@@ -120,7 +121,7 @@ EXP_SERIES = tuple(
 
 @partial(kernel, fastmath={"contract"})
 def exp(value: Any, peak: Any) -> Any:
-    """exp(value - peak), for float32s with value <= peak: a power of two, times a polynomial of what remains."""
+    """Return exp(value - peak), for float32s with value <= peak: a power of two, times a polynomial of what remains."""
     x = np.float32(value - peak)
     power = np.rint(x * np.float32(1 / math.log(2)))
     r = x - power * np.float32(math.log(2))
@@ -132,7 +133,7 @@ def exp(value: Any, peak: Any) -> Any:
 
 @reordering_kernel
 def log(value: np.float32) -> np.float32:
-    """The log of a positive normal float, split into 2^exponent and a mantissa near 1 whose log is 2 artanh(s)."""
+    """Take the log of a positive normal float, as 2^exponent and a mantissa near 1 whose log is 2 artanh(s)."""
     bits = np.float32(value).view(np.int32)
     exponent = np.int32(np.int32(bits - SQRT_HALF_BITS) >> MANTISSA_BITS)
     mantissa = np.int32(bits - (exponent << MANTISSA_BITS)).view(np.float32)
@@ -143,7 +144,7 @@ def log(value: np.float32) -> np.float32:
 
 @reordering_kernel
 def log1p(value: Any) -> Any:
-    """log(1 + value) for a float32 from 0 to 1, as the series of 2 artanh(s)."""
+    """Return log(1 + value) for a float32 from 0 to 1, as the series of 2 artanh(s)."""
     s, series = value / (np.float32(2) + value), np.float32(0)
     for power in (13, 11, 9, 7, 5, 3, 1):
         series = series * s * s + np.float32(2 / power)

@@ -51,5 +51,5 @@ def in_parts(work: Callable[[int, int], object], n_items: int, elements_each: in
 
 @cache
 def _openmp_parallel() -> Any:
-    """What `#pragma omp parallel` compiles to in torch's builds for Linux. Elsewhere, None."""
+    """Return what `#pragma omp parallel` compiles to in torch's builds for Linux. Elsewhere, None."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

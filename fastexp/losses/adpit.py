@@ -55,7 +55,7 @@ def best_targets(tracks: Tensor, slots: Tensor) -> Tensor:
 
 @cache
 def _maps(device: torch.device) -> Tensor:
-    """MAPS on `device`. Cached, since a copy to a GPU blocks the host."""
+    """Return MAPS on `device`. Cached, since a copy to a GPU blocks the host."""
     return torch.tensor(MAPS, device=device)
 
 
@@ -113,7 +113,7 @@ class ADPITLoss(nn.Module):
 
 
 def _best_targets(tracks: Tensor, slots: Tensor, backend: str) -> Tensor:
-    """The best assignment is found outside autograd, which then sees only one mean squared error."""
+    # The best assignment is found outside autograd, which then sees only one mean squared error.
     if backend == "numba":
         from fastexp.losses import adpit_numba  # A GPU run need not load numba.
 

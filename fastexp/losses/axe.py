@@ -78,7 +78,7 @@ def reference_axe(logits: Tensor, sentences: Sentences, blank: int, delta: float
 
 
 def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor, Tensor]:
-    """The same as `in_numba.best_path`."""
+    """Return each sentence's least cost, and the weight of each entry of `costs` on that path."""
     _, input_lengths, target_lengths, _ = sentences
     totals, skips_prediction, skips_target = _fill(costs, delta)
     n_sentences, n_positions, width = costs.shape
@@ -246,7 +246,7 @@ def _choose(impl: Side, backend: Any, device: torch.device) -> str:
 def _backend_for(
     device: torch.device, backend: str, blank: int, delta: float, label_smoothing: float, validate: bool
 ) -> SequenceBackend:
-    """numba and Triton are imported on demand, to save time and memory."""
+    # numba and Triton are imported on demand, to save time and memory.
     common: dict[str, Any] = {"blank": blank, "label_smoothing": label_smoothing, "validate": validate}
     backend = _choose("optimized", backend, device)
     if backend == "triton":

@@ -14,7 +14,7 @@ ALIGN, SKIP_PREDICTION, SKIP_TARGET = range(3)
 
 
 def best_path(costs: Tensor, sentences: Sentences, delta: float) -> tuple[Tensor, Tensor]:
-    """A `Solver`: return each sentence's least cost, and the weight of each entry of `costs` on that path."""
+    """Return each sentence's least cost, and the weight of each entry of `costs` on that path."""
     losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
     lengths = sentences.input_lengths.contiguous().numpy(), sentences.target_lengths.contiguous().numpy()
     table = costs.numpy()

@@ -37,7 +37,7 @@ CHANGING = ("stride", "blank", "n_sentences", "n_positions", "width", "upstream_
 
 @triton.jit
 def _regions(workspace: tensor, stride: tensor, sentence: tensor, n_positions: tensor, width: tensor) -> tensor:
-    """A sentence's loss, then its costs, mean costs, moves and edges, each with room for n_positions + 1 rows."""
+    """Return a sentence's loss, then its costs, mean costs, moves and edges, each with n_positions + 1 rows."""
     loss = workspace + sentence * stride
     costs = loss + 1
     uniform_costs = costs + (n_positions + 1) * width
@@ -358,7 +358,7 @@ class InTriton(SequenceBackend):
 
 
 def _block(vocab_size: int) -> int:
-    """It ignores sentence lengths, so that a new length does not trigger a recompilation."""
+    # It ignores sentence lengths, so that a new length does not trigger a recompilation.
     return int(min(next_power_of_2(vocab_size), VOCABULARY_BLOCK))
 
 

@@ -60,7 +60,7 @@ IMPOSSIBLE = 1e30
 
 
 def weigh_paths(costs: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
-    """A `Solver`: a cost's weight is the posterior probability of using it.
+    """Return the losses and each cost's weight, the posterior probability of using it.
 
     torch's own CTC runs on the gathered columns, once for each sentence and once for its reverse. Unlike its backward
     pass, that is deterministic on CUDA. The table is small, so it can afford the float64 that long sentences need.
@@ -89,7 +89,7 @@ def weigh_paths(costs: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
 
 
 def best_path(costs: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
-    """A `Solver` for the Viterbi path: a vector step per position, with no host synchronisation."""
+    """Solve for the Viterbi path, in a vector step per position, with no host synchronisation."""
     (n_sentences, n_positions, width), (targets, input_lengths, target_lengths, _) = costs.shape, sentences
     real = within(input_lengths, n_positions)[..., None]
     # An extra, free step into the final blank merges the two end states.

@@ -23,7 +23,7 @@ WORK_PER_STATE = 16
 
 
 def weigh_paths(costs: Tensor, sentences: Sentences, only_best: bool) -> tuple[Tensor, Tensor]:
-    """A `Solver`: a cost's weight is the posterior probability of using it. `only_best` keeps just the best path."""
+    """Return the losses, and each cost's posterior probability. `only_best` keeps just the best path."""
     losses, weights = costs.new_empty(len(costs)), torch.zeros_like(costs)
     targets, input_lengths, target_lengths = (
         labels.contiguous().numpy() for labels in (sentences.targets, sentences.input_lengths, sentences.target_lengths)

@@ -66,7 +66,7 @@ LARGEST_COST = 1e9
 
 
 def best_matching(costs: Tensor, sentences: Sentences, max_cost: float = math.inf) -> tuple[Tensor, Tensor]:
-    """A `Solver`. It ignores the blank's column, and drops matches that cost more than `max_cost`."""
+    """Solve for the best matching. It ignores the blank's column, and drops matches that cost more than `max_cost`."""
     from scipy.optimize import linear_sum_assignment  # The import takes a third of a second.
 
     tables = costs.nan_to_num(LARGEST_COST, LARGEST_COST).cpu().numpy()

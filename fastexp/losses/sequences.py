@@ -45,12 +45,12 @@ class Requirement(NamedTuple):
 
 
 def within(lengths: Tensor, width: int) -> Tensor:
-    """(B, width) mask that is true before each sentence's end."""
+    """Return a (B, width) mask that is true before each sentence's end."""
     return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
 def log_softmax(logits: Tensor, input_lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For the references: the log-probabilities, and which positions are real. Padding may hold NaN or infinity."""
+    """Return the references' log-probabilities, and which positions are real. Padding may hold NaN or infinity."""
     real, logits = within(input_lengths, logits.shape[1]), logits.to(working_dtype(logits))
     # Masking takes two more passes over the logits, which is too dear for a baseline to pay without need.
     if not can_read(real) or not logits.detach()[~real].sum().isfinite():
@@ -114,7 +114,7 @@ def check_values(
 
 
 def divisor(target_lengths: Tensor, reduction: Reduction, scored: Tensor | None = None) -> Tensor | int:
-    """What divides the sum of the `scored` sentences' losses. "mean" is per target, the scale of cross entropy."""
+    """Return what divides the sum of the `scored` sentences' losses. "mean" is per target, as in cross entropy."""
     if reduction == "mean":
         return (target_lengths if scored is None else target_lengths * scored).sum().clamp(min=1)
     if reduction == "sentence_mean":
@@ -127,7 +127,7 @@ def reduce(losses: Tensor, target_lengths: Tensor, reduction: Reduction, scored:
 
 
 def can_read(flag: Tensor) -> bool:
-    """Whether the host can wait for a value now. It cannot while a graph is being compiled or captured."""
+    """Return whether the host can wait for a value now. It cannot while a graph is being compiled or captured."""
     return not torch.compiler.is_compiling() and not (flag.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -241,13 +241,13 @@ class SequenceBackend(ABC):
 
     @abstractmethod
     def write_gradient(self, logits: Tensor, targets: Tensor, state: Tensor, upstream: Tensor, out: Tensor) -> None:
-        """`upstream` is (B,). `out` is contiguous, and may be `logits` itself. Padded targets may hold anything."""
+        """Fill `out`, which is contiguous and may be `logits`. `upstream` is (B,). Padded targets may be anything."""
 
     def checked(self, shape: Sequence[int], sentences: Sentences) -> Sentences:
         return check_values(shape, sentences, blank=self.blank, validate=self.validate)
 
     def scored(self, sentences: Sentences) -> Tensor | None:
-        """Which sentences count. None means all."""
+        """Return which sentences count. None means all."""
         return None
 
     def divisor(self, sentences: Sentences, reduction: Reduction) -> Tensor | int:
@@ -422,7 +422,7 @@ def project(inputs: Tensor, sentences: Sentences, projection: Projection | None)
 def gradient_shapes(
     layer: Sequence[Tensor | None], upstream: Tensor | None, wanted: Sequence[bool]
 ) -> list[Sequence[int]]:
-    """An operator must return a tensor even for a gradient that is not wanted, so that one is empty."""
+    # An operator must return a tensor even for a gradient that is not wanted, so that one is empty.
     return [
         tensor.shape if tensor is not None and upstream is not None and is_wanted else (0,)
         for tensor, is_wanted in zip(layer, wanted, strict=True)
@@ -575,7 +575,7 @@ class Operators:
         return gradient
 
     def _fused_forward(self, hidden: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-        """With a reduction, it also returns the gradients for an upstream gradient of 1."""
+        """Return the loss, and with a reduction also the gradients for an upstream gradient of 1."""
         is_reduced = arguments[2 + N_LABELS] != "none"
         return self._sweep(hidden.new_ones((), dtype=working_dtype(hidden)) if is_reduced else None, hidden, *arguments)
 

@@ -81,7 +81,7 @@ def _score(
 
 @reordering_kernel
 def _peak(row: Floats) -> Any:
-    """If the row holds a NaN, this may be any of its values. The NaN then spoils the sum."""
+    # If the row holds a NaN, this may be any of its values. The NaN then spoils the sum.
     peak: Any = row[0]
     for k in range(len(row)):
         peak = greater(peak, row[k])

@@ -34,7 +34,7 @@ def check_embeddings(embeddings: Tensor, labels: Any) -> Tensor:
 
 
 def pair_masks(labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Two (B, B) masks: whether column j is a positive of row i (same label, j != i), and whether it is a negative."""
+    """Return two (B, B) masks: whether column j is a positive of row i (same label, j != i), or a negative."""
     negative = labels[:, None] != labels
     return ~negative & ~torch.eye(len(labels), dtype=torch.bool, device=labels.device), negative
 
@@ -115,7 +115,7 @@ def reference_mine(embeddings: Tensor, labels: Tensor, rule: TripletOptions, oth
 def _reference_hardest(
     embeddings: Tensor, labels: Tensor, rule: TripletOptions, others: Others = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's farthest positive and nearest negative, and whether it has both."""
+    """Return each row's farthest positive and nearest negative, and whether it has both."""
     distances, positive, negative = _compare(embeddings, labels, rule, others)
     near, positives = distances.where(positive, -torch.inf).max(1)
     far, negatives = distances.where(negative, torch.inf).min(1)
@@ -138,7 +138,7 @@ def _row_distances(a: Tensor, b: Tensor, rule: TripletOptions) -> Tensor:
 
 
 def _table(embeddings: Tensor, labels: Tensor, rule: TripletOptions, others: Others = None) -> tuple[Tensor, ...]:
-    """A row for each anchor and positive: those two, d(a, p), each d(a, n), and which columns are mined."""
+    """Return a row for each anchor and positive: those two, d(a, p), each d(a, n), and which columns are mined."""
     distances, positive, negative = _compare(embeddings, labels, rule, others)
     anchors, positives = positive.nonzero(as_tuple=True)
     near, far, mined = distances[anchors, positives, None], distances[anchors], negative[anchors]
@@ -149,7 +149,7 @@ def _table(embeddings: Tensor, labels: Tensor, rule: TripletOptions, others: Oth
 
 
 def _compare(embeddings: Tensor, labels: Tensor, rule: TripletOptions, others: Others) -> tuple[Tensor, Tensor, Tensor]:
-    """Each anchor's distances, and which of them are to positives and to negatives."""
+    """Return each anchor's distances, and which of them are to positives and to negatives."""
     if others is not None:
         negative = labels[:, None] != others[1]
         return reference_distances(embeddings, rule.distance, others[0]), ~negative, negative
@@ -192,7 +192,8 @@ def torch_mine(embeddings: Tensor, labels: Tensor, rule: TripletOptions) -> Trip
 
 
 def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
-    """(B, B) distances from one product. It loses digits on close rows, so each row's nearest are measured again."""
+    """Return (B, B) distances from one product."""
+    # It loses digits on close rows, so each row's nearest are measured again.
     subtract = _between_directions if distance == "cosine" else torch.sub
     # Centring on a row, not the mean, keeps ties between integers exact.
     products: Tensor = _Products.apply(subtract(embeddings, embeddings[:1].detach()))
@@ -209,7 +210,7 @@ def pairwise_distances(embeddings: Tensor, distance: Distance) -> Tensor:
 
 
 def _between_directions(a: Tensor, b: Tensor) -> Tensor:
-    """a / |a| - b / |b|. For close rows it is derived from a - b, since normalising first would round that away."""
+    """Return a / |a| - b / |b|. For close rows it is derived from a - b, which normalising first would round away."""
     length_a, length_b = (torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp(min=1e-12) for rows in (a, b))
     gap, units_b = a - b, b / length_b
     longer_by = (gap * (a + b)).sum(-1, keepdim=True) / (length_a + length_b)
@@ -266,7 +267,7 @@ def _counted(
     nears, fars = (distances.where(mask, torch.inf).sort(1).values for mask in (positive, negative))
 
     def triplets_within(reach: float, *, inclusive: bool) -> Tensor:
-        """For each pair, the triplets that use it in which d(a, n) < d(a, p) + reach."""
+        """Count, for each pair, the triplets that use it in which d(a, n) < d(a, p) + reach."""
         as_positive = torch.searchsorted(fars, distances + reach, right=inclusive)
         as_negative = positive.sum(1, keepdim=True) - torch.searchsorted(nears + reach, distances, right=not inclusive)
         return as_positive * positive + as_negative * negative

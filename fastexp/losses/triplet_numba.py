@@ -32,7 +32,7 @@ distance and otherwise 0. It is added to squared distances, as half of one equal
 
 @reordering_kernel
 def centre(geometry: Geometry, mean: Floats, centred: Floats) -> bool:
-    """Fills `centred` and the norms, and says whether those are finite. `mean` starts at zero."""
+    """Fill `centred` and the norms, and say whether those are finite. `mean` starts at zero."""
     points, norms, is_cosine = geometry
     for row in points:
         for k in range(len(row)):
@@ -112,7 +112,7 @@ TILE = 16
 
 @reordering_kernel
 def _sweep_hinge(near: float, fars: Floats, margin: float, is_semihard: bool, slopes: Floats, sums: Floats) -> float:
-    """One positive against all negatives, which are the finite `fars`. Returns the positive's slope."""
+    """Score one positive against all negatives, which are the finite `fars`, and return its slope."""
     kind = fars.dtype.type
     zero, one, reach = kind(0), kind(1), kind(margin)
     lowest, highest = (zero, reach) if is_semihard else (kind(-math.inf), np.finfo(fars.dtype).max)
@@ -132,7 +132,7 @@ def _sweep_hinge(near: float, fars: Floats, margin: float, is_semihard: bool, sl
 
 @reordering_kernel
 def _sweep_soft_in_float32(near: Any, fars: Floats, is_semihard: bool, slopes: Floats, sums: Floats) -> float:
-    """`_sweep_soft`, vectorised."""
+    """Do as `_sweep_soft` does, vectorised."""
     zero, one = np.float32(0), np.float32(1)
     lowest = near if is_semihard else np.float32(-math.inf)
     loss = total_slope = total_far = n_mined = zero
@@ -222,7 +222,7 @@ def score_all(
 
 @reordering_kernel
 def laplacian_rows(pulls: Floats, top: int, out: Floats) -> None:
-    """Rows of diag(S 1) - S from `top` on, for S = pulls + pulls.T. Its product with the points is the gradient."""
+    """Write diag(S 1) - S from row `top` on, for S = pulls + pulls.T. Times the points, it is the gradient."""
     n = len(pulls)
     for left in range(0, n, TILE):
         for i in range(len(out)):
@@ -394,13 +394,13 @@ class _Batch:
         return gradient, sums
 
     def hardest(self) -> NDArray[np.int64]:
-        """(2, B): the row of each anchor's hardest positive and negative, or -1 if it has none."""
+        """Return (2, B): the row of each anchor's hardest positive and negative, or -1 if it has none."""
         n_rows, found = len(self._labels), []
         tags = self._labels.astype(np.int32) if self._labels.dtype == np.int64 else self._labels
         n_strips = 1 if n_rows < BLAS_FROM_ROWS else -(-n_rows // STRIP_ROWS)
 
         def search(start: int, stop: int) -> None:
-            """Strips of the upper triangle grow shorter, so each comes with its counterpart from the other end."""
+            # Strips of the upper triangle grow shorter, so each comes with its counterpart from the other end.
             chosen, bests = np.full((2, n_rows), -1), np.empty((3, n_rows), self._dtype)
             bests[:2], bests[2] = -1, np.finfo(self._dtype).max
             flags = np.empty(n_rows // 8 + 1, np.uint64)
@@ -419,7 +419,7 @@ class _Batch:
         return found[0][1]
 
     def _upper_products(self, top: int, out: NDArray[Any]) -> NDArray[Any]:
-        """The products of len(out) rows from `top` with all later rows."""
+        """Return the products of len(out) rows from `top` with all later rows."""
         if len(self._centred) < BLAS_FROM_ROWS:
             upper_dots(self._centred, out)
         else:
@@ -455,5 +455,5 @@ class _Batch:
 
 
 def _multiply(left: NDArray[Any], right: NDArray[Any], out: NDArray[Any], *, adds: bool = False) -> None:
-    """With torch's BLAS, since NumPy's has threads of its own. Autocast skips calls in place."""
+    # With torch's BLAS, since NumPy's has threads of its own. Autocast skips calls in place.
     torch.from_numpy(out).addmm_(torch.from_numpy(left), torch.from_numpy(right), beta=int(adds))

@@ -34,7 +34,7 @@ class Distances:
             self._right = np.hstack([points, ones, lengths], dtype=dtype)[gallery]
 
     def of(self, rows: Integers, out: NDArray[Any]) -> NDArray[Any]:
-        """By torch's BLAS, which keeps to one thread within `in_parts`. Autocast skips calls with `out`."""
+        # By torch's BLAS, which keeps to one thread within `in_parts`. Autocast skips calls with `out`.
         torch.mm(torch.from_numpy(self._left[rows]), torch.from_numpy(self._right).T, out=torch.from_numpy(out))
         return out
 
@@ -49,7 +49,8 @@ class GalleryRanking:
         self._longest = self._lengths[gallery].max()
 
     def hits(self, rows: Integers, depth: int, buffer: NDArray[np.float64]) -> Flags:
-        """(rows, depth): whether each of the nearest has the query's class. `buffer` has room for all distances."""
+        """Return (rows, depth): whether each of the nearest has the query's class."""
+        # `buffer` has room for all distances.
         hits, is_sure = np.empty((len(rows), depth), bool), np.zeros(len(rows), bool)
         if (depth + SPARE) * GROUP <= SHORTLIST_UP_TO * len(self._gallery):
             hits, is_sure = self._by_shortlist(rows, depth, buffer.view(np.float32))
@@ -90,7 +91,7 @@ class GalleryRanking:
 
 
 def _ranked(squares: NDArray[np.float64], is_hit: Flags, depth: int) -> Flags:
-    """Distances sort by their bits, with the hit appended, so no argsort is needed."""
+    # Distances sort by their bits, with the hit appended, so no argsort is needed.
     keys = squares.view(np.uint64)
     keys <<= np.uint64(1)
     keys |= is_hit
@@ -234,13 +235,13 @@ def pairwise_equal_error_rate(embeddings: ArrayLike, labels: Any) -> float:
 
 
 def _counts_up_to_each_score(values: NDArray[Any], same: NDArray[np.bool_]) -> list[NDArray[np.int64]]:
-    """Of the same-class trials, and of the others."""
+    """Return the counts of the same-class trials, and of the others."""
     thresholds = np.unique(values)
     return [np.searchsorted(np.sort(values[mask]), thresholds, "right") for mask in (same, ~same)]
 
 
 def _crossing(alike: NDArray[np.int64], others: NDArray[np.int64]) -> float:
-    """The equal error rate, from the counts of same-class and other trials that score at most each threshold."""
+    """Return the equal error rate, from the counts of same-class and other trials that score at most each threshold."""
     if not alike[-1] or not others[-1]:
         return math.nan
     rejected, accepted = alike / alike[-1], (others[-1] - others) / others[-1]
@@ -258,7 +259,7 @@ def _squared_distances(points: NDArray[np.float64]) -> Iterator[tuple[NDArray[np
 
 
 def _checked(embeddings: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """The points centred on the first, since a matmul loses precision far from the origin; and class indices."""
+    """Return the points centred on the first, since a matmul loses precision far from the origin; and class indices."""
     values = embeddings.double().numpy(force=True) if hasattr(embeddings, "detach") else embeddings
     points, classes = np.asarray(values, np.float64), np.unique(label_array(labels), return_inverse=True)[1]
     if points.ndim != 2 or len(points) != len(classes) or not points.size:

@@ -34,7 +34,8 @@ class Trials(NamedTuple):
     targets: NDArray[np.bool_]
 
     def find(self, clips: Sequence[str]) -> list[int]:
-        """The place in `clips` of each name. A name is a clip's path, or else one of the ids that `_ids_of` gives."""
+        """Return the place in `clips` of each name."""
+        # A name is a clip's path, or else one of the ids that `_ids_of` gives.
         places = {clip: k for k, clip in enumerate(clips)}
         if not all(map(places.__contains__, self.names)):
             by_id: dict[str, int] = {}
@@ -52,7 +53,7 @@ class Trials(NamedTuple):
         return [places[name] for name in self.names]
 
     def cosines(self, embeddings: NDArray[Any]) -> NDArray[np.float64]:
-        """Of each trial, from a row of embedding for each of `names`."""
+        """Return the cosine of each trial, from a row of embedding for each of `names`."""
         norms = np.linalg.norm(points := embeddings.astype(np.float64), axis=1, keepdims=True)
         if not (is_usable := np.isfinite(norms) & (norms > 0)).all():
             raise InputError(f"The embedding of {self.names[is_usable.argmin()]} is zero or not finite.")
@@ -116,7 +117,7 @@ def looks_like_trials(path: Path) -> bool:
 
 
 def _count_names(cells: list[str]) -> int:
-    """A header is three or more plain words that are no trial, but for one such as `enrol test target`."""
+    # A header is three or more plain words that are no trial, but for one such as `enrol test target`.
     words = [cell for cell in cells if cell]
     are_names = len(words) > 2 and all(re.fullmatch(r"[A-Za-z][A-Za-z_ ]+[12]?", word) for word in words)
     return 3 * (are_names and (any(word.lower().startswith("enrol") for word in words) or not _parse(words)))
@@ -140,7 +141,7 @@ def _parse(cells: Sequence[str]) -> tuple[str, str, bool] | None:
 
 
 def _ids_of(clip: str) -> set[str]:
-    """Each end of the path, with its extension, as WAV, without any, and with Kaldi's dashes for slashes."""
+    """Return each end of the path, with its extension, as WAV, without any, and with Kaldi's dashes for slashes."""
     path = PurePosixPath(clip)
     ends = ["/".join([*path.parts[k:-1], path.stem]) for k in range(len(path.parts))]
     return {

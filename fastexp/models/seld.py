@@ -23,7 +23,7 @@ def output_width(head: str, n_classes: int, axes: Sequence[str]) -> int:
 
 
 def activate(output: Tensor, head: str, n_classes: int, axes: Sequence[str]) -> Tensor:
-    """As each year's baseline does: tanh on directions, nothing at all in 2024, and ReLU on 2025's distances."""
+    """Activate as each year's baseline does: tanh on directions, nothing in 2024, and ReLU on 2025's distances."""
     if tuple(axes) == XYZ:
         n_logits = n_classes if head == "sed_doa" else 0
         return torch.cat([output[..., :n_logits], output[..., n_logits:].tanh()], -1)

@@ -95,7 +95,9 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, real: Tensor | None, context: Tensor | None = None, context_real: Tensor | None = None
     ) -> Tensor:
-        """`x` is (B, T, width), and `real`, (B, T), is false on padding. `context` and `context_real` are alike.
+        """Apply the layer.
+
+        `x` is (B, T, width), and `real`, (B, T), is false on padding. `context` and `context_real` are alike.
 
         Without `real` the stack is causal: a position sees none after it, and so no padding either.
         """

@@ -79,7 +79,7 @@ class TableOptimizer(Optimizer, ABC):
 
     @abstractmethod
     def _steps(self, table: Tensor, rows: Tensor, totals: Tensor, group: Group) -> Tensor:
-        """For the torch backend: update the state of `rows`, and return their step before scaling by lr."""
+        """Update the state of `rows` in plain torch, and return their step before scaling by lr."""
 
 
 def _merged_rows(gradient: Tensor) -> tuple[NDArray[np.int64], NDArray[Any]]:

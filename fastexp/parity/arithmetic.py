@@ -54,15 +54,15 @@ class Arithmetic(TorchDispatchMode):
         return False  # Importing dynamo takes a second, and `applied` keeps it away anyway.
 
     def input(self, value: Any, path: str) -> Any:
-        """What a run gets in place of one leaf of its arguments."""
+        """Return what a run gets in place of one leaf of its arguments."""
         return value
 
     def weight(self, tensor: Tensor) -> Tensor:
-        """What a run gets in place of a parameter, a buffer or another tensor of a module's state."""
+        """Return what a run gets in place of a parameter, a buffer or another tensor of a module's state."""
         return tensor
 
     def applied(self) -> AbstractContextManager[object]:
-        """The context to run in. It can be entered again, for the backward pass."""
+        """Return the context to run in. It can be entered again, for the backward pass."""
         stack = eager()
         stack.enter_context(self)
         return stack
@@ -235,7 +235,8 @@ def eager() -> ExitStack:
 
 
 def nudged(tensor: Tensor, size: float, offset: int) -> Tensor:
-    """A copy with each element moved by up to `size` of itself. `offset`, below NOISE_PERIOD, picks the pattern."""
+    """Return a copy with each element moved by up to `size` of itself."""
+    # `offset`, below NOISE_PERIOD, picks the pattern.
     pattern = _pattern("uniform", tensor.dtype, tensor.device)
     if tensor.numel() <= NOISE_PERIOD and tensor.is_contiguous():
         return tensor.addcmul(tensor, pattern.as_strided(tensor.shape, tensor.stride(), offset), value=size)
@@ -244,7 +245,7 @@ def nudged(tensor: Tensor, size: float, offset: int) -> Tensor:
 
 
 def random_weights(like: Tensor, offset: int) -> Tensor:
-    """A contiguous tensor of either sign and never near zero, in steps that every floating type holds exactly."""
+    """Return a contiguous tensor of either sign and never near zero, in steps that every float holds exactly."""
     result = torch.empty(like.shape, dtype=like.dtype, device=like.device)
     return _tiled(result, _pattern("weights", like.dtype, like.device), offset)
 
@@ -259,14 +260,14 @@ def _tiled(result: Tensor, pattern: Tensor, offset: int) -> Tensor:
 
 
 def is_label(tensor: Tensor) -> bool:
-    """Whether a float input holds whole numbers or a few repeated values, which code may test with `==`."""
+    """Return whether a float input holds whole numbers or a few repeated values, which code may test with `==`."""
     flat = tensor.detach().flatten()
     sample = flat[:: len(flat) // 4096 | 1]
     return _is_whole(flat) or len(sample.unique()) <= min(MAX_LABELS, len(sample) // 4)
 
 
 def tf32_operations() -> set[str]:
-    """The float32 operations that CUDA may now run with 10 bits of mantissa. cuDNN does by default."""
+    """Return the float32 operations that CUDA may now run with 10 bits of mantissa. cuDNN does by default."""
     families = {
         "matmul": {"mm", "bmm", "addmm", "addbmm", "baddbmm", "addmm_activation"},
         "conv": {"convolution", "cudnn_convolution"},
@@ -283,7 +284,7 @@ def tf32_operations() -> set[str]:
 
 @cache
 def _pattern(kind: Literal["uniform", "weights"], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Two periods of random numbers."""
+    """Return two periods of random numbers."""
     values = np.random.default_rng(len(kind)).uniform(-1, 1, NOISE_PERIOD)
     if kind == "weights":
         values = np.round(64 * values + 32 * np.sign(values)) / 64
@@ -292,7 +293,7 @@ def _pattern(kind: Literal["uniform", "weights"], dtype: torch.dtype, device: to
 
 @cache
 def _op_name(operation: OpOverload) -> str:
-    """Without its namespace, and without the underscores that mark it as private or in-place."""
+    """Return the name without its namespace, and without the underscores that mark it as private or in-place."""
     return str(operation._schema.name.partition("::")[2].strip("_"))
 
 

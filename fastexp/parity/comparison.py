@@ -75,7 +75,7 @@ class Judge:
         """The digests of results that have passed the rule, with any tie. Most trials of a call repeat them."""
 
     def __call__(self, evidence: Evidence, *, in_full: bool = True) -> Outcome:
-        """Unless `in_full`, the measured rule is applied only to the tensors that fail a cheap screen."""
+        """Judge a call. Unless `in_full`, the measured rule gets only the tensors that fail a cheap screen."""
         floats, difference = match_values(evidence.expected, evidence.found)
         floats = {place: pair for place, pair in floats.items() if pair[0].numel()}
         unequal = {place for place, pair in floats.items() if not same_bits(*pair)}
@@ -148,7 +148,7 @@ class Judge:
         return Outcome(tie=difference) if is_tie else Outcome(difference)
 
     def _is_tie(self, evidence: Evidence, paths: list[str], dtype: torch.dtype) -> bool:
-        """A tie goes away in float64, and also if the inputs move a little. A loss of precision does only one."""
+        # A tie goes away in float64, and also if the inputs move a little. A loss of precision does only one.
 
         def agree(expected: Values, found: Values, tolerance: Tolerance, dtype: torch.dtype) -> bool:
             floats, difference = match_values(expected, found)
@@ -393,7 +393,7 @@ class Comparison:
         )
 
     def only_round(self, call: Call, trial: Trial) -> bool:
-        """Whether the gaps between the sides vanish in float64, and the candidate's outputs are close as given."""
+        """Return whether the sides' gaps vanish in float64, and the candidate's outputs are close as given."""
 
         def results(side: Side, arithmetic: Arithmetic | None) -> dict[Place, Tensor]:
             values = self._values(side, trace(side, call, trial, arithmetic), {})
@@ -430,7 +430,7 @@ class Comparison:
         return values | {Place("gradient", name): gradients[name] for name in self.weights.trained}
 
     def _comparable(self, side: Side, weights: Named) -> Named:
-        """Those of a side's parameters and buffers that the other side has too, by the reference's names."""
+        """Return those of a side's parameters and buffers that the other side has too, by the reference's names."""
         parameters = {name: weights[name] for name in side.parameters()}
         if side is self.candidate:
             parameters = self.weights.as_reference(parameters)
@@ -438,7 +438,7 @@ class Comparison:
         return buffers | (parameters if self.weights.are_alike else {})
 
     def _state_to_compare(self, expected: _Observation, found: _Observation) -> tuple[Named, Named]:
-        """The buffers that either call changed, and all parameters if either changed one."""
+        """Return the buffers that either call changed, and all parameters if either changed one."""
         written = {*expected.written, *found.written}
         if not written:
             return {}, {}
@@ -451,7 +451,7 @@ class Comparison:
 
 
 def equal_buffers(reference: Side, candidate: Side) -> list[str]:
-    """Buffers that differ from the start are constants of each side. Sharing them would hide a wrong mask or table."""
+    # Buffers that differ from the start are constants of each side. Sharing them would hide a wrong mask or table.
     ours = candidate.buffers()
     return [name for name, x in reference.buffers().items() if not find_difference(name, x, ours.get(name), EXACT)]
 
@@ -483,7 +483,7 @@ def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None
 
 
 def _digest(found: _Observation) -> int | None:
-    """Of all that a call gave and changed. None if it is small, or cannot be digested."""
+    """Digest all that a call gave and changed. None if it is small, or cannot be digested."""
     run = found.trace
     leaves = [
         leaf

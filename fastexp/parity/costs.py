@@ -182,7 +182,7 @@ def _seconds(work: _Work) -> float:
 
 
 def _unseen_memory(work: _Work) -> set[str]:
-    """What the call runs whose memory neither torch nor Python counts."""
+    """Return what the call runs whose memory neither torch nor Python counts."""
     if work.devices or sys.getprofile():  # A second profiler would stop the caller's.
         return set()
     profile = cProfile.Profile()
@@ -221,7 +221,7 @@ def _peak_mb(work: _Work) -> float:
 
 @contextmanager
 def _python_peak() -> Iterator[list[int]]:
-    """The most bytes that the block held in new Python objects and NumPy arrays, once it has ended."""
+    """Yield the most bytes that the block held in new Python objects and NumPy arrays, once it has ended."""
     was_tracing, peak = tracemalloc.is_tracing(), list[int]()
     tracemalloc.start()
     try:

@@ -107,7 +107,7 @@ class RunningSums:
         self._combined = _Sums(1)
 
     def findings(self) -> list[Finding]:
-        """The most significant column of each family, the most telling kinds first."""
+        """Return the most significant column of each family, the most telling kinds first."""
         p_values, means = self._sums.p_values(self._slack) * self._n_tests(), self._sums.means + self._centre
         findings = []
         for family, start, stop in zip(self._families, self._bounds[:-1], self._bounds[1:], strict=True):
@@ -120,7 +120,7 @@ class RunningSums:
         return [*findings, Finding(p, "marginal", Difference(sentence, "distribution", Place("output", "output")))]
 
     def broken_rules(self) -> list[str]:
-        """Those that the candidate has broken and the reference has not, however seldom."""
+        """Return the rules that the candidate has broken and the reference has not, however seldom."""
         totals = (self._sums.means * self.n).round()
         return [
             self._broken_rule(family.describe(k), 0, totals[1, start + k])
@@ -130,7 +130,7 @@ class RunningSums:
         ]
 
     def resolution(self, level: float) -> dict[str, float]:
-        """The relative change in a common value's frequency that a test at that level finds 95 times in 100."""
+        """Return the relative change in a common value's frequency that a test at that level finds 95 times in 100."""
         from scipy import stats
 
         limits = stats.t.isf(level / 2 / self._n_tests(), 2 * self.n - 2) + stats.norm.ppf(POWER)
@@ -148,7 +148,8 @@ class RunningSums:
         return np.concatenate([family.values for family in self._statistics(draws, shift)], 1, dtype=np.float64)
 
     def _n_tests(self) -> Array:
-        """For each column. The families share the false-alarm rate equally, and so do a family's columns that vary."""
+        """Count the tests for each column."""
+        # The families share the false-alarm rate equally, and so do a family's columns that vary.
         varying = np.concatenate([[0], (self._sums.deviation > 1e-9).cumsum()])
         by_family = np.diff(varying[self._bounds])
         return np.repeat(by_family.clip(min=1), np.diff(self._bounds)) * (np.count_nonzero(by_family) + 1)
@@ -246,7 +247,7 @@ def check_distribution(
 
 
 def _as_function(side: Any, number: int, stack: ExitStack) -> Any:
-    """A source gives its next epoch at each call. The two sides never get the same one."""
+    """Make a source give its next epoch at each call. The two sides never get the same one."""
     if not is_source(side):
         return side
     stack.callback(saved_state(side).restore)
@@ -303,7 +304,7 @@ class _Test:
             raise _CandidateFailed(error) from error
 
     def _other_form(self, result: PairResult) -> Difference | None:
-        """What one draw shows: a change to the inputs, or another dtype."""
+        """Return what one draw shows: a change to the inputs, or another dtype."""
         for name, own, other in [
             ("reference", self.reference, self.candidate),
             ("candidate", self.candidate, self.reference),
@@ -346,7 +347,8 @@ class _Test:
         return None
 
     def _chunks(self, tally: RunningSums, n_draws: int, seconds: float) -> Iterator[int]:
-        """The numbers of draws to add next. They start small, so that a slow side cannot run far past the time."""
+        """Yield the numbers of draws to add next."""
+        # They start small, so that a slow side cannot run far past the time.
         deadline, fewest, n = time.monotonic() + seconds, tally.n + FEWEST_DRAWS // 2, 4
         while tally.n < fewest or (tally.n < n_draws and (self.n_draws or time.monotonic() < deadline)):
             began = time.monotonic()
@@ -356,7 +358,7 @@ class _Test:
 
 
 def _rounding(dtype: torch.dtype) -> float:
-    """A float32 result may have been through many operations."""
+    # A float32 result may have been through many operations.
     return rounding_size(dtype) * (4 if dtype.itemsize > 2 else 1)
 
 

@@ -36,7 +36,7 @@ NORMALISERS: tuple[Edit, ...] = (
 
 
 def is_data(tensor: Tensor) -> bool:
-    """Floats that may take any value, unlike labels and masks."""
+    """Return whether it holds floats that may take any value, unlike labels and masks."""
     return tensor.is_floating_point() and bool(tensor.numel()) and not is_label(tensor)
 
 
@@ -45,7 +45,7 @@ def is_integer(tensor: Tensor) -> bool:
 
 
 def normaliser(tensor: Tensor) -> Edit | None:
-    """The one that leaves the tensor as it is, if any does."""
+    """Return the normalisation that leaves the tensor as it is, if any does."""
     if not is_data(tensor) or not tensor.ndim or tensor.shape[-1] < 2:
         return None
     wide, tolerance = tensor.double(), max(4 * torch.finfo(tensor.dtype).eps, 1e-5)
@@ -113,7 +113,7 @@ def with_rows_by_label(labels: list[int]) -> Edit:
 
 
 def with_both_signs(tensor: Tensor) -> Tensor:
-    """Every second element changes its sign."""
+    """Change the sign of every second element."""
     if not is_data(tensor) or normaliser(tensor):
         return tensor
     is_even = torch.arange(tensor.numel(), device=tensor.device).view(tensor.shape) % 2 == 0
@@ -144,7 +144,7 @@ def padded(fill: float | None, *, whole_row: bool) -> Edit:
 
 
 def _padding_of(tensor: Tensor) -> float:
-    """A value that ends rows more often than it starts them, and does so in runs."""
+    """Return a value that ends rows more often than it starts them, and does so in runs."""
     if is_integer(tensor) and tensor.min() < 0:
         return tensor.min().item()
     if is_data(tensor) or tensor.ndim != 2 or tensor.shape[1] < 2 or tensor.is_complex():
@@ -154,7 +154,7 @@ def _padding_of(tensor: Tensor) -> float:
 
 
 def _is_ascending(tensor: Tensor) -> bool:
-    """Offsets and positions, whose order a kernel may rely on."""
+    """Return whether it could hold offsets and positions, whose order a kernel may rely on."""
     return is_integer(tensor) and tensor.shape[-1] > 2 and bool((tensor[..., 1:] > tensor[..., :-1]).all())
 
 
@@ -171,12 +171,13 @@ def every_second(tensor: Tensor) -> Tensor:
 
 
 def sliced(tensor: Tensor) -> Tensor:
-    """From rows that are one element longer, so that it is not aligned either."""
+    """Return a view of rows that are one element longer, so that it is not aligned either."""
     return torch.cat([_other_values(tensor)[..., :1], tensor], -1)[..., 1:] if tensor.ndim else tensor
 
 
 def _other_values(tensor: Tensor) -> Tensor:
-    """For the gaps of a view. They are valid too, so that code which reads them is wrong, but does not crash."""
+    """Return values for the gaps of a view."""
+    # They are valid too, so that code which reads them is wrong, but does not crash.
     return tensor.flatten().flip(0).view(tensor.shape)
 
 
@@ -279,7 +280,8 @@ class Example:
         return map_inputs(derive, self.call)
 
     def recipes(self) -> list[Recipe]:
-        """The kinds take turns, so that a lack of time cuts them all alike. The order is always the same."""
+        """Return the recipes with the kinds in turns, so that a lack of time cuts all alike."""
+        # The order is always the same.
         resized = [Recipe(sizes) for sizes in self._other_sizes() if self._fits(sizes)]
         layouts = [Recipe(layout=change) for change in self._each(LAYOUTS)]
         kinds = SIGNS + SCALES, self._by_label() + DUPLICATES, PADDINGS
@@ -323,13 +325,14 @@ class Example:
         return after <= max(MAX_GROWTH * before, SMALL_ENOUGH)
 
     def _as_fractions(self) -> list[Change]:
-        """An example that was typed as whole numbers looks like labels. If it is the only input, it is data."""
+        """Add fractions."""
+        # An example that was typed as whole numbers looks like labels. If it is the only input, it is data.
         if len(self.tensors) != 1 or not all(x.is_floating_point() and not is_data(x) for x in self.tensors.values()):
             return []
         return [Change(f"{{}} scaled by {factor:g}", partial(torch.mul, other=factor)) for factor in (0.1, -0.1, -1)]
 
     def _by_label(self) -> tuple[Change, ...]:
-        """For each argument that could be the labels of a batch: a vector or a list of integers, with repeats."""
+        """Return a change for each argument that could be a batch's labels: a vector or list of repeated integers."""
         arguments = (*self.call.args, *self.call.kwargs.values())
         vectors = [x for x in arguments if isinstance(x, list) and {*map(type, x)} in ({int}, {str})]
         vectors += [x.tolist() for x in self.tensors.values() if x.ndim == 1 and is_integer(x)]
@@ -337,7 +340,7 @@ class Example:
         return tuple(Change("equal rows within each label in {}", with_rows_by_label(x)) for x in labels)
 
     def _each(self, changes: tuple[Change, ...]) -> list[Change]:
-        """On all inputs at once, and then on each alone."""
+        """Return the change on all inputs at once, and then on each alone."""
         return [*changes, *(change._replace(path=path) for path in self.tensors for change in changes)]
 
 
@@ -445,7 +448,7 @@ class Search:
         return found
 
     def _difference(self, recipe: Recipe, call: Call) -> Difference | None:
-        """At an extreme scale a gradient may be all rounding error, as that of a saturated softmax is."""
+        # At an extreme scale a gradient may be all rounding error, as that of a saturated softmax is.
         difference = self._compare(call)
         if difference and difference.kind == "value" and recipe.is_scaled and self._only_round(call):
             self._found.inaccurate = self._found.inaccurate or recipe
@@ -563,7 +566,7 @@ def _literal(leaf: Any) -> str:
 
 
 def _numbers(tensor: Tensor) -> Any:
-    """As nested lists. A float32 gets the fewest digits that give it back."""
+    """Return the values as nested lists. A float32 gets the fewest digits that give it back."""
     if not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor.tolist()
     return tensor.float().cpu().numpy().astype(str).astype(np.float64).tolist()

@@ -127,12 +127,12 @@ def _compare_blocks(comparison: Comparison, reference: "_Reader", result: PairRe
 
 
 def _renumber(text: str, unit: str, start: int) -> str:
-    """With positions that count from the epoch's start, and not from the block's."""
+    """Return the text with positions that count from the epoch's start, and not from the block's."""
     return re.sub(r"\boutput\[(\d+)", lambda match: f"{unit}[{start + int(match[1])}", text)
 
 
 def _measure(sources: tuple[Any, Any], reference: "_Reader", time_s: float, unit: str) -> Costs:
-    """Each round starts an epoch, and reads as much of it as the reference does in a quarter of `time_s`."""
+    """Time rounds that each start an epoch, and read as much as the reference does in a quarter of `time_s`."""
     n_items = max(int(reference.n_items * min(time_s / 4 / reference.seconds, 1)), 1)
     n_rows = reference.n_rows / reference.n_items * n_items if unit == "batch" else n_items
 
@@ -158,7 +158,7 @@ class _Reader:
         self.seconds, self.length = 0.0, _length(source)
 
     def function(self) -> Callable[[int, int], list[Any]]:
-        """A closure, since a `Side` would put a method's object back before each call."""
+        """Return a closure, since a `Side` would put a method's object back before each call."""
         return lambda start, stop: self._read(start, stop)
 
     def close(self) -> None:
@@ -194,7 +194,7 @@ class _Reader:
         return get_random_state(), Snapshot(self._own_generators, {})
 
     def _restore_generators(self, position: int) -> None:
-        """The sides take turns, and may share a dataset, so each has to go on from its own state."""
+        # The sides take turns, and may share a dataset, so each has to go on from its own state.
         shared, own = self._states[position]
         set_random_state(shared)
         own.restore()

@@ -94,7 +94,7 @@ def take_step(
 def step_evidence(
     reruns: tuple[Rerun, Rerun], expected: Values, found: Values, weights: Mapping[str, Tensor]
 ) -> Evidence:
-    """An update is judged, and not the weights. But it carries their rounding."""
+    # An update is judged, and not the weights. But it carries their rounding.
     floors = {Place("update", name): w.abs() * (torch.finfo(w.dtype).eps / 2) for name, w in weights.items()}
     return Evidence(expected, found, *reruns, coarsest(w.dtype.to_real() for w in weights.values()), floors=floors)
 
@@ -132,7 +132,7 @@ class _Stepper:
         return Snapshot([vars(self.optimizer), *self.parameters.values()], {})
 
     def rerun(self, gradients: Gradients) -> Rerun:
-        """A function that takes the next step, each time from where the optimizer stands now."""
+        """Return a function that takes the next step, each time from where the optimizer stands now."""
         start = self.snapshot()
 
         def step(arithmetic: Arithmetic | None) -> Values:
@@ -145,7 +145,7 @@ class _Stepper:
         return step
 
     def tensors(self) -> Values:
-        """The live weights and state."""
+        """Return the live weights and state."""
         values: Values = {Place("update", name): parameter for name, parameter in self.parameters.items()}
         for name, parameter in self.parameters.items():
             values |= _state_of(self.optimizer, name, parameter)
@@ -233,7 +233,7 @@ class _OptimizerCheck:
 
 
 def _are_alike(a: Any, b: Any) -> bool:
-    """Whether two values under one name can mean the same. A quantised or factored moment does not."""
+    """Return whether two values under one name can mean the same. A quantised or factored moment does not."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.shape == b.shape and (a.is_floating_point() == b.is_floating_point() or not a.ndim)
     return a is not None and b is not None
@@ -244,7 +244,7 @@ def _key(place: Place) -> str:
 
 
 def _trained_weights(model: Any) -> tuple[dict[str, Tensor], set[str]]:
-    """By name, and the names of those whose gradients are sparse."""
+    """Return the trained weights by name, and the names of those whose gradients are sparse."""
     sparse = set[str]()
     if isinstance(model, nn.Module):
         weights: dict[str, Any] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

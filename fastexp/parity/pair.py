@@ -145,7 +145,7 @@ class _Check:
         self._has_one_mode = any(side.is_traced for side in self._sides)
 
     def has_wrong_guess(self, call: Call) -> bool:
-        """Whether the gradients show that parameters were paired wrongly by their order, or else that one is wrong."""
+        """Return whether a gradient differs whose parameter was paired by its order alone."""
         weights = self._comparison.weights
         if not weights.guessed or weights.relation != "equal":
             return False
@@ -223,7 +223,8 @@ class _Check:
         return other
 
     def _not_finite(self, call: Call) -> set[Role]:
-        """Which of the reference's results have NaN or infinity. A derived case that adds to them counts as refused."""
+        """Return which of the reference's results have NaN or infinity."""
+        # A derived case that adds to them counts as refused.
         with quietly():
             run = trace(self._sides[0], call, self._trial)
         values = run.values | {Place("gradient", name): x for name, x in (run.gradients or {}).items()}
@@ -263,7 +264,7 @@ class _Check:
     def _variants(
         self, call: Call, own: Outcome, differentiates: bool, is_thorough: bool, is_derived: bool
     ) -> Iterator[Variant]:
-        """Those after the user's own call. Which are needed depends on how the earlier ones went."""
+        """Yield the variants after the user's own call. Which are needed depends on how the earlier ones went."""
         if self._has_one_mode and (other := self._modes[-1].training) is not None:
             self._modes = [mode for mode in self._modes if mode.training is None]
             if not self._sides[0].is_traced and self._depends_on_mode(call, other):
@@ -279,7 +280,7 @@ class _Check:
         return self._timelines.has_changed if is_large else any(side.has_state for side in self._sides)
 
     def _depends_on_mode(self, call: Call, training: bool) -> bool:
-        """Whether the reference computes or changes anything else in that mode."""
+        """Return whether the reference computes or changes anything else in that mode."""
         reference, found = self._sides[0], []
         with quietly(), suppress(Exception):
             for mode in (None, training):
@@ -319,7 +320,7 @@ class _Check:
         return total
 
     def _stays_finite(self, call: Call) -> bool:
-        """Whether the moved weights are valid ones, unlike a variance that has become negative."""
+        """Return whether the moved weights are valid ones, unlike a variance that has become negative."""
         call, moved = self._inputs.without_added(call), self._sides[0].state
         with_moved = self._not_finite(call)
         self._sides[0].state = self._start[0]
@@ -358,7 +359,7 @@ class _Check:
         return self._interpret(outcome, call, variant)
 
     def _compare(self, call: Call, variant: Variant, in_full: bool, passed: int | None = None) -> Outcome:
-        """The reference may refuse, in some mode or case, the gradients of inputs that only the check asked for."""
+        # The reference may refuse, in some mode or case, the gradients of inputs that only the check asked for.
         compare = partial(self._comparison.compare, in_full=in_full, poisoned=variant.poisoned, passed=passed)
         trial = variant.trial(self._trial)
         try:

@@ -243,7 +243,10 @@ class PairResult:
         return self
 
     def to_json(self) -> str:
-        """The result as a JSON object: `verdict`, `same`, the printed `text`, and the attributes. NaN becomes null."""
+        """Return the result as a JSON object: `verdict`, `same`, the printed `text`, and the attributes.
+
+        NaN becomes null.
+        """
         record: dict[str, Any] = {item.name: getattr(self, item.name) for item in fields(self)}
         record |= {
             "difference": self.difference and {"message": str(self.difference), **self.difference.as_record()},
@@ -255,7 +258,7 @@ class PairResult:
         return to_json({"verdict": self.verdict, "same": bool(self), "text": str(self), **record}, indent=2)
 
     def to_markdown(self) -> str:
-        """The result as Markdown, for a pull request or a CI job's summary."""
+        """Return the result as Markdown, for a pull request or a CI job's summary."""
         costs = self.growth or self.costs
         heading = f"### {self._judgement().in_words()}"
         # As a code block, since it quotes the user's names and values.

@@ -60,7 +60,7 @@ class Evidence:
 
 
 def is_large(leaves: Iterable[object]) -> bool:
-    """Whether a call has so many results that reruns which can add little are left out."""
+    """Return whether a call has so many results that reruns which can add little are left out."""
     return sum(leaf.numel() for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_sparse) > LARGE
 
 
@@ -154,7 +154,7 @@ class Noise:
             block.add(part)
 
     def sigma(self) -> Tensor:
-        """The standard deviation of each element."""
+        """Return the standard deviation of each element."""
         first, *others = (block.sigma() for block in self._blocks)
         return torch.cat([first, *others], _longest_axis(self._reference)) if others else first
 
@@ -219,7 +219,7 @@ def deviation(
 def relative_errors(
     reference: Tensor, candidate: Tensor, floor: Tensor | None = None, *, by_lines: bool = True
 ) -> tuple[float, float]:
-    """The rms and the largest error, each element's relative to its own size or that of its neighbours.
+    """Return the rms and the largest error, each element's relative to its own size or that of its neighbours.
 
     Args:
         by_lines: If false, an element's neighbours are the whole tensor, which is quicker.
@@ -260,7 +260,7 @@ def smoothed(sizes: Tensor, reference: Tensor) -> Tensor:
 
 
 def gaps_between(candidate: Tensor, reference: Tensor) -> Tensor:
-    """candidate - reference. Equal infinities and NaNs give 0, and unequal ones infinity."""
+    """Return candidate - reference. Equal infinities and NaNs give 0, and unequal ones infinity."""
     gaps = _widened(candidate) - reference
     if not math.isfinite(gaps.sum()):
         is_equal = (candidate == reference) | (candidate.isnan() & reference.isnan())
@@ -269,7 +269,7 @@ def gaps_between(candidate: Tensor, reference: Tensor) -> Tensor:
 
 
 def with_fills_of(reference: Tensor, other: Tensor) -> Tensor:
-    """`other`, with the reference's values wherever those are a mask's fill, which often depends on the dtype."""
+    """Return `other`, with the reference's values wherever those are a mask's fill, which may depend on the dtype."""
     ordinary = _ordinary(reference)
     return other if ordinary is reference else other.where(ordinary == reference, reference.to(other.dtype))
 
@@ -280,13 +280,13 @@ def _finite_gaps(other: Tensor, reference: Tensor) -> Tensor:
 
 
 def _scale_error(gaps: Tensor, reference: Tensor) -> float:
-    """If the gaps were 1% of the reference, this would be 0.01."""
+    """Return the gaps' share along the reference, such as 0.01 if they were 1% of it."""
     total = float(_widened(reference).abs().sum())
     return float(reference.sign().to(gaps.dtype).mul_(gaps).sum()) / total if total else 0.0
 
 
 def _ordinary(reference: Tensor) -> Tensor:
-    """The tensor with zeros for a mask's fill: whatever is not finite, or is large and far above the small elements."""
+    """Return the tensor with zeros for a mask's fill: what is not finite, or large and far above the rest."""
     if _largest(reference) < FILL_RATIO:
         return reference
     sample = reference.flatten()[:: reference.numel() // 4096 | 1].abs()
@@ -315,7 +315,7 @@ def _expanded(value: Tensor | float, like: Tensor) -> Tensor:
 
 
 def _underflow(dtype: torch.dtype) -> float:
-    """Kernels may flush subnormal numbers to zero, except in float16, whose range needs them."""
+    """Return kernels may flush subnormal numbers to zero, except in float16, whose range needs them."""
     limits = torch.finfo(dtype)
     return limits.tiny * limits.eps if limits.tiny > 1e-10 else limits.tiny
 
@@ -407,7 +407,7 @@ class Measurement:
         return outcome
 
     def _with_another_formula(self, failing: list[Place]) -> Place | None:
-        """The first place that fails clearly, and in float64 too."""
+        """Return the first place that fails clearly, and in float64 too."""
         clear = [place for place in failing if self._deviations[place].excess > CLEAR_EXCESS]
         with suppress(Unavailable):
             if clear and (difference := self._compare_formulas(clear).difference):
@@ -421,7 +421,7 @@ class Measurement:
         return found.resolution > COARSE
 
     def _is_negligible(self, place: Place) -> bool:
-        """Whether it is a gradient that holds only the others' rounding, as that of attention's key bias does."""
+        """Return whether it is a gradient that holds only the others' rounding, as attention's key bias's does."""
         is_noise = place.role == "gradient" and math.isinf(self._deviations[place].resolution)
         return is_noise and max(map(_rms, self._floats[place])) <= rounding_size(torch.float32) * self._largest_gradient
 
@@ -475,7 +475,7 @@ class Measurement:
         return [place for place in places if self._deviations[place].excess > 1]
 
     def _appeal_to_float64(self, failing: list[Place]) -> list[Place]:
-        """The reference may be the less accurate side. So the candidate may lie as far from the exact result."""
+        # The reference may be the less accurate side. So the candidate may lie as far from the exact result.
         if any(self._deviations[place].excess > MAX_APPEAL_EXCESS for place in failing):
             return failing
         try:
@@ -519,7 +519,7 @@ class Measurement:
         return rejection
 
     def _is_a_rounded_zero(self, place: Place) -> bool:
-        """An exact zero shows no noise. The candidate's value is rounding if it all but vanishes in float64."""
+        # An exact zero shows no noise. The candidate's value is rounding if it all but vanishes in float64.
         reference, candidate = self._floats[place]
         if reference.any() or not candidate.isfinite().all():
             return False
@@ -534,7 +534,7 @@ class Measurement:
         return is_float32 and found.excess <= LESS_ACCURATE_EXCESS and found.error <= LESS_ACCURATE_ERROR
 
     def _could_be_a_tie(self, failing: list[Place]) -> bool:
-        """Whether the reference's own gradients jump as far when its inputs are shaken, as at two equal maxima."""
+        """Return whether the reference's gradients jump as far when its inputs are shaken, as at two equal maxima."""
         if any(place.role != "gradient" or math.isinf(self._deviations[place].excess) for place in failing):
             return False
         paths = [place.path for place in failing]
@@ -593,7 +593,7 @@ class Measurement:
         return norm(gaps_between(wide[place], exact[place])) <= 4 * max(rtol * _finite_norm(exact[place]), own_error)
 
     def _in_float64(self, side: str, *, as_given: bool = True) -> tuple[Tensors, Widened]:
-        """The side's results in float64. With `as_given`, they must be its results as given, up to rounding."""
+        # The side's results in float64. With `as_given`, they must be its results as given, up to rounding.
         if side not in self._wide:
             self._wide[side] = self._widen(side, arithmetic := Widened()), arithmetic
         if not as_given:
@@ -638,6 +638,6 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _finite_norm(tensor: Tensor) -> float:
-    """One infinite element must not excuse an error in the others."""
+    """Return one infinite element must not excuse an error in the others."""
     size = norm(tensor)
     return size if math.isfinite(size) else norm(tensor.nan_to_num(0, 0, 0))

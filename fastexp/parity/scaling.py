@@ -59,7 +59,7 @@ def _ascending(sizes: Iterable[Any]) -> list[float]:
 
 
 def _merged(results: list[PairResult]) -> PairResult:
-    """What holds of them all: each one's remarks, the coarsest resolution and the fewest draws."""
+    """Return what holds of them all: each one's remarks, the coarsest resolution and the fewest draws."""
     lists: dict[str, Any] = {
         name: list(dict.fromkeys(item for result in results for item in getattr(result, name)))
         for name in ("gradients_of", "notes", "conditions", "not_compared")

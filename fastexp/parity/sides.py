@@ -41,14 +41,14 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 
 def random_position(state: dict[str, Any]) -> int:
-    """A hash of the state. Two calls that start from one state end at the same if they drew as many numbers."""
+    """Return a hash of the state. Two calls that start from one state end at the same if they drew as many numbers."""
     tensors = (tensor.numpy().tobytes() for tensor in [state["torch"], *(state["cuda"] or [])])
     return hash((*tensors, state["numpy"][1].tobytes(), state["numpy"][2], state["python"]))
 
 
 @contextmanager
 def forked_generators() -> Iterator[dict[str, Any]]:
-    """Whatever the block draws, the generators end as they began."""
+    """Put the generators back after the block."""
     state = get_random_state()
     try:
         yield state
@@ -78,7 +78,7 @@ class Call:
 
 
 def cases(inputs: Any, reference: Callable[..., Any]) -> Iterator[Call]:
-    """The calls that the `inputs` of `check_pair` stand for."""
+    """Yield the calls that the `inputs` of `check_pair` stand for."""
     if isinstance(inputs, str) or (isinstance(inputs, Mapping) and not _names_parameters(inputs, reference)):
         raise ArgumentError(
             "inputs must be a tuple of arguments, a fastexp.Call(*args, **kwargs), or an iterable of such cases."
@@ -117,7 +117,8 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def _lists_arguments(case: Any, inputs: Any, function: Callable[..., Any]) -> bool:
-    """Whether to unpack a loader's batch or a list of tensors. A collate function takes the list as one argument."""
+    """Return whether to unpack a loader's batch or a list of tensors."""
+    # A collate function takes the list as one argument.
     if not isinstance(case, list) or not (isinstance(inputs, DataLoader) or {*map(type, case)} == {Tensor}):
         return False
     takes_one = [p.kind is p.VAR_POSITIONAL for p in _parameters(function).values()] == [False]
@@ -125,7 +126,7 @@ def _lists_arguments(case: Any, inputs: Any, function: Callable[..., Any]) -> bo
 
 
 def _names_parameters(batch: Mapping[Any, Any], function: Callable[..., Any]) -> bool:
-    """Whether a dict is a batch of keywords, as a tokenizer returns, rather than one argument."""
+    """Return whether a dict is a batch of keywords, as a tokenizer returns, rather than one argument."""
     parameters = _parameters(function).values()
     names = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
@@ -133,7 +134,7 @@ def _names_parameters(batch: Mapping[Any, Any], function: Callable[..., Any]) ->
 
 
 def named_inputs(call: Call) -> dict[str, Any]:
-    """Each leaf of the arguments, by a path such as "input[0]" or "input['mask']"."""
+    """Return each leaf of the arguments, by a path such as "input[0]" or "input['mask']"."""
     return dict([*leaves(call.args, "input"), *leaves(call.kwargs, "input")])
 
 
@@ -286,19 +287,20 @@ class Snapshot:
                 tensor.grad = gradient
 
     def is_like(self, earlier: "Snapshot") -> bool:
-        """Whether nothing has changed since an earlier snapshot. Arrays and generators count as changed."""
+        """Return whether nothing has changed since an earlier snapshot. Arrays and generators count as changed."""
         tensors = ([saved[2] for saved in own._tensors.values()] for own in (self, earlier))
         return _is_same(*tensors) and _is_same(self._contents, earlier._contents)
 
     def restore_for_a_call(self) -> None:
-        """With a copy of each `.grad`, since code that calls `backward` itself adds to them in place."""
+        """Restore the state with a copy of each `.grad`, to which code that calls `backward` adds in place."""
         self.restore()
         for tensor, gradient in self._gradients:
             if gradient is not None:
                 tensor.grad = gradient.clone()
 
     def take_added_gradients(self) -> dict[int, Tensor]:
-        """What has been added to each `.grad` since `restore_for_a_call`, by the tensor's id. They are then cleared."""
+        """Return what has been added to each `.grad` since `restore_for_a_call`, by the tensor's id."""
+        # They are then cleared.
         added = {}
         for tensor, before in self._gradients:
             if (after := tensor.grad) is not None:
@@ -321,7 +323,7 @@ class Snapshot:
         return {name: self._tensors[id(x)][2] if id(x) in self._tensors else x for name, x in self._named.items()}
 
     def with_weights(self, weights: dict[str, Tensor]) -> "Snapshot":
-        """This state with other values for some named tensors. They must not be written to afterwards."""
+        """Return this state with other values for some named tensors. They must not be written to afterwards."""
         other = copy.copy(self)
         other._tensors = dict(self._tensors)
         for name, values in weights.items():
@@ -332,7 +334,7 @@ class Snapshot:
 
 
 def mutable_parts(roots: Iterable[Any]) -> Iterator[Any]:
-    """Each module, container, tensor, array and generator in or under the roots, once."""
+    """Yield each module, container, tensor, array and generator in or under the roots, once."""
     pending, seen = list(roots)[::-1], dict[int, Any]()
     while pending:
         item = pending.pop()
@@ -427,7 +429,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def plain_state(module: nn.Module, *, tensors: bool = False) -> dict[str, Any]:
-    """Copies of the module's own attributes that are numbers or lists of numbers, and on request, tensors."""
+    """Return copies of the module's own attributes that are numbers or lists of numbers, and on request, tensors."""
     state: dict[str, Any] = {}
     for name, value in _attributes(module).items():
         if name in TORCHS_OWN:
@@ -505,7 +507,7 @@ class Side:
         return self._named(nn.Module.named_buffers)
 
     def kept_scalars(self) -> dict[str, Tensor]:
-        """The float scalars in its modules' plain attributes, such as an auxiliary loss."""
+        """Return the float scalars in its modules' plain attributes, such as an auxiliary loss."""
         return self._named(_scalar_attributes)
 
     def snapshot(self) -> Snapshot:
@@ -513,13 +515,14 @@ class Side:
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """What the block does to the modules becomes part of `state`."""
+        """Make what the block does to the modules part of `state`."""
         self.state.restore()
         yield
         self.state = self.snapshot()
 
     def set_mode(self, training: bool | None) -> None:
-        """None is the mode that each submodule was given in. `train` is called, since a module may act on it."""
+        """Set training or evaluation mode."""
+        # None is the mode that each submodule was given in. `train` is called, since a module may act on it.
         with self.editing():
             for module in self.modules:
                 if training is not None:
@@ -563,12 +566,12 @@ def plain_name(name: str) -> str:
 
 
 def submodules(module: nn.Module) -> dict[str, nn.Module]:
-    """By their names without wrappers. The module itself is under the empty name."""
+    """Return the submodules by their names without wrappers. The module itself is under the empty name."""
     return {plain_name(f"{name}.").removesuffix("."): part for name, part in module.named_modules()}
 
 
 def _owners(function: Any) -> list[Any]:
-    """The objects whose attributes are the callable's state. Closures and globals are not included."""
+    """Return the objects whose attributes are the callable's state. Closures and globals are not included."""
     if isinstance(function, partial):
         return _owners(function.func)
     if isinstance(function, MethodType):
@@ -577,7 +580,7 @@ def _owners(function: Any) -> list[Any]:
 
 
 def reachable(value: Any, kind: Any) -> Iterator[Any]:
-    """The objects of that kind which a call to the value could use, as far as its closures and attributes show."""
+    """Yield the objects of that kind which a call to the value could use, as its closures and attributes show."""
     seen = set[int]()
 
     def search(value: Any, depth: int) -> Iterator[Any]:
@@ -592,7 +595,7 @@ def reachable(value: Any, kind: Any) -> Iterator[Any]:
 
 
 def _references(value: Any) -> Iterator[Any]:
-    """What a call to the value, or code that holds it, can reach in one step."""
+    """Yield what a call to the value, or code that holds it, can reach in one step."""
     if isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, MethodType):

@@ -73,13 +73,13 @@ class Drawer:
         return _arrays(self.example, "output")
 
     def _copy(self) -> Call:
-        """A generator among the inputs is not copied, or each call would draw the same numbers."""
+        # A generator among the inputs is not copied, or each call would draw the same numbers.
         given = named_inputs(self._given)
         return map_inputs(lambda x, path: given[path] if isinstance(x, GENERATORS) else x, fresh_copy(self._given))
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
-        """The sides' own generators are seeded too: from one seed, their draws could be correlated."""
+        # The sides' own generators are seeded too: from one seed, their draws could be correlated.
         own = Snapshot(self._own_generators, {})
         with forked_generators():
             torch.manual_seed(self._seed())
@@ -151,7 +151,7 @@ def largest_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
 
 
 def stacked(arrays: Sequence[Array], shape: tuple[int, ...] | None = None) -> Array:
-    """Each array is padded or cut to the shape, which by default holds them all."""
+    """Return each array is padded or cut to the shape, which by default holds them all."""
     shape = largest_shape(arrays) if shape is None else shape
     if all(array.shape == shape for array in arrays):
         return np.array(arrays)
@@ -186,7 +186,7 @@ def thinned(values: Array) -> Array:
 
 
 def counts(codes: Array, n_codes: int) -> Array:
-    """(draws, n_codes): how often each draw has each code."""
+    """Return (draws, n_codes): how often each draw has each code."""
     flat = codes.reshape(len(codes), -1) + n_codes * np.arange(len(codes))[:, None]
     return np.bincount(flat.ravel(), minlength=len(codes) * n_codes).reshape(len(codes), n_codes)
 
@@ -302,7 +302,7 @@ class Statistics:
         self.size = sum(field.size for field in filled)
 
     def __call__(self, draws: list[Draw], shift: int = 0) -> list[Statistic]:
-        """`shift` moves every float up or down by its rounding error."""
+        """Reduce draws to statistics. `shift` moves every float up or down by its rounding error."""
         found, seen = list[Statistic](), {}
         for path, field in self._fields.items():
             found += field.of_shape(draws)
@@ -317,7 +317,7 @@ class Statistics:
         return found
 
     def _projections(self, projections: list[Array]) -> Statistic:
-        """Products of random sums. They show a common cause, such as one flip for an image and its mask."""
+        """Return products of random sums. They show a common cause, such as one flip for an image and its mask."""
         joined = np.concatenate(projections, 1)
         first, second = np.triu_indices(joined.shape[1])
 
@@ -501,7 +501,7 @@ class _Field:
             )
 
     def _broken(self, values: Array) -> dict[str, Array]:
-        """Whether each draw breaks each rule."""
+        """Return whether each draw breaks each rule."""
         flat, path, margin = values.reshape(len(values), -1), self.path, 4 * self._error
         broken: dict[str, Any] = {f"{path} has NaN or infinity": ((np.abs(flat) >= HUGE) & (flat > ABSENT)).any(1)}
         if self._is_discrete:
@@ -546,7 +546,7 @@ class _Field:
         return f"{self.path}{[int(k) for k in np.unravel_index(position, self.shape)]}"
 
     def _named(self, kind: Kind, values: Array, describe: Callable[[int], str]) -> Statistic:
-        """The path takes the place of {} in the description."""
+        """Put the path in place of {} in the description."""
         return Statistic(kind, self.path, values, lambda k: describe(k).replace("{}", self.path))
 
 
@@ -574,6 +574,6 @@ class _Link:
 
 
 def _repeats(values: Array, margin: float) -> Array:
-    """How many values of each draw have an equal before them in their row."""
+    """Return how many values of each draw have an equal before them in their row."""
     ordered = np.sort(values)
     return ((np.diff(ordered) <= margin) & (ordered[..., 1:] > ABSENT)).reshape(len(values), -1).sum(1)

@@ -50,7 +50,7 @@ MAX_VARIED = 8
 
 
 def variable_inputs(call: Call, *, masks: bool = False) -> list[str]:
-    """The paths of the inputs that can take other values: floats that are no labels, or else ids.
+    """Return the paths of the inputs that can take other values: floats that are no labels, or else ids.
 
     Offsets and positions keep theirs, since a kernel may rely on their order. So do boolean masks, unless asked for.
     """
@@ -79,14 +79,14 @@ def changes(call: Call, paths: list[str], factor: float) -> Iterator[str]:
 
 
 def changed(call: Call) -> Call:
-    """A copy with all its variable inputs changed."""
+    """Return a copy with all its variable inputs changed."""
     other = detached(fresh_copy(call))
     list(changes(other, variable_inputs(other), 0.9))
     return other
 
 
 def slightly_changed(call: Call, paths: list[str], seed: int) -> Call:
-    """A copy that takes as long to compute, but that no cache has seen."""
+    """Return a copy that takes as long to compute, but that no cache has seen."""
     other, chance = detached(fresh_copy(call)), random.Random(seed)
     inputs = named_inputs(other)
     for path in paths:
@@ -103,7 +103,7 @@ def slightly_changed(call: Call, paths: list[str], seed: int) -> Call:
 
 
 def _within_range(moved: Tensor, before: Tensor, whole: Tensor) -> Tensor:
-    """The moved values, clamped to the range of the `whole` input. What was not finite stays as it was."""
+    """Return the moved values, clamped to the range of the `whole` input. What was not finite stays as it was."""
     low, high = whole.aminmax()
     if (high - low).isfinite():
         return moved.clamp_(low, high)
@@ -299,7 +299,7 @@ def backward_pass(
     is_reentrant: bool,
     retain_graph: bool = False,
 ) -> Gradients:
-    """The gradients of the sources. A reentrant graph gives them only through `.grad`, which is cleared."""
+    """Return the gradients of the sources. A reentrant graph gives them only through `.grad`, which is cleared."""
     with torch.enable_grad():
         root = _Upstream.apply(upstreams, *outputs)
     if not is_reentrant:
@@ -411,7 +411,7 @@ class TouchedRows:
         return values | {place: _taken(values[place], rows) for place, rows in self._rows.items() if place in values}
 
     def renumbered(self, difference: Difference) -> Difference:
-        """With the rows' numbers in the whole table."""
+        """Return it with the rows' numbers in the whole table."""
         place = next((place for place in self._rows if place == (difference.role, difference.path)), None)
         if place is None or not difference.index:
             return difference

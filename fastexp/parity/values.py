@@ -132,7 +132,7 @@ class Difference:
         return replace(self, message=renumber(self.message), place=place, worst_elements=worst)
 
     def as_record(self) -> dict[str, Any]:
-        """The fields, as JSON can hold them."""
+        """Return the fields, as JSON can hold them."""
         values = {"expected": self.expected, "found": self.found}
         plain = {name: x if isinstance(x, int | float | None) else str(x) for name, x in values.items()}
         return {"kind": self.kind, "role": self.role, "path": self.path, "index": self.index, **plain}
@@ -179,7 +179,7 @@ DEFAULTS = {
 
 
 def rounding_size(dtype: torch.dtype) -> float:
-    """The relative error that one operation is allowed.
+    """Return the relative error that one operation is allowed.
 
     Kernels for half precision add up in float32 and round once. Those for float32 round at every addition, so they get
     16 steps. Float64 gets enough for another algorithm, and far less than a detour through float32 costs.
@@ -209,7 +209,7 @@ INDEX_NAMES, NANS = _Part("<index names>"), _Part("<NaN that is not null>")
 
 
 def library_of(value: Any) -> str | None:
-    """The library of a table or of a column, and None for anything else."""
+    """Return the library of a table or of a column, and None for anything else."""
     for base in type(value).__mro__:
         if base.__name__ in KINDS.get(library := base.__module__.partition(".")[0], ()):
             return library
@@ -217,7 +217,8 @@ def library_of(value: Any) -> str | None:
 
 
 def as_columns(table: Any) -> Any:
-    """The names in their order, the index unless it just counts the rows, and each column. A lone column is itself."""
+    """Return the names in their order, the index unless it just counts the rows, and each column."""
+    # A lone column is itself.
     library = library_of(table)
     index = _index(table.index) if library == "pandas" else {}
     if not hasattr(table, "columns"):
@@ -243,7 +244,7 @@ def _index(index: Any) -> dict[Any, Any]:
 
 
 def _column(column: Any) -> Any:
-    """Numbers have NaN where one is missing, as in pandas. Other values are objects, with None."""
+    # Numbers have NaN where one is missing, as in pandas. Other values are objects, with None.
     library = library_of(column)
     missing = np.asarray(column.isna() if library == "pandas" else column.is_null(), bool)
     rest = getattr(column, {"pandas": "dropna", "polars": "drop_nulls", "pyarrow": "drop_null"}[library or ""])()
@@ -288,7 +289,7 @@ class Numbers(np.ndarray[Any, Any]):
 
 
 def consumed(tree: Any) -> Any:
-    """The tree with a list in place of each iterator, sampler, dataset or other lazy iterable."""
+    """Return the tree with a list in place of each iterator, sampler, dataset or other lazy iterable."""
     if isinstance(tree, Mapping):
         return {key: consumed(value) for key, value in tree.items()}
     if hasattr(tree, "toarray"):  # A SciPy sparse row iterates to itself, so recursion would never end.
@@ -318,7 +319,7 @@ def consumed(tree: Any) -> Any:
 
 
 def comparable(tree: Any, _enclosing: tuple[int, ...] = ()) -> Any:
-    """The tree without differences in form: lists, tuples, iterators and arrays become alike, and objects dicts."""
+    """Remove differences in form: lists, tuples, iterators and arrays become alike, and objects dicts."""
     if id(tree) in _enclosing:  # An object that refers to itself.
         return None
     enclosing = (*_enclosing, id(tree))
@@ -356,7 +357,7 @@ def _has_equality(value: Any) -> bool:
 
 
 def are_opaque(a: Any, b: Any) -> bool:
-    """Whether two leaves are distinct objects that say nothing of their contents, such as closures or handles."""
+    """Return whether two leaves are distinct objects that hide their contents, such as closures or handles."""
     is_value = isinstance(a, type | Enum | torch.dtype | torch.layout | None) or _has_equality(a)
     return a is not b and type(a) is type(b) and not is_value
 
@@ -366,7 +367,7 @@ def flatten(role: Role, name: str, tree: Any) -> Values:
 
 
 def split_like(own: Values, places: Iterable[Place]) -> Values:
-    """The values with each array cut into rows, where `places` has only its rows."""
+    """Return the values with each array cut into rows, where `places` has only its rows."""
     listed = {Place(role, path.rpartition("[")[0]) for role, path in places if (role, path) not in own}
     values: Values = {}
     for place, value in own.items():
@@ -376,7 +377,7 @@ def split_like(own: Values, places: Iterable[Place]) -> Values:
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """A dense, real tensor, with a last axis of two for complex numbers. None for what is not numeric."""
+    """Return a dense, real tensor, with a last axis of two for complex numbers. None for what is not numeric."""
     if isinstance(value, np.ndarray | np.generic | float | int):
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
@@ -389,7 +390,7 @@ def as_tensor(value: Any) -> Tensor | None:
 
 
 def as_bytes(tensor: Tensor) -> memoryview:
-    """The elements of a dense tensor in row-major order, for a digest."""
+    """Return the elements of a dense tensor in row-major order, for a digest."""
     # A tensor of one element or none counts as contiguous with any stride, which the view as bytes would refuse.
     return tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
@@ -402,7 +403,7 @@ def digest_of(tensors: Iterable[Tensor]) -> int:
 
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
-    """Whether two dense tensors are equal, with NaN equal to NaN."""
+    """Return whether two dense tensors are equal, with NaN equal to NaN."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
     if a.numel() > WORD_WISE_FROM and _fills_words(a) and _fills_words(b) and _words(a).equal(_words(b)):
@@ -415,7 +416,7 @@ def _fills_words(tensor: Tensor) -> bool:
 
 
 def _words(tensor: Tensor) -> Tensor:
-    """`equal` takes as long for an element of any width."""
+    # `equal` takes as long for an element of any width.
     return tensor.detach().view(-1).view(torch.int64)
 
 
@@ -429,14 +430,14 @@ def float_dtypes(tree: Any) -> set[torch.dtype]:
 
 
 def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
-    """The floating type that rounds the most."""
+    """Return the floating type that rounds the most."""
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
 
 
 def find_difference(
     name: str, reference: Any, candidate: Any, tolerance: Tolerance, versus: str = IN_THE_REFERENCE
 ) -> Difference | None:
-    """The first leaf that differs, with its worst element. Only floats get any tolerance."""
+    """Return the first leaf that differs, with its worst element. Only floats get any tolerance."""
     floats, difference = match_values(flatten("data", name, reference), flatten("data", name, candidate), versus)
     for place, (expected, found) in floats.items():
         limits = tolerance.for_dtype(coarsest([expected.dtype, found.dtype]))
@@ -452,8 +453,9 @@ def match_values(
         expected, found = split_like(expected, found), split_like(found, expected)
     sides = ["in the reference", "in the candidate"] if versus == IN_THE_REFERENCE else ["earlier", "later"]
     for side, own, other in zip(sides, (expected, found), (found, expected), strict=True):
-        for place in (place for place in own if place not in other):
-            return {}, Difference(f"{place} exists only {side}", "missing", place)
+        for place in own:
+            if place not in other:
+                return {}, Difference(f"{place} exists only {side}", "missing", place)
 
     floats = {}
     for place in expected:
@@ -478,7 +480,7 @@ def match_values(
 
 
 def _compare_objects(place: Place, x: Any, y: Any, versus: str) -> Difference | None:
-    """For what is not numeric, such as text and dates. Of two arrays, it names the first element that differs."""
+    """Compare what is not numeric, such as text and dates. Of two arrays, name the first element that differs."""
     index = None
     if isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and x.shape == y.shape and x.size:
         first, second = x.astype(object), y.astype(object)
@@ -496,7 +498,8 @@ def _compare_objects(place: Place, x: Any, y: Any, versus: str) -> Difference | 
 
 
 def compare_dtypes(expected: Values, found: Values) -> tuple[Difference | None, list[str]]:
-    """A wider float or another kind of number is a difference. Other changes of type are returned as notes."""
+    """Compare two dtypes."""
+    # A wider float or another kind of number is a difference. Other changes of type are returned as notes.
     notes = []
     for place in (place for place in expected if place in found):
         a, b = _dtype(expected[place]), _dtype(found[place])
@@ -521,7 +524,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def beyond_tolerance(
     place: Place, reference: Tensor, candidate: Tensor, rtol: float, atol: float, versus: str = IN_THE_REFERENCE
 ) -> Difference | None:
-    """The fixed rule of `Tolerance`, for two tensors of one shape."""
+    """Apply the fixed rule of `Tolerance` to two tensors of one shape."""
     if same_bits(reference, candidate):
         return None
     inexact = reference.is_floating_point() and candidate.is_floating_point()
@@ -550,7 +553,7 @@ def beyond_tolerance(
 def describe_worst(
     place: Place, reference: Tensor, candidate: Tensor, badness: Tensor, extent: str, versus: str = IN_THE_REFERENCE
 ) -> Difference:
-    """A difference that names the element with the most `badness`, and lists the next ones."""
+    """Return a difference that names the element with the most `badness`, and lists the next ones."""
     scores, ranked = badness.flatten().clone(), list[int]()
     while len(ranked) < WORST_ELEMENTS and (not ranked or scores.max() > 0):
         ranked.append(int(scores.argmax()))

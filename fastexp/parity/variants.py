@@ -81,7 +81,7 @@ class Variant(NamedTuple):
         )
 
     def describe(self, given: Trial) -> str:
-        """Such as "in evaluation mode and without gradients". It is empty for the user's own call."""
+        """Return words such as "in evaluation mode and without gradients". It is empty for the user's own call."""
         words = ["after an update of the weights"] if self.moved else ["on a repeated call"] if self.follows else []
         if self.mode.training is not None:
             words.append(f"in {'training' if self.mode.training else 'evaluation'} mode")
@@ -170,7 +170,7 @@ def check_functions(**functions: Any) -> None:
 
 @contextmanager
 def surveyed(functions: tuple[Any, Any], call: Call, trial: Trial) -> Iterator[tuple[Side, Side]]:
-    """The two sides, ready to be compared. Afterwards their modules are as they were."""
+    """Yield the two sides, ready to be compared. Afterwards their modules are as they were."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(trial.gradients))  # Leaving inference mode turns it on.
@@ -268,7 +268,7 @@ class InputGradients:
 
 
 def _accepted(side: Side, call: Call, paths: list[str], trial: Trial) -> tuple[list[str], Trace]:
-    """As many of the paths as may require a gradient without making the side raise, and that run."""
+    """Return as many of the paths as may require a gradient without making the side raise, and that run."""
     with suppress(Exception):
         return paths, trace(side, _requiring(call, paths), trial) if paths else Trace()
     accepted, run = list[str](), Trace()
@@ -323,7 +323,8 @@ class Update:
         return {name: _moved(self._first[name], zlib.crc32(name.encode()) % NOISE_PERIOD) for name in self.names}
 
     def apply(self, training: bool | None, *, has_state: bool) -> None:
-        """Leaves the sides in that mode. As in a loop, a call in training mode comes first, which may clear a cache."""
+        """Move the weights, and leave the sides in that mode."""
+        # As in a loop, a call in training mode comes first, which may clear a cache.
         sides = self._comparison.reference, self._comparison.candidate
         trains = self._trial.gradients and has_state
         if trains:
@@ -348,7 +349,7 @@ def _can_move(weight: Tensor) -> bool:
 
 
 def _moved(weight: Tensor, offset: int) -> Tensor:
-    """Signs and scattered zeros stay, since a variance must be positive and padding has a row of zeros."""
+    # Signs and scattered zeros stay, since a variance must be positive and padding has a row of zeros.
     if weight.any():
         return nudged(weight, MOVE, offset)
     return (nudged(torch.ones_like(weight), 0.5, offset) - 1) * (2 * ZEROS_MOVE)
@@ -449,7 +450,7 @@ class _Search:
     in_full: bool
 
     def first_among(self, twins: dict[str, Twins]) -> str | None:
-        """The first of the outermost of these submodules that differs, in the order of the reference's calls."""
+        """Return the first of the outermost of these submodules that differs, in the order of the reference's calls."""
         if not twins:
             return None
         expected = self._record(self.whole.reference, {name: pair[0] for name, pair in twins.items()})
@@ -460,7 +461,7 @@ class _Search:
         return None
 
     def _record(self, side: Side, modules: dict[str, nn.Module]) -> dict[str, list[_Entry]]:
-        """The arguments of the outermost calls to those modules."""
+        """Return the arguments of the outermost calls to those modules."""
         entries: dict[str, list[_Entry]] = {}
         running: list[str] = []
 
@@ -482,7 +483,7 @@ class _Search:
         return entries
 
     def _differs(self, twins: Twins, expected: _Entry, found: _Entry) -> bool:
-        """Whether the twins differ on both sides' arguments, which may encode the same mask in different ways."""
+        """Return whether the twins differ on both sides' arguments, which may encode one mask in two ways."""
         self.whole.reference.state.restore()
         reference = Side(twins[0])
         self.whole.candidate.state.restore()
@@ -494,7 +495,7 @@ class _Search:
             return all(self._differs_on(comparison, call) for call in _descriptions(expected.call, found.call))
 
     def _differs_on(self, comparison: Comparison, call: Call) -> bool:
-        """Only the outputs that both give count: attention returns its weights, unless it is fused."""
+        # Only the outputs that both give count: attention returns its weights, unless it is fused.
         trial = replace(self.trial, method=None, select=None)
         try:
             sides = comparison.reference, comparison.candidate
@@ -512,7 +513,7 @@ class _Search:
 
 
 def _descriptions(expected: Call, found: Call) -> Iterator[Call]:
-    """The reference's arguments, and then the candidate's with the reference's floats in them."""
+    """Yield the reference's arguments, and then the candidate's with the reference's floats in them."""
     yield expected
     theirs = named_inputs(expected)
 

@@ -98,7 +98,7 @@ def _common_prefixes(names: Named) -> Iterator[str]:
 
 
 def _links(theirs: Named, ours: Named, choice: Choice, guesses: bool) -> tuple[list[Link], list[str]]:
-    """The links that can be relied on, and the reference's names in those that are guesses."""
+    """Return the links that can be relied on, and the reference's names in those that are guesses."""
     pairing = Pairing(*({name: _edges(x) for name, x in side.items() if x.numel()} for side in (theirs, ours)))
     links = [link for link in pairing.links if guesses or link not in pairing.by_order]
     mapped = _as_linked(links, _shapes(theirs), ours)
@@ -136,7 +136,7 @@ def _edges(weight: Tensor) -> Edges:
 
 
 def _is_rearranged(theirs: Named, ours: Named) -> bool:
-    """Whether the candidate holds one of the reference's weights transposed, or in another's place."""
+    """Return whether the candidate holds one of the reference's weights transposed, or in another's place."""
     moved = [name for name in theirs if name in ours and not same_bits(_dense(theirs[name]), _dense(ours[name]))]
     varied = [_dense(theirs[name]) for name in moved if _dense(theirs[name]).flatten()[:64].unique().numel() > 1]
     others = [_dense(ours[name]) for name in moved]
@@ -144,7 +144,7 @@ def _is_rearranged(theirs: Named, ours: Named) -> bool:
 
 
 def _is_edited_copy(theirs: Named, ours: Named) -> bool:
-    """Weights that were pruned, quantised or converted still correlate with the original. Fresh ones do not."""
+    # Weights that were pruned, quantised or converted still correlate with the original. Fresh ones do not.
     n_equal = n_edited = n_elements = 0
     agreement = 0.0
     for name, weight in theirs.items():

@@ -104,7 +104,7 @@ RESULT_KEYS = (
 
 
 def to_csv(report: Report, share: Callable[[str], str]) -> str:
-    """A row for each run: its result, its verdict as a candidate, its metrics, and its whole config."""
+    """Return a row for each run: its result, its verdict as a candidate, its metrics, and its whole config."""
     pairs, rows = {pair.candidate: pair for pair in report.pairs}, []
     standings = {
         run: {"rank": k, "seconds_to_target": None if ranking.target is None else ranking.seconds_to_target(run)}

@@ -36,7 +36,8 @@ def line_chart(
     logarithmic: bool = False,
     from_zero: bool = False,
 ) -> Chart | None:
-    """None if there is nothing to draw. A long line shows its stretches' means, or on a log scale their maxima."""
+    """Lay out a chart, or return None if there is nothing to draw."""
+    # A long line shows its stretches' means, or on a log scale their maxima.
     points = {name: _thinned(np.array(xy, np.float64), logarithmic) for name, xy in series.items()}
     if not (points := {name: xy for name, xy in points.items() if xy.size}):
         return None
@@ -74,7 +75,7 @@ def _thinned(xy: NDArray[np.float64], logarithmic: bool) -> NDArray[np.float64]:
 
 
 def _ticks(low: float, high: float, *, whole: bool) -> NDArray[np.float64]:
-    """About five round numbers that enclose the range."""
+    """Return about five round numbers that enclose the range."""
     from matplotlib.ticker import MaxNLocator  # Most commands draw nothing.
 
     high = max(high, low + max(abs(high) * 1e-4, 1.0 if whole else 1e-12))
@@ -140,14 +141,14 @@ def _progress(report: Report) -> list[Chart]:
 
 
 def _speed_scale(report: Report) -> Any:
-    """From a speed-up to a percentage of the bar's width, on a log scale with 1 inside it."""
+    """Return a map from a speed-up to a percentage of the bar's width, on a log scale with 1 inside it."""
     logs = [math.log(end) for pair in report.pairs if pair.speedup for end in (pair.speedup.low, pair.speedup.high)]
     low, high = min([*logs, 0]) - 0.1, max([*logs, 0]) + 0.1
     return lambda ratio: round(100 * (math.log(ratio) - low) / (high - low), 1)
 
 
 def _phase_bars(report: Report) -> dict[str, tuple[float, list[float]]]:
-    """Each run's milliseconds a step, and its phases as percentages of the slowest run's step."""
+    """Return each run's milliseconds a step, and its phases as percentages of the slowest run's step."""
     timed = [run for run in report.runs if len(run.phase_times)]
     slowest = max((run.step_s for run in timed), default=1)
     return {

@@ -36,7 +36,7 @@ def headline(report: Report) -> str:
 
 
 def reasons(report: Report) -> list[str]:
-    """Why each verdict is what it is, and what to bear in mind."""
+    """Say why each verdict is what it is, and what to bear in mind."""
     said = (
         (pair, text) for pair in report.pairs for text in [pair.verdict.reason, *pair.flags, *map(str, pair.budgets)]
     )
@@ -104,7 +104,7 @@ def remarks(report: Report) -> list[str]:
 
 
 def setting(run: Run) -> str:
-    """The data, the model and the batch, on which any speed-up depends."""
+    """Describe the data, the model and the batch, on which any speed-up depends."""
     if isinstance(run, ScriptRun):
         return (
             f"{run.folder.path.name}: {run.config['command']}, which trains {run.result['n_parameters']:,} parameters."
@@ -130,7 +130,7 @@ def warnings(*runs: Run) -> list[str]:
 
 
 def config_differences(report: Report) -> TextTable:
-    """A row for each key that the runs set differently, with its values."""
+    """Return a row for each key that the runs set differently, with its values."""
     configs = [flatten(run.config) for run in report.runs]
     values = {
         key: Counter(str(config[key]) for config in configs if key in config)
@@ -154,7 +154,7 @@ def machines(report: Report) -> list[str]:
 
 
 def commands(report: Report) -> list[str]:
-    """Those that made the runs; for a run that recorded none, the one that repeats it."""
+    """Return the commands that made the runs; for a run that recorded none, the one that repeats it."""
     again = ["python", "-m", "fastexp.train", "--config-name", "run", "--config-dir"]
     return list(
         dict.fromkeys(

@@ -47,7 +47,7 @@ def gain(pair: RunComparison) -> str:
 
 
 def parts(report: Report) -> TextTable:
-    """For comparisons in which one component differs: what it bought, beside the most that any rewrite of it could."""
+    """Tabulate what each lone differing component bought, beside the most that any rewrite of it could."""
     rows = []
     for pair in report.pairs:
         part, *others = differing_parts(pair.baseline, pair.candidate) or [""]
@@ -90,7 +90,7 @@ def costs(report: Report) -> TextTable:
 
 
 def metrics(report: Report) -> Iterator[TextTable]:
-    """A table for each kind of task. With many metrics and few runs, the runs are its columns.
+    """Yield a table for each kind of task. With many metrics and few runs, the runs are its columns.
 
     Runs that differ only in their seeds share a row, of the mean and the standard deviation.
     """
@@ -107,7 +107,7 @@ def metrics(report: Report) -> Iterator[TextTable]:
 
 
 def rankings(report: Report) -> Iterator[TextTable]:
-    """A table for each ranking in which settings compete, from the best."""
+    """Yield a table for each ranking in which settings compete, from the best."""
     for ranking in (ranking for ranking in report.rankings[0] if ranking.rivals):
         is_seeded = any(len(runs) > 1 for runs in ranking.entries)
         headers = ["best first", ranking.metric + " (95% interval)" * is_seeded, "samples/s"]

@@ -14,7 +14,7 @@ WIDTH = 100
 
 
 def show(report: Report, closing: str = "") -> None:
-    """The tables, the remarks and `closing`, and last the verdicts."""
+    """Print the tables, the remarks and `closing`, and last the verdicts."""
     console = PlainConsole()
     console.width = min(console.width, WIDTH) if console.is_terminal else WIDTH
     for table in (tables.costs(report), *tables.metrics(report), tables.parts(report), *tables.rankings(report)):
@@ -45,6 +45,6 @@ def _print_verdict(console: Console, report: Report, pair: RunComparison) -> Non
 
 
 def _print_prose(console: Console, text: str, indent: str = "", hanging: str = "", style: str | None = None) -> None:
-    """A path is never broken."""
+    # A path is never broken.
     wrapper = textwrap.TextWrapper(console.width, indent, hanging, break_long_words=False, break_on_hyphens=False)
     console.print("\n".join(map(wrapper.fill, masked(text).splitlines())), style=style, soft_wrap=True)

@@ -106,7 +106,8 @@ class Result(TypedDict, total=False):
 
 
 def carried_over(before: Result) -> Result:
-    """What the result of a job that resumes starts with. The outcome so far stands until training begins again."""
+    """Return what the result of a job that resumes starts with."""
+    # The outcome so far stands until training begins again.
     outcome = cast(Result, {key: value for key, value in before.items() if key in (*OUTCOME_KEYS, *LASTING_KEYS)})
     return outcome | {"command": "train", "resumed_from": before.get("resumed_from") or []}
 
@@ -120,12 +121,12 @@ def n_resumes(result: Result) -> int:
 
 
 def has_trained(result: Result) -> bool:
-    """Whether the latest job in this folder has come as far as training."""
+    """Return whether the latest job in this folder has come as far as training."""
     return "started" in result
 
 
 def merit(result: Result) -> float:
-    """The monitored validation metric, signed so that higher is better. A run that has none is the worst."""
+    """Return the monitored validation metric, signed so that higher is better. A run that has none is the worst."""
     value = result["metrics"].get(result.get("monitor", "")) if result["status"] == "finished" else None
     if value is None:
         return -math.inf
@@ -133,7 +134,7 @@ def merit(result: Result) -> float:
 
 
 def is_same_data(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """For the `data` of two results."""
+    """Return whether the `data` of two results is the same."""
     return has_same_files(first, second) and first["fingerprint"] == second["fingerprint"]
 
 
@@ -238,7 +239,7 @@ class RunFolder:
         return self.path / "checkpoints" / f"{which}.pt"
 
     def kept_checkpoint_file(self, step: int) -> Path:
-        """One of the best few, which are to be averaged."""
+        """Return the path of one of the best few, which are to be averaged."""
         return self.path / "checkpoints" / f"step-{step}.pt"
 
     def remove_kept_checkpoints(self, *, but: Iterable[int]) -> None:
@@ -274,7 +275,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the command that runs the job. The system frees the lock however that ends."""
+        """Lock the folder for the command that runs the job. The system frees the lock however that ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         lock = self._lock("command")
         try:
@@ -290,7 +291,7 @@ class RunFolder:
             lock.release()
 
     def in_use(self) -> AbstractContextManager[Any]:
-        """For the process that writes the steps and checkpoints."""
+        """Lock the folder for the process that writes the steps and checkpoints."""
         return self._lock("worker")
 
     def _lock(self, name: str) -> BaseFileLock:
@@ -301,11 +302,11 @@ class RunFolder:
             file.write((CONFIG_HEADER + OmegaConf.to_yaml({"defaults": ["base", "_self_"], **config})).encode())
 
     def read_config(self) -> dict[str, Any]:
-        """With every `${impl}` resolved."""
+        """Return the config with every `${impl}` resolved."""
         return resolved(self._read_yaml())
 
     def read_saved_config(self) -> dict[str, Any]:
-        """As `write_config` takes it. No link but `${impl}` survives."""
+        """Return the config as `write_config` takes it. No link but `${impl}` survives."""
         written = self._read_yaml()
         saved: dict[str, Any] = with_links(resolved(written), written)
         return saved
@@ -325,7 +326,7 @@ class RunFolder:
         return cast(Result, result)
 
     def mark_created(self, **entries: Unpack[Result]) -> None:
-        """Every result has these keys, however early the run ends."""
+        # Every result has these keys, however early the run ends.
         measured = ("samples_per_s", "peak_rss_mb", "peak_device_mb", "prepare")
         unknown = dict.fromkeys((*measured, "error", "weights_sha256", "data", "checks", "numerics", "resumed_from"))
         empty: dict[str, Any] = {key: {} for key in ("metrics", "tuned", "skipped", "time_s", "backends")}
@@ -338,7 +339,7 @@ class RunFolder:
         self.record(prepare=cost, data=data | said | {"files": files})
 
     def mark_loaded(self, sources: Sources, libraries: dict[str, str]) -> None:
-        """A module's first digest stays, since that is of the text that was imported."""
+        # A module's first digest stays, since that is of the text that was imported.
         self.record(sources=sources | self.read_result().get("sources", {}), libraries=libraries)
 
     def mark_resumed(self, step: int) -> None:
@@ -357,7 +358,7 @@ class RunFolder:
         )
 
     def mark_measured(self, measurements: Result) -> None:
-        """The checks of a rank that has found a mismatch stay."""
+        # The checks of a rank that has found a mismatch stay.
         self.record(**measurements | {"checks": self.read_result()["checks"] or measurements["checks"]})
 
     def add_warnings(self, warnings: list[str]) -> None:
@@ -370,7 +371,7 @@ class RunFolder:
             write_json(self.result_file, self.read_result() | entries)
 
     def end(self, status: Status, error: str | None = None) -> bool:
-        """The first process to say how a run ended knows best. Returns whether this one was."""
+        """Record how the run ended, unless another process has. Return whether this one was the first."""
         with self._lock("result"):
             if (result := self.read_result())["status"] != "running":
                 return False
@@ -411,7 +412,7 @@ class RunFolder:
             raise InputError(f"{self.validation_file} is damaged: a line is no whole validation.") from error
 
     def read_curves(self, n_steps: int | None = None) -> Curves:
-        """Refuses a file that has not `n_steps` of them."""
+        """Read the steps, and refuse a file that has not `n_steps` of them."""
         numbers = count(1)
         try:
             curves = Curves.of(step for step, _ in zip(_records(self.steps_file), numbers, strict=False))
@@ -451,7 +452,7 @@ def _records(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def start_file(init_from: Path) -> Path:
-    """A checkpoint file, or the best one of a run."""
+    """Return a checkpoint file, or the best one of a run."""
     return init_from if init_from.is_file() else RunFolder(init_from).checkpoint_file("best")
 
 

@@ -191,7 +191,7 @@ class Run:
         )
 
     def share_of_step(self, part: str) -> float | None:
-        """An upper bound, where a phase also holds other work: the sampler and the dataset share `data`."""
+        """Return a part's share of a step. It is an upper bound, since the sampler and the dataset share `data`."""
         if not len(self.phase_times) or not self.finished:
             return None
         shares = dict(zip(STEP_PHASES, (self.phase_times.mean(0) / self.step_s).tolist(), strict=True))
@@ -230,7 +230,7 @@ class ScriptRun(Run):
 
 
 def differences(a: Run, b: Run) -> list[str]:
-    """What, other than `impl`, sets two runs apart."""
+    """Return what, other than `impl`, sets two runs apart."""
     apart = differing(a.settings, b.settings)
     swapped = [key for key in apart if key.endswith("._target_") and key in a.settings]
     groups = tuple(key.removesuffix("_target_") for key in swapped)
@@ -257,7 +257,7 @@ def same_data(a: Run, b: Run) -> bool:
 
 
 def edited_between(a: Run, b: Run) -> list[str]:
-    """The modules that both runs imported, but with other contents."""
+    """Return the modules that both runs imported, but with other contents."""
     first, second = (run.result.get("sources", {}) for run in (a, b))
     return [name for name, source in first.items() if second.get(name, source)["digest"] != source["digest"]]
 
@@ -270,7 +270,7 @@ def is_other_code(a: Run, b: Run) -> bool:
 
 
 def find_runs(roots: Iterable[Path]) -> tuple[list[Run], list[str]]:
-    """The training runs in or under the folders, in the order of their sweeps, and what else cannot be read."""
+    """Return the training runs in or under the folders, in the order of their sweeps, and what else cannot be read."""
     runs: dict[Path, Run] = {}
     problems: list[str] = []
     for root in roots:
@@ -351,7 +351,7 @@ def _follow_plan(sweep: Path, runs: dict[Path, Run], unread: Mapping[Path, str])
 
 
 def _has_same_sides(a: Run, b: Run) -> bool:
-    """Without a plan, a job that another launch made, with other overrides, may be the one that seems missing."""
+    # Without a plan, a job that another launch made, with other overrides, may be the one that seems missing.
     return a.group == b.group and a.impls == b.impls
 
 
@@ -384,7 +384,7 @@ def _missing(job: PlannedJob, folder: RunFolder, present: list[tuple[PlannedJob,
 
 
 def _stand_in(folder: RunFolder, config: dict[str, Any], like: Result, status: Status, error: str) -> Run:
-    """It has the commit and the hardware of a run beside it, so that it is compared where the real one would be."""
+    # It has the commit and the hardware of a run beside it, so that it is compared where the real one would be.
     result: Result = {"command": "train", "status": status, "error": f"{error} Repeat the sweep to make it again."}
     result |= {"git_commit": like.get("git_commit"), "hardware": like.get("hardware", {}), "overrides": []}
     result |= {"steps": 0, "metrics": {}, "data": None, "checks": None}

@@ -27,7 +27,9 @@ from fastexp.verdict import Verdict
 
 
 def pair_up(runs: list[Run], *, both_named: bool = False) -> list[tuple[Run, Run]]:
-    """(baseline, candidate) pairs. Runs that differ only in their `sides` form a group, compared with its baseline.
+    """Return (baseline, candidate) pairs.
+
+    Runs that differ only in their `sides` form a group, compared with its baseline.
 
     A run that is alone in its group is paired, to be called incomparable, only where a comparison was plainly meant:
     with another lone run of another `impl`, or when `both_named` says that the user named just these two.
@@ -59,7 +61,7 @@ def _references(run: Run) -> tuple[int, int, bool]:
 
 
 def _across_commits(group: list[Run]) -> list[tuple[Run, Run]]:
-    """The runs of each commit among themselves, and each with its like in the first commit."""
+    """Pair the runs of each commit among themselves, and each with its like in the first commit."""
     first, *later = (
         [run for run in group if run.commit == commit] for commit in dict.fromkeys(run.commit for run in group)
     )
@@ -71,7 +73,9 @@ def _across_commits(group: list[Run]) -> list[tuple[Run, Run]]:
 
 
 def _within(group: list[Run]) -> list[tuple[Run, Run]]:
-    """The baseline has the first value of `compare.over`, and then the most reference implementations.
+    """Pair a group's runs with their baseline.
+
+    The baseline has the first value of `compare.over`, and then the most reference implementations.
 
     Of several such runs, a candidate gets the one with its own threads, workers and hardware.
     """
@@ -104,7 +108,8 @@ class Settlement:
 
     @classmethod
     def plan(cls, baseline: Run, candidate: Run, drift_step: int | None) -> "Settlement":
-        """The start of the run, and then its trained weights. After a drift, the whole run if that fits the budget."""
+        """Check the start of the run, and then its trained weights."""
+        # After a drift, the whole run if that fits the budget.
         changes: dict[str, str | int] = {}
         for part in checkable_parts(baseline, candidate):
             if part == COMPILED_MODEL:
@@ -139,7 +144,7 @@ class Settlement:
 
 
 def checkable_parts(baseline: Run, candidate: Run) -> list[str]:
-    """The pairs in which two runs differ, but for the task, which no check can run twice."""
+    """Return the pairs in which two runs differ, but for the task, which no check can run twice."""
     return [part for part in differing_parts(baseline, candidate) if part.partition(".")[0] != "task"]
 
 
@@ -257,7 +262,7 @@ def _first_other_batch(a: Run, b: Run) -> int | None:
 
 
 def _judge_distribution(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
-    """Runs with other batches have no curves to compare, so everything rests on a checked run."""
+    # Runs with other batches have no curves to compare, so everything rests on a checked run.
     opening, parts = "The samplers draw other batches, as declared", differing_parts(baseline, candidate)
     if parts != checkable_parts(baseline, candidate):
         return Verdict("unsettled", f"{opening}, and {NO_TASK}")
@@ -281,7 +286,7 @@ def _describe_distribution(test: dict[str, Any]) -> str:
 
 
 def _judge_curves(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
-    """For two finished runs that had the same batches. `attempts` are the runs that set out to check them."""
+    """Judge two finished runs that had the same batches. `attempts` are the runs that set out to check them."""
     if baseline.fingerprint != candidate.fingerprint:
         opening = "The two stores differ" if candidate.data.get("store") else "The two sides' items differ"
         return _judge_by_check(baseline, candidate, 1, attempts, opening)
@@ -307,7 +312,7 @@ def _judge_curves(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict
 
 
 def _judge_identical(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict:
-    """float32 can round a wrong formula away, such as a weight decay at a small rate, so a sweep checks these too."""
+    # float32 can round a wrong formula away, such as a weight decay at a small rate, so a sweep checks these too.
     opening = f"The same batches, losses, final weights and scores over {candidate.n_steps} steps"
     if not checkable_parts(baseline, candidate):
         is_twin = not differing_parts(baseline, candidate) and not is_other_code(baseline, candidate)
@@ -329,7 +334,7 @@ def _evaluate_alike(a: Run, b: Run) -> bool:
 
 
 def other_scores(a: Run, b: Run) -> str | None:
-    """A fault in evaluation shows in the metrics. Rounding moves those by far less than this."""
+    """Describe a metric that differs by far more than rounding, as after a fault in evaluation."""
     for name, value in a.result["metrics"].items():
         other = b.result["metrics"].get(name)
         is_headline = name.split("/", 1)[1] in a.result["headline_metrics"]
@@ -344,7 +349,7 @@ def other_scores(a: Run, b: Run) -> str | None:
 
 
 def _judge_by_check(baseline: Run, candidate: Run, drift: int | None, attempts: list[Run], opening: str) -> Verdict:
-    """For runs that are not bit-identical. `drift` is the step at which their curves part, if they do."""
+    """Judge runs that are not bit-identical. `drift` is the step at which their curves part, if they do."""
     parts = differing_parts(baseline, candidate)
     if not parts:
         return _judge_without_pair(baseline, candidate, drift, opening)
@@ -361,7 +366,7 @@ def _judge_by_check(baseline: Run, candidate: Run, drift: int | None, attempts: 
 
 
 def _judge_without_pair(baseline: Run, candidate: Run, drift: int | None, opening: str) -> Verdict:
-    """The runs differ in their code or their machine, or in nothing, so no checked run can settle them."""
+    # The runs differ in their code or their machine, or in nothing, so no checked run can settle them.
     if machine := [key for key, value in baseline.machine.items() if candidate.machine[key] != value]:
         reason = f"{opening}, and the runs differ not in impl but in {', '.join(machine)}, which no check can judge."
         return Verdict("incomparable" if drift else "unsettled", reason)
@@ -413,7 +418,7 @@ def _judge_checked_drift(baseline: Run, candidate: Run, checked: Run, opening: s
 
 
 def _first_gradient_gap(baseline: Run, candidate: Run, checked: Run) -> float | None:
-    """How far apart the first gradient norms are, if that is beyond rounding. Nothing has piled up by then."""
+    """Return how far apart the first gradient norms are, if that is beyond rounding. Nothing has piled up by then."""
     expected, found = (float(run.curves.grad_norm[0]) for run in (baseline, candidate))
     trainer, pairs = candidate.config["trainer"], checked.checks["pairs"]
     rounding = HALF_PRECISION_RTOL if trainer["precision"] != "float32" or trainer["tf32"] else CURVE_RTOL
@@ -446,7 +451,7 @@ def describe_checks(checks: dict[str, Any]) -> str:
 
 
 def _repeats(checked: Run, candidate: Run, step: int) -> bool:
-    """A checked run speaks for the candidate only if it ran the same code. Where it should repeat it, that shows."""
+    # A checked run speaks for the candidate only if it ran the same code. Where it should repeat it, that shows.
     should_repeat = checked.sides == candidate.sides and checked.machine == candidate.machine
     if not should_repeat or not candidate.config["trainer"]["deterministic"] or candidate.machine["device"] != "cpu":
         return True
@@ -454,7 +459,7 @@ def _repeats(checked: Run, candidate: Run, step: int) -> bool:
 
 
 def _curve_rtol(run: Run) -> float:
-    """A looser `check.rtol` does not apply: parted curves only call for a checked run, which is the better judge."""
+    # A looser `check.rtol` does not apply: parted curves only call for a checked run, which is the better judge.
     rtol = run.config["check"]["rtol"]
     return CURVE_RTOL if rtol is None else min(float(rtol), CURVE_RTOL)
 

@@ -27,7 +27,7 @@ class EpochSampler:
         return self._iterate(None if self._moves_on else self.epoch)
 
     def _iterate(self, epoch: int | None) -> Iterator[list[int]]:
-        """An epoch is used up by its first batch, since a DataLoader also makes iterators that it never reads."""
+        # An epoch is used up by its first batch, since a DataLoader also makes iterators that it never reads.
         if epoch is None:
             epoch, self.epoch = self.epoch, self.epoch + self._moves_on
         yield from self._batches(np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(epoch,))))

@@ -101,12 +101,13 @@ class CategoryBalancedSampler(EpochSampler):
 
 
 def _category_of_each_class(labels: Any, values: NDArray[Any], categories: Any, firsts: list[int]) -> NDArray[Any]:
-    """`values` are the `labels` as numbers, and `firsts` has an item of each class, in the order of those."""
+    # `values` are the `labels` as numbers, and `firsts` has an item of each class, in the order of those.
     names = labels if isinstance(labels, list) else np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
     if isinstance(categories, Mapping):
         classes = [names[k].item() if hasattr(names[k], "item") else names[k] for k in firsts]
-        for label in (label for label in classes if label not in categories):
-            raise ArgumentError(f"categories has no entry for the label {label!r}.")
+        for label in classes:
+            if label not in categories:
+                raise ArgumentError(f"categories has no entry for the label {label!r}.")
         return label_array([categories[label] for label in classes], "categories")
     if len(of_items := label_array(categories, "categories")) != len(values):
         raise ArgumentError(f"categories must map labels, or have {len(values):,} values; not {len(of_items):,}.")

@@ -29,7 +29,7 @@ def partial_of(path: Path) -> Path:
 
 
 def create_once(path: Path, fill: Callable[[Path], None]) -> bool:
-    """Unless `path` exists, have `fill` write a temporary folder and rename it. Return whether this call made it."""
+    """Have `fill` write a temporary folder and rename it, unless `path` exists. Return whether this call made it."""
     if path.exists():
         return False
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -96,7 +96,7 @@ class Store:
                 advance(1, "")
 
     def _files(self) -> list[tuple[Path, int, str]]:
-        """Each chunk and shard, with its size and its digest."""
+        """Return each chunk and shard, with its size and its digest."""
         files = [
             (chunk_path(self.path / name, index, len(layout.shape)), layout.chunk_bytes, digest)
             for name, layout in self._layouts.items()
@@ -119,7 +119,7 @@ class Store:
                 self._refuse(file, f"has {found:,} bytes instead of {size:,}")
 
     def _receipt(self) -> Path | None:
-        """The file that says that a large store was verified. A copy, or any write, gives it another name."""
+        """Return the file that says that a large store was verified. A copy, or any write, gives it another name."""
         files = self._files()
         if self._receipts is None or sum(size for _, size, _ in files) <= VERIFY_CONTENT_UP_TO_BYTES:
             return None

@@ -35,7 +35,7 @@ def write_at(path: Path, offset: int, *blocks: Any) -> None:
 
 @contextmanager
 def in_background(pool: Executor, ahead: int) -> Iterator[Run]:
-    """At most `ahead` calls are under way at once. All have ended when the block does."""
+    """Yield a function that runs calls on threads, at most `ahead` at once. All have ended when the block does."""
     pending: deque[Future[Any]] = deque()
 
     def run(function: Callable[..., object], *arguments: Any) -> None:

@@ -18,7 +18,7 @@ COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
 
 
 def is_data_path(key: str, value: object = None) -> bool:
-    """`dataset.path`, `dataset.store` and any `dataset.*_path` that holds no switch or rate, as `drop_path` may."""
+    """Return whether it is `dataset.path`, `dataset.store` or any `dataset.*_path` that is no switch or rate."""
     is_named_so = key in ("dataset.path", "dataset.store") or (key.startswith("dataset.") and key.endswith("_path"))
     return is_named_so and not isinstance(value, bool | float)
 
@@ -48,7 +48,7 @@ def set_key(config: dict[str, Any], key: str, value: Any) -> None:
 
 
 def find_pairs(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The `impl` of each part that has one, by the part's key: "loss", say, or "dataset.features"."""
+    """Return the `impl` of each part that has one, by the part's key: "loss", say, or "dataset.features"."""
     flat = flatten({group: config[group] for group in COMPONENTS if group in config})
     return {key.removesuffix(".impl"): value for key, value in flat.items() if key.endswith(".impl")}
 
@@ -62,13 +62,13 @@ def differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, 
 
 
 def comparable_text(flat: Mapping[str, Any]) -> str:
-    """Equal for two flat configs in which `differing` finds nothing, so that they can be looked up by it."""
+    """Return a key that is equal for two flat configs in which `differing` finds nothing."""
     plain = map_leaves(int, lambda n: float(n) if abs(n) < 2**53 else n, dict(flat))
     return repr(sorted((key, value) for key, value in plain.items() if value is not None))
 
 
 def quoted(value: object) -> str:
-    """As the value of a Hydra override, whatever characters it has."""
+    """Quote it as the value of a Hydra override, whatever characters it has."""
     return "'" + str(value).replace("'", r"\'") + "'"
 
 
@@ -78,7 +78,7 @@ def escaped(tree: Any) -> Any:
 
 
 def resolved(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved config's values. Only `${impl}` is resolved, since `${oc.env:KEY}` could leak a secret."""
+    """Return a saved config's values. Only `${impl}` is resolved, since `${oc.env:KEY}` could leak a secret."""
 
     def resolve(text: str) -> Any:
         if text == FOLLOWS_IMPL:
@@ -89,7 +89,7 @@ def resolved(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_links(values: Any, written: Any) -> Any:
-    """The opposite of `resolved`: the values, escaped, with `${impl}` wherever `written` has it."""
+    """Undo `resolved`: return the values, escaped, with `${impl}` wherever `written` has it."""
     if isinstance(values, Mapping):
         written = written if isinstance(written, Mapping) else {}
         return {key: with_links(value, written.get(key)) for key, value in values.items()}

@@ -62,7 +62,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def suggest(typed: object, known: Iterable[str], prefix: str = "") -> str:
-    """A sentence to append to a message if `typed` looks like a misspelling, otherwise nothing."""
+    """Return a sentence to append to a message if `typed` looks like a misspelling, otherwise nothing."""
     word, names = str(typed).lower(), list(known)
     close = difflib.get_close_matches(word, names, n=1) or [name for name in names if len(word) > 2 and word in name]
     return f" Did you mean {prefix}{close[0]}?" if close else ""

@@ -19,7 +19,7 @@ MAX_DIGESTED_BYTES = 1 << 28
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A write that finds the disk full does not say where it went."""
+    # A write that finds the disk full does not say where it went.
     try:
         yield
     except OSError as error:

@@ -31,12 +31,12 @@ class Member(NamedTuple):
 
 
 def torchrun_size() -> int | None:
-    """The number of ranks, if torchrun started this process."""
+    """Return the number of ranks, if torchrun started this process."""
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def usable_cores(n_processes: int = 1) -> int:
-    """For each process: physical cores, or fewer where the scheduler, a container or OMP_NUM_THREADS says so."""
+    """Return a process's share of the physical cores, within the limits of its affinity, container and OpenMP."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -92,7 +92,7 @@ def versions() -> dict[str, str]:
 
 
 def git_commit() -> str | None:
-    """The commit of the current folder, followed by "-dirty" if tracked files have changed."""
+    """Return the commit of the current folder, followed by "-dirty" if tracked files have changed."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()

@@ -14,7 +14,7 @@ MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def own_peak_rss_mb() -> float:
-    """The most resident memory that this process has held since it started."""
+    """Return the most resident memory that this process has held since it started."""
     if peak := _peak_on_linux(PROC_STATUS):  # There, ru_maxrss would start from the size of the parent.
         return peak
     if sys.platform == "win32":
@@ -25,7 +25,7 @@ def own_peak_rss_mb() -> float:
 
 
 def peak_rss_mb(pid: int) -> float:
-    """Of another process. Only Linux tells its peak, so elsewhere this is what it holds now."""
+    """Return another process's peak. Only Linux tells its peak, so elsewhere this is what it holds now."""
     return _peak_on_linux(Path(f"/proc/{pid}/status")) or psutil.Process(pid).memory_info().rss / MIB
 
 
@@ -113,7 +113,7 @@ libraries = LibraryMemory()
 
 
 def _private_bytes() -> int:
-    """Only Linux tells the pages of mapped files apart. Elsewhere they are included."""
+    # Only Linux tells the pages of mapped files apart. Elsewhere they are included.
     memory = psutil.Process().memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
@@ -136,7 +136,7 @@ class MemoryTrace:
 
 
 def keep_freed_memory() -> None:
-    """For code that streams blocks of a few MiB, which glibc would hand back to the system and fault in again.
+    """Keep glibc from handing freed blocks of a few MiB back to the system, and faulting them in again.
 
     Freeing one large block raises its thresholds for doing so. With any other allocator this does nothing.
     """

@@ -103,7 +103,7 @@ class Pairing:
                         break
 
     def _by_sibling(self) -> Iterator[Link]:
-        """A bias is laid out as its weight is, which its own zeros would not show."""
+        # A bias is laid out as its weight is, which its own zeros would not show.
         for link in [link for link in self.links if not link.axis]:
             ours, theirs = (tuple(name.removesuffix("weight") + "bias" for name in side) for side in link.names)
             a, b = self.unpaired
@@ -115,7 +115,7 @@ class Pairing:
                     yield Link((ours, theirs))
 
     def _by_constant(self) -> Iterator[Link]:
-        """Those that are the only ones left, on each side, with their shape and values."""
+        """Link those that are the only ones left, on each side, with their shape and values."""
         sides, seen = [_ByFirstValue(side) for side in self.unpaired], set[str]()
         for name, own in list(self.unpaired[0].items()):
             if name in seen:
@@ -126,7 +126,8 @@ class Pairing:
                 yield Link(((name,), (theirs[0],)))
 
     def _by_order(self) -> Iterator[Link]:
-        """The first of a kind, such as "bias", on one side is the first on the other, or the first few joined."""
+        """Link by order."""
+        # The first of a kind, such as "bias", on one side is the first on the other, or the first few joined.
         a, b = self.unpaired
         for is_by_kind in (True, False):
             for name in list(a):
@@ -156,7 +157,7 @@ def _equals(own: Edges, side: _ByFirstValue) -> list[str]:
 
 
 def _tiling(whole: Edges, index: _ByFirstValue, axis: int) -> tuple[str, ...]:
-    """The parts whose values, joined along the axis, are the whole's."""
+    """Return the parts whose values, joined along the axis, are the whole's."""
     names, start, parts = list[str](), 0, index.parameters
     while start < whole.size[axis]:
         near = index.near(whole.edges[axis][start:])
@@ -182,7 +183,7 @@ def _is_transpose(a: Edges, b: Edges) -> bool:
 
 
 def _stacking(whole: Edges, names: Iterator[str], outlines: dict[str, Edges]) -> tuple[str, ...]:
-    """The first of the names, if their shapes make the whole's when joined along the first axis."""
+    """Return the first of the names, if their shapes make the whole's when joined along the first axis."""
     parts, n_rows = [], 0
     for name in names:
         parts.append(name)
@@ -195,7 +196,7 @@ def _stacking(whole: Edges, names: Iterator[str], outlines: dict[str, Edges]) ->
 
 
 def is_distinct(weight: Edges) -> bool:
-    """Zeros and ones would match any other bias or norm."""
+    # Zeros and ones would match any other bias or norm.
     return bool(np.ptp(weight.sample) > 0)
 
 

@@ -83,7 +83,7 @@ def _secrets_of_environment(variables: tuple[tuple[str, str], ...]) -> list[str]
 
 
 def _replaced(text: str, secret: str, stand_in: str) -> str:
-    """A short or plain password, such as "postgres", may also be a user's name or part of a word."""
+    # A short or plain password, such as "postgres", may also be a user's name or part of a word.
     if text == secret or (len(secret) >= SHORTEST and not secret.isalpha()):
         return text.replace(secret, stand_in)
     if f":{secret}@" in text:

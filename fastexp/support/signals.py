@@ -47,7 +47,7 @@ class Interruption:
 
     @contextmanager
     def deferred(self, defers: bool = True) -> Iterator[None]:
-        """In the block, a signal only sets `requested`. With False, an inner block takes that back."""
+        """Let a signal only set `requested` in the block. With False, an inner block takes that back."""
         before, self._defers = self._defers, defers
         try:
             if self.requested and not defers:

@@ -29,7 +29,7 @@ def is_library(file: str) -> bool:
 
 
 def source_files(module: str) -> list[Path]:
-    """An imported module's file, and the user's own files that it imports, even inside functions or through others."""
+    """Return an imported module's file, and the user's files that it imports, even in functions or through others."""
     loaded = sys.modules.get(module)
     waiting, files = [(Path(getattr(loaded, "__file__", None) or ""), getattr(loaded, "__package__", None))], []
     for file, package in waiting:
@@ -71,7 +71,7 @@ CACHING_MODULES = ("importlib.", "_frozen_importlib", "numba.", "triton.", "torc
 
 
 def loaded_sources(config: Mapping[str, Any]) -> Sources:
-    """Every imported module that is no installed library, unless the config names a class of that library.
+    """Return every imported module that is no installed library, unless the config names a class of that library.
 
     fastexp counts as one source, and torch is known by its version.
     """
@@ -88,7 +88,7 @@ def loaded_sources(config: Mapping[str, Any]) -> Sources:
 
 
 def edited(sources: Sources) -> list[str]:
-    """The names of those that a run would now find changed, or gone."""
+    """Return the names of the sources that a run would now find changed, or gone."""
     return [name for name, source in sources.items() if _digest_now(name, source) != source["digest"]]
 
 
@@ -104,7 +104,7 @@ def _digest_now(name: str, source: dict[str, str]) -> str | None:
 
 
 def _locate(name: str, before: Path) -> Path:
-    """Where an import would find the module now, since the project may have been copied. Nothing is imported."""
+    """Return where an import would find the module now, since the project may have been copied. Nothing is imported."""
     package, *below = name.split(".")
     with suppress(ImportError, ValueError):
         if spec := find_spec(package):

@@ -75,7 +75,7 @@ class _LogFile(logging.FileHandler):
         return printable(masked(super().format(record)))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by whatever else it stops, without a traceback for each line of the log."""
+        # A full disk is reported by whatever else it stops, without a traceback for each line of the log.
         if not isinstance(sys.exception(), OSError):
             super().handleError(record)
 

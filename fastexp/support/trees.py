@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with the way to it, such as "[0].targets"."""
+    """Yield each leaf with the way to it, such as "[0].targets"."""
     if isinstance(tree, Mapping):
         children = [(f"[{key!r}]", value) for key, value in tree.items()]
     elif isinstance(tree, tuple) and hasattr(tree, "_fields"):
@@ -27,12 +27,12 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
-    """A copy of the tree, with `change` applied to the leaves of one kind."""
+    """Return a copy of the tree, with `change` applied to the leaves of one kind."""
     return map_every_leaf(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
 def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of the tree, with `change` applied to each leaf in the order of `leaves`."""
+    """Return a copy of the tree, with `change` applied to each leaf in the order of `leaves`."""
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, dict | UserDict) else {}  # A Counter, say, stays one.
         for key, value in tree.items():

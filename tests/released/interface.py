@@ -45,7 +45,7 @@ def lines():
     for name in ["fastexp", *(f"fastexp.{found.name}" for found in pkgutil.iter_modules(fastexp.__path__))]:
         module = import_module(name)
         command = import_module(f"{name}.__main__") if name in ("fastexp.ab", "fastexp.runs") else module
-        if hasattr(command, "main"):
+        if hasattr(command, "main") and name != "fastexp.__main__":
             yield f"python -m {name}"
             source = "".join(map(inspect.getsource, [command, getattr(command, "add_model_arguments", command.main)]))
             flags = dict.fromkeys(re.findall(r'add_argument\(\s*"(--[\w-]+)"', source))

@@ -111,7 +111,7 @@ class Draws:
 
 
 def random_state() -> int:
-    """A digest of torch's generators."""
+    """Return a digest of torch's generators."""
     states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cards())]
     return zlib.crc32(b"".join(ctypes.string_at(state.untyped_storage().data_ptr(), len(state)) for state in states))
 

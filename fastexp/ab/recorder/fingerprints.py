@@ -24,7 +24,8 @@ MASKED = 1e8
 
 @lru_cache(maxsize=256)
 def uniform(seed: int, start: int, n: int, width: int, device: torch.device) -> Tensor:
-    """(n, width) numbers with mean 0 and variance 1. They depend on their position alone, on any device and torch."""
+    """Return (n, width) numbers with mean 0 and variance 1."""
+    # They depend on their position alone, on any device and torch.
     x = torch.arange(start * width, (start + n) * width, device="cpu") + (seed << 31)
     for factor in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F):
         x = (x ^ (x >> 29)) * factor
@@ -32,13 +33,13 @@ def uniform(seed: int, start: int, n: int, width: int, device: torch.device) -> 
 
 
 def chunks(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Views of some rows at a time, each with the index of its first."""
+    """Yield views of some rows at a time, each with the index of its first."""
     n_rows = min(max(CHUNK * len(tensor) // max(tensor.numel(), 1), 1), MOST_ROWS)
     return ((start, tensor[start : start + n_rows]) for start in range(0, len(tensor), n_rows))
 
 
 def of_block(block: Tensor, row: int, column: int) -> Fingerprint:
-    """Of a block of a matrix, which starts at that row and column."""
+    """Return the fingerprint of a block of a matrix, which starts at that row and column."""
     squares, projections = 0.0, [0.0] * N_PROJECTIONS
     for start, chunk in chunks(block):
         x = in_float64(chunk).reshape(len(chunk), -1)
@@ -50,7 +51,8 @@ def of_block(block: Tensor, row: int, column: int) -> Fingerprint:
 
 
 def of_rows(tensor: Tensor) -> Fingerprint:
-    """Of a batch, in any order of its rows and however they are split between calls. It counts the rows."""
+    """Return the fingerprint of a batch, in any order of its rows and however they are split between calls."""
+    # It counts the rows.
     total = [0.0] * (2 + N_PROJECTIONS)
     for _, chunk in chunks(tensor):
         x = in_float64(chunk).reshape(len(chunk), -1, chunk.shape[-1] if chunk.ndim > 1 else 1)
@@ -131,7 +133,7 @@ class ModelCall:
 
 
 def tensors_in(value: Any, label: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each with its place, such as "[0]" or ".logits"."""
+    """Yield each tensor with its place, such as "[0]" or ".logits"."""
     if isinstance(value, Tensor):
         is_plain = type(value) is Tensor or hasattr(value, "trigger_wait")  # The latter is a collective's result.
         is_dense = is_plain and value.layout == torch.strided and not value.is_nested
@@ -146,7 +148,7 @@ def tensors_in(value: Any, label: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def targets_of(loss: Tensor) -> list[Tensor]:
-    """The targets of torch's own losses, each as one row. A model's inputs need not show the labels."""
+    """Return the targets of torch's own losses, each as one row. A model's inputs need not show the labels."""
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for node in nodes:
         if len(nodes) < LOSS_NODES:

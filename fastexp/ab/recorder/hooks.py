@@ -20,7 +20,7 @@ from .settings import RecorderSettings, write_record
 
 
 def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool = False) -> None:
-    """`patch` gets the original first. Unless it is traceable, compiled code leaves its graph to call it."""
+    # `patch` gets the original first. Unless it is traceable, compiled code leaves its graph to call it.
     original = getattr(owner, name)
 
     def patched(*args: Any, **kwargs: Any) -> Any:
@@ -34,7 +34,7 @@ def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool
 
 @contextmanager
 def unseen() -> Iterator[None]:
-    """For the recorder's own arithmetic."""
+    """Hide the block from every mode, for the recorder's own arithmetic."""
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         yield
 

@@ -40,7 +40,7 @@ def install() -> None:
 
 
 def _across_mounts(rename: Any) -> Any:
-    """An overlay cannot rename a folder that existed before it, or move a file into another overlay."""
+    """Return an overlay cannot rename a folder that existed before it, or move a file into another overlay."""
 
     @wraps(rename)
     def move(src: Any, dst: Any, **options: Any) -> None:
@@ -54,7 +54,7 @@ def _across_mounts(rename: Any) -> Any:
 
 
 def _map_privately(numpy: Any) -> None:
-    """np.memmap opens its file for writing by default, and an overlay would copy all of a data set for that."""
+    # np.memmap opens its file for writing by default, and an overlay would copy all of a data set for that.
     original, started = numpy.memmap.__new__, run_folder().joinpath(SETTINGS_FILE).stat().st_mtime
 
     def new(cls: Any, filename: Any, dtype: Any = numpy.uint8, mode: str = "r+", *args: Any, **kwargs: Any) -> Any:

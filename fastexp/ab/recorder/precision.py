@@ -72,7 +72,7 @@ class Precision(TorchDispatchMode):
             self.used |= {"tfloat32"} if is_rounded else set()
 
     def scale_of(self, parameter: Tensor) -> float:
-        """The factor that its gradient carries now."""
+        """Return the factor that its gradient carries now."""
         return 1.0 if id(parameter) in self._unscaled else self.scale
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -132,7 +132,7 @@ class Precision(TorchDispatchMode):
 
     @contextmanager
     def _suspended(self) -> Iterator[None]:
-        """A scaler's kernels need their scale in float32. It is a power of two, so it rounds nothing."""
+        # A scaler's kernels need their scale in float32. It is a power of two, so it rounds nothing.
         dtype, self.dtype = self.dtype, None
         try:
             yield
@@ -152,7 +152,7 @@ class Precision(TorchDispatchMode):
         self._unscaled |= {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
     def _scaler_step(self, original: Any, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        """After an overflow the optimizer steps too, on pinned gradients. So its state keeps up with the other's."""
+        # After an overflow the optimizer steps too, on pinned gradients. So its state keeps up with the other's.
         if scaler.is_enabled():
             state = scaler._per_optimizer_states[id(optimizer)]
             if not state["found_inf_per_device"]:
@@ -168,7 +168,7 @@ class Precision(TorchDispatchMode):
 
 @cache
 def _traits(operation: Any) -> tuple[frozenset[int] | None, bool]:
-    """The arguments that an operation writes to, or None if none may be replaced; and whether it may draw."""
+    """Return the arguments that an operation writes to, or None if none may be replaced; and whether it may draw."""
     if not isinstance(operation, torch._ops.OpOverload) or operation.namespace != "aten" or operation.is_view:
         return None, False
     written = frozenset(

@@ -204,7 +204,7 @@ class ScriptRecorder(StepHooks):
         return step
 
     def _add_untrained(self, step: _Step, *, everything: bool) -> None:
-        """What is frozen is read at the first and the last step. What has been seen to move is read at each."""
+        # What is frozen is read at the first and the last step. What has been seen to move is read at each.
         step.facts["moved"] = []
         for name, fingerprint, has_moved in self._weights.buffers(everything=everything):
             step.fingerprints["buffer", name, "", ""] = fingerprint
@@ -285,7 +285,8 @@ class ScriptRecorder(StepHooks):
             self._precision.overflowed = True
 
     def _begin(self) -> None:
-        """In a process that trains, unlike a launcher. It goes on from where an earlier program has ended."""
+        """Start recording, in a process that trains, unlike a launcher."""
+        # It goes on from where an earlier program has ended.
         self._pid = os.getpid()
         multiprocessing.util.Finalize(None, self._end, exitpriority=0)  # Unlike atexit, it runs in a forked rank too.
         if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -352,7 +353,7 @@ def _differ(now: dict[str, Fingerprint], before: dict[str, Fingerprint]) -> bool
 def _change(
     now: dict[str, Fingerprint], before: dict[str, Fingerprint], earlier: dict[str, Fingerprint] | None = None
 ) -> dict[str, Fingerprint]:
-    """The projections of the change, added to earlier ones. The sum of squares stays the weight's own."""
+    """Return the projections of the change, added to earlier ones. The sum of squares stays the weight's own."""
     changes = {name: [x - y for x, y in zip(now[name][2:], before[name][2:], strict=True)] for name in now}
     return {name: [*now[name][:2], *added(earlier and earlier[name][2:], changes[name])] for name in now}  # type: ignore[arg-type]
 

@@ -62,7 +62,7 @@ class Weight:
         return number
 
     def blocks(self, tensor: Any) -> Iterator[tuple[str, Tensor, int, int]]:
-        """Views of the weight, or of a tensor like it: A's name for each, and its first row and column there."""
+        """Yield views of the weight, or of a tensor like it: A's name for each, and its first row and column there."""
         own: Any = self.tensor
         shape, offset = (*own.shape, 1, 1), [0, 0]
         if is_sharded(own):
@@ -95,7 +95,7 @@ class Weight:
         return found
 
     def outlines(self) -> Iterator[dict[str, Any]]:
-        """For pairing and judging first values: the sums of each block, and its part of the first row and column."""
+        """Yield each block's sums and its part of the first row and column, to pair and judge first values by."""
         for name, block, row, column in self.blocks(self.tensor):
             first_column = (
                 block.as_strided(block.shape[:1], block.stride()[:1])[: max(EDGE - row, 0)] if not column else block[:0]
@@ -124,7 +124,8 @@ class Weight:
             block.copy_(first.abs().mul_(PIN_SHARE).clamp_(min=PIN_FLOOR).mul_(change) + first)
 
     def pin_gradient(self, step: int) -> None:
-        """Both sides' optimizers then get the same, so that a fault in an update stands out from rounding."""
+        """Replace the gradient."""
+        # Both sides' optimizers then get the same, so that a fault in an update stands out from rounding.
         old = self.tensor.grad
         assert old is not None
         is_odd = old.is_sparse or getattr(old, "placements", None) != getattr(self.tensor, "placements", None)
@@ -187,7 +188,7 @@ class ScriptWeights:
         """A digest of the generator's states that seeding has discarded, since the first module was made."""
 
     def install(self) -> None:
-        """A framework may call only a model's parts, compiled code hides all calls, and nobody calls an average."""
+        # A framework may call only a model's parts, compiled code hides all calls, and nobody calls an average.
         for name in ("__init__", "__setstate__"):
             replace(nn.Module, name, self._make_module, traceable=True)
         replace(nn.Module, "load_state_dict", self._load_state_dict)
@@ -223,7 +224,8 @@ class ScriptWeights:
         return met
 
     def layer_names(self, module: nn.Module) -> dict[int, str]:
-        """By the ids of its layers. Where B is laid out otherwise, only parameters can say what A calls a layer."""
+        """Return the model's layer names by their ids."""
+        # Where B is laid out otherwise, only parameters can say what A calls a layer.
         models = {prefix: model for prefix, known in self._models.items() if (model := known()) is not None}
         names = {id(m): p + WRAPPERS.sub("", name) for p, model in models.items() for name, m in model.named_modules()}
         if self._settings.pieces:
@@ -232,7 +234,8 @@ class ScriptWeights:
         return {key: name.rstrip(".") for key, name in names.items() if key != id(module)}
 
     def buffers(self, *, everything: bool) -> Iterator[tuple[str, Fingerprint, bool]]:
-        """Each with whether it has ever changed. Unless `everything` is asked for, only those that have."""
+        """Yield each buffer with whether it has ever changed."""
+        # Unless `everything` is asked for, only those that have.
         for prefix, known in self._models.items():
             for own_name, buffer in known().named_buffers() if known() is not None else ():
                 name = prefix + WRAPPERS.sub("", own_name)
@@ -244,7 +247,7 @@ class ScriptWeights:
                     yield name, now, self._buffers[name][1]
 
     def copies(self) -> Iterator[tuple[Weight, Tensor]]:
-        """Tensors outside all modules and optimizers that are near a trained weight, as a moving average is."""
+        """Yield tensors outside all modules and optimizers that are near a trained weight, as a moving average is."""
         optimizers = list(self._optimizers.values())
         owned = [*self.everything(), *(b for m in list(self._modules.values()) for b in m.buffers(False))]
         owned += [x for optimizer in optimizers for state in optimizer.state.values() for x in state.values()]
@@ -257,7 +260,7 @@ class ScriptWeights:
                     yield trained[distances.index(min(distances))], x
 
     def hand_over(self) -> dict[str, Any]:
-        """For the next program of the command, which may resume this one's training."""
+        """Return the state for the next program of the command, which may resume this one's training."""
         bare = {name: vars(replaced(w, tensor=torch.empty(0), copy=None)) for name, w in self.all.items()}
         return {"weights": bare, "buffers": self._buffers, "prefixes": list(self._models)}
 
@@ -287,7 +290,7 @@ class ScriptWeights:
         return met
 
     def _resumes(self, prefix: str, named: list[tuple[str, nn.Parameter]]) -> bool:
-        """Whether a new model goes on from the trained weights of an earlier one, and is not just a copy of it."""
+        """Return whether a new model goes on from an earlier one's trained weights, and is not just a copy of it."""
         known = [(self.all[prefix + name], p) for name, p in named if prefix + name in self.all]
         trained = [(weight, p) for weight, p in known if weight.is_trained]
         if not trained or not (self._models[prefix]() is None or any(p is trained[0][1] for p in self._optimized())):

@@ -67,7 +67,7 @@ def seem_transformed(sources: Sequence[Source]) -> bool:
 
 
 def _cuts(source: Source, wanted: Sequence[int | None], observe: Observer) -> Iterator[Callable[[], Block]]:
-    """The blocks have the wanted columns that exist, and then those that declare the splits."""
+    # The blocks have the wanted columns that exist, and then those that declare the splits.
     places = [place for place in wanted if place is not None]
     if len(source.paths) > 1:
         starts = range(0, len(open_npy(source.path)), NPY_ROWS)

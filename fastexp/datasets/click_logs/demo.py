@@ -11,7 +11,7 @@ MISSING_SHARE = 0.1
 
 
 def write_demo(folder: Path, n_rows: int) -> None:
-    """The more rows, the more distinct ids."""
+    # The more rows, the more distinct ids.
     generator = np.random.RandomState(0)  # Its stream is the same in every NumPy version.
     sizes = np.rint(np.geomspace(4, n_rows * 5 // 16, N_IDS)).astype(int)
     hashes = generator.randint(0, 2**32, (N_IDS, sizes.max()), np.uint32)

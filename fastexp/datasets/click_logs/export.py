@@ -79,7 +79,7 @@ def _write_vocabulary(path: Path, store: Store) -> None:
 
 
 def _as_cell(text: str) -> str:
-    """An apostrophe goes before a formula, and before another apostrophe, so that dropping one gives the id back."""
+    # An apostrophe goes before a formula, and before another apostrophe, so that dropping one gives the id back.
     if not NEGATIVE_NUMBER.fullmatch(text):
         text = f"'{text}" if text.startswith("'") else str(as_text(text))
     return '"{}"'.format(text.replace('"', '""')) if NEEDS_QUOTES.search(text) else text

@@ -129,7 +129,7 @@ class Encoding:
         return cls(**{**saved, "columns": columns})
 
     def to_json(self) -> dict[str, Any]:
-        """Without the optional fields that are unset, which would change the fingerprints of released stores."""
+        """Return the fields but for unset optional ones, which would change the fingerprints of released stores."""
         return {
             name: value for name, value in asdict(self).items() if value or name not in ("columns", "against_guess")
         }

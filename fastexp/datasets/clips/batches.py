@@ -44,7 +44,7 @@ class ClipsBatch(NamedTuple):
     roles: NDArray[np.bool_]  # (B, 2): whether each clip is a query, and whether it is in the gallery
 
     def item_at(self, row: int) -> "ClipsBatch":
-        """One clip. Its stretches keep their first dimension, since evaluation cuts a long clip into several."""
+        """Return one clip. Its stretches keep their first dimension, since evaluation cuts a long clip into several."""
         features, lengths, owners = (values[self.stretches.owners == row] for values in self.stretches)
         return ClipsBatch(
             Stretches(features[:, : lengths.max()], lengths, owners - row), self.labels[row], self.roles[row]

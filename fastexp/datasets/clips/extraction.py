@@ -179,7 +179,7 @@ class Extraction:
         return False
 
     def _refuse_faults(self, problems: Iterable[str]) -> None:
-        """`problems` has an entry for each clip, which is empty for a good one."""
+        # `problems` has an entry for each clip, which is empty for a good one.
         self.faults = [_fault(clip, problem) for clip, problem in zip(self._clips, problems, strict=True) if problem]
         if self._skip or not self.faults:
             return

@@ -131,7 +131,7 @@ def _tables_at(path: Path) -> list[Path]:
 
 
 def _audio_below(folder: Path) -> list[Path]:
-    """Among other audio, an M4A is left out if it has been converted already, or cannot be read."""
+    # Among other audio, an M4A is left out if it has been converted already, or cannot be read.
     if not (files := find_files(folder, CLIP_SUFFIXES)):
         problem = f"{folder} holds no audio: no file in or below it ends in {', '.join(CLIP_SUFFIXES)}."
         raise InputError(" ".join([problem, *describe_unused(folder, [])]))
@@ -143,7 +143,7 @@ def _audio_below(folder: Path) -> list[Path]:
 
 
 def _from_folders(root: Path) -> Listing:
-    """A list names a clip's split, or else a folder or its own name does. Its class is its first other folder."""
+    # A list names a clip's split, or else a folder or its own name does. Its class is its first other folder.
     names = [name for name in (file.relative_to(root) for file in _audio_below(root)) if name.parts[0] != NOT_A_CLASS]
     tables = [table.relative_to(root).as_posix() for table in find_files(root, (".csv", ".tsv"))]
     hint = f" To take the labels from a table, set dataset.path to it: {listing(tables, 3)}." if tables else ""

@@ -34,7 +34,7 @@ class Caller:
         self._takes_any = signature is None or any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
 
     def split(self, data: Any) -> tuple[Any, Any]:
-        """The inputs and the target, which is None if there is none."""
+        """Return the inputs and the target, which is None if there is none."""
         if isinstance(data, Mapping):
             key = next((key for key in self._target_keys if key in data), None)
             return {name: value for name, value in data.items() if name != key}, data.get(key)
@@ -47,7 +47,7 @@ class Caller:
         return self._model(*args, **kwargs)
 
     def with_target(self, data: Any) -> Any:
-        """For a model that computes its own loss."""
+        """Add the target to the inputs, for a model that computes its own loss."""
         if isinstance(data, Mapping):
             return self.without_target(data)
         inputs, target = data
@@ -85,7 +85,7 @@ def _has_signature(model: nn.Module) -> bool:
 
 
 def predictions_in(output: Any) -> Any:
-    """A model's output without the loss and the other things that may come with it."""
+    """Return a model's output without the loss and the other things that may come with it."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     if logits is not None:
         return logits
@@ -96,7 +96,8 @@ def predictions_in(output: Any) -> Any:
 
 
 def describe(value: Any, *, values: bool = True) -> str:
-    """An item or a batch on one line, such as "(float32 tensor [1, 8, 8], 3)". Without `values`, only its layout."""
+    """Return an item or a batch on one line, such as "(float32 tensor [1, 8, 8], 3)"."""
+    # Without `values`, only its layout.
     if isinstance(value, Tensor | np.ndarray):
         kind = "tensor" if isinstance(value, Tensor) else "array"
         return f"{str(value.dtype).removeprefix('torch.')} {kind} {list(value.shape)}"
@@ -159,7 +160,7 @@ def check_output(path: Path) -> None:
 
 
 def write_outputs(path: Path, batches: Sequence[Any]) -> None:
-    """One row for each item. Outputs that do not stack are saved as they are, batch by batch, if the file is a .pt."""
+    # One row for each item. Outputs that do not stack are saved as they are, batch by batch, if the file is a .pt.
     stacks = all(
         isinstance(batch, Tensor) and batch.ndim and batch.shape[1:] == batches[0].shape[1:] for batch in batches
     )

@@ -108,7 +108,7 @@ class Items(Dataset[Any]):
         return Batch(data, len(items))
 
     def fetch(self, indices: list[int], seeds: list[int]) -> list[Any]:
-        """As if all global generators were seeded before each item.
+        """Read the items as if all global generators were seeded before each item.
 
         That would take longer than reading a small item. So only those are seeded that the Dataset has been seen to
         use, and when it draws from another one, the items are read again.
@@ -178,7 +178,7 @@ class Items(Dataset[Any]):
         return self._fact("lengths", ("lengths",), _length)
 
     def _fact(self, name: str, attributes: Sequence[str], of_item: Callable[[Any], Any]) -> Any:
-        """From the config, or else from the Dataset's usual attribute, or else by reading every item."""
+        """Return a fact of each item from the config, else from the Dataset's usual attribute, else by reading."""
         if (given := self._facts.get(name)) is None:
             known = (getattr(self.source, attribute, None) for attribute in attributes)
             whole = next((values for values in known if self._has_one_each(values)), None)
@@ -218,7 +218,7 @@ def _label(item: Any) -> Any:
 
 
 def _length(item: Any) -> int:
-    """Of the input, or of a dict's longest sequence."""
+    """Return the length of the input, or of a dict's longest sequence."""
     inputs = item[0] if isinstance(item, tuple) else item
     if isinstance(inputs, Mapping):
         return max(len(value) for value in inputs.values() if np.ndim(value))

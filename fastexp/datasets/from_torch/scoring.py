@@ -65,7 +65,7 @@ def find_mean(
     cuts: Sequence[Cut],
     candidates: Sequence[Mean],
 ) -> Mean | None:
-    """The candidate that fits best, the first of those that fit alike, or None. The task is left as it was."""
+    """Return the candidate that fits best, the first of those that fit alike, or None. The task is left as it was."""
     weights = [weight for weight in task.parameters() if weight.requires_grad]
     misfits, size = dict.fromkeys(candidates, 0.0), 0.0
     before = Snapshot([task], {})
@@ -120,7 +120,8 @@ def check_metrics(metrics: Any) -> dict[str, Any]:
 
 
 def score_metric(name: str, metric: Any, batches: Sequence[tuple[Any, Any]]) -> dict[str, float]:
-    """`batches` has the predictions and the target of each. A metric with several values gives NAME/KEY for each."""
+    """Score one metric."""
+    # `batches` has the predictions and the target of each. A metric with several values gives NAME/KEY for each.
     try:
         return dict(_flattened(name, _compute(metric, batches)))
     except Exception as error:

@@ -162,7 +162,7 @@ class TorchTask(BaseTask):
         write_outputs(output, outputs)
 
     def _run(self, batch: Batch) -> tuple[Tensor, Any]:
-        """The mean loss, and the model's output."""
+        """Return the mean loss, and the model's output."""
         if self._has_own_loss:
             output = self._caller.with_target(batch.data)
             return self.loss(output), output
@@ -176,7 +176,7 @@ class TorchTask(BaseTask):
         return mean.count(self._caller.split(batch.data)[1], batch.n_rows)
 
     def _likely_means(self, targets: Sequence[Any]) -> list[Mean]:
-        """The first decides where the first batches cannot, as when none of them is padded."""
+        # The first decides where the first batches cannot, as when none of them is padded.
         overs: list[Average] = ["targets", "next_tokens", "rows"]
         names = [type(part).__name__ for part in self.model.modules()]
         if self._has_own_loss and any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names):
@@ -220,5 +220,5 @@ class TorchTask(BaseTask):
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """On the host, and out of half precision, which NumPy and many metrics lack."""
+    """Return the values on the host, and out of half precision, which NumPy and many metrics lack."""
     return tensor.to("cpu", torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else None)

@@ -40,7 +40,7 @@ def make_scene(
     *,
     has_distances: bool = False,
 ) -> tuple[Signal, Events]:
-    """(4, samples) audio at 24 kHz, and its events. Up to two sources overlap, perhaps of one class; half move.
+    """Return (4, samples) audio at 24 kHz, and its events. Up to two sources overlap, perhaps of one class; half move.
 
     A distant source is quieter, but its echoes are not. Stereo has two channels, and sources near the horizon.
     """
@@ -83,7 +83,7 @@ def _spans(generator: np.random.Generator, n_frames: int) -> Iterator[NDArray[np
 
 
 def _sound(kind: int, n_samples: int, generator: np.random.Generator) -> Signal:
-    """A low buzz, a warbling whistle, a hiss or a rattle, by `kind`, with standard deviation 1."""
+    """Return a low buzz, a warbling whistle, a hiss or a rattle, by `kind`, with standard deviation 1."""
     seconds, vary = np.arange(n_samples) / RATE, generator.uniform(0.85, 1.15)
     if kind == 0:
         sound = sum(np.sin(2 * np.pi * 150 * vary * order * seconds) / order**0.5 for order in range(1, 9))

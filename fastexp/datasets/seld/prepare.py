@@ -169,7 +169,7 @@ class Preparation:
     def write_features(
         self, digests: Sequence[str], layout: ShardFormat, pieces_folder: Path, threads: int
     ) -> list[tuple[int, int]]:
-        """Returns each recording's first frame in the array, and its number of frames."""
+        """Write the features, and return each recording's first frame in the array, and its number of frames."""
         (array_folder := self.store.folder / "features").mkdir()
         paths = {digest: recording.path for digest, recording in zip(digests, self.recordings, strict=True)}
         n_trainings = Counter(

@@ -56,7 +56,7 @@ def find_sound(root: Path, audio_format: AudioFormat) -> list[Path]:
 
 
 def is_stereo_set(root: Path) -> bool:
-    """Whether this is DCASE 2025's stereo_dev, a folder in it, or a folder with that and no other format."""
+    """Return whether this is DCASE 2025's stereo_dev, a folder in it, or a folder with that and no other format."""
     names = [root.name, root.parent.name, *(path.name for path in root.glob("*_dev"))]
     formats = {named[1].lower() for name in names if (named := FORMAT_FOLDER.fullmatch(name)) and named[2]}
     return formats == {"stereo"}
@@ -142,7 +142,7 @@ def _below(root: Path, path: Path) -> tuple[str, ...]:
 
 
 def _format_of(root: Path, path: Path) -> str | None:
-    """The format in the name of the nearest folder such as foa_dev, searching up to the root's parent."""
+    """Return the format in the name of the nearest folder such as foa_dev, searching up to the root's parent."""
     depth = max(len(path.relative_to(root).parts) + 1, 2)
     matches = (FORMAT_FOLDER.fullmatch(folder.name) for folder in path.absolute().parents[:depth])
     # A folder called plainly "stereo" says too little, since it may hold anything.
@@ -150,7 +150,7 @@ def _format_of(root: Path, path: Path) -> str | None:
 
 
 def _usual_labels_root(root: Path) -> Path:
-    """The metadata_dev beside DCASE's foa_dev, mic_dev or stereo_dev, or else the root itself."""
+    """Return the metadata_dev beside DCASE's foa_dev, mic_dev or stereo_dev, or else the root itself."""
     for folder in (root, root.parent):
         named = FORMAT_FOLDER.fullmatch(folder.name)
         if named and (beside := folder.with_name(f"metadata{folder.name[named.end(1) :]}")).is_dir():
@@ -182,7 +182,7 @@ def _find_labels(paths: list[Path], root: Path) -> list[Path]:
 
 
 def _nearest(path: Path, candidates: list[Path]) -> Path:
-    """Among label files of the same name, pick the one whose folder names best match the recording's."""
+    """Pick, among label files of the same name, the one whose folder names best match the recording's."""
     likeness = [(file.parent == path.parent, len({*file.parent.parts} & {*path.parent.parts})) for file in candidates]
     if likeness.count(max(likeness)) > 1:
         raise InputError(

@@ -15,7 +15,7 @@ FIRST_SLOTS = np.array([-1, 0, 1, 3])
 
 
 def event_table(events: Events) -> NDArray[np.int32]:
-    """One row per event of a file, with the columns FRAME to IS_LAST. A fourth source of a class gets slot -1."""
+    """Return a row for each event, with the columns FRAME to IS_LAST. A fourth source of a class gets slot -1."""
     cells = events.frames * (events.classes.max(initial=0) + 1) + events.classes
     _, of_source, source_rows = np.unique(events.sources, return_inverse=True, return_counts=True)
     places, sizes = _places_in_cells(cells)
@@ -40,7 +40,7 @@ def write_targets(
 
 
 def _places_in_cells(cells: NDArray[np.int64], *keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each row's rank within its cell, sorted by the last key first and then by row order; and its cell's size."""
+    """Return each row's rank in its cell, by the last key first and then by row order; and its cell's size."""
     order = np.lexsort((*keys, cells))
     starts, ends = (np.searchsorted(cells[order], cells, side) for side in ("left", "right"))
     return np.argsort(order) - starts, ends - starts

@@ -25,7 +25,7 @@ class TranslationBatch(NamedTuple):
     references: list[str]  # the raw target text; empty in training
 
     def item_at(self, row: int) -> "TranslationBatch":
-        """One pair, without padding."""
+        """Return one pair, without padding."""
         sources, n_source, targets, n_target, seed = (values[row] for values in self[:5])
         references = self.references[row : row + 1]
         return TranslationBatch(sources[:n_source], n_source, targets[:n_target], n_target, seed, references)

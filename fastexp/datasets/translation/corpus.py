@@ -24,7 +24,7 @@ class Corpus:
 
 
 def find_corpus(path: Path, fields: Fields, distilled: Path | None, others: Sequence[Path] = ()) -> Corpus:
-    """`others` are files that the dataset uses besides."""
+    # `others` are files that the dataset uses besides.
     corpus, used = Corpus({}), [distilled or path, *others]
     parts = _parts_at(path, fields, "dataset.path", corpus.notes, used)
     corpus.texts = {split: Text(tuple(parts[split])) for split in SPLITS if parts[split]}

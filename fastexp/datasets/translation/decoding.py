@@ -113,7 +113,7 @@ ROWS_PER_POSITION = 0.25
 
 
 def length_limit(source_length: Length) -> Length:
-    """The most tokens of an output. It depends on its own source alone, and so not on the batch."""
+    """Return the most tokens of an output. It depends on its own source alone, and so not on the batch."""
     return 2 * source_length + 10
 
 
@@ -171,7 +171,7 @@ class BeamSearch:
     def _candidates(
         self, log_probs: Tensor, scores: Tensor, *, must_end: Tensor, may_end: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The best continuations of each source: their total scores, hypotheses and tokens, each (B, 2K + 1)."""
+        """Return the best continuations of each source: their total scores, hypotheses and tokens, each (B, 2K + 1)."""
         for token in (PAD, START) if may_end else (PAD, START, END):
             log_probs[..., token] = -torch.inf
         if must_end.any():
@@ -193,12 +193,12 @@ class _Ended:
         self._margins = torch.full((n_sources,), torch.inf, device=device)
 
     def note_margins(self, live: Tensor, *rankings: Tensor) -> None:
-        """The first two columns of a ranking are the last score that was taken, and the first that was not."""
+        # The first two columns of a ranking are the last score that was taken, and the first that was not.
         for ranked in rankings:  # `fmin` passes over the NaN between two impossible candidates.
             self._margins[live] = self._margins[live].fmin(ranked[:, 0] - ranked[:, 1])
 
     def add(self, live: Tensor, scores: Tensor, parents: Tensor, prefixes: Tensor) -> None:
-        """`scores` is (B, K), and -inf for a candidate that does not end."""
+        # `scores` is (B, K), and -inf for a candidate that does not end.
         self.counts[live] += scores.isfinite().sum(1)
         best, place = scores.max(1)
         better = (best > self._two_best[live, 0]).nonzero()[:, 0]
@@ -255,7 +255,7 @@ class Decoder:
         return outputs, counts
 
     def warn_of(self, counts: Counter[str]) -> None:
-        """`counts` are the sum of what `translate` returned."""
+        # `counts` are the sum of what `translate` returned.
         problems = {
             "unknown": "token(s) of the input are unknown to the vocabulary",
             "long": f"line(s) longer than {self.max_length} tokens were translated in parts",

@@ -10,7 +10,7 @@ CLAUSES = 3
 
 
 def write_demo(folder: Path, source: str, target: str, n_pairs: int) -> None:
-    """The source puts adjectives first and the verb last. The target does neither, and may add an article."""
+    # The source puts adjectives first and the verb last. The target does neither, and may add an article.
     generator = random.Random(0)
 
     def pick(options: str | list[tuple[str, str]]) -> int:

@@ -73,7 +73,7 @@ class Selection:
             yield from zip(sentences[::2], sentences[1::2], strict=True)
 
     def only(self, which: slice | list[int] | NDArray[np.bool_]) -> "Selection":
-        """`which` indexes this selection's own pairs."""
+        """Return a part of it. `which` indexes this selection's own pairs."""
         is_kept = np.zeros_like(self.is_kept)
         is_kept[np.flatnonzero(self.is_kept)[which]] = True
         return replace(self, is_kept=is_kept)
@@ -109,7 +109,7 @@ def select(
 
 
 def _spool(text: Text, pairs: Iterator[SentencePair], limit: int | None, path: Path) -> Selection:
-    """It reads past `limit`, since a missing line shows only at the end of a file."""
+    # It reads past `limit`, since a missing line shows only at the end of a file.
     n_read = size = 0
     with progress(f"Reading {text.files[0].name}", None) as advance, pa.ipc.new_stream(str(path), SCHEMA) as spool:
         for block in _blocks(islice(pairs, limit)):

@@ -240,5 +240,6 @@ def _sources(batch: TranslationBatch) -> list[list[int]]:
 
 
 def _refuse_keys(are_set: Mapping[str, bool], what: str) -> None:
-    for key in (key for key, is_set in are_set.items() if is_set):
-        raise ArgumentError(f"{key} cannot be set for {what}.")
+    for key, is_set in are_set.items():
+        if is_set:
+            raise ArgumentError(f"{key} cannot be set for {what}.")

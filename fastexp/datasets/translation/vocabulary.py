@@ -128,7 +128,7 @@ class Vocabulary(ABC):
         return False
 
     def _encode_plainly(self, sentences: Sequence[str]) -> Encoded:
-        """What `WordCache` computes: each sentence's ids, word by word, and whether any of its words is altered."""
+        """Return what `WordCache` computes: each sentence's ids, word by word, and whether any word is altered."""
         split = [sentence.split() for sentence in sentences]
         distinct = list(dict.fromkeys(chain.from_iterable(split)))
         ids, are_altered = self._encode_each(distinct)

@@ -49,7 +49,7 @@ class Interner:
         return self._codes(strings, adds=True)
 
     def add_ids(self, strings: Strings, where: str) -> Codes:
-        """Like `add`, but all spellings of an id share a code. `where` starts the message for a mangled one."""
+        """Add ids, with one code for all spellings of each. `where` starts the message for a mangled one."""
         with self._lock:
             n_before = self._n_codes
             codes = self.add(strings)

@@ -40,7 +40,8 @@ def as_strings(column: Any, where: str) -> Strings:
 
 
 def _without_nulls(strings: Any) -> Strings:
-    """A null nearly always spans no bytes. Then it is the empty string already, and nothing need be copied."""
+    """Replace nulls with empty strings."""
+    # A null nearly always spans no bytes. Then it is the empty string already, and nothing need be copied.
     if not strings.null_count:
         return strings
     bare = pa.Array.from_buffers(strings.type, len(strings), [None, *strings.buffers()[1:]], offset=strings.offset)
@@ -49,7 +50,7 @@ def _without_nulls(strings: Any) -> Strings:
 
 
 def _from_floats(column: Any, where: str) -> Strings:
-    """pandas turns integers into floats as soon as one is missing."""
+    # pandas turns integers into floats as soon as one is missing.
     values = np.asarray(column.cast(pa.float64()))
     if (np.abs(values) >= EXACT_BELOW[str(column.type)]).any():
         raise InputError(

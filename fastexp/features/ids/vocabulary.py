@@ -147,7 +147,7 @@ def _thresholds(given: int | Sequence[int], n_columns: int) -> list[int]:
 
 
 def _is_batch(ids: Any) -> bool:
-    """A list of arrays is several batches, and a list of anything else is one."""
+    # A list of arrays is several batches, and a list of anything else is one.
     if isinstance(ids, list | tuple):
         return not ids or not _has_rows(ids[0])
     return _has_rows(ids) or isinstance(ids, str | bytes | range)
@@ -192,7 +192,7 @@ def _matching(batch: Any, names: list[str] | None, n_columns: int) -> dict[str, 
 
 
 def _as_array(values: Any) -> NDArray[Any]:
-    """A list stays Python's objects, since NumPy would round large integers to floats, or turn NaN into "nan"."""
+    # A list stays Python's objects, since NumPy would round large integers to floats, or turn NaN into "nan".
     if hasattr(values, "cpu"):
         values = values.cpu()
     return np.asarray(values, object if isinstance(values, list | tuple) else None)

@@ -120,7 +120,8 @@ def _assign(reference: Events, prediction: Events, starts: Integers, sizes: Inte
 
 
 def _degrees(a: NDArray[np.float64], b: NDArray[np.float64], rules: Rules) -> Any:
-    """The angles between unit vectors. Stereo's are whole numbers that often tie or equal 20, and so must be exact."""
+    """Return the angles between unit vectors."""
+    # Stereo's are whole numbers that often tie or equal 20, and so must be exact.
     if rules.stereo:
         return np.degrees(np.abs(np.arctan2(a[..., 1], a[..., 0]) - np.arctan2(b[..., 1], b[..., 0]))).round(9)
     return np.degrees(np.arccos((a * b).sum(-1).clip(-1, 1)))
@@ -282,6 +283,6 @@ def _ratio(parts: Any, wholes: Any, otherwise: float) -> Any:
 
 
 def _mean(values: Any) -> float:
-    """The mean of the values that are not NaN."""
+    """Return the mean of the values that are not NaN."""
     defined = values[~np.isnan(values)]
     return float(defined.mean()) if len(defined) else math.nan

@@ -83,12 +83,12 @@ class Events(NamedTuple):
         return Events(*(column[rows] for column in self))
 
     def folded(self) -> "Events":
-        """As stereo hears them: in the horizontal plane, and with those behind mirrored to the front."""
+        """Return them as stereo hears them: in the horizontal plane, and with those behind mirrored to the front."""
         x, y, _ = self.directions.T
         return self._replace(directions=to_vectors(np.degrees(np.arctan2(y, np.abs(x))), 0 * x))
 
     def angles(self) -> NDArray[np.float64]:
-        """(rows, 2) degrees of azimuth and elevation."""
+        """Return (rows, 2) degrees of azimuth and elevation."""
         x, y, z = self.directions.T
         return np.stack([np.degrees(np.arctan2(y, x)), np.degrees(np.arctan2(z, np.hypot(x, y)))], 1)
 

@@ -34,7 +34,7 @@ from fastexp.support.terminal import log
 
 
 def encode(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, day_minimum: int) -> Rows:
-    """`vocabulary` is of the ids as `rows` has them, and is not used without `encoding.remap`."""
+    # `vocabulary` is of the ids as `rows` has them, and is not used without `encoding.remap`.
     keys = apply_modulus(rows.ids, encoding)
     if encoding.remap and len(keys):
         ids = vocabulary.transform(keys.T, np.uint32)
@@ -92,7 +92,7 @@ def _fill(values: NDArray[Any], are_floats: bool, filled: NDArray[np.float64]) -
 def encode_file(
     source: Source, encoding: Encoding, kept_ids: NDArray[Any], table_sizes: NDArray[np.int64], tally: Tally
 ) -> Iterator[Rows]:
-    """`kept_ids` is the store's `vocabulary/ids`."""
+    # `kept_ids` is the store's `vocabulary/ids`.
     source = replace(source, places=(None, *source.places[1:]))  # Labels may be placeholders.
     ids, bounds = unpack(kept_ids) if encoding.columns else kept_ids, [0, *(table_sizes - FIRST_INDEX).cumsum()]
     vocabulary = IdVocabulary([ids[a:b] for a, b in pairwise(bounds)])

@@ -57,7 +57,7 @@ def prepare(
     threads: int,
     interners: Sequence[Interner] = (),
 ) -> dict[str, int]:
-    """With `interners`, the spools hold the codes that those gave a table's ids."""
+    # With `interners`, the spools hold the codes that those gave a table's ids.
     tallies, n_ids = [spool.tally for spool in spools], settings.encoding.n_ids
     plan = output.plan([tally.rows for tally in tallies])
     minima = plan.day_minima(tallies)
