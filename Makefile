@@ -35,7 +35,7 @@ lint: .venv/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Every benchmark runs, even after one has missed a target, and writes its rows in docs/performance.md.
+# Every benchmark runs, even after one has missed a target, and writes its rows in benchmarks/results.md.
 bench: .venv-peers/.installed
 	.venv-peers/bin/python -m benchmarks $(BENCHMARKS)
 

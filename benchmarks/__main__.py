@@ -1,4 +1,4 @@
-"""Run benchmarks, each in a process of its own, and write their rows of the table in docs/performance.md."""
+"""Run benchmarks, each in a process of its own, and write their rows of the table in results.md."""
 
 import argparse
 import sys
@@ -13,8 +13,8 @@ ON_THE_CPU = (
     *("engine", "own_model", "axe", "fused", "token_budget", "translation_prepare", "criteo_prepare", "criteo_memory"),
     *("dlrm", "salsa", "seld_store", "balanced", "triplet", "retrieval", "threads", "checks", "sweeps"),
 )
-PAGE = Path(__file__).parents[1] / "docs/performance.md"
-START, END = "<!-- `make bench` writes from here -->\n", "<!-- to here. -->\n"
+PAGE = Path(__file__).with_name("results.md")
+OPENING = "# Results\n\n`make bench` writes this page. [README.md](README.md) has the methods.\n"
 HEADER = "| Benchmark | Work | fastexp | Against | Ratio (quartiles) |\n|---|---|--:|---|---|\n"
 
 
@@ -26,8 +26,7 @@ def run(name: str) -> Scorecard:
 
 def write(name: str, card: Scorecard) -> None:
     """The rows of other benchmarks stay, and so does the line of the hardware that this one did not run on."""
-    before, rest = PAGE.read_text(encoding="utf-8").split(START)
-    old, after = rest.split(END)
+    old = PAGE.read_text(encoding="utf-8")
     kind = "The GPU's machine" if name == "gpu" else "The machine"
     machines = dict(line.split(": ", 1) for line in old.splitlines() if line.startswith("The "))
     machines[kind] = f"{describe_machine()}."
@@ -36,7 +35,7 @@ def write(name: str, card: Scorecard) -> None:
         rows[line.split("`")[1]].append(line)
     rows[name] = [f"| `{name}` | {' | '.join([row.work, row.ours, row.against, row.ratio])} |\n" for row in card.rows]
     lines = [*(f"\n{key}: {value}\n" for key, value in machines.items()), f"\n{HEADER}", *map("".join, rows.values())]
-    PAGE.write_text("".join([before, START, *lines, "\n", END, after]), encoding="utf-8")
+    PAGE.write_text("".join([OPENING, *lines]), encoding="utf-8")
 
 
 def main() -> None:

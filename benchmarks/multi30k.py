@@ -1,6 +1,6 @@
 """Quality and speed of each kind of translation model on Multi30k: `python -m benchmarks.multi30k DIR`.
 
-It prints the table of docs/performance.md, in about 45 minutes on two cores. Finished runs in DIR are not repeated.
+It prints the figures of docs/performance.md, in about 45 minutes on two cores. Finished runs in DIR are not repeated.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""A benchmark's figures, which are printed beside their targets. docs/performance.md gets the figures alone."""
+"""A benchmark's figures, which are printed beside their targets. results.md gets the figures alone."""
 
 import sys
 from collections.abc import Callable, Mapping, Sequence

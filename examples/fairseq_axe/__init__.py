@@ -1,6 +1,6 @@
 """AXE as a fairseq criterion: `--user-dir examples/fairseq_axe --criterion axe`.
 
-docs/translation-losses.md has the set-up.
+README.md has the set-up.
 """
 
 from argparse import ArgumentParser

@@ -20,8 +20,6 @@ from fastexp.support.config_keys import (
 from fastexp.support.errors import InputError, check_choice, check_range, suggest
 from fastexp.support.machine import check_device
 
-# Every key outside the components, with its default and its range. docs/configuration.md explains them.
-
 IMPLS = ("reference", "optimized", "checked")
 
 

@@ -430,7 +430,7 @@ def gradient_shapes(
 
 
 def fused_sweep(
-    form: SequenceBackend,
+    backend: SequenceBackend,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -442,8 +442,8 @@ def fused_sweep(
 ) -> tuple[Tensor, ...]:
     """Return the loss and, if `upstream` is given, the `wanted` gradients of `hidden`, `weight` and `bias`."""
     (n_sentences, n_positions, width), vocab_size = hidden.shape, len(weight)
-    sentences = form.checked((n_sentences, n_positions, vocab_size), sentences)
-    count = form.divisor(sentences, reduction)
+    sentences = backend.checked((n_sentences, n_positions, vocab_size), sentences)
+    count = backend.divisor(sentences, reduction)
     losses = hidden.new_empty(n_sentences, dtype=working_dtype(hidden))
     shapes = gradient_shapes((hidden, weight, bias), upstream, wanted)
     to_hidden, to_weight, to_bias = (empty(shape, losses).zero_() for shape in shapes)
@@ -460,10 +460,10 @@ def fused_sweep(
             if bias is not None:
                 table += bias
             logits = table.unflatten(0, (-1, n_positions))
-            losses[rows], state = form.solve(logits, labels)
+            losses[rows], state = backend.solve(logits, labels)
             if factors is None:
                 continue
-            form.write_gradient(logits, labels.targets, state, factors[rows], logits)
+            backend.write_gradient(logits, labels.targets, state, factors[rows], logits)
             if to_hidden.numel():
                 to_hidden[rows] = torch.mm(table, weight).view(-1, n_positions, width)
             if to_weight.numel() and to_weight.dtype == table.dtype:
@@ -513,13 +513,13 @@ class Operators:
     """Defines fastexp::NAME and NAME_fused, each with its NAME..._backward, and NAME_alignment.
 
     Args:
-        make_form: It takes the device, and then the options that the operators have last.
+        make_backend: It takes the device, and then the options that the operators have last.
         waits_for_host: Whether the loss cannot be part of a CUDA graph.
     """
 
-    def __init__(self, name: str, make_form: Callable[..., SequenceBackend], *, waits_for_host: bool) -> None:
-        self._make_form = make_form
-        _, *parameters = inspect.signature(make_form).parameters.values()
+    def __init__(self, name: str, make_backend: Callable[..., SequenceBackend], *, waits_for_host: bool) -> None:
+        self._make_backend = make_backend
+        _, *parameters = inspect.signature(make_backend).parameters.values()
         options = ", ".join(f"{parameter.annotation.__name__} {parameter.name}" for parameter in parameters)
 
         def operator(suffix: str, arguments: str, n_results: int, run: Any, fake: Any, *autograd: Any) -> Any:
@@ -560,18 +560,18 @@ class Operators:
 
     def _align(self, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
         sentences, options = _labels(arguments)
-        return tuple(self._make_form(logits.device, *options).align(logits, sentences))
+        return tuple(self._make_backend(logits.device, *options).align(logits, sentences))
 
     def _forward(self, logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         sentences, (reduction, *options) = _labels(arguments)
-        return self._make_form(logits.device, *options).forward(logits, sentences, reduction)
+        return self._make_backend(logits.device, *options).forward(logits, sentences, reduction)
 
     def _differentiate(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return (self._backward(upstream, *ctx.saved_tensors, *ctx.options),)
 
     def _gradient(self, upstream: Tensor, logits: Tensor, targets: Tensor, state: Tensor, *options: Any) -> Tensor:
-        form, gradient = self._make_form(logits.device, *options), empty(logits.shape, logits)
-        form.write_gradient(logits, targets, state, upstream.expand(len(logits)), gradient)
+        backend, gradient = self._make_backend(logits.device, *options), empty(logits.shape, logits)
+        backend.write_gradient(logits, targets, state, upstream.expand(len(logits)), gradient)
         return gradient
 
     def _fused_forward(self, hidden: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
@@ -583,8 +583,8 @@ class Operators:
         self, upstream: Tensor | None, hidden: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any
     ) -> tuple[Tensor, ...]:
         sentences, (reduction, dtype, *rest) = _labels(arguments)
-        form, wanted = self._make_form(hidden.device, *rest[3:]), rest[:3]
-        return fused_sweep(form, hidden, weight, bias, sentences, reduction, dtype, upstream, wanted)
+        backend, wanted = self._make_backend(hidden.device, *rest[3:]), rest[:3]
+        return fused_sweep(backend, hidden, weight, bias, sentences, reduction, dtype, upstream, wanted)
 
     def _differentiate_fused(self, ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors, gradients = ctx.saved_tensors[: 3 + N_LABELS], ctx.saved_tensors[3 + N_LABELS :]

@@ -1,4 +1,4 @@
-"""The two passes of `in_torch` over float32 logits, compiled for the CPU. They skip padded positions."""
+"""The two passes of `sequences.py` over float32 logits, compiled for the CPU. They skip padded positions."""
 
 import math
 from functools import partial

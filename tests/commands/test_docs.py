@@ -33,7 +33,7 @@ def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
     Path("my_conf/loss").mkdir(parents=True)
     Path(f"my_conf/loss/{name}.yaml").write_text(configs[example])
     monkeypatch.syspath_prepend(cli.folder)
-    sweep = getattr(cli, dataset)(*shlex.split(commands[2 * example].partition("fastexp.train")[2])).succeeded()
+    sweep = getattr(cli, dataset)(*shlex.split(commands[2 * example].partition("fastexp train")[2])).succeeded()
     assert sweep.pair["verdict"] in ("identical", "equivalent")
 
 
@@ -54,12 +54,13 @@ def users_files(page):
 
 @pytest.mark.parametrize("page", ["README", "translation", "criteo", "seld", "clips", "runs", "scaling", "verdicts"])
 @pytest.mark.slow
-def test_a_pages_commands_run(cli, page):
+def test_a_pages_commands_run(cli, monkeypatch, page):
     """As they stand, but for fewer steps. Those of launchers and sweepers have tests of their own."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
     text = "".join(blocks("README.md" if page == "README" else f"docs/{page}.md", "sh"))
     for placeholder, name in users_files(page).items():
         text = re.sub(placeholder, name, text)
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"python -m fastexp\.(?!.*hydra/)(.*)", text)]
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"^fastexp (?!.*hydra/)(.*)", text, re.M)]
     assert commands
     small = ["trainer.max_steps=2", "trainer.isolate=false", *["dataset.limit=30"] * (page not in ("README", "criteo"))]
     small.append("compare.race=false")
@@ -70,11 +71,11 @@ def test_a_pages_commands_run(cli, page):
         arguments = [word for word in arguments if not word.startswith("trainer.max_steps")]
         if name == "compare":
             arguments = ["RUN"]
-        elif name != "predict" and "resume" not in own:
+        elif name not in ("predict", "runs") and "resume" not in own:
             arguments += [word for word in small if word.partition("=")[0] not in own - {"trainer.max_steps"}]
             arguments += ["hydra.run.dir=RUN"] * (not Path("RUN").exists())
             arguments += ["trainer.device=cpu"] * ("trainer.ranks" in own)  # Each rank would need a GPU.
-        cli.run(name, *arguments, fresh="trainer.ranks" in own).succeeded()
+        cli.run("__main__", name, *arguments, fresh="trainer.ranks" in own).succeeded()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/check-pair.md"])
@@ -90,9 +91,10 @@ def test_the_examples_of_exploring_and_of_the_other_checks(capsys, tmp_path):
         exec(block, names)
     names["test_cross_entropy_is_the_same_and_faster"](tmp_path)
     assert "size 63 in place of 64" in capsys.readouterr().out
-    for block in blocks("docs/other-checks.md", "python")[:2]:
+    for block in blocks("docs/other-checks.md", "python"):
         exec(block, names)
     assert "The same on 200 step(s)" in capsys.readouterr().out
+    assert names["growth"].growth.memory_exponents[0] > 1.8
 
 
 def test_the_axe_example():
@@ -192,7 +194,11 @@ def test_every_public_name_describes_its_arguments(api):
     assert undescribed == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
+)
 def test_a_pages_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([\w./-]*)(?:#([\w-]+))?\)", page.read_text(encoding="utf-8")):
         file = page.parent / target if target else page

@@ -32,9 +32,7 @@ def test_the_manuals_commands(cli, page):
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy(ROOT / "README.md", ".")
     shutil.copytree(ROOT / "docs", "docs")
-    lines = re.findall(
-        r"^python -m fastexp.train (.*examples/conf.*)", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.M
-    )
+    lines = re.findall(r"^fastexp train (.*examples/conf.*)", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.M)
     assert lines
     for line in lines:
         words = [word for word in shlex.split(line, comments=True) if "max_steps" not in word]
