@@ -91,8 +91,9 @@ class Judgement:
         budgets = []
         if self.verdict.passed and self.min_speedup:
             median = self.speedup.median if self.speedup else None
-            is_clear = self.speedup and not self.speedup.allows(self.min_speedup)
-            is_met = median > self.min_speedup if median and is_clear else None
+            is_met = None
+            if self.speedup and not self.speedup.low < self.min_speedup <= self.speedup.high:
+                is_met = self.speedup.low >= self.min_speedup
             budgets.append(Budget("min_speedup", self.min_speedup, median, is_met))
         if self.verdict.passed and self.max_memory:
             ratio = max((after / max(before, 1e-9) for _, before, after in self._peaks()), default=None)

@@ -35,8 +35,7 @@ def forms(*backends, with_reference=True):
 
 def without_numba(monkeypatch):
     """DLRM then does on the CPU what it does on a GPU."""
-    for module in ("operators", "optimized"):
-        monkeypatch.setattr(f"fastexp.models.dlrm.{module}.choose_table_backend", lambda *_: "torch")
+    monkeypatch.setattr("fastexp.models.dlrm.choose_table_backend", lambda *_: "torch")
 
 
 def on_device(function, options, device):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fastexp.jobs import schedulers as launchers
+from fastexp.jobs import schedulers
 from fastexp.support.signals import interruption
 
 CONF = Path(__file__).parents[1] / "conf"
@@ -86,12 +86,12 @@ def test_a_job_that_submitit_requeues_saves_and_resumes(cli):
 
 @posix_only
 def test_sigterm_alone_does_not_requeue(monkeypatch):
-    monkeypatch.setattr(launchers, "LAST_SIGNAL_S", 0)
+    monkeypatch.setattr(schedulers, "LAST_SIGNAL_S", 0)
     requeued = []
     before = signal.signal(signal.SIGUSR2, lambda *_: requeued.append(sent))
     try:
         for sent in ([signal.SIGTERM], [signal.SIGTERM, signal.SIGUSR2]):
-            with pytest.raises(KeyboardInterrupt), launchers.requeueing(), interruption.handled():  # noqa: PT012
+            with pytest.raises(KeyboardInterrupt), schedulers.requeueing(), interruption.handled():  # noqa: PT012
                 with interruption.deferred():
                     for number in sent:
                         signal.raise_signal(number)

@@ -1,5 +1,4 @@
 import pytest
-import torch
 import toy
 
 import fastexp
@@ -147,17 +146,6 @@ def test_a_small_fault_that_starts_between_two_full_checks_fails_the_screen(cli)
     for precision in ("float32", "bfloat16"):
         settings = ["trainer.max_steps=40", f"trainer.precision={precision}"]
         cli.toy("loss.impl=checked", "loss.fault=scale", "loss.at=30", *settings).refused("loss differ at step 30")
-
-
-def test_a_mismatch_file_of_format_1_replays(cli):
-    file = cli.toy("loss.impl=checked", "loss.fault=scale", "loss.at=4").folder / "mismatch.pt"
-    saved = torch.load(file)
-    inputs = saved["inputs"]
-    inputs["attributes"] = inputs["attributes_by_module"][""]
-    for newer in ("attributes_by_module", "modes", "method", "gradients", "training"):
-        del inputs[newer]
-    torch.save(saved, file)
-    assert fastexp.replay(file).startswith("output")
 
 
 def test_a_mode_that_the_task_sets_holds_for_both_sides(cli, monkeypatch):

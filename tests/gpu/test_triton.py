@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 import fastexp
 from fastexp import InputError
 from fastexp.kernels import backends
-from fastexp.kernels import backends as self_test
 from fastexp.losses import AXELoss, axe_loss
 from fastexp.optimizers import SGD, Adagrad, RowwiseAdagrad
 from fastexp.support.terminal import log
@@ -156,7 +155,7 @@ def test_axe_takes_five_launches_at_most_and_waits_only_after_the_forward_ones(m
 
     logits, *labels = (tensor.to(DEVICE) for tensor in sentences(3, 4, 5, 7, torch.float32))
     options = {"observed": labels[0] % 2 == 0, "label_smoothing": 0.1, "validate": validate, "backend": "triton"}
-    one, queued, kind = axe_loss(logits, *labels, **options) ** 0, [], type(import_module(AXE).kernels.finish)
+    one, queued, kind = axe_loss(logits, *labels, **options) ** 0, [], type(import_module(AXE).finish)
     monkeypatch.setattr(kind, "run", partialmethod(launch, run=kind.run))
     with Queue():
         torch.autograd.grad(axe_loss(logits, *labels, **options), logits, one)
@@ -169,7 +168,7 @@ def untested_card(monkeypatch, tmp_path):
     """The device passes for an NVIDIA GPU on which no kernel has run. Calling the fixture starts a new process."""
 
     def forget():
-        self_test.problem_of.cache_clear()
+        backends.problem_of.cache_clear()
         backends._warn_once.cache_clear()
 
     monkeypatch.setattr(backends, "is_nvidia", lambda device: True)
@@ -225,8 +224,8 @@ def test_auto_picks_kernels_that_pass_and_remembers_it(untested_card, monkeypatc
 @pytest.mark.parametrize(
     ("module", "kernel", "place", "backend_of"),
     [
-        (f"{AXE}.kernels", "finish", 5, backend_of_axe),
-        (f"{AXE}.kernels", "write_gradient", 8, backend_of_axe),
+        (AXE, "finish", 5, backend_of_axe),
+        (AXE, "write_gradient", 8, backend_of_axe),
         (TABLES, "update_rows", 0, backend_of_adagrad),
     ],
 )

@@ -9,8 +9,7 @@ from devices import DEVICE, forms, on_device
 from sentences import loss_and_gradient, random_batch, uneven
 
 from fastexp import InputError
-from fastexp.losses import AXELoss, axe_alignment, axe_loss, cross_entropy_loss
-from fastexp.losses import sequences as in_torch
+from fastexp.losses import AXELoss, axe_alignment, axe_loss, cross_entropy_loss, sequences
 
 GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "translation").glob("*.npz"))
 
@@ -171,7 +170,7 @@ def test_half_precision_is_scored_in_float32(axe, dtype):
 def test_blocks_and_strides_change_nothing(monkeypatch, elements, dtype):
     logits, *labels = random_batch(7, n_sentences=7, n_positions=5, dtype=dtype)
     expected = loss_and_gradient(axe_loss, logits, *labels, label_smoothing=0.1, impl="reference")
-    monkeypatch.setattr(in_torch, "CPU_BLOCK_ELEMENTS", elements)
+    monkeypatch.setattr(sequences, "CPU_BLOCK_ELEMENTS", elements)
     time_major = logits.transpose(0, 1).contiguous().transpose(0, 1)
     strided = [label.int().repeat_interleave(2, 0)[::2] for label in labels]
     torch.testing.assert_close(loss_and_gradient(axe_loss, time_major, *strided, label_smoothing=0.1), expected)

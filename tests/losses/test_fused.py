@@ -8,8 +8,7 @@ from sentences import random_batch, uneven
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp import InputError
-from fastexp.losses import axe_loss, ctc_loss, oaxe_loss
-from fastexp.losses import sequences as fused
+from fastexp.losses import axe_loss, ctc_loss, oaxe_loss, sequences
 
 LOSSES = [partial(axe_loss, delta=2), partial(ctc_loss, skip_unalignable=True), oaxe_loss]
 
@@ -17,9 +16,9 @@ LOSSES = [partial(axe_loss, delta=2), partial(ctc_loss, skip_unalignable=True), 
 @pytest.fixture(autouse=True)
 def _chunks_of_two_sentences(monkeypatch):
     for name in ("CPU_CHUNK_ELEMENTS", "DEVICE_CHUNK_ELEMENTS"):
-        monkeypatch.setattr(fused, name, 1)
-    monkeypatch.setattr(fused, "FEWEST_POSITIONS", 8)
-    monkeypatch.setattr(fused, "CPU_TOKENS_PER_PRODUCT", 4)
+        monkeypatch.setattr(sequences, name, 1)
+    monkeypatch.setattr(sequences, "FEWEST_POSITIONS", 8)
+    monkeypatch.setattr(sequences, "CPU_TOKENS_PER_PRODUCT", 4)
 
 
 def problem(dtype=torch.float64):
@@ -74,7 +73,7 @@ def test_half_precision(dtype, casts):
 
 @pytest.mark.parametrize(("reduction", "n_products"), [("mean", 3), ("none", 4)])
 def test_the_logits_never_exist_whole_and_a_mean_projects_once(reduction, n_products, monkeypatch):
-    monkeypatch.setattr(fused, "CPU_TOKENS_PER_PRODUCT", 11)
+    monkeypatch.setattr(sequences, "CPU_TOKENS_PER_PRODUCT", 11)
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):

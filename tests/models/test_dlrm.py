@@ -2,8 +2,7 @@ import pytest
 import torch
 from devices import without_numba
 
-from fastexp.models import DLRM
-from fastexp.models import dlrm_numba as in_numba
+from fastexp.models import DLRM, dlrm_numba
 
 SIZES = [3, 50, 1, 7]
 
@@ -21,7 +20,7 @@ def batch(n_rows):
 @pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize(("n_rows", "dim"), [(1, 1), (23, 5), (64, 33)])
 def test_both_sides_agree(monkeypatch, n_rows, dim, in_torch):
-    monkeypatch.setattr(in_numba, "TILE_ROWS", 10)
+    monkeypatch.setattr(dlrm_numba, "TILE_ROWS", 10)
     reference, optimized = (build(impl, dim=dim).double() for impl in ("reference", "optimized"))
     if in_torch:
         without_numba(monkeypatch)

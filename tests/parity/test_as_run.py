@@ -72,7 +72,7 @@ def test_a_tensor_that_is_passed_twice_still_is():
     ],
 )
 def test_faults_of_the_backward_pass(backward, words):
-    assert words in check(torch.sin, with_backward(torch.sin, backward), torch.randn(5, 7)).difference
+    assert words in str(check(torch.sin, with_backward(torch.sin, backward), torch.randn(5, 7)).difference)
 
 
 def test_a_second_backward_pass_that_gives_other_numbers():
@@ -80,7 +80,7 @@ def test_a_second_backward_pass_that_gives_other_numbers():
         forward = staticmethod(lambda ctx, x: setattr(ctx, "slope", x.cos()) or x.sin())
         backward = staticmethod(lambda ctx, upstream: ctx.slope.mul_(upstream).clone())
 
-    assert "in a second backward pass" in check(torch.sin, Spent.apply, torch.randn(5, 7)).difference
+    assert "in a second backward pass" in str(check(torch.sin, Spent.apply, torch.randn(5, 7)).difference)
 
 
 def test_memory_that_is_never_written_does_not_pass_for_zeros():
@@ -89,7 +89,7 @@ def test_memory_that_is_never_written_does_not_pass_for_zeros():
         output[:-1] = x[:-1]
         return output
 
-    assert "uninitialised" in check(lambda x: F.pad(x[:-1], (0, 1)), candidate, torch.randn(9)).difference
+    assert "uninitialised" in str(check(lambda x: F.pad(x[:-1], (0, 1)), candidate, torch.randn(9)).difference)
 
 
 @pytest.mark.parametrize("key", [lambda x: x.shape, id, lambda x: x.flatten()[0].item()])
@@ -139,7 +139,7 @@ def test_each_mode_is_checked_unless_the_caller_only_infers():
 
     x = torch.randn(4, 16)
     assert "in evaluation mode and without gradients" in (
-        check(*sides(lambda m: not m.training and not torch.is_grad_enabled()), x).difference
+        str(check(*sides(lambda m: not m.training and not torch.is_grad_enabled()), x).difference)
     )
     for_inference = [side.eval() for side in sides(lambda m: m.training or torch.is_grad_enabled())]
     assert not check(*for_inference, x)
@@ -148,7 +148,7 @@ def test_each_mode_is_checked_unless_the_caller_only_infers():
             result = check_pair(*for_inference, x, time_s=1e-6)
         assert result
         assert (result.gradients_of, result.conditions[-1]) == ([], "for inference only")
-    assert "in training mode" in check(*(side.eval() for side in sides(lambda m: m.training)), x).difference
+    assert "in training mode" in str(check(*(side.eval() for side in sides(lambda m: m.training)), x).difference)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -321,7 +321,7 @@ def test_a_cache_that_one_mode_fills_for_another_is_found():
         return x * m.layer.bias.sin() if torch.is_grad_enabled() and m.table is None else cached(m, x)
 
     sides = (Layers(f, layer=nn.Linear(4, 4), table=None) for f in (lambda m, x: x * m.layer.bias.sin(), run))
-    assert "on a repeated call, the gradient of layer.bias" in check(*sides, torch.randn(4)).difference
+    assert "on a repeated call, the gradient of layer.bias" in str(check(*sides, torch.randn(4)).difference)
 
 
 def test_a_mask_that_is_cached_by_its_shape_is_found():
@@ -373,4 +373,6 @@ def test_a_module_whose_train_method_leaves_dropout_on():
             self.training = mode
             return self
 
-    assert "in evaluation mode" in check(nn.Sequential(nn.Dropout()), Stubborn(nn.Dropout()), torch.ones(99)).difference
+    assert "in evaluation mode" in str(
+        check(nn.Sequential(nn.Dropout()), Stubborn(nn.Dropout()), torch.ones(99)).difference
+    )

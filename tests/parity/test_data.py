@@ -63,7 +63,7 @@ def test_equal_tables_of_any_library(candidate):
     ],
 )
 def test_tables_that_differ(candidate, words):
-    assert words in check(same, candidate, (FRAME,)).difference
+    assert words in str(check(same, candidate, (FRAME,)).difference)
 
 
 def test_a_column_is_an_array_unless_it_has_an_index():
@@ -105,7 +105,7 @@ def test_datasets_are_compared_to_their_last_item():
     assert "The same on 700 item(s)" in str(check(Items(ramp), Items(lambda _, k: torch.arange(4.0) * (k / 3)), ()))
     late = check(Items(ramp), Items(lambda _, k: ramp(_, k) * (1.001 if k == 699 else 1)), ())
     assert late.difference.path == "item[699]['x']"
-    assert "length of 699" in check(Items(ramp), Items(ramp, 699), ()).difference
+    assert "length of 699" in str(check(Items(ramp), Items(ramp, 699), ()).difference)
     assert check(Items(ramp), Items(lambda *_: None), (), select=lambda item: item["k"])
 
 
@@ -123,7 +123,7 @@ def test_workers():
     data, noise = TensorDataset(torch.arange(20)), Items(lambda *_: torch.rand(2), 8)
     result = check_pair(DataLoader(data, 4), DataLoader(data, 4, num_workers=1), (), time_s=1e-3)
     assert math.isnan(result.require().costs.peak_mb[1])
-    assert "check_distribution" in check(DataLoader(noise, 4), DataLoader(noise, 4, num_workers=1), ()).difference
+    assert "check_distribution" in str(check(DataLoader(noise, 4), DataLoader(noise, 4, num_workers=1), ()).difference)
 
 
 def test_streams(monkeypatch):

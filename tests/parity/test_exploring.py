@@ -90,7 +90,7 @@ def test_duplicates_padding_and_arrays():
 
     added = explore(lambda i, x: torch.zeros(16).index_add(0, i, x), assigned, (torch.randperm(16)[:6], torch.rand(6)))
     assert "equal rows" in str(added.difference)
-    assert "-100" in explore(F.cross_entropy, gathered, (torch.randn(6, 10), torch.randint(10, (6,)))).difference
+    assert "-100" in str(explore(F.cross_entropy, gathered, (torch.randn(6, 10), torch.randint(10, (6,)))).difference)
     as_stored = explore(np.ravel, lambda x: x.ravel("K"), (np.random.default_rng(0).random((4, 6)),))
     assert ".numpy()" in as_stored.reproduction
 

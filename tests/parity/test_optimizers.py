@@ -101,7 +101,7 @@ def test_moving_a_frozen_weight_is_a_difference(model):
         for parameter in (p for p in group["params"] if p.grad is None):
             parameter.grad = torch.zeros_like(parameter)
 
-    assert "when a parameter has no gradient" in check(AdamW, partial(Hooked, hook=fill), model).difference
+    assert "when a parameter has no gradient" in str(check(AdamW, partial(Hooked, hook=fill), model).difference)
     assert check(AdamW, AdamW, model).verdict == "identical"
 
 

@@ -14,7 +14,7 @@ from fastexp.parity.costs import Costs
 
 def costs(before, after, peak_mb=(4.0, 1.0)):
     ratio = before / after
-    return Costs((before, after), peak_mb, ratio, (ratio, ratio), 9, speedup_interval=(0.9 * ratio, 1.1 * ratio))
+    return Costs((before, after), peak_mb, ratio, (0.9 * ratio, 1.1 * ratio), 9)
 
 
 def test_exponents_the_crossover_and_the_plot(tmp_path):
@@ -73,4 +73,4 @@ def test_json_markdown_and_the_timed_cases():
     wrong = check_pair(lambda: {"<b>|": torch.ones(2)}, lambda: {"<b>|": torch.full([2], math.nan)}, (), time_s=0)
     record = json.loads(wrong.to_json())
     assert (record["same"], record["difference"]["index"], record["difference"]["found"]) == (False, [0], None)
-    assert wrong.to_markdown().startswith("### Not the same\n\n    DIFFERENT, on case 1: output['<b>|']")
+    assert wrong.to_markdown().startswith("### Not the same.\n\n    DIFFERENT, on case 1: output['<b>|']")

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 
 from benchmarks.rewrites import KINDS, tuning, with_backward  # noqa: F401
 from fastexp import check_pair
-from fastexp.parity import EXACT, comparison
-from fastexp.parity import sides as generators
+from fastexp.parity import EXACT, comparison, sides
 from fastexp.parity.arithmetic import tf32_operations
 from fastexp.parity.values import find_difference
 
@@ -98,7 +97,7 @@ def test_another_choice_between_equals_is_a_tie_and_many_are_a_difference(option
     tied = torch.tensor([3.0, 1, 3])
     assert check(first, last, tied, **options).n_ties == 1
     assert check(first, last, torch.tensor([3.0, 1, 2]), **options).n_ties == 0
-    assert "too often for ties" in check(first, last, [tied] * 5, **options).difference
+    assert "too often for ties" in str(check(first, last, [tied] * 5, **options).difference)
     assert not check(first, last, tied, rtol=0, atol=0)
 
 
@@ -113,7 +112,7 @@ def test_moving_labels_excuses_no_fault(positive, options):
 
 
 def test_a_nan_gradient_is_never_a_tie():
-    assert "nan" in check(lambda x: x.norm(), lambda x: x.square().sum().sqrt(), torch.zeros(2)).difference
+    assert "nan" in str(check(lambda x: x.norm(), lambda x: x.square().sum().sqrt(), torch.zeros(2)).difference)
 
 
 def test_a_reference_that_does_not_repeat_itself_excuses_nothing():
@@ -125,14 +124,14 @@ def test_sides_share_the_generator_state_and_leave_no_trace():
     def noisy(x):
         return x * torch.rand(2) + np.random.rand() + random.random()
 
-    x, before = torch.ones(2, requires_grad=True), generators.get_random_state()
+    x, before = torch.ones(2, requires_grad=True), sides.get_random_state()
     assert check(noisy, noisy, x)
-    assert find_difference("state", before, generators.get_random_state(), EXACT) is None
+    assert find_difference("state", before, sides.get_random_state(), EXACT) is None
     assert x.grad is None
 
 
 def test_other_random_draws_are_named():
-    assert "Only the reference draws" in check(lambda: torch.rand(9), lambda: torch.ones(9), ()).difference
+    assert "Only the reference draws" in str(check(lambda: torch.rand(9), lambda: torch.ones(9), ()).difference)
     assert check(lambda: torch.rand(9), lambda: torch.rand(99)[-9:], ()).difference.kind == "random"
 
 

@@ -35,7 +35,7 @@ def values(*numbers, dtype=torch.float32):
 )
 def test_find_difference(reference, candidate, message):
     found = find_difference("x", reference, candidate, Tolerance())
-    assert found is None if message is None else message in found
+    assert found is None if message is None else message in str(found)
 
 
 def test_exact_allows_no_rounding():

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.rewrites import Layers, scaled_gradient, twins, with_backward
 from fastexp import InputError, check_pair
-from fastexp.parity import rounding as outcome
+from fastexp.parity import rounding
 
 check = partial(check_pair, time_s=0)
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -28,7 +28,7 @@ def _seed():
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
     """A large call leaves reruns out, and must get the same answers."""
-    monkeypatch.setattr(outcome, "LARGE", 0 if request.param == "large" else outcome.LARGE)
+    monkeypatch.setattr(rounding, "LARGE", 0 if request.param == "large" else rounding.LARGE)
 
 
 def linears(*runs, **more):
@@ -113,7 +113,7 @@ def test_a_mode_that_refuses_an_inputs_gradient_is_still_compared():
         return scaled_gradient(m.layer(x), factor if m.training else 1.0)
 
     assert check(*(m.eval() for m in linears(run, run)), X)
-    assert "in training mode" in check(*(m.eval() for m in linears(run, partial(run, factor=0.5))), X).difference
+    assert "in training mode" in str(check(*(m.eval() for m in linears(run, partial(run, factor=0.5))), X).difference)
 
 
 def test_an_output_that_cannot_be_iterated_is_compared_by_its_attributes():
@@ -137,7 +137,7 @@ def test_a_fault_behind_a_new_norms_ones_and_zeros(context, size):
             return (F.layer_norm(x, [8]) + self.bias) * self.weight
 
     with context():
-        assert "after an update of the weights" in check(nn.LayerNorm(8), Wrong(8), X).difference
+        assert "after an update of the weights" in str(check(nn.LayerNorm(8), Wrong(8), X).difference)
         assert check(nn.LayerNorm(8), nn.LayerNorm(8), X)
 
 
@@ -145,7 +145,7 @@ def test_a_fault_behind_an_adapters_zeros(size):
     up = nn.Linear(8, 8, bias=False)
     nn.init.zeros_(up.weight)
     sides = linears(lambda m, x: x + m.up(m.layer(x)), lambda m, x: x + m.up(scaled_gradient(m.layer(x), 2)), up=up)
-    assert "after an update of the weights, the gradient" in check(*sides, X).difference
+    assert "after an update of the weights, the gradient" in str(check(*sides, X).difference)
     assert not sides[1].up.weight.any()
 
 
@@ -206,7 +206,7 @@ def test_a_frozen_torchscript_module():
 def test_a_layer_that_only_the_candidate_trains():
     reference, candidate = linears(*[lambda m, x: m.layer(x)] * 2)
     reference.layer.weight.requires_grad_(False)
-    assert "layer.weight requires a gradient only in the candidate" in check(reference, candidate, X).difference
+    assert "layer.weight requires a gradient only in the candidate" in str(check(reference, candidate, X).difference)
 
 
 def test_an_auxiliary_loss_in_an_attribute():
@@ -222,7 +222,7 @@ def test_masks_that_are_not_replayed_are_a_difference_and_no_gap():
     def run(m, x):
         return checkpoint(partial(dropping, m), x, use_reentrant=False, preserve_rng_state=False)
 
-    assert "recomputed forward pass" in check(*(m.eval() for m in linears(dropping, run)), X).difference
+    assert "recomputed forward pass" in str(check(*(m.eval() for m in linears(dropping, run)), X).difference)
 
 
 def test_distributions_are_compared_whichever_parameter_they_were_given():
@@ -245,9 +245,8 @@ def test_random_code_has_its_formula_compared_too():
 
 
 def test_faults_of_a_backward_function_are_found_at_any_size(size):
-    assert (
-        "not contiguous"
-        in check(
+    assert "not contiguous" in str(
+        check(
             torch.sin, with_backward(torch.sin, lambda g, x: g.as_strided(x.shape, x.stride()) * x.cos()), X
         ).difference
     )

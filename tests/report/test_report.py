@@ -5,7 +5,6 @@ from functools import partial
 
 import pytest
 
-from fastexp.report import story
 from fastexp.report.terminal import show
 from fastexp.runs.comparison import NO_RACE_FLAG, compare_folders
 
@@ -62,7 +61,7 @@ def test_a_gain_outside_the_step_is_named(make_run, add_race, tmp_path):
     for costs, gains in [({}, ["preparation", "memory"]), ({"peak_rss_mb": 1900}, ["preparation"])]:
         make_run("b", "optimized", **costs)
         add_race("a", "b", [[1.01, 1], [1, 1.01]])
-        assert f"The gain is in {' and '.join(gains)}, not in the step." in story.in_full(pairs(tmp_path)["a", "b"])
+        assert f"The gain is in {' and '.join(gains)}, not in the step." in pairs(tmp_path)["a", "b"].in_full()
 
 
 def test_the_baseline_has_the_most_reference_parts(make_run, tmp_path):
@@ -100,9 +99,9 @@ def test_other_load_is_flagged(make_run, tmp_path, load, flags):
 def test_memory_is_given_with_and_without_libraries(make_run, tmp_path):
     make_run("a", "reference", peak_rss_mb=500, libraries_mb=300)
     make_run("b", "optimized", peak_rss_mb=540, libraries_mb=390)
-    assert story.in_full(pairs(tmp_path)["a", "b"]).endswith("by +40 MiB, and without libraries by -50 MiB.")
+    assert pairs(tmp_path)["a", "b"].in_full().endswith("by +40 MiB, and without libraries by -50 MiB.")
     make_run("b", "optimized", peak_rss_mb=540)
-    assert story.in_full(pairs(tmp_path)["a", "b"]).endswith("Peak memory changes by +40 MiB.")
+    assert pairs(tmp_path)["a", "b"].in_full().endswith("Peak memory changes by +40 MiB.")
 
 
 def test_a_shorter_run_has_other_batches(make_run, tmp_path):

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from fastexp import InputError
-from fastexp.samplers import BalancedSampler
-from fastexp.samplers import balanced as in_numpy
+from fastexp.samplers import BalancedSampler, balanced
 
 
 def random_case(seed):
@@ -27,7 +26,7 @@ def groups(sampler):
 @pytest.mark.parametrize("seed", range(25))
 @pytest.mark.parametrize("options", [{}, {"n_batches": 17}, {"cover_items": True}], ids=str)
 def test_both_sides_give_identical_batches_of_distinct_labels_and_items(monkeypatch, seed, options):
-    monkeypatch.setattr(in_numpy, "BLOCK_ITEMS", 16)
+    monkeypatch.setattr(balanced, "BLOCK_ITEMS", 16)
     labels, p, k = random_case(seed)
     sides = [BalancedSampler(labels, p, k, seed=seed, impl=impl, **options) for impl in ("reference", "optimized")]
     for sampler in sides:

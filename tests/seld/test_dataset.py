@@ -10,7 +10,7 @@ import torch
 import zarr
 
 from fastexp import InputError
-from fastexp.datasets.seld import prepare as extraction
+from fastexp.datasets.seld import prepare
 from fastexp.datasets.seld.task import Detected
 from fastexp.features import Salsa, salsa
 
@@ -214,7 +214,7 @@ def test_a_store_with_other_settings_or_a_lost_shard_is_named(record, dataset):
 def test_an_interrupted_extraction_keeps_the_finished_recordings(tmp_path, monkeypatch, record, dataset):
     for name in "abcd":
         record(f"{'val' if name == 'd' else 'train'}/{name}.wav", 0.5)
-    read, calls = extraction.read_features, []
+    read, calls = prepare.read_features, []
 
     def dying_once(path, *arguments):
         calls.append(path.stem)
@@ -222,7 +222,7 @@ def test_an_interrupted_extraction_keeps_the_finished_recordings(tmp_path, monke
             raise KeyboardInterrupt
         return read(path, *arguments)
 
-    monkeypatch.setattr(extraction, "read_features", dying_once)
+    monkeypatch.setattr(prepare, "read_features", dying_once)
     with pytest.raises(KeyboardInterrupt):
         dataset(threads=1).prepare()
     calls[:] = ["again"]

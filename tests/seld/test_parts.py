@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastexp.datasets.seld import batches as augment
-from fastexp.datasets.seld import demo
+from fastexp.datasets.seld import batches, demo
 from fastexp.datasets.seld.predictions import decode
 from fastexp.datasets.seld.targets import event_table, write_targets
 from fastexp.datasets.windows import new_frames, window_starts
@@ -44,7 +43,7 @@ def test_evaluation_covers_each_frame_once(n_frames):
     assert covered == list(range(n_frames))
 
 
-@pytest.mark.parametrize(("name", "swap"), [("foa", augment.swap_foa), ("mic", augment.swap_mic)])
+@pytest.mark.parametrize(("name", "swap"), [("foa", batches.swap_foa), ("mic", batches.swap_mic)])
 def test_golden_channel_swaps(golden, name, swap):
     saved = np.load(golden("seld/augment.npz"))
     for bits, expected, directions in zip(*(saved[f"{name}_{key}"] for key in ("bits", "x", "doa")), strict=True):
@@ -56,7 +55,7 @@ def test_golden_channel_swaps(golden, name, swap):
 @pytest.mark.parametrize(("shift", "key"), [(3, "shift3_up"), (-3, "shift3_down")])
 def test_golden_frequency_shifts(golden, shift, key):
     saved = np.load(golden("seld/augment.npz"))
-    augment.shift_frequencies(features := saved["x"].copy(), shift)
+    batches.shift_frequencies(features := saved["x"].copy(), shift)
     np.testing.assert_array_equal(features, saved[key])
 
 
@@ -68,7 +67,7 @@ def test_a_swap_gives_the_features_of_a_source_in_the_labelled_direction(extract
         demo._add(audio := np.zeros((4, 4800)), sound, direction, extractor.audio_format)
         return extractor(audio)
 
-    swap, n_bits = (augment.swap_foa, 4) if extractor.audio_format == "foa" else (augment.swap_mic, 3)
+    swap, n_bits = (batches.swap_foa, 4) if extractor.audio_format == "foa" else (batches.swap_mic, 3)
     for bits in itertools.product([0, 1], repeat=n_bits):
         rotation = swap(swapped := features_at(direction), bits)
         np.testing.assert_allclose(swapped[:, 2:-2, 1:], features_at(direction @ rotation)[:, 2:-2, 1:], atol=0.02)
@@ -78,7 +77,7 @@ def test_a_swap_gives_the_features_of_a_source_in_the_labelled_direction(extract
 def test_cutout_silences_the_directions_where_it_levels_the_spectra(shape):
     for seed in range(6):
         before = 1 + np.random.default_rng(seed).random(shape, np.float32)
-        augment.cut_out(after := before.copy(), np.random.default_rng(seed))
+        batches.cut_out(after := before.copy(), np.random.default_rng(seed))
         holes = after[4] == 0
         assert holes.any() or shape[1] == 1
         assert (after[:, ~holes] == before[:, ~holes]).all()

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from fastexp.features import salsa_numba as in_numba
+from fastexp.features import salsa_numba
 from fastexp.metrics import seld_scores
 
 
@@ -47,9 +47,9 @@ def test_the_extractions_are_compared_recording_by_recording(cli, monkeypatch, t
     assert "agree in each of the 4 recordings" in run.succeeded().err
     assert cli.seld("-m", "dataset.features.impl=reference,optimized").succeeded().pair["verdict"] == "equivalent"
 
-    right = in_numba.salsa
+    right = salsa_numba.salsa
     monkeypatch.setattr(
-        in_numba, "salsa", lambda *arguments: (block * np.float32(1.001) for block in right(*arguments))
+        salsa_numba, "salsa", lambda *arguments: (block * np.float32(1.001) for block in right(*arguments))
     )
     sweep = cli.seld("-m", "dataset.features.impl=reference,optimized", f"cache_dir={tmp_path / 'other'}")
     assert sweep.pair["verdict"] == "different"

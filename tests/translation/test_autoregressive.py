@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from fastexp.datasets import TranslationDataset
-from fastexp.datasets.translation import decoding as beam
-from fastexp.datasets.translation import distilling
+from fastexp.datasets.translation import decoding, distilling
 from fastexp.datasets.translation.decoding import BeamSearch, Decoder
 from fastexp.datasets.translation.vocabulary import END, PAD, START
 from fastexp.models import AutoregressiveTransformer
@@ -59,7 +58,7 @@ def test_both_sides_find_in_any_batch_what_a_plain_search_finds(seed, size, pena
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_beam_that_holds_all_strings_finds_the_best(monkeypatch, seed):
-    monkeypatch.setattr(beam, "length_limit", lambda lengths: 0 * lengths + 4)
+    monkeypatch.setattr(decoding, "length_limit", lambda lengths: 0 * lengths + 4)
     model, source = make_model(seed, 5), [3, 4]
 
     def score(tokens):

@@ -6,7 +6,7 @@ import pytest
 
 from fastexp import InputError
 from fastexp.datasets import TranslationDataset
-from fastexp.datasets.translation import prepare as selection
+from fastexp.datasets.translation import prepare
 from fastexp.datasets.translation.vocabulary import PAD, load_vocabulary
 from fastexp.formats.text import read_lines
 
@@ -41,7 +41,7 @@ def texts(dataset, split):
 
 
 def test_the_text_comes_back_across_blocks(make, monkeypatch):
-    monkeypatch.setattr(selection, "PAIRS_PER_BLOCK", 7)
+    monkeypatch.setattr(prepare, "PAIRS_PER_BLOCK", 7)
     dataset = make()
     assert dataset.prepare().splits == {"train": 40, "val": 5}
     assert dataset.prepare().notes == ["5 pair(s) of train have a source that val has too, which flatters its scores."]
