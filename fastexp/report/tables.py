@@ -63,7 +63,8 @@ def parts(report: Report) -> TextTable:
         named = report.names[pair.candidate], part, pair.verdict.name, remark
         rows.append((*named, *bought, pair.memory_change, pair.data_memory_change, f"{share:.0%}", ceiling))
     figures = "ms saved a step", "speed-up", *MEMORY_HEADERS, "share of the step", "at most"
-    return TextTable(["run", "component", "verdict", "", *figures], rows, 4)
+    remarks = "remark" if any(row[3] for row in rows) else ""
+    return TextTable(["run", "component", "verdict", remarks, *figures], rows, 4)
 
 
 def costs(report: Report) -> TextTable:

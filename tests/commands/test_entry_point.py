@@ -68,6 +68,8 @@ def test_runs_lists_each_run_once_with_its_status_and_metric(cli, fastexp):
     (sweep.folder / "0/result.json").write_text("{")
     damaged, finished = (line for line in fastexp("runs", ".").succeeded().out.splitlines() if "run0" in line)
     assert "damaged" in damaged
-    assert all(word in finished for word in ("finished", "optimizer.impl=optimized", "fastexp train"))
+    assert all(word in finished for word in ("finished", sweep.pair["verdict"], "optimizer.impl=optimized"))
     assert f"val/auc {sweep.result('1')['metrics']['val/auc']:.4g}" in finished
+    fastexp("ab", "true", "true", "--rounds", "0", "--allow-writes", "--output", "scripts")
+    assert any("unsettled" in line and "fastexp ab" in line for line in fastexp("runs", "scripts").out.splitlines())
     fastexp("runs", "absent").refused("absent")
