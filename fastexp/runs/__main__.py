@@ -40,7 +40,7 @@ def main() -> None:
 
 def _verdicts(root: Path) -> dict[Path, str]:
     """Return each candidate's verdict, as the reports below the folder have it."""
-    verdicts = {}
+    verdicts: dict[Path, str] = {}
     for file in root.rglob(COMPARISON_FILE):
         with suppress(InputError, OSError, KeyError, TypeError):  # `compare` writes a damaged one anew.
             verdicts |= {file.parent / pair["candidate"]: str(pair["verdict"]) for pair in read_json(file)["pairs"]}

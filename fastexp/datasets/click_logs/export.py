@@ -44,7 +44,7 @@ def export_store(store: Store, stems: Sequence[str], folder: Path) -> None:
         _write_vocabulary(vocabulary, store)
     else:
         vocabulary.unlink(missing_ok=True)  # That of an earlier export would pass for this one's.
-    log.info(f"Exported the vocabulary and {len(stems)} day(s), as three npy files each, to {folder}")
+    log.info(f"Exported three npy files for each of {len(stems)} day(s) or split(s) to {folder}")
 
 
 def _write_npy(path: Path, array: RowReader, rows: range, dtype: DTypeLike) -> None:
