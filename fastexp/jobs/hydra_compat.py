@@ -1,6 +1,7 @@
 """All that depends on Hydra's and OmegaConf's private parts, or on their versions."""
 
 import argparse
+import inspect
 import os
 import re
 import sys
@@ -32,7 +33,9 @@ def run_hydra(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     if hasattr(hydra.utils, "UNSAFE_DISABLE_EXECUTION_CHECKS"):
         # Hydra 1.4 asks which classes a config may name. Any, since users bring their own components and callbacks.
         options = {"execution_whitelist": hydra.utils.UNSAFE_DISABLE_EXECUTION_CHECKS}
-    OmegaConf.register_new_resolver("fastexp.groups", _list_groups, replace=True)
+    is_renamed = "replace" in inspect.signature(OmegaConf.register_resolver).parameters  # From OmegaConf 2.4.
+    register: Any = OmegaConf.register_resolver if is_renamed else OmegaConf.register_new_resolver
+    register("fastexp.groups", _list_groups, replace=True)
     with ExitStack() as stack:
         stack.callback(setattr, sys, "argv", sys.argv)
         sys.argv = [sys.argv[0], *arguments]
