@@ -69,17 +69,19 @@ class Recorder:
         return list(self._parts.task.headline_metrics or [self._parts.task.monitor.metric])
 
     @cached_property
-    def _loggers(self) -> list[Logger]:
+    def _logger(self) -> Logger | None:
         """Built at first use, when the step to resume from is known. A sweep's checked job is no run to track."""
         config = self._config
         if not self._writes or config.check.settles or not config.logger:
-            return []
+            return None
         facts = {"folder": self._folder.path, "config": flatten(asdict(config)), "first_step": self._steps + 1}
-        return [Component("logger", config.logger).given(facts).build()]
+        logger: Logger = Component("logger", config.logger).given(facts).build()
+        return logger
 
     def _track(self, group: str, step: int, values: Mapping[str, Any]) -> None:
-        for logger in self._loggers:
-            logger.log(step, {f"{group}/{key}": x for key, x in flatten(values).items() if isinstance(x, int | float)})
+        if self._logger is not None:
+            numbers = {f"{group}/{key}": x for key, x in flatten(values).items() if isinstance(x, int | float)}
+            self._logger.log(step, numbers)
 
     def step(self, batch: GlobalBatch, values: Mapping[str, Any]) -> None:
         # On a GPU its line is written a step later, once its times are known.
@@ -159,7 +161,8 @@ class Recorder:
         """Write what is left, and return this recorder's entries of the result."""
         self._watch.end_lap()
         self._write_steps(wait=True)
-        for logger in vars(self).get("_loggers", []):
+        logger = vars(self).get("_logger")  # One that was never built is not built to be closed.
+        if logger is not None:
             logger.close(finished)
         while self._files:
             with suppress(OSError):  # A full disk has been reported by the write that it stopped.

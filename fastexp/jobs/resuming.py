@@ -71,8 +71,9 @@ def rerun_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
     file = run.path / f"{flags.name.removesuffix('.yaml')}.yaml"
     with suppress(InputError, OSError):  # It is a config of the user's own, or a mistake for Hydra to name.
         saved = load_config(file)
-        if upgrade_config(saved) != saved:
-            ConfigStore.instance().store(name=UPGRADED, node=upgrade_config(saved))
+        upgraded = upgrade_config(saved)
+        if upgraded != saved:
+            ConfigStore.instance().store(name=UPGRADED, node=upgraded)
             arguments = [*arguments, "--config-name", UPGRADED]
     return arguments, run.path if file == run.config_file and run.result_file.is_file() else None
 

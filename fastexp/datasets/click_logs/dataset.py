@@ -236,9 +236,8 @@ class CriteoDataset(StoredDataset):
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
         """Write the vocabulary and the encoded rows to `store`, and return the number of rows in each split."""
-        from fastexp.datasets.click_logs import (
-            reference,
-        )  # They load Arrow, which a run whose store exists does not need.
+        # These load Arrow, which a run whose store exists does not need.
+        from fastexp.datasets.click_logs import reference
         from fastexp.datasets.click_logs.output import Output
 
         given, days = self.settings, files.found

@@ -170,10 +170,7 @@ class TranslationDataset(StoredDataset):
         return RawFiles(files, corpus.notes, formats, found=corpus)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
-        from fastexp.datasets.translation.prepare import (
-            fill_store,  # They load Arrow.
-            select,
-        )
+        from fastexp.datasets.translation.prepare import fill_store, select  # It loads Arrow.
 
         parts = [
             (split, part) for split in SPLITS if split in files.found.texts for part in files.found.texts[split].parts
