@@ -12,8 +12,6 @@ from fastexp.support.errors import InputError
 __all__ = ["MLflowLogger", "TensorBoardLogger", "WandbLogger"]
 
 
-# TensorBoard, MLflow and Weights & Biases behind the `Logger` protocol.
-
 FLUSH_S = 10
 
 

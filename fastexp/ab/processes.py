@@ -23,8 +23,6 @@ from fastexp.support.outputs import refuse_foreign, refuse_url, replacing
 from fastexp.support.secrets import masked, secrets_in
 from fastexp.support.terminal import log
 
-# Running a script with a recorder in it, one run at a time, and reading its records as they come.
-
 STARTUP = Path(__file__).parent / "startup"
 OUTPUT_FILE = "output.log"
 POLL_S = 0.02

@@ -580,10 +580,16 @@ def replay(path: str | Path) -> str | None:
         A sentence that says how the two sides differ, or None if they now agree.
     """
     saved = checkpoints.load(Path(path))
+    if "component" not in saved:
+        raise InputError(f"{path} is not the mismatch.pt of a checked run.")
     component = Component(**saved["component"])
     with forked_generators():
         comparison = COMPARISONS[component.key](component, saved["seed"], Tolerance(**saved["tolerance"]))
-        if saved["compiled"]:
+        if saved.get("compiled"):
             compile_model(comparison.candidate)
+        try:
+            inspect.signature(comparison).bind(**saved["inputs"])
+        except TypeError as error:
+            raise InputError(f"{path} is from an earlier release. Repeat the checked run to get a new one.") from error
         outcome: Outcome = comparison(**saved["inputs"])
     return str(outcome.difference) if outcome.difference else None

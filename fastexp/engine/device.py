@@ -16,8 +16,6 @@ from fastexp.support.memory import MIB
 from fastexp.support.terminal import log
 from fastexp.support.trees import map_leaves
 
-# Where, and in what precision, torch computes.
-
 
 @dataclass(frozen=True)
 class Device:
@@ -121,9 +119,6 @@ def _own_device(trainer: TrainerConfig, local_rank: int) -> str:
 def _cpu_has(precision: str) -> bool:
     feature = f"_is_mkldnn_{'bf16' if precision == 'bfloat16' else 'fp16'}_supported"
     return bool(torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, feature)())
-
-
-# `trainer.compile`.
 
 
 def compile_model(model: nn.Module) -> None:

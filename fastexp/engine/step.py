@@ -160,7 +160,7 @@ class Stepper:
         known = [values["loss"]]
 
         def closure() -> float:
-            """Return a closure for L-BFGS and its like."""
+            """Return the loss, and set the gradients, for L-BFGS and its like."""
             # Their first call asks for the loss and the gradients that are there already.
             if known:
                 return known.pop()

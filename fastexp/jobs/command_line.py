@@ -45,8 +45,6 @@ from fastexp.support.secrets import forgetting_secrets, hidden, masked
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import log, logging_to, waiting_for
 
-# Taking a folder for a sweep.
-
 HYDRAS_RECORD = "multirun.yaml"
 
 
@@ -77,8 +75,6 @@ def hide_in_hydras_record(folder: Path) -> None:
             with atomic_write(folder / HYDRAS_RECORD, follow_link=False) as file:
                 file.write(masked(text).encode())
 
-
-# The command line, through Hydra.
 
 FLAGS_WITH_VALUES = {"--config-dir", "-cd", "--config-name", "-cn", "--config-path", "-cp"}
 LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher", "LocalLauncher")
@@ -345,7 +341,7 @@ def _single_changes(config: DictConfig) -> Iterator[DictConfig]:
 
 
 def _explain(error: Exception) -> InputError:
-    """Return hydra's errors, without the search paths and the advice to add a `+`."""
+    """Return Hydra's error, without the search paths and the advice to add a `+`."""
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         hint = suggest(option, error.options)

@@ -53,7 +53,7 @@ def normaliser(tensor: Tensor) -> Edit | None:
 
 
 def resized(tensor: Tensor, sizes: Sizes, generator: torch.Generator) -> Tensor:
-    """Cut off or stretched, which keeps order and leaves padding at the end."""
+    """Return the tensor cut off or stretched, which keeps order and leaves padding at the end."""
     normalise, mixes = normaliser(tensor), is_data(tensor)
     for axis, old in enumerate(tensor.shape):
         new = sizes.get(old, old)
@@ -182,7 +182,7 @@ def _other_values(tensor: Tensor) -> Tensor:
 
 
 def rounded(digits: int) -> Edit:
-    """To so many digits of the tensor's typical size, for a test that people read."""
+    """Round to so many digits of the tensor's typical size, for a test that people read."""
 
     def round_off(tensor: Tensor) -> Tensor:
         if not is_data(tensor) or normaliser(tensor) or not 0 < (size := float(tensor.abs().median())) < math.inf:
@@ -297,7 +297,7 @@ class Example:
         return recipes
 
     def smaller(self, recipe: Recipe) -> Iterator[Recipe]:
-        """Simpler recipes, the simplest first."""
+        """Yield simpler recipes, the simplest first."""
         if recipe.layout:
             yield replace(recipe, layout=None)
         if recipe.values:
@@ -325,8 +325,7 @@ class Example:
         return after <= max(MAX_GROWTH * before, SMALL_ENOUGH)
 
     def _as_fractions(self) -> list[Change]:
-        """Add fractions."""
-        # An example that was typed as whole numbers looks like labels. If it is the only input, it is data.
+        """Return changes to fractions for a lone input of whole numbers, which looks like labels but is data."""
         if len(self.tensors) != 1 or not all(x.is_floating_point() and not is_data(x) for x in self.tensors.values()):
             return []
         return [Change(f"{{}} scaled by {factor:g}", partial(torch.mul, other=factor)) for factor in (0.1, -0.1, -1)]
@@ -488,7 +487,7 @@ def shapes_of(call: Call) -> str:
 
 
 def _identity(call: Call) -> Hashable:
-    """Many recipes change nothing, or give what another gave."""
+    """Return a key that is equal for equal calls. Many recipes change nothing, or give what another gave."""
 
     def of_leaf(leaf: object) -> Hashable:
         if (tensor := as_plain_tensor(leaf)) is None:

@@ -315,7 +315,7 @@ def _expanded(value: Tensor | float, like: Tensor) -> Tensor:
 
 
 def _underflow(dtype: torch.dtype) -> float:
-    """Return kernels may flush subnormal numbers to zero, except in float16, whose range needs them."""
+    """Return the size below which a number may become zero. Kernels flush subnormals, except in float16."""
     limits = torch.finfo(dtype)
     return limits.tiny * limits.eps if limits.tiny > 1e-10 else limits.tiny
 
@@ -638,6 +638,6 @@ def _rms(tensor: Tensor) -> float:
 
 
 def _finite_norm(tensor: Tensor) -> float:
-    """Return one infinite element must not excuse an error in the others."""
+    """Return the norm of the finite elements, since an infinite one must not excuse an error in the others."""
     size = norm(tensor)
     return size if math.isfinite(size) else norm(tensor.nan_to_num(0, 0, 0))

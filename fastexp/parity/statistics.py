@@ -151,7 +151,7 @@ def largest_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
 
 
 def stacked(arrays: Sequence[Array], shape: tuple[int, ...] | None = None) -> Array:
-    """Return each array is padded or cut to the shape, which by default holds them all."""
+    """Stack the arrays, each padded or cut to the shape, which by default holds them all."""
     shape = largest_shape(arrays) if shape is None else shape
     if all(array.shape == shape for array in arrays):
         return np.array(arrays)

@@ -498,8 +498,7 @@ def _compare_objects(place: Place, x: Any, y: Any, versus: str) -> Difference | 
 
 
 def compare_dtypes(expected: Values, found: Values) -> tuple[Difference | None, list[str]]:
-    """Compare two dtypes."""
-    # A wider float or another kind of number is a difference. Other changes of type are returned as notes.
+    """Return a difference for a wider float or another kind of number, and notes for other changes of type."""
     notes = []
     for place in (place for place in expected if place in found):
         a, b = _dtype(expected[place]), _dtype(found[place])

@@ -16,8 +16,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .settings import RecorderSettings, write_record
 
-# Where a training step can be seen from outside the script: forward and backward passes, clipping and optimizers.
-
 
 def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool = False) -> None:
     # `patch` gets the original first. Unless it is traceable, compiled code leaves its graph to call it.

@@ -40,7 +40,7 @@ def install() -> None:
 
 
 def _across_mounts(rename: Any) -> Any:
-    """Return an overlay cannot rename a folder that existed before it, or move a file into another overlay."""
+    """Make a rename fall back on copying. An overlay cannot rename an older folder, or into another overlay."""
 
     @wraps(rename)
     def move(src: Any, dst: Any, **options: Any) -> None:
