@@ -1,8 +1,9 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 BENCHMARKS ?=
 
-.PHONY: demo demo-large test test-slow test-portable lint bench trust gpu
+.PHONY: demo demo-large test test-slow test-pretend test-portable test-lowest test-newest lint bench trust gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
@@ -10,17 +11,25 @@ demo: .venv/.installed
 demo-large: .venv/.installed
 	$(BIN)/python -m fastexp.train -m experiment=many_scenes,million_rows,large_vocabulary,many_labels impl=reference,optimized
 
-test: .venv/.triton
+test: $(VENV)/.triton
 	$(BIN)/python -m compileall -q fastexp  # Under PYTHONDONTWRITEBYTECODE, each job would compile it anew.
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
 # The rest, most of which start real processes. CI runs both.
-test-slow: .venv/.triton
+test-slow: test-pretend
 	$(BIN)/python -m pytest -n 2 -m slow
+
+# On a GPU that is only pretended: it computes on the CPU, and enforces a card's rules.
+test-pretend: $(VENV)/.triton
+	for kind in cuda mps; do PRETEND_GPU=$$kind PYTHONPATH=$(CURDIR)/tests/pretend $(BIN)/python -m pytest -n 2 tests/pretend || exit 1; done
 
 # On Linux, without what only Linux has.
 test-portable: .venv/.installed
 	PYTHONPATH=$(CURDIR)/tests/portable $(BIN)/python -m pytest -n 2
+
+# The whole suite on the lowest torch that pyproject.toml allows, and on the newest release. Each takes 7 GB.
+test-lowest test-newest: test-%: .venv-%/.triton
+	$(MAKE) --keep-going test test-slow VENV=.venv-$*
 
 # For a machine with an NVIDIA card: the kernels' tests, the benchmark, and the other tests, which then train on it.
 GPU_TESTS = $(BIN)/python -m pytest -n auto --maxprocesses 12 --fail-aloud --tb=short
@@ -52,6 +61,15 @@ trust: .venv/.installed
 # Apart from the rest, since it takes 1 GB that the demo does not need. A CUDA build of torch brings its own.
 .venv/.triton: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]'
+	touch $@
+
+# These builds of torch bring the Triton that suits them.
+.venv-lowest/.triton: TORCH = $(shell sed -n 's/.*"torch>=\(.*\)",/torch==\1/p' pyproject.toml)
+.venv-newest/.triton: TORCH = --upgrade torch
+.venv-lowest/.triton .venv-newest/.triton: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch=' constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt $(TORCH) --editable '.[test]'
 	touch $@
 
 # torchrec asks for a CUDA build of fbgemm and forgets iopath, and OML pins NumPy 1, so their needs are listed by hand.

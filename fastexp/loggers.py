@@ -1,5 +1,6 @@
 """Experiment trackers. Each imports its library when it is built, and needs the extra of the same name."""
 
+import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -13,6 +14,8 @@ __all__ = ["MLflowLogger", "TensorBoardLogger", "WandbLogger"]
 
 
 FLUSH_S = 10
+MLFLOW_KEY, MLFLOW_VALUE = 240, 6000
+"""The longest name, with room to tell two apart, and the longest parameter."""
 
 
 class TensorBoardLogger:
@@ -42,6 +45,8 @@ class TensorBoardLogger:
 class MLflowLogger:
     """Logs the config and the metrics to an MLflow run. A resumed run continues the same one.
 
+    In names, `@` becomes `_at_`, and any other character that MLflow refuses becomes `_`.
+
     Args:
         folder: The run's folder, after which the MLflow run is named.
         config: The run's config by dotted keys, which become the parameters.
@@ -54,12 +59,14 @@ class MLflowLogger:
     ) -> None:
         self._mlflow = _library("mlflow")
         self._client = self._mlflow.MlflowClient(tracking_uri)
+        self._keys: dict[str, str] = {}
 
         def create_run() -> str:
             found = self._client.get_experiment_by_name(experiment)
             within = found.experiment_id if found else self._client.create_experiment(experiment)
             run_id: str = self._client.create_run(within, run_name=_name(folder)).info.run_id
-            self._client.log_batch(run_id, params=[self._mlflow.entities.Param(k, str(v)) for k, v in config.items()])
+            values = {self._key(key): str(value)[:MLFLOW_VALUE] for key, value in config.items()}
+            self._client.log_batch(run_id, params=[self._mlflow.entities.Param(*item) for item in values.items()])
             return run_id
 
         self._run_id = _lasting_id(folder / "mlflow-run-id", create_run)
@@ -70,7 +77,7 @@ class MLflowLogger:
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """Record the values of a step. They are sent in batches, since each request takes milliseconds."""
         now_ms = int(time.time() * 1000)
-        self._pending += [self._mlflow.entities.Metric(name, value, now_ms, step) for name, value in values.items()]
+        self._pending += [self._mlflow.entities.Metric(self._key(name), x, now_ms, step) for name, x in values.items()]
         if time.monotonic() - self._flushed_at > FLUSH_S:
             self._flush()
 
@@ -78,6 +85,16 @@ class MLflowLogger:
         """Send what is left, and end the MLflow run."""
         self._flush()
         self._client.set_terminated(self._run_id, "FINISHED" if finished else "FAILED")
+
+    def _key(self, name: str) -> str:
+        """Return a name that MLflow accepts, such as map_at_r for map@r. Other names never get the same one."""
+        if name not in self._keys:
+            parts = re.sub(r"[^/\w. -]", "_", name.replace("@", "_at_"))[:MLFLOW_KEY].split("/")
+            key = "/".join(part.rstrip(". ") or "_" for part in parts)  # It must be a plain path, on Windows too.
+            while key in self._keys.values():
+                key += "_"
+            self._keys[name] = key
+        return self._keys[name]
 
     def _flush(self) -> None:
         self._client.log_batch(self._run_id, self._pending)

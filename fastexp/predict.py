@@ -19,7 +19,7 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="default: best")
     parser.add_argument("--batch-size", type=int, metavar="N", help="the most items that the model gets at once")
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
 
 
 def checked_checkpoint(arguments: Namespace) -> Path:

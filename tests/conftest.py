@@ -61,6 +61,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     """Tests run side by side, where threads would only fight, and must not touch the user's cache."""

@@ -114,3 +114,29 @@ def spread(outputs, targets):
 
 def largest(predictions, targets):
     return {"target": targets.max(), "rows": len(predictions)}
+
+
+class Graphs:
+    """A batch as graph libraries make it: an object that holds its target, and moves itself."""
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def to(self, device):
+        return Graphs(self.x.to(device), self.y.to(device))
+
+
+def collate_as(items, form):
+    x, y = torch.utils.data.default_collate(items)
+    if form == "graph":
+        return Graphs(x, y)
+    if form == "packed":
+        return nn.utils.rnn.pack_sequence([row.expand(1 + k % 2, 4) for row, k in zip(x, y, strict=True)], False), y
+    return (x.double() if form == "float64" else x[:, :1].expand(-1, 4)), y
+
+
+class AnyInput(Net):
+    def forward(self, x):
+        if isinstance(x, nn.utils.rnn.PackedSequence):
+            x = x.data[: x.batch_sizes[0]][x.unsorted_indices]
+        return super().forward(x.x if isinstance(x, Graphs) else x.float())

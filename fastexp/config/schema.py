@@ -64,6 +64,8 @@ class TrainerConfig:
         check_device("trainer.device", self.device)
         check_range("trainer.checkpoint_minutes", self.checkpoint_minutes, above=0)
         check_range("trainer.ranks", self.ranks, at_least=1, at_most=4096)
+        if self.ranks > 1 and self.device == "mps":
+            raise InputError("trainer.device=mps is one GPU, so trainer.ranks must be 1.")
         if self.ranks > 1 and ":" in self.device:
             raise InputError("With trainer.ranks above 1, choose the GPUs by CUDA_VISIBLE_DEVICES, not trainer.device.")
 

@@ -37,7 +37,7 @@ class M4aFile:
     def __init__(self, container: Any) -> None:
         stream = container.streams.audio[0]
         self.samplerate, self.channels = stream.rate, stream.channels
-        self.frames = round((stream.duration or 0) * stream.time_base * stream.rate)
+        self.frames = _m4a_length(container, stream)
         self._blocks = self._decode(container, stream)
         self._held = np.empty((0, self.channels), np.float32)
 
@@ -64,6 +64,18 @@ class M4aFile:
                 yield floats.to_ndarray().T
         if 0 < n_missing < AAC_FRAME:  # The stated duration is rounded, and no whole frame is lost.
             yield np.zeros((n_missing, self.channels), np.float32)
+
+
+def _m4a_length(container: Any, stream: Any) -> int:
+    """Return the number of samples, without the encoder's priming and padding that Apple's gapless tag names."""
+    stated, start = (round((x or 0) * stream.time_base * stream.rate) for x in (stream.duration, stream.start_time))
+    tag = re.match(r"\s*\w+" + r" ([0-9A-Fa-f]+)" * 3, container.metadata.get("iTunSMPB", ""))
+    if not tag:
+        return int(stated)
+    priming, padding, length = (int(number, 16) for number in tag.groups())
+    if length and abs(priming + length + padding - stated) < AAC_FRAME and start == priming:
+        return length
+    return int(stated - start)  # An edit list has taken the priming off already, or the tag is another file's.
 
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".rf64")

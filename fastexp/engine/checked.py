@@ -217,8 +217,6 @@ class ModuleComparison(PartComparison):
                 if outcome.difference and (inner := first_divergence(comparison, call, trial, outcome.difference)):
                     sentence = f"{outcome.difference}. The first submodule that differs on equal inputs is {inner}"
                     outcome.difference = outcome.difference.reworded(sentence)
-                if unread := next((gap for gap in outcome.gaps if gap.name == "outputs"), None):
-                    raise InputError(f"impl=checked cannot compare {unread}. Return tensors, or plain containers.")
         finally:
             live.restore()
         return outcome
@@ -334,6 +332,8 @@ COMPARISONS: dict[str, Any] = {
 
 COUNTS = ("checks", "ties", "evaluation_checks")
 MAX_NOTES = 5
+REMEDIES = {"outputs": "Return tensors, or plain containers.", "noise": "Set check.rtol, or use a smaller batch."}
+"""For the gaps that stop a run."""
 
 
 class Mismatch(InputError):
@@ -508,6 +508,9 @@ class Checks:
             return
         with nullcontext() if self._split else self._watch.phase("check"), forked_generators():
             outcome = self._comparisons[group](**inputs)
+        for gap in outcome.gaps:
+            if gap.name in REMEDIES and not outcome.difference:
+                raise InputError(f"impl=checked cannot compare {gap}, in the {group}. {REMEDIES[gap.name]}")
         counts = self._counts[group]
         counts["evaluation_checks" if self._split else "checks"] += 1
         counts["ties"] += bool(outcome.tie)

@@ -22,9 +22,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from fastexp.engine.device import Device
 from fastexp.protocols import Sampler, Split
+from fastexp.support.devices import moved, seed_torch
 from fastexp.support.errors import InputError
 from fastexp.support.signals import STOP_SIGNALS, exit_with_parent
-from fastexp.support.trees import map_leaves
 
 # All randomness follows from the seed and a position in the run, so nothing depends on what ran before.
 
@@ -52,9 +52,7 @@ def seed_generators(seed: int, stream: Stream, *position: int) -> None:
         value = xxhash.xxh32_intdigest(_key(seed, stream, *position))
     else:
         value = int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0])
-    torch.default_generator.manual_seed(value)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(value)
+    seed_torch(value)
     np.random.seed(value)
     random.seed(value)
 
@@ -241,7 +239,7 @@ def _unchanged(item: Any) -> Any:
 
 
 class Feed(Iterator[DeviceBatch]):
-    """Brings what a `Reader` reads to the device.
+    """Brings what a `BatchReader` reads to the device.
 
     `prefetch` reads the next batch during a step, and for a GPU also pins it and copies it on a stream of its own.
     No thread does this, since reading a batch seeds the global generators.
@@ -275,13 +273,15 @@ class Feed(Iterator[DeviceBatch]):
         counts: Counter[str] = Counter()
         for part in parts:  # On the host, where counting waits for nothing.
             counts.update(self._count(part.data))
-        if self._copies is not None:
-            parts = [part._replace(data=map_leaves(Tensor, self._copy, part.data)) for part in parts]
+        if not self._device.is_cpu:
+            parts = [part._replace(data=moved(part.data, self._device.where, self._copy)) for part in parts]
         return DeviceBatch(whole, parts, counts)
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        if not tensor.is_cpu or tensor.is_sparse:
+        if self._copies is None or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
             return tensor.to(self._device.where)
+        if torch._debug_has_internal_overlap(tensor):  # An expanded tensor, such as position ids, cannot be pinned.
+            tensor = tensor.contiguous()
         with torch.cuda.stream(self._copies):
             copy = tensor.pin_memory().to(self._device.where, non_blocking=True)
         copy.record_stream(torch.cuda.current_stream())  # Or the next copy could take its memory too early.

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from fastexp.config.schema import TrainerConfig
+from fastexp.support.devices import allow_tf32, allows_tf32, moved
 from fastexp.support.errors import InputError
 from fastexp.support.memory import MIB
 from fastexp.support.terminal import log
-from fastexp.support.trees import map_leaves
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Device:
             # With `warn_only`, the backward passes of these attention kernels would not repeat.
             for kind in ("flash", "mem_efficient", "cudnn"):
                 getattr(torch.backends.cuda, f"enable_{kind}_sdp")(not trainer.deterministic)
-        elif device.precision != "float32" and not _cpu_has(device.precision):
+        elif device.is_cpu and device.precision != "float32" and not _cpu_has(device.precision):
             log.warning(f"This CPU has no {device.precision} instructions, so that is many times slower than float32.")
         return device
 
@@ -49,8 +49,14 @@ class Device:
                 raise InputError(f"The device is {name}, but torch sees {n_gpus} GPU(s). Use auto or cpu.")
             torch.cuda.set_device(where.index or 0)
             # By itself torch allows it for convolutions only, so two backends of one layer would round differently.
-            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = tf32
+            allow_tf32(tf32)
+        if where.type == "mps" and not torch.backends.mps.is_available():
+            raise InputError("The device is mps, but torch sees no Apple GPU. Use auto or cpu.")
         return cls(where, precision)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.where.type == "cpu"
 
     @property
     def is_cuda(self) -> bool:
@@ -58,14 +64,14 @@ class Device:
 
     @property
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.where) if self.is_cuda else "cpu"
+        return torch.cuda.get_device_name(self.where) if self.is_cuda else self.where.type
 
     @property
     def numerics(self) -> dict[str, Any]:
         """The settings that decide rounding, as they are in force."""
         return {
             "precision": self.precision,
-            "tf32": self.is_cuda and torch.backends.cuda.matmul.allow_tf32 and os.getenv("NVIDIA_TF32_OVERRIDE") != "0",
+            "tf32": self.is_cuda and allows_tf32("matmul"),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
         }
 
@@ -79,7 +85,7 @@ class Device:
         return torch.autocast(self.where.type, getattr(torch, self.precision)) if is_half else nullcontext()
 
     def move(self, batch: Any) -> Any:
-        return map_leaves(torch.Tensor, lambda tensor: tensor.to(self.where), batch) if self.is_cuda else batch
+        return batch if self.is_cpu else moved(batch, self.where)
 
 
 def read_scalars(values: Sequence[torch.Tensor | float]) -> list[float]:

@@ -18,7 +18,8 @@ from fastexp.engine.data import read_for_evaluation
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.parity.values import as_bytes, as_tensor
-from fastexp.support.trees import leaves, map_leaves
+from fastexp.support.devices import moved
+from fastexp.support.trees import leaves
 
 
 class Evaluation(NamedTuple):
@@ -44,7 +45,7 @@ class Evaluator:
         # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
         pickled = io.BytesIO()
         for output in self._infer(split):
-            pickle.dump(map_leaves(torch.Tensor, torch.Tensor.cpu, output) if self.device.is_cuda else output, pickled)
+            pickle.dump(output if self.device.is_cpu else moved(output, torch.device("cpu")), pickled)
         pickled.seek(0)
         streams = self.ranks.gather(pickled)
         if not self.ranks.is_first:

@@ -75,7 +75,7 @@ class Stepper:
         numbers = backpropagate()
         with phase("optimizer"):
             norm = gradient_norm(self._parameters)
-            if self.device.is_cuda:
+            if not self.device.is_cpu:
                 with phase("data"):
                     prefetch()  # While the GPU works, and before the one wait for it.
             scaled_norm, *read = read_scalars([norm, *numbers.values()])

@@ -1,6 +1,5 @@
 """Where the time goes."""
 
-import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
+from fastexp.support.devices import Clock
+
 T = TypeVar("T")
 Lap = dict[str, float]
 LOSS_SPAN = "loss"
@@ -16,42 +17,14 @@ TIMED_STEPS = 200
 """The loss is timed in the first steps only, since the hooks slow a small model's step by a few percent."""
 
 
-class HostClock:
-    def mark(self) -> float:
-        return time.perf_counter()
-
-    def has_passed(self, mark: float, *, wait: bool) -> bool:
-        return True
-
-    def seconds(self, start: float, end: float) -> float:
-        return end - start
-
-
-class CudaClock:
-    """Events in the GPU's queue. A phase gets the work that it queued, and the time that it left the GPU idle."""
-
-    def mark(self) -> torch.cuda.Event:
-        event: torch.cuda.Event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def has_passed(self, mark: torch.cuda.Event, *, wait: bool) -> bool:
-        if wait:
-            mark.synchronize()
-        return bool(mark.query())
-
-    def seconds(self, start: torch.cuda.Event, end: torch.cuda.Event) -> float:
-        return float(start.elapsed_time(end)) / 1e3
-
-
 class Stopwatch:
     """Seconds by phase. A phase inside another counts for the inner one alone."""
 
-    def __init__(self, clock: CudaClock | None = None) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.totals: Lap = defaultdict(float)
         """Of the laps that have been collected."""
         self.n_laps = 0
-        self._clock: Any = clock or HostClock()
+        self._clock = Clock(device)
         self._open: list[str] = []
         self._since = self._clock.mark()
         self._spans: list[tuple[str, Any, Any]] = []

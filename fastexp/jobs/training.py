@@ -10,8 +10,6 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
@@ -20,12 +18,13 @@ from fastexp.engine.checked import Checks, Mismatch
 from fastexp.engine.data import GlobalBatch
 from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.distributed import Ranks
-from fastexp.engine.stopwatch import LOSS_SPAN, TIMED_STEPS, CudaClock, Stopwatch, n_compiled_graphs
+from fastexp.engine.stopwatch import LOSS_SPAN, TIMED_STEPS, Stopwatch, n_compiled_graphs
 from fastexp.engine.trainer import Trainer
 from fastexp.jobs.preparation import dataset_component, find_or_prepare
 from fastexp.jobs.race import address_file, ready_file
 from fastexp.protocols import Dataset, DatasetMembers, Prepared
 from fastexp.runs.folder import Result, RunFolder, is_resuming, is_same_data
+from fastexp.support.devices import synchronize
 from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file, digest_json
 from fastexp.support.machine import Member, ProcessorTime
@@ -135,7 +134,7 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
         )
     ranks.start_training(device.where)
 
-    watch, started = Stopwatch(CudaClock() if device.is_cuda else None), time.time()
+    watch, started = Stopwatch(device.where), time.time()
     with watch.phase("setup"):
         parts = build_parts(config, component, dataset, prepared, head, device)
         if trained:
@@ -256,8 +255,7 @@ def take_turns(folder: RunFolder, config: Config, member: Member) -> None:
             began, n_epochs = time.perf_counter(), len(epoch_starts_s)
             for batch in islice(feed, n_steps):
                 trainer.take_step(batch, feed.prefetch)
-            if trainer.device.is_cuda:
-                torch.cuda.synchronize()
+            synchronize(trainer.device.where)
             return time.perf_counter() - began - sum(epoch_starts_s[n_epochs:])
 
         while True:

@@ -62,4 +62,4 @@ def checked_trials(scores: ArrayLike, labels: ArrayLike) -> tuple[NDArray[Any], 
 
 def _array(values: Any) -> NDArray[Any]:
     """Convert to NumPy, including tensors that require gradients, are on a GPU, or are bfloat16."""
-    return np.asarray(values.double().numpy(force=True) if hasattr(values, "detach") else values)
+    return np.asarray(values.cpu().double().numpy(force=True) if hasattr(values, "detach") else values)

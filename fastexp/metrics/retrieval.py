@@ -260,7 +260,7 @@ def _squared_distances(points: NDArray[np.float64]) -> Iterator[tuple[NDArray[np
 
 def _checked(embeddings: Any, labels: Any) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
     """Return the points centred on the first, since a matmul loses precision far from the origin; and class indices."""
-    values = embeddings.double().numpy(force=True) if hasattr(embeddings, "detach") else embeddings
+    values = embeddings.cpu().double().numpy(force=True) if hasattr(embeddings, "detach") else embeddings
     points, classes = np.asarray(values, np.float64), np.unique(label_array(labels), return_inverse=True)[1]
     if points.ndim != 2 or len(points) != len(classes) or not points.size:
         raise ArgumentError(f"embeddings must have shape ({len(classes)}, D), as the labels do, not {points.shape}.")

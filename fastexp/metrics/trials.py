@@ -81,7 +81,7 @@ def trial_scores(trials: str | PathLike[str], embeddings: Mapping[str, Any]) -> 
     """
     listed, clips = read_trials(Path(trials)), list(embeddings)
     found = (embeddings[clips[k]] for k in listed.find(list(map(str, clips))))
-    vectors = [np.ravel(x.double().numpy(force=True) if hasattr(x, "detach") else x) for x in found]
+    vectors = [np.ravel(x.cpu().double().numpy(force=True) if hasattr(x, "detach") else x) for x in found]
     if len(sizes := set(map(len, vectors))) > 1:
         raise ArgumentError(f"embeddings must be equally long, not {min(sizes)} and {max(sizes)}.")
     return listed.summary(listed.cosines(np.stack(vectors)))

@@ -7,18 +7,23 @@ such as NumPy or a hand-written kernel, is reached through its inputs alone.
 import random
 import sys
 import zlib
-from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, Literal
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastexp.parity.values import as_tensor, rounding_size
+from fastexp.parity.values import as_tensor, rounding_size, span
+from fastexp.support.devices import Family, allows_tf32
+from fastexp.support.operations import asserts_on_values, check_values, name_of, written_arguments
 
 EXACT_OPERATIONS = frozenset(
     """
@@ -35,6 +40,11 @@ EXACT_OPERATIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 """They move, compare or choose, and round nothing. Shaking their inputs would invent noise."""
+TF32_OPERATIONS: dict[str, Family] = {
+    **dict.fromkeys(("mm", "bmm", "addmm", "addbmm", "baddbmm", "addmm_activation"), "matmul"),
+    **dict.fromkeys(("convolution", "cudnn_convolution"), "conv"),
+    "cudnn_rnn": "rnn",
+}
 FILLS_FROM = 1e9
 MAX_LABELS = 16
 NOISE_PERIOD = 65521
@@ -42,11 +52,14 @@ NOISE_PERIOD = 65521
 
 
 class Arithmetic(TorchDispatchMode):
-    """A way to compute. The base class computes as usual, and notes what the code uses."""
+    """A way to compute. The base class computes as usual, and notes what the code uses.
+
+    Each raises `WouldAssert` rather than give a GPU an index or a probability that is out of range.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.float32_operations: set[str] = set()
+        self.uses_tf32 = self.has_checked_values = self.has_own_operation = False
         self.tensors_read: set[int] = set()
 
     @classmethod
@@ -68,10 +81,18 @@ class Arithmetic(TorchDispatchMode):
         return stack
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(argument, Tensor) and argument.dtype == torch.float32 for argument in args):
-            self.float32_operations.add(_op_name(operation))
+        family = TF32_OPERATIONS.get(name_of(operation))
+        if family and args[0].is_cuda and args[0].dtype == torch.float32:
+            self.uses_tf32 |= allows_tf32(family)
+        self.has_own_operation |= operation.namespace not in ("aten", "prim", "profiler")
         self.tensors_read.update(id(x) for arg in args for x in (arg if isinstance(arg, list) else [arg]))
-        return operation(*args, **kwargs or {})
+        return self._run(operation, args, kwargs or {})
+
+    def _run(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        if asserts_on_values(operation) and is_on_gpu(args):
+            self.has_checked_values = True
+            check_values(operation, args)
+        return operation(*args, **kwargs)
 
 
 class Shaken(Arithmetic):
@@ -121,7 +142,7 @@ class Shaken(Arithmetic):
             shaken: Collection[int] = [0] if dtype.is_floating_point and dtype != args[0].dtype else []
         else:
             shaken = _rounded_arguments(operation)
-        return operation(*(self._shake_all(arg) if k in shaken else arg for k, arg in enumerate(args)), **kwargs)
+        return self._run(operation, [self._shake_all(x) if k in shaken else x for k, x in enumerate(args)], kwargs)
 
     def _shake_all(self, argument: Any) -> Any:
         if isinstance(argument, list):
@@ -143,10 +164,10 @@ class Shaken(Arithmetic):
         self.coarsest_size = max(self.coarsest_size, size)
         shaken = nudged(tensor, self._sign * size, offset)
         if not largest < (fills_from := min(FILLS_FROM, limits.max / 2)):
-            return shaken.where(tensor.abs() < fills_from, tensor)
-        if 1 - size <= largest <= 1 and not whole_numbers:  # A probability or a cosine has to remain one.
+            shaken = shaken.where(tensor.abs() < fills_from, tensor)
+        elif 1 - size <= largest <= 1 and not whole_numbers:  # A probability or a cosine has to remain one.
             shaken.clamp_(-1, 1)
-        return shaken
+        return _with_strides_of(tensor, shaken)
 
 
 class Widened(Arithmetic):
@@ -196,10 +217,16 @@ class Widened(Arithmetic):
             raise RuntimeError("it reinterprets the bits of a tensor")
         if operation.is_view:
             return operation(*args, **kwargs or {})
-        written = _written_arguments(operation)
+        written = written_arguments(operation)
         args = [argument if k in written else self._widen(argument) for k, argument in enumerate(args)]
         kwargs = {name: value if name == "out" else self._widen(value) for name, value in (kwargs or {}).items()}
-        return operation(*args, **kwargs)
+        # On CUDA, one seed gives each dtype other masks. So they are drawn in float32.
+        if operation is torch.ops.aten.native_dropout.default and args[0].is_cuda and args[2] and args[1] < 1:
+            mask = operation(args[0].float(), *args[1:])[1]
+            return args[0] * mask / (1 - args[1]), mask
+        if operation is torch.ops.aten.bernoulli_.float and args[0].is_cuda:
+            return args[0].copy_(operation(torch.empty_like(args[0], dtype=torch.float32), *args[1:], **kwargs))
+        return self._run(operation, args, kwargs)
 
     def _widen(self, value: Any, *, is_constant: bool = True) -> Any:
         if isinstance(value, list):
@@ -220,8 +247,8 @@ class Poisoned(Arithmetic):
     """Fills the results of `torch.empty` and the like with NaN, so that unwritten memory cannot look correct."""
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **kwargs or {})
-        if "empty" in _op_name(operation).split("_") and _is_float(result):
+        result = self._run(operation, args, kwargs or {})
+        if "empty" in name_of(operation).split("_") and _is_float(result):
             result.as_strided((result.untyped_storage().nbytes() // result.itemsize,), (1,)).fill_(torch.nan)
         return result
 
@@ -242,6 +269,45 @@ def nudged(tensor: Tensor, size: float, offset: int) -> Tensor:
         return tensor.addcmul(tensor, pattern.as_strided(tensor.shape, tensor.stride(), offset), value=size)
     result = _tiled(torch.empty_like(tensor), pattern, offset)
     return torch.addcmul(tensor, tensor, result, value=size, out=result)
+
+
+def _with_strides_of(tensor: Tensor, values: Tensor) -> Tensor:
+    """Return the values laid out as the tensor is. A kernel may need that, as attention needs a mask's rows aligned."""
+    if values.stride() == tensor.stride():
+        return values
+    stored = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+    if span(tensor) < tensor[stored].numel():  # Its windows overlap.
+        return values
+    result = tensor.new_empty(span(tensor)).as_strided(tensor.shape, tensor.stride())
+    result[stored] = values[stored]
+    return result
+
+
+def is_on_gpu(values: Iterable[object]) -> bool:
+    return any(isinstance(value, Tensor) and not (value.is_cpu or value.is_meta) for value in values)
+
+
+@contextmanager
+def masks_in_float32() -> Iterator[None]:
+    """Have dropout on half-precision tensors draw the masks that it would in float32."""
+    drop, attend = torch.dropout, F.scaled_dot_product_attention
+
+    def dropout(x: Tensor, p: float, train: bool) -> Tensor:
+        is_narrow = type(x) is Tensor and x.is_floating_point() and x.itemsize < 4  # Compiled code is left as it is.
+        return drop(x.float(), p, train).to(x.dtype) if is_narrow and train and p else drop(x, p, train)
+
+    def attention(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # Each fused kernel has masks of its own. The plain one computes its weights in float32.
+        drops = type(query) is Tensor and (args[3] if len(args) > 3 else kwargs.get("dropout_p"))
+        with sdpa_kernel(SDPBackend.MATH) if drops else nullcontext():
+            return attend(query, *args, **kwargs)
+
+    with (
+        patch.object(torch._VF, "dropout", dropout),
+        patch.object(torch, "dropout", dropout),
+        patch.object(F, "scaled_dot_product_attention", attention),
+    ):
+        yield
 
 
 def random_weights(like: Tensor, offset: int) -> Tensor:
@@ -266,22 +332,6 @@ def is_label(tensor: Tensor) -> bool:
     return _is_whole(flat) or len(sample.unique()) <= min(MAX_LABELS, len(sample) // 4)
 
 
-def tf32_operations() -> set[str]:
-    """Return the float32 operations that CUDA may now run with 10 bits of mantissa. cuDNN does by default."""
-    families = {
-        "matmul": {"mm", "bmm", "addmm", "addbmm", "baddbmm", "addmm_activation"},
-        "conv": {"convolution", "cudnn_convolution"},
-        "rnn": {"cudnn_rnn"},
-    }
-    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # From torch 2.9, where `allow_tf32` raises once `fp32_precision` has been set.
-        settings = {"matmul": cuda.matmul, "conv": cudnn.conv, "rnn": cudnn.rnn}
-        allowed = {family: setting.fp32_precision == "tf32" for family, setting in settings.items()}
-    else:
-        allowed = {"matmul": cuda.matmul.allow_tf32, "conv": cudnn.allow_tf32, "rnn": cudnn.allow_tf32}
-    return {name for family, names in families.items() if allowed[family] for name in names}
-
-
 @cache
 def _pattern(kind: Literal["uniform", "weights"], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return two periods of random numbers."""
@@ -292,26 +342,10 @@ def _pattern(kind: Literal["uniform", "weights"], dtype: torch.dtype, device: to
 
 
 @cache
-def _op_name(operation: OpOverload) -> str:
-    """Return the name without its namespace, and without the underscores that mark it as private or in-place."""
-    return str(operation._schema.name.partition("::")[2].strip("_"))
-
-
-@cache
-def _written_arguments(operation: OpOverload) -> frozenset[int]:
-    # Batch norm updates its running statistics without saying so in its schema.
-    return frozenset(
-        k
-        for k, argument in enumerate(operation._schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
-    )
-
-
-@cache
 def _rounded_arguments(operation: OpOverload) -> frozenset[int]:
-    if operation.is_view or _op_name(operation) in EXACT_OPERATIONS:
+    if operation.is_view or name_of(operation) in EXACT_OPERATIONS:
         return frozenset()
-    return frozenset(range(len(operation._schema.arguments))) - _written_arguments(operation)
+    return frozenset(range(len(operation._schema.arguments))) - written_arguments(operation)
 
 
 def _is_float(value: Any) -> bool:

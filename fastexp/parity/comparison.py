@@ -6,13 +6,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastexp.parity.arithmetic import Arithmetic, Poisoned, Shaken, Widened, tf32_operations
+from fastexp.parity.arithmetic import Arithmetic, Poisoned, Shaken, Widened, is_on_gpu
 from fastexp.parity.rounding import (
     NUDGE,
     VANISHED,
@@ -48,6 +48,7 @@ from fastexp.parity.values import (
     same_bits,
 )
 from fastexp.parity.weights import Named, Weights
+from fastexp.support.devices import Family, allows_tf32
 from fastexp.support.errors import describe_fault, listing
 
 # Whether the numbers of two runs are the same. Every check goes through here.
@@ -117,7 +118,7 @@ class Judge:
             outcome.absorb(Measurement(evidence, floats, places, at_least).judge())
             if outcome.difference:
                 return outcome
-            if not outcome.tie:
+            if not outcome.tie and not outcome.has_open_noise:
                 for place in places:
                     self._screen.approve(place, *floats[place], evidence)
         # A nondeterministic reference would show enough noise to excuse any error. In a large call, the rule
@@ -126,7 +127,8 @@ class Judge:
             difference := _unrepeatable(evidence, "reference")
         ):
             return Outcome(difference)
-        self._approved |= dict.fromkeys(digests, outcome.tie)
+        if not outcome.has_open_noise:
+            self._approved |= dict.fromkeys(digests, outcome.tie)
         return outcome
 
     def _apply_tolerance(self, evidence: Evidence, floats: Floats) -> Outcome:
@@ -253,6 +255,7 @@ TEST_IT = "fastexp.check_distribution tests that"
 IF_RANDOM = "If both sides are random, use fastexp.check_distribution"
 CLOSE = 0.01
 TF32_NOTE = "CUDA may run some of these float32 operations in TF32, so its rounding was allowed for."
+MASKS_NOTE = "On a GPU, dropout's masks depend on the dtype and the kernel, so both sides were given those of float32."
 
 
 class _Observation(NamedTuple):
@@ -283,6 +286,7 @@ class Comparison:
         self.reference, self.candidate, self.weights, self.judge = reference, candidate, weights, judge
         self.precision = precision
         self._uses_tf32: bool | None = None
+        self._needs_float32_masks = False
         self._shared_buffers = equal_buffers(reference, candidate) if shared_buffers is None else shared_buffers
 
     def share_weights(self) -> None:
@@ -300,6 +304,22 @@ class Comparison:
             poisoned: Whether the candidate's uninitialised memory is filled with NaN.
             passed: The `digest` of results that have passed. If the candidate repeats them, the reference is not run.
         """
+        compare = partial(self._compare, call, in_full=in_full, poisoned=poisoned, passed=passed)
+        outcome = compare(self.with_masks(trial))
+        if (outcome.difference or outcome.has_open_noise) and outcome.draws_on_gpu and not self._needs_float32_masks:
+            # On CUDA, one seed gives each dtype other masks. Only now, since compiled code would keep its own.
+            again = compare(replace(trial, float32_masks=True))
+            if not again.difference or again.difference.kind != "random":
+                outcome, self._needs_float32_masks = again, True
+        if self._needs_float32_masks and not outcome.difference:
+            outcome.notes.append(MASKS_NOTE)
+        return outcome
+
+    def with_masks(self, trial: Trial) -> Trial:
+        """Return the trial with dropout as it has been compared."""
+        return replace(trial, float32_masks=trial.float32_masks or self._needs_float32_masks)
+
+    def _compare(self, call: Call, trial: Trial, *, in_full: bool, poisoned: bool, passed: int | None) -> Outcome:
         try:
             # The candidate goes first, so that memory which it fails to write cannot hold the reference's result.
             found = _observe(self.candidate, call, trial, Poisoned() if poisoned else None)
@@ -342,8 +362,9 @@ class Comparison:
         outcome.absorb(Outcome(difference, notes=[*notes, TF32_NOTE] if self._uses_tf32 else notes))
         outcome.changes_inputs, outcome.digest = bool(expected.trace.mutation), digest
         outcome.is_large, outcome.has_own_backward = evidence.is_large, found.trace.has_own_backward
+        outcome.draws_on_gpu = evidence.is_random and is_on_gpu(values[0].values())
         outcome.has_result = not all(_says_nothing(*item) for item in values[0].items())
-        if not outcome.difference:
+        if not outcome.difference and not outcome.has_open_noise:
             # The reference continues from the candidate's state, so that rounding error does not accumulate.
             self.reference.state, self.candidate.state = expected.state.with_weights(ours), found.state
         return outcome
@@ -456,10 +477,6 @@ def equal_buffers(reference: Side, candidate: Side) -> list[str]:
     return [name for name, x in reference.buffers().items() if not find_difference(name, x, ours.get(name), EXACT)]
 
 
-def is_on_gpu(leaves: list[object]) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.is_cuda for leaf in leaves)
-
-
 def _says_nothing(place: Place, leaf: object) -> bool:
     if place.role == "gradient" and isinstance(leaf, Tensor):
         return not leaf.to_dense().nan_to_num().any()
@@ -472,8 +489,8 @@ def _may_use_tf32(rerun: "partial[Values]") -> bool:
     try:
         rerun(census := Arithmetic())
     except Exception:  # Some code cannot run under a dispatch mode, so what it uses is unknown.
-        return bool(tf32_operations())
-    return bool(census.float32_operations & tf32_operations())
+        return torch.cuda.is_initialized() and any(map(allows_tf32, get_args(Family)))
+    return census.uses_tf32
 
 
 def _observe(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> _Observation:

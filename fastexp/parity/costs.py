@@ -22,6 +22,7 @@ from torch import Tensor
 from fastexp.parity.sides import Call, Side, detached, fresh_copy, named_inputs, needs_gradient
 from fastexp.parity.traces import Trial, backward_pass, quietly, slightly_changed, variable_inputs
 from fastexp.parity.values import consumed
+from fastexp.support.devices import Clock, synchronize
 from fastexp.support.memory import MIB
 from fastexp.support.rendering import TextTable
 from fastexp.support.timing import Speedup, turn_order
@@ -31,6 +32,8 @@ ROLES = ("reference", "candidate")
 WARMUP_ROUNDS, MIN_ROUNDS, MAX_ROUNDS = 2, 6, 1000
 MOST_BLOCKS = 10
 """The noise of neighbouring rounds is correlated, so the interval is over blocks of them."""
+SHORTEST_S = 1e-7
+"""Two events with no work between them may show no time."""
 SLOW_ROUND_S, PROGRESS_EVERY_S = 0.5, 10.0
 OWN_ALLOCATORS = re.compile(r"\b_?(polars|pyarrow|duckdb|PIL|jax|tensorflow|onnxruntime|faiss|tokenizers)\b")
 OTHER_PROCESSES = re.compile(r"multiprocessing.popen|subprocess\.py")
@@ -106,7 +109,7 @@ def measure(sides: tuple[Side, Side], calls: Sequence[Call], trial: Trial, budge
     Args:
         vary: Whether to perturb the inputs in each round, so that caching a result gains nothing.
     """
-    variable = [variable_inputs(call) if vary else [] for call in calls]
+    variable = [variable_inputs(call, trial) if vary else [] for call in calls]
     rounds: list[list[float]] = []
     deadline, n_warmups = time.monotonic() + budget_s, WARMUP_ROUNDS
     with quietly():
@@ -157,7 +160,7 @@ class _Work:
         ]
         self._is_reentrant = side.is_reentrant
         self.devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
-        self.synchronize()
+        self.synchronize()  # Or the copies, and the other side's work, would hide this side's time on the host.
 
     def __call__(self) -> Any:
         with torch.inference_mode() if self._trial.inference_mode else torch.set_grad_enabled(self._trial.gradients):
@@ -165,20 +168,23 @@ class _Work:
         if self._sources and (outputs := [leaf for _, leaf in leaves(output) if needs_gradient(leaf)]):
             upstreams = list(map(torch.ones_like, outputs))
             backward_pass(outputs, self._sources, upstreams, is_reentrant=self._is_reentrant)
-        self.synchronize()
         return output
 
     def synchronize(self) -> None:
         for device in self.devices:
-            torch.accelerator.synchronize(device)
-        if torch.cuda.is_initialized():  # A side may move its inputs to the GPU itself.
+            synchronize(device)
+        if not self.devices and torch.cuda.is_initialized():  # A side may move its inputs to the GPU itself.
             torch.cuda.synchronize()
 
 
 def _seconds(work: _Work) -> float:
-    start = time.perf_counter()
+    is_on_one_gpu = len(work.devices) == 1
+    clock = Clock(next(iter(work.devices)) if is_on_one_gpu else torch.device("cpu"))
+    start = clock.mark()
     work()
-    return time.perf_counter() - start
+    if not is_on_one_gpu:
+        work.synchronize()
+    return max(clock.seconds(start, clock.last_mark()), SHORTEST_S)
 
 
 def _unseen_memory(work: _Work) -> set[str]:

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from fastexp.parity.arithmetic import FILLS_FROM, is_label
 from fastexp.parity.sides import Call, map_inputs, named_inputs, needs_gradient
-from fastexp.parity.values import Difference, as_bytes
+from fastexp.parity.values import Difference, as_bytes, span
 from fastexp.support.errors import listing
 
 # Editing one tensor: its sizes, its values or its memory layout. An edit keeps what code is likely to rely on.
@@ -48,7 +48,7 @@ def normaliser(tensor: Tensor) -> Edit | None:
     """Return the normalisation that leaves the tensor as it is, if any does."""
     if not is_data(tensor) or not tensor.ndim or tensor.shape[-1] < 2:
         return None
-    wide, tolerance = tensor.double(), max(4 * torch.finfo(tensor.dtype).eps, 1e-5)
+    wide, tolerance = tensor.cpu().double(), max(4 * torch.finfo(tensor.dtype).eps, 1e-5)
     return next((edit for edit in NORMALISERS if torch.allclose(edit(wide), wide, tolerance, tolerance)), None)
 
 
@@ -187,7 +187,7 @@ def rounded(digits: int) -> Edit:
     def round_off(tensor: Tensor) -> Tensor:
         if not is_data(tensor) or normaliser(tensor) or not 0 < (size := float(tensor.abs().median())) < math.inf:
             return tensor
-        return tensor.double().round(decimals=digits - 1 - math.floor(math.log10(size))).to(tensor.dtype)
+        return tensor.cpu().double().round(decimals=digits - 1 - math.floor(math.log10(size))).to(tensor)
 
     return round_off
 
@@ -373,6 +373,7 @@ class Exploration:
     """Those for which the reference accepted no other."""
     inaccurate: Recipe | None = None
     """The first scaled case that differed by rounding alone, but by more than usual."""
+    lacks_ignore_index: bool = False
 
     def __str__(self) -> str:
         fixed = f", and every other size for {listing([*map(str, self.fixed_sizes)])}" if self.fixed_sizes else ""
@@ -383,6 +384,8 @@ class Exploration:
             sentence += f" Time ran out before another {self.n_unreached}."
         if self.inaccurate:
             sentence += f" They agree only in float64 {self.inaccurate}."
+        if self.lacks_ignore_index:
+            sentence += " No id was set to -100, since a kernel on the GPU could read out of bounds. Add such a case."
         return sentence
 
 
@@ -408,6 +411,7 @@ class Search:
         accepts: Whether the reference gives a proper result for a call. The candidate sees no other.
         compare: How the sides differ on a call, if they do.
         only_round: Whether the gaps between the sides on a call are all rounding error.
+        tries_new_ids: Whether -100 may be tried, though the example lacks it.
     """
 
     def __init__(
@@ -416,9 +420,11 @@ class Search:
         accepts: Callable[[Call], bool],
         compare: Callable[[Call], Difference | None],
         only_round: Callable[[Call], bool],
+        *,
+        tries_new_ids: bool,
     ) -> None:
         self._example, self._accepts, self._compare, self._only_round = Example(call), accepts, compare, only_round
-        self._found = Exploration()
+        self._found, self._tries_new_ids = Exploration(), tries_new_ids
 
     def run(self, budget_s: float) -> Exploration:
         found, deadline, forecast = self._found, time.monotonic() + budget_s, _Forecast()
@@ -457,6 +463,9 @@ class Search:
     def _with_ignore_index(self) -> list[Recipe]:
         """-100 is padding where the reference takes it but refuses -1. Elsewhere it would count from the end."""
         integers = [path for path, tensor in self._example.tensors.items() if is_integer(tensor)]
+        if not self._tries_new_ids:
+            self._found.lacks_ignore_index = any(self._example.tensors[path].ge(0).all() for path in integers)
+            return []
         pairs = [[Recipe(values=(change._replace(path=path),)) for change in (IGNORED, NEGATIVE)] for path in integers]
         return [ignored for ignored, negative in pairs if not self._accepts(self._example.make(negative))]
 
@@ -479,6 +488,16 @@ class Search:
         if cause.sizes or changes:  # The sizes that shrinking chose are not what made it fail.
             return failure._replace(recipe=replace(failure.recipe, sizes=cause.sizes))
         return failure
+
+
+def could_leave_range(example: Call, derived: Call) -> bool:
+    """Return whether a size that may bound some ids has shrunk to where they could exceed it."""
+    before, after = (Example(call).tensors for call in (example, derived))
+    sizes = {pair for path, x in before.items() for pair in zip(x.shape, after[path].shape, strict=True)}
+    ids = [
+        (int(x.max()), int(after[path].max())) for path, x in before.items() if is_integer(x) and after[path].numel()
+    ]
+    return any(was < old and new <= now and new < old for was, now in ids for old, new in sizes)
 
 
 def shapes_of(call: Call) -> str:
@@ -556,8 +575,7 @@ def _literal(leaf: Any) -> str:
     elif tensor.is_contiguous() and not offset:
         text = f"torch.tensor({_numbers(tensor)}, {options})"
     else:  # With what lies between its elements, which wrong code reads.
-        span = offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        memory = _numbers(tensor.as_strided((span,), (1,), tensor.storage_offset() - offset))
+        memory = _numbers(tensor.as_strided((offset + span(tensor),), (1,), tensor.storage_offset() - offset))
         text = f"torch.tensor({memory}, {options}).as_strided({tuple(tensor.shape)}, {tensor.stride()}, {offset})"
     if not isinstance(leaf, Tensor):
         return f"{text}.numpy()"

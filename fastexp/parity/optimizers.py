@@ -95,7 +95,8 @@ def step_evidence(
     reruns: tuple[Rerun, Rerun], expected: Values, found: Values, weights: Mapping[str, Tensor]
 ) -> Evidence:
     # An update is judged, and not the weights. But it carries their rounding.
-    floors = {Place("update", name): w.abs() * (torch.finfo(w.dtype).eps / 2) for name, w in weights.items()}
+    judged = {name: w.cpu() if w.is_mps else w for name, w in weights.items()}  # As `as_tensor` gives them.
+    floors = {Place("update", name): w.abs() * (torch.finfo(w.dtype).eps / 2) for name, w in judged.items()}
     return Evidence(expected, found, *reruns, coarsest(w.dtype.to_real() for w in weights.values()), floors=floors)
 
 

@@ -10,12 +10,12 @@ import torch
 
 from fastexp.parity.comparison import TIE_SHARE, TIES_BY_CHANCE, WEIGHTS_RAN, Comparison, Judge, too_many_ties
 from fastexp.parity.costs import Progress, measure
-from fastexp.parity.exploring import Search, shapes_of, source_of_test
+from fastexp.parity.exploring import Search, could_leave_range, shapes_of, source_of_test
 from fastexp.parity.loaders import BUDGET_S, compare_sources, is_source
 from fastexp.parity.result import PairResult, allowed_gaps
 from fastexp.parity.rounding import Outcome
 from fastexp.parity.sides import Call, cases, first_and_all, forked_generators, named_inputs, needs_gradient
-from fastexp.parity.traces import Trial, quietly, trace
+from fastexp.parity.traces import Trial, ids_to_fix, quietly, rehearse, trace, uses_gpu
 from fastexp.parity.values import (
     EXACT,
     Difference,
@@ -162,6 +162,8 @@ class _Check:
             call = self._inputs.choose(given)
             if result.n_cases <= THOROUGH_CASES:
                 timed.append(call)
+                fixed = ids_to_fix(self._sides[0], call, self._trial)
+                self._trial = replace(self._trial, fixed_ids=self._trial.fixed_ids | fixed)
             outcome = self._check_case(call, is_thorough=result.n_cases <= THOROUGH_CASES)
             self._outcome.absorb(outcome)
             result.n_ties += bool(outcome.tie)
@@ -185,8 +187,13 @@ class _Check:
         """Add what derived cases show to the result. Returns the smallest that fails, if one does."""
         result, example = self._result, self._inputs.choose(example)
         as_given = self._afresh()._not_finite(example)
+        # A kernel of the user's own would read out of bounds, where torch's operations are stopped in time.
+        is_safe = [not uses_gpu(side, example) or rehearse(side, example, self._trial) for side in self._sides]
+        self._trial = replace(self._trial, is_derived=True)
 
         def accepts(call: Call) -> bool:
+            if not is_safe[0] and could_leave_range(example, call):
+                return False
             try:
                 return self._afresh()._not_finite(call) <= as_given
             except Exception:
@@ -194,14 +201,17 @@ class _Check:
 
         def compare(call: Call) -> Difference | None:
             self._progress(f"exploring {shapes_of(call)}")
-            difference = self._afresh()._check_case(call, is_thorough=False, is_derived=True).difference
+            outcome = self._afresh()._check_case(call, is_thorough=False, is_derived=True)
+            difference = outcome.difference
+            if outcome.has_open_noise and not any(gap.name == "noise" for gap in result.not_compared):
+                result.not_compared += outcome.essentials().gaps[:1]
             return None if difference and difference.kind == "unrepeatable" else difference
 
         def only_round(call: Call) -> bool:
             return self._afresh()._comparison.only_round(call, self._trial)
 
         with quietly():
-            found = Search(example, accepts, compare, only_round).run(budget_s)
+            found = Search(example, accepts, compare, only_round, tries_new_ids=all(is_safe)).run(budget_s)
         if found.failure:
             recipe, call, difference = found.failure
             (shrunk := self._afresh())._check_case(call, is_thorough=False, is_derived=True)
@@ -226,7 +236,7 @@ class _Check:
         """Return which of the reference's results have NaN or infinity."""
         # A derived case that adds to them counts as refused.
         with quietly():
-            run = trace(self._sides[0], call, self._trial)
+            run = trace(self._sides[0], call, replace(self._trial, is_derived=True))
         values = run.values | {Place("gradient", name): x for name, x in (run.gradients or {}).items()}
         return {place.role for place, x in values.items() if (t := as_tensor(x)) is not None and not t.isfinite().all()}
 
@@ -256,7 +266,8 @@ class _Check:
         if is_thorough and not total.changes_inputs:
             self._timelines.start(inference := Variant(CallMode(gradients=False)))
             with suppress(Exception):  # A side may refuse the changed values, which were not the user's.
-                total.absorb(find_stale_output(self._comparison, call, inference.trial(self._trial), self._start[1]))
+                trial = replace(inference.trial(self._trial), is_derived=True)
+                total.absorb(find_stale_output(self._comparison, call, trial, self._start[1]))
         if is_thorough and not total.difference:
             total.absorb(self._check_moved(call, own.is_large, in_full))
         return total
@@ -315,7 +326,7 @@ class _Check:
                     continue  # A cache of fixed size may be full.
                 if found.difference and found.difference.kind != "random" and self._stays_finite(call):
                     return self._interpret(Outcome(found.difference), call, variant)
-                total.is_exact &= found.is_exact
+                total.absorb(replace(found.essentials(), difference=None))
                 break
         return total
 
@@ -352,8 +363,8 @@ class _Check:
             if variant.mode.training is not None and variant.mode.gradients == self._trial.gradients:
                 self._add_mode_gap(variant.mode.training, where)
             return Outcome()
-        if variant.is_extra:  # Drop the resolution: with a constant upstream gradient, a result may be pure noise.
-            outcome = Outcome(outcome.difference, is_exact=outcome.is_exact)
+        if variant.is_extra:
+            outcome = outcome.essentials()
         elif not outcome.difference:
             self._timelines.keep(variant.mode)
         return self._interpret(outcome, call, variant)
@@ -429,7 +440,8 @@ class _Check:
         elif lone := [name for name in weights.unmatched if name in trained]:
             remedy = f"Give the candidate a method as_reference that maps its parameters. {FOR_INFERENCE}"
             gaps.append(Gap(f"the gradients of {listing(lone, 4)}, which have no counterpart", "parameters", remedy))
-        result.not_compared = list(dict.fromkeys(gaps))
+        noisy = [gap for gap in gaps if gap.name == "noise"]  # Each call would add its own figure.
+        result.not_compared = list(dict.fromkeys(gap for gap in gaps if gap not in noisy[1:]))
         if not result.difference:
             result.resolution = {str(role): size for role, size in outcome.resolution.items()}
             result.notes, result.is_exact = [*result.notes, *self._inputs.notes], outcome.is_exact

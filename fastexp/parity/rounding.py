@@ -86,7 +86,17 @@ class Outcome:
     """The candidate's graph has a backward function that is not one of torch's."""
     digest: int | None = None
     """Of the candidate's results, if they are large and were checked in full."""
+    draws_on_gpu: bool = False
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_open_noise(self) -> bool:
+        """Whether a small difference was seen, and there was no way to tell whether it is rounding."""
+        return any(gap.name == "noise" for gap in self.gaps)
+
+    def essentials(self) -> "Outcome":
+        """Return what counts of an extra call. Its resolution does not: its results may be pure noise."""
+        return Outcome(self.difference, is_exact=self.is_exact, gaps=[gap for gap in self.gaps if gap.name == "noise"])
 
     def absorb(self, other: "Outcome") -> None:
         self.difference = self.difference or other.difference
@@ -375,6 +385,8 @@ class Measurement:
         self._coarsest = 0.0
         self._shakes_operations, self._shakes_inputs = True, False
         self._first: Tensors | None = None
+        self._n_shaken, self._obstacle = 0, ""
+        """The runs in which operations were shaken, and what the first other one raised."""
         self._wide: dict[str, tuple[Tensors, Widened]] = {}
         self._centres: Tensors = {}
 
@@ -389,7 +401,9 @@ class Measurement:
                 return self._rejection(clear)
         failing = failing and self._appeal_to_float64(failing)
         outcome = self._excuse(failing) if failing else Outcome()
-        if outcome.difference:
+        if self._obstacle and not self._n_shaken:
+            outcome = self._unmeasured(outcome, failing)
+        if outcome.difference or outcome.has_open_noise:
             return outcome
 
         if coarse := [place for place in self._places if place not in failing and self._could_hide_a_fault(place)]:
@@ -405,6 +419,21 @@ class Measurement:
             if math.isfinite(resolution := self._deviations[place].resolution):
                 outcome.absorb(Outcome(resolution={place.role: resolution}))
         return outcome
+
+    def _unmeasured(self, outcome: Outcome, failing: list[Place]) -> Outcome:
+        """Say that the noise of the reference's operations is not known. A small difference could then be rounding."""
+        why = f"the reference's rounding could not be measured in its operations ({self._obstacle})"
+        if not outcome.difference:
+            outcome.notes.append(f"The tolerance is stricter than usual, since {why}.")
+            return outcome
+        errors = [self._deviations[place].error for place in failing if not self._is_negligible(place)]
+        with suppress(Unavailable):
+            if self._compare_formulas(failing).difference:
+                return outcome
+        if max(errors, default=0) > math.sqrt(self._coarsest):  # Rounding does not lose half of the digits.
+            return outcome
+        words = f"{failing[0]}, which is off by {self._deviations[failing[0]].error:.2g} of its norm, since {why}"
+        return Outcome(gaps=[Gap(words, "noise", "Pass rtol, or check a smaller case.")])
 
     def _with_another_formula(self, failing: list[Place]) -> Place | None:
         """Return the first place that fails clearly, and in float64 too."""
@@ -455,9 +484,12 @@ class Measurement:
     def _try(self, rerun: Rerun, shaken: Shaken) -> Tensors | None:
         """Do a shaken run. Returns None if shaking makes the code raise, or changes a shape."""
         try:
-            return self._tensors(rerun(shaken))
-        except Exception:
+            tensors = self._tensors(rerun(shaken))
+        except Exception as error:
+            self._obstacle = self._obstacle or f"{type(error).__name__}: {' '.join(str(error).split()):.120}"
             return None
+        self._n_shaken += self._shakes_operations
+        return tensors
 
     def _tensors(self, values: Values) -> Tensors:
         values, tensors = split_like(values, self._floats), {}

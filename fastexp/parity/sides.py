@@ -20,7 +20,8 @@ from numpy.lib.array_utils import byte_bounds
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from fastexp.parity.values import same_bits
+from fastexp.parity.values import same_bits, span
+from fastexp.support.devices import generator_states, listed_states, set_generator_states
 from fastexp.support.errors import ArgumentError
 from fastexp.support.trees import leaves, map_every_leaf
 
@@ -28,21 +29,18 @@ from fastexp.support.trees import leaves, map_every_leaf
 
 
 def get_random_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-    return {"torch": torch.get_rng_state(), "cuda": cuda, "numpy": np.random.get_state(), "python": random.getstate()}
+    return generator_states() | {"numpy": np.random.get_state(), "python": random.getstate()}
 
 
 def set_random_state(state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["torch"])
-    if state["cuda"]:
-        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+    set_generator_states(state)
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
 
 
 def random_position(state: dict[str, Any]) -> int:
     """Return a hash of the state. Two calls that start from one state end at the same if they drew as many numbers."""
-    tensors = (tensor.numpy().tobytes() for tensor in [state["torch"], *(state["cuda"] or [])])
+    tensors = (tensor.numpy().tobytes() for tensor in listed_states(state))
     return hash((*tensors, state["numpy"][1].tobytes(), state["numpy"][2], state["python"]))
 
 
@@ -191,8 +189,7 @@ def _copy_tensor(tensor: Tensor) -> Tensor:
     if not is_plain or tensor.is_quantized or not tensor.numel():
         return tensor.clone()
     offset = int(tensor.storage_offset()) % ALIGNMENT
-    span = offset + 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    memory = tensor.as_strided((span,), (1,), tensor.storage_offset() - offset).clone()
+    memory = tensor.as_strided((offset + span(tensor),), (1,), tensor.storage_offset() - offset).clone()
     return tensor.new_empty(0).set_(memory.untyped_storage(), offset, tensor.shape, tensor.stride())
 
 
@@ -493,6 +490,10 @@ class Side:
     @property
     def has_state(self) -> bool:
         return any(isinstance(owner, nn.Module) or is_users_object(owner) for owner in self._owners)
+
+    @property
+    def has_recurrent_layer_in_evaluation_mode(self) -> bool:
+        return any(isinstance(part, nn.RNNBase) and not part.training for part in self._given_modes)
 
     @property
     def is_traced(self) -> bool:

@@ -17,7 +17,15 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from fastexp.parity.arithmetic import NOISE_PERIOD, Arithmetic, is_label, nudged, random_weights
+from fastexp.parity.arithmetic import (
+    NOISE_PERIOD,
+    Arithmetic,
+    is_label,
+    is_on_gpu,
+    masks_in_float32,
+    nudged,
+    random_weights,
+)
 from fastexp.parity.sides import (
     Call,
     Side,
@@ -42,6 +50,8 @@ from fastexp.parity.values import (
     library_of,
     rounding_size,
 )
+from fastexp.support.devices import without_cudnn
+from fastexp.support.operations import WouldAssert
 from fastexp.support.trees import map_every_leaf
 
 # Other values for the same call, within the shapes, strides and ranges that the user gave.
@@ -49,14 +59,14 @@ from fastexp.support.trees import map_every_leaf
 MAX_VARIED = 8
 
 
-def variable_inputs(call: Call, *, masks: bool = False) -> list[str]:
+def variable_inputs(call: Call, trial: "Trial", *, masks: bool = False) -> list[str]:
     """Return the paths of the inputs that can take other values: floats that are no labels, or else ids.
 
     Offsets and positions keep theirs, since a kernel may rely on their order. So do boolean masks, unless asked for.
     """
     tensors = {path: tensor for path, leaf in named_inputs(call).items() if (tensor := _memory(leaf)) is not None}
     floats = [path for path, tensor in tensors.items() if tensor.is_floating_point() and not is_label(tensor)]
-    paths = floats or [path for path, tensor in tensors.items() if _holds_ids(tensor)]
+    paths = floats or [path for path, tensor in tensors.items() if _holds_ids(tensor) and path not in trial.fixed_ids]
     if masks:
         paths += [path for path, tensor in tensors.items() if tensor.dtype == torch.bool and tensor.numel() >= 8]
     return paths[:MAX_VARIED]
@@ -78,10 +88,10 @@ def changes(call: Call, paths: list[str], factor: float) -> Iterator[str]:
             yield path
 
 
-def changed(call: Call) -> Call:
+def changed(call: Call, trial: "Trial") -> Call:
     """Return a copy with all its variable inputs changed."""
     other = detached(fresh_copy(call))
-    list(changes(other, variable_inputs(other), 0.9))
+    list(changes(other, variable_inputs(other, trial), 0.9))
     return other
 
 
@@ -142,6 +152,11 @@ class Trial:
     """The name of a method to call in place of the side itself."""
     select: Callable[[Any], Any] | None = None
     """Maps the output to what is compared."""
+    is_derived: bool = False
+    """The inputs or the weights are not the user's, so a GPU gets them only after a rehearsal."""
+    fixed_ids: frozenset[str] = frozenset()
+    """The paths of inputs whose ids must stay in their places."""
+    float32_masks: bool = False
 
 
 @dataclass
@@ -170,10 +185,16 @@ class Trace:
 
 def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = None) -> Trace:
     """Run the side from its `state`, on copies of the inputs. Its modules are left as the call leaves them."""
+    if trial.is_derived and not arithmetic and uses_gpu(side, call):
+        rehearse(side, call, trial)
     side.state.restore_for_a_call()
     if arithmetic:
         side.state.convert(arithmetic.weight)
-    with forked_generators() as start, torch.set_grad_enabled(trial.gradients), _uncached_autocast():
+    with forked_generators() as start, torch.set_grad_enabled(trial.gradients), _uncached_autocast() as stack:
+        if trial.gradients and side.has_recurrent_layer_in_evaluation_mode:
+            stack.enter_context(without_cudnn())
+        if trial.float32_masks:
+            stack.enter_context(masks_in_float32())
         run = _Run(side, call, trial, arithmetic)
         run.forward()
         if trial.backward == "interleaved":
@@ -185,6 +206,47 @@ def trace(side: Side, call: Call, trial: Trial, arithmetic: Arithmetic | None = 
         if (end := random_position(get_random_state())) != random_position(start):
             run.trace.draws = end
     return run.trace
+
+
+def uses_gpu(side: Side, call: Call) -> bool:
+    return is_on_gpu([*named_inputs(call).values(), *side.parameters().values(), *side.buffers().values()])
+
+
+def rehearse(side: Side, call: Call, trial: Trial) -> bool:
+    """Run the side with its indices checked first, and raise `WouldAssert` where the GPU would.
+
+    Returns whether that can be relied on: a kernel of the user's own is seen by no check.
+    """
+    try:
+        with quietly():
+            run = trace(side, call, trial, census := Arithmetic())
+    except WouldAssert:
+        raise
+    except Exception:  # The run itself will raise too, unless the cause was the dispatch mode.
+        return False
+    return census.has_checked_values and not (census.has_own_operation or run.has_own_backward)
+
+
+def ids_to_fix(reference: Side, call: Call, trial: Trial) -> frozenset[str]:
+    """Return the inputs whose ids a GPU might assert on in another order, as when each column has its own table."""
+
+    def may_move(path: str) -> bool:
+        for extreme in (torch.min, torch.max):
+            other = detached(fresh_copy(call))
+            ids = named_inputs(other)[path]
+            ids.detach().fill_(extreme(ids.detach()))
+            try:
+                rehearse(reference, other, trial)
+            except WouldAssert:
+                return False
+        return True
+
+    inputs = named_inputs(call)
+    paths = variable_inputs(call, replace(trial, fixed_ids=frozenset())) if uses_gpu(reference, call) else []
+    ids = [path for path in paths if not isinstance(inputs[path], Tensor) or is_label(inputs[path].float())]
+    if ids and rehearse(reference, call, trial):
+        return frozenset(path for path in ids if not (isinstance(inputs[path], Tensor) and may_move(path)))
+    return frozenset(ids)
 
 
 def outputs_of(side: Side, call: Call, trial: Trial) -> Values:
@@ -224,7 +286,7 @@ class _Run:
 
     def call_again(self) -> None:
         with self._applied():
-            outputs_of(self._side, fresh_copy(changed(self._given)), self._trial)
+            outputs_of(self._side, fresh_copy(changed(self._given, self._trial)), self._trial)
         self.trace.reuses_output = bool(self._changed_output())
 
     def walk_graph(self) -> None:
@@ -374,7 +436,7 @@ def contents(call: Call) -> dict[Any, Any]:
 
 
 def autocast_devices() -> list[str]:
-    return [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
+    return [device for device in ("cpu", "cuda", "mps") if torch.is_autocast_enabled(device)]
 
 
 def _uncached_autocast() -> ExitStack:

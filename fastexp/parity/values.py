@@ -45,6 +45,7 @@ GapName = Literal[
     "evaluation_mode",
     "state",
     "rounding",
+    "noise",
     "time_limit",
     "exploring",
     "rare_events",
@@ -377,7 +378,10 @@ def split_like(own: Values, places: Iterable[Place]) -> Values:
 
 
 def as_tensor(value: Any) -> Tensor | None:
-    """Return a dense, real tensor, with a last axis of two for complex numbers. None for what is not numeric."""
+    """Return a dense, real tensor, with a last axis of two for complex numbers. None for what is not numeric.
+
+    One on MPS comes to the host, since judging it takes float64.
+    """
     if isinstance(value, np.ndarray | np.generic | float | int):
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
@@ -386,7 +390,13 @@ def as_tensor(value: Any) -> Tensor | None:
     if not isinstance(value, Tensor):
         return None
     tensor = value.dequantize() if value.is_quantized else value.detach().to_dense()
+    tensor = tensor.cpu() if tensor.is_mps else tensor
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def span(tensor: Tensor) -> int:
+    """Return how many elements of its storage lie from a tensor's first element to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def as_bytes(tensor: Tensor) -> memoryview:

@@ -76,9 +76,9 @@ class Variant(NamedTuple):
         return self != Variant(self.mode)
 
     def trial(self, given: Trial) -> Trial:
-        return replace(
-            given, gradients=self.mode.gradients, backward="none" if given.backward == "none" else self.backward
-        )
+        backward: Backward = "none" if given.backward == "none" else self.backward
+        is_derived = given.is_derived or self.moved
+        return replace(given, gradients=self.mode.gradients, backward=backward, is_derived=is_derived)
 
     def describe(self, given: Trial) -> str:
         """Return words such as "in evaluation mode and without gradients". It is empty for the user's own call."""
@@ -364,7 +364,7 @@ def find_stale_output(comparison: Comparison, call: Call, trial: Trial, untouche
     Only outputs that stay the same bit for bit are judged, since the candidate need not be right on the new values.
     """
     candidate, own = comparison.candidate, detached(fresh_copy(call), gradients=False)
-    paths = variable_inputs(own, masks=True)
+    paths = variable_inputs(own, trial, masks=True)
 
     def outputs() -> Values:
         with forked_generators(), torch.no_grad(), quietly():
@@ -434,7 +434,7 @@ def first_divergence(comparison: Comparison, call: Call, trial: Trial, differenc
     ours = {their_prefix + name.removeprefix(own_prefix): module for name, module in submodules(candidate).items()}
     twins = {name: (module, ours[name]) for name, module in submodules(reference).items() if name and name in ours}
 
-    search, blamed = _Search(comparison, call, trial, in_full=difference.kind == "formula"), None
+    search, blamed = _Search(comparison, call, comparison.with_masks(trial), in_full=difference.kind == "formula"), None
     with eager(), quietly():
         while culprit := search.first_among(twins):
             blamed = culprit
@@ -496,7 +496,7 @@ class _Search:
 
     def _differs_on(self, comparison: Comparison, call: Call) -> bool:
         # Only the outputs that both give count: attention returns its weights, unless it is fused.
-        trial = replace(self.trial, method=None, select=None)
+        trial = replace(self.trial, method=None, select=None, is_derived=True)
         try:
             sides = comparison.reference, comparison.candidate
             outputs = [trace(side, call, replace(trial, backward="none")).values for side in sides]

@@ -11,7 +11,7 @@ from fastexp.support.errors import ArgumentError
 def label_array(labels: Any, name: str = "labels") -> NDArray[Any]:
     """Return a vector of numbers. Strings become their ranks, so nothing depends on a process's hash seed."""
     if hasattr(labels, "detach"):
-        labels = (labels.double() if labels.is_floating_point() else labels).numpy(force=True)
+        labels = (labels.cpu().double() if labels.is_floating_point() else labels).numpy(force=True)
     elif not hasattr(labels, "__array__"):
         labels = list(labels)
         if not labels or isinstance(labels[0], str):

@@ -110,4 +110,4 @@ def default_cache_dir() -> Path:
 
 def check_device(name: str, device: str) -> None:
     if not re.fullmatch(r"cuda:\d+", device):
-        check_choice(name, device, ("auto", "cpu", "cuda"))
+        check_choice(name, device, ("auto", "cpu", "cuda", "mps"))

@@ -31,17 +31,19 @@ def map_leaves(kind: type[T], change: Callable[[T], Any], tree: Any) -> Any:
     return map_every_leaf(lambda leaf: change(leaf) if isinstance(leaf, kind) else leaf, tree)
 
 
-def map_every_leaf(change: Callable[[Any], Any], tree: Any) -> Any:
+def map_every_leaf(change: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
     """Return a copy of the tree, with `change` applied to each leaf in the order of `leaves`."""
+    if is_leaf and is_leaf(tree):
+        return change(tree)
     if isinstance(tree, Mapping):
         mapped = copy.copy(tree) if isinstance(tree, dict | UserDict) else {}  # A Counter, say, stays one.
         for key, value in tree.items():
-            mapped[key] = map_every_leaf(change, value)
+            mapped[key] = map_every_leaf(change, value, is_leaf)
         return mapped
     if isinstance(tree, tuple | list):
-        children = [map_every_leaf(change, value) for value in tree]
+        children = [map_every_leaf(change, value, is_leaf) for value in tree]
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     if is_dataclass(tree) and not isinstance(tree, type):
-        values = {field.name: map_every_leaf(change, getattr(tree, field.name)) for field in fields(tree)}
+        values = {field.name: map_every_leaf(change, getattr(tree, field.name), is_leaf) for field in fields(tree)}
         return replace(tree, **{field.name: values[field.name] for field in fields(tree) if field.init})
     return change(tree)

@@ -12,6 +12,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 has = set(sys.argv[1:]).__contains__
+device = "cuda" if has("cuda") else "mps" if has("mps") else "cpu"
+if has("tf32_flag"):
+    torch.set_float32_matmul_precision("high")
+if has("tf32_everywhere"):
+    torch.backends.fp32_precision = "tf32"
 
 
 class HalfOnly(torch.autograd.Function):
@@ -60,7 +65,7 @@ class Model(nn.Module):
     def forward(self, ids):
         x = self.embedding(ids)
         x = self.dropout(x) if has("moved") else x
-        x = self.activation(self.norm(self.hidden(x + self.table.to(x.dtype))))
+        x = self.activation(self.norm(self.hidden(x + self.table.to(x.dtype).to(device))))
         x = HalfOnly.apply(x) if self.training and (has("half_only") or has("no_double")) else x
         x = x.bfloat16().float() if has("rounded") else x
         x = ByAddress.apply(x) if has("by_address") else x
@@ -92,9 +97,11 @@ class Rows(torch.utils.data.Dataset):
 
 torch.manual_seed(0)
 torch.rand(int(has("redrawn")))
-model = Model().to(torch.bfloat16 if has("half_weights") else torch.float32)
+model = Model().to(device, torch.bfloat16 if has("half_weights") else torch.float32)
 average = copy.deepcopy(model) if has("average") else None
 masters = [nn.Parameter(p.detach().float()) for p in model.parameters()] if has("masters") else list(model.parameters())
+if has("flat"):  # As DeepSpeed's ZeRO keeps them.
+    masters = [nn.Parameter(nn.utils.parameters_to_vector(masters).detach())]
 optimizer = torch.optim.AdamW(
     masters,
     1e-2,
@@ -107,12 +114,17 @@ half = torch.float16 if has("float16") else torch.bfloat16
 run = torch.jit.trace(model, torch.arange(4)) if has("traced") else model
 torch.manual_seed(1)
 for step, (ids, targets) in enumerate(torch.utils.data.DataLoader(Rows(), 16, num_workers=2 * has("workers")), 1):
+    ids, targets = ids.to(device), targets.to(device)
+    if has("never_waits"):
+        assert not sys.modules["pretend_gpu"].card.n_waits
+    if has("graph"):
+        sys.modules["pretend_gpu"].card.is_capturing = step == 3
     model.zero_grad()
     if has("same_masks"):
         torch.manual_seed(1)
     n_parts = 16 if has("undivided") else 2 if has("accumulate") else 1
     for part, part_targets in zip(ids.chunk(n_parts), targets.chunk(n_parts), strict=True):
-        with torch.autocast("cpu", half, enabled=has("autocast") or has("float16")):
+        with torch.autocast(device, half, enabled=has("autocast") or has("float16")):
             loss = F.cross_entropy(run(part).float(), part_targets) / (1 if has("undivided") else n_parts)
         scaler.scale(loss * (0.9999 if has("loss") else 1)).backward()
     scaler.unscale_(optimizer)
@@ -120,19 +132,27 @@ for step, (ids, targets) in enumerate(torch.utils.data.DataLoader(Rows(), 16, nu
         nn.utils.clip_grad_norm_(model.parameters(), 0.01)
     for master, own in zip(masters, model.parameters(), strict=True) if has("masters") else ():
         master.grad = own.grad.float()
+    if has("flat"):
+        masters[0].grad = nn.utils.parameters_to_vector(p.grad for p in model.parameters())
     scaler.step(optimizer)
     scaler.update()
     with torch.no_grad():
         for master, own in zip(masters, model.parameters(), strict=True) if has("masters") else ():
             own.copy_(master)
+        if has("flat"):
+            nn.utils.vector_to_parameters(masters[0].clone(), model.parameters())
         if average:
             average.head.weight.lerp_(model.head.weight, 0.11 if has("faster_average") else 0.1)
         if has("late") and step == 24:
             model.head.weight.mul_(1 - 1e-4)
         if step % 4 == 0:
             model.train(has("left_training"))
-            logits = model(torch.arange(8 if has("fewer_rows") else 16).roll(1) // (1 + has("other_rows")))
+            logits = model(
+                torch.arange(8 if has("fewer_rows") else 16, device=device).roll(1) // (1 + has("other_rows"))
+            )
             assert math.isfinite(logits.sum())
             model.train()
+    if has("tf32_flag"):
+        assert torch.get_float32_matmul_precision()  # It raises once torch's two interfaces disagree.
     torch.save(model.state_dict(), "model.pt")
     assert not (has("crash") and step == 3)

@@ -8,7 +8,7 @@ from devices import needs_gpu, needs_triton
 
 from fastexp.engine import checkpoints
 from fastexp.engine.step import STEPS_TO_DOUBLE, LossScale, Stepper
-from fastexp.engine.stopwatch import CudaClock, Stopwatch
+from fastexp.engine.stopwatch import Stopwatch
 
 
 def test_float16_skips_the_steps_that_overflow_and_then_trains_like_float32(cli, monkeypatch):
@@ -71,7 +71,7 @@ def test_a_step_waits_for_the_gpu_once(cli, monkeypatch, dataset, precision):
 
 @needs_gpu
 def test_queued_work_is_charged_to_the_phase_that_queued_it():
-    watch = Stopwatch(CudaClock())
+    watch = Stopwatch(torch.device("cuda"))
     with watch.phase("forward"):
         torch.cuda._sleep(1 << 30)
     with watch.phase("optimizer"):

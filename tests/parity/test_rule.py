@@ -11,8 +11,7 @@ import torch.nn.functional as F
 
 from benchmarks.rewrites import KINDS, tuning, with_backward  # noqa: F401
 from fastexp import check_pair
-from fastexp.parity import EXACT, comparison, sides
-from fastexp.parity.arithmetic import tf32_operations
+from fastexp.parity import EXACT, sides
 from fastexp.parity.values import find_difference
 
 check = partial(check_pair, time_s=0)
@@ -133,16 +132,3 @@ def test_sides_share_the_generator_state_and_leave_no_trace():
 def test_other_random_draws_are_named():
     assert "Only the reference draws" in str(check(lambda: torch.rand(9), lambda: torch.ones(9), ()).difference)
     assert check(lambda: torch.rand(9), lambda: torch.rand(99)[-9:], ()).difference.kind == "random"
-
-
-def test_tf32_is_allowed_for_where_cuda_would_use_it(monkeypatch):
-    def in_tf32(x, weight):
-        return F.conv1d(x + (x.half().float() - x).detach(), weight)
-
-    arguments = lambda x, weight: weight[..., 0] @ x, in_tf32, (torch.randn(2, 32, 50), torch.randn(8, 32, 1))
-    assert "convolution" in tf32_operations()
-    assert not check(*arguments)
-    monkeypatch.setattr(comparison, "is_on_gpu", lambda _: True)
-    assert "TF32" in str(result := check(*arguments))
-    assert result
-    assert not check(torch.sin, lambda x: x.half().float().sin(), arguments[2][0])

@@ -1,1 +1,1 @@
-"""The part that runs inside the user's processes. It imports only torch and the standard library."""
+"""The part that runs inside the user's processes. It needs only torch, and imports fastexp's own files relatively."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from ...support.devices import generator_states, listed_states, seed_torch, set_generator_states
 from . import settings
 from .fingerprints import uniform
 from .hooks import replace, unseen
@@ -76,12 +77,12 @@ class Draws:
 
     def _draw_by_row(self, operation: Any, args: Any, kwargs: Any) -> Any:
         """Draw each row from one seed, which follows the step. So a row's noise does not depend on its batch."""
-        with torch.random.fork_rng(_cards()):
-            result = operation(*args, **kwargs)
-            for row in range(len(result) if result.ndim else 0):
-                _seed_torch(self._n_steps)
-                own = [_row_of(value, row, result) for value in args]
-                result[row : row + 1] = operation(*own, **kwargs)
+        states, result = generator_states(), operation(*args, **kwargs)
+        for row in range(len(result) if result.ndim else 0):
+            seed_torch(self._n_steps)
+            own = [_row_of(value, row, result) for value in args]
+            result[row : row + 1] = operation(*own, **kwargs)
+        set_generator_states(states)
         return result
 
     def _count(self, width: int, n_elements: int) -> None:
@@ -96,8 +97,8 @@ class Draws:
             # One number would pass through a linear layer unchanged, and hide dropout that has moved across it.
             with unseen():
                 is_attention = x.numel() and x.amin() >= 0 and (x.sum(-1) - 1).abs().median() < 1e-2
-                varied = factor + weight * p / 2 * uniform(3, 0, x.shape[-1], 1, x.device)[:, 0]
-            factor = factor if is_attention else varied.to(x.dtype)
+                varied = factor + weight * p / 2 * uniform(3, 0, x.shape[-1], 1, torch.device("cpu"))[:, 0]
+            factor = factor if is_attention else varied.to(x.dtype).to(x.device)
         self._count(x.shape[-1], x.numel())
         if self.kind == "real":
             return original(x, p, train)
@@ -112,17 +113,8 @@ class Draws:
 
 def random_state() -> int:
     """Return a digest of torch's generators."""
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _cards())]
+    states = listed_states(generator_states())
     return zlib.crc32(b"".join(ctypes.string_at(state.untyped_storage().data_ptr(), len(state)) for state in states))
-
-
-def _cards() -> list[int]:
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-
-
-def _seed_torch(seed: int) -> None:
-    for generator in (torch.default_generator, *(torch.cuda.default_generators[card] for card in _cards())):
-        generator.manual_seed(seed)
 
 
 def _row_of(argument: Any, row: int, result: Tensor) -> Any:

@@ -71,8 +71,8 @@ def of_rows(tensor: Tensor) -> Fingerprint:
 def noise(seed: int, like: Tensor, row: int, column: int) -> Tensor:
     """Uniform in [-1, 1), by position in the matrix. Only exactly rounded operations make it, so all sides agree."""
     host = torch.device("cpu")
-    u = uniform.__wrapped__(2 * seed, row, len(like), 1, host).add(9).to(like.device, torch.float32)
-    v = uniform.__wrapped__(2 * seed + 1, column, like[0].numel(), 1, host).add(90).to(like.device, torch.float32)
+    u = uniform.__wrapped__(2 * seed, row, len(like), 1, host).add(9).float().to(like.device)
+    v = uniform.__wrapped__(2 * seed + 1, column, like[0].numel(), 1, host).add(90).float().to(like.device)
     return (u * v.T).frac_().mul_(2).sub_(1).view(like.shape)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...support.devices import Clock
 from .settings import RecorderSettings, write_record
 
 
@@ -145,30 +145,37 @@ def watch_modules(observe: Callable[[nn.Module, Any, Any], Any], sees_layers: Ca
     base.__call__ = call
 
 
-# A run that is only timed.
+class ScriptClock(StepHooks):
+    """Times a run. To wait for the GPU at each step would hide what the host gains meanwhile, so it waits once."""
 
-
-class Clock(StepHooks):
     def __init__(self, settings: RecorderSettings) -> None:
         super().__init__()
         self._n_wanted = settings.n_ticks
-        self._times: list[float] = []
-        self._events: list[Any] = []
+        self._clock = Clock(torch.device("cpu"))
+        self._marks: list[Any] = []
+
+    def before_backward(self, tensors: Any) -> None:
+        self._follow([tensors] if isinstance(tensors, torch.Tensor) else tensors)
+
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        self._follow(optimizer.param_groups[0]["params"])
+        super()._begin_update(optimizer)
+
+    def _follow(self, tensors: Any) -> None:
+        """Take the device that trains. It need not be the current one."""
+        if not self._marks and isinstance(first := next(iter(tensors), None), torch.Tensor):
+            self._clock = Clock(first.device)
 
     def tick(self) -> None:
         super().tick()
-        self._times.append(time.perf_counter())
-        if torch.cuda.is_initialized():  # To wait for the card at each step would hide what the host gains meanwhile.
-            self._events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)))
+        clock = self._clock
+        self._marks.append(clock.mark() if self.n_ticks < self._n_wanted else clock.last_mark())
         if self.n_ticks < self._n_wanted:
             return
-        record = {"times": self._times, "pid": os.getpid(), "device": "cpu", "peak_device_mb": 0}
-        if len(self._events) == self.n_ticks:
-            torch.cuda.synchronize()
-            record["times"] = [self._events[0].elapsed_time(event) / 1e3 for event in self._events]
-            record |= {
-                "device": torch.cuda.get_device_name(),
-                "peak_device_mb": torch.cuda.max_memory_allocated() >> 20,
-            }
+        times = [clock.seconds(self._marks[0], mark) for mark in self._marks]
+        record = {"times": times, "pid": os.getpid(), "device": clock.device.type, "peak_device_mb": 0}
+        if clock.device.type == "cuda":
+            record["device"] = torch.cuda.get_device_name(clock.device)
+            record["peak_device_mb"] = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))) >> 20
         write_record(self.rank, record | {"n_ranks": self.n_ranks})
         threading.Event().wait()  # The command reads this process's memory, and then kills it.

@@ -24,11 +24,11 @@ def install() -> None:
     settings, seed = RecorderSettings.read(), int(os.environ.get("RANK", 0))
 
     def on_torch(torch: Any) -> None:
-        from .hooks import Clock
+        from .hooks import ScriptClock
         from .recorder import ScriptRecorder
 
         torch.manual_seed(seed)
-        (Clock if settings.n_ticks else ScriptRecorder)(settings).install()
+        (ScriptClock if settings.n_ticks else ScriptRecorder)(settings).install()
 
     # A script that seeds nothing then repeats itself, and one that seeds later overrules this.
     random.seed(seed)
@@ -84,7 +84,7 @@ class _Finder:
         self._actions, self._moved, self._is_timed = actions, settings.moved, settings.n_ticks
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._actions and not self._moved:
+        if (name not in self._actions and not self._moved) or name.startswith("fastexp_recorder."):
             return None
         later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
@@ -109,5 +109,5 @@ def _in_checkout(path: str, tree: str, checkout: str) -> str:
 
 
 def _installations(tree: str) -> list[Path]:
-    folders = [Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parent]
+    folders = [Path(sys.prefix), Path(sys.base_prefix)]
     return [folder for folder in folders if not Path(tree).is_relative_to(folder)]

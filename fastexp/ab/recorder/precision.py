@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...support.devices import Family, allow_tf32, allows_tf32
+from ...support.operations import written_arguments
 from .draws import Draws
 from .hooks import replace
 
@@ -37,6 +39,7 @@ class Precision(TorchDispatchMode):
         self.overflowed = self.reads_memory = False
         self._draws, self._is_training = draws, is_training
         self._unscaled: set[int] = set()
+        self._families: set[Family] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -61,15 +64,18 @@ class Precision(TorchDispatchMode):
         nn.modules.module.register_module_parameter_registration_hook(self._widen_in_place)
         nn.modules.module.register_module_buffer_registration_hook(self._widen_in_place)
 
-    def note(self, weight: Tensor) -> None:
+    def note(self, name: str, weight: Tensor) -> None:
         self.used.add(str(weight.dtype).removeprefix("torch."))
-        if weight.is_cuda and not self.dtype:
-            cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-            if hasattr(cudnn, "conv"):  # From torch 2.9, where `allow_tf32` raises once `fp32_precision` is set.
-                is_rounded = (cudnn.conv if weight.ndim > 2 else cuda.matmul).fp32_precision == "tf32"
+        if weight.is_cuda:
+            self._families.add("conv" if weight.ndim > 2 else "rnn" if "weight_hh_l" in name else "matmul")
+
+    def follow_tf32(self) -> None:
+        """Note whether the model may now use TF32, or if the script is widened, turn that off."""
+        if any(map(allows_tf32, self._families)):
+            if self.dtype:
+                allow_tf32(False)
             else:
-                is_rounded = cudnn.allow_tf32 if weight.ndim > 2 else cuda.matmul.allow_tf32
-            self.used |= {"tfloat32"} if is_rounded else set()
+                self.used.add("tfloat32")
 
     def scale_of(self, parameter: Tensor) -> float:
         """Return the factor that its gradient carries now."""
@@ -171,9 +177,4 @@ def _traits(operation: Any) -> tuple[frozenset[int] | None, bool]:
     """Return the arguments that an operation writes to, or None if none may be replaced; and whether it may draw."""
     if not isinstance(operation, torch._ops.OpOverload) or operation.namespace != "aten" or operation.is_view:
         return None, False
-    written = frozenset(
-        k  # Batch norm updates its running statistics without saying so in its schema.
-        for k, argument in enumerate(operation._schema.arguments)
-        if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
-    )
-    return written, torch.Tag.nondeterministic_seeded in operation.tags
+    return written_arguments(operation), torch.Tag.nondeterministic_seeded in operation.tags

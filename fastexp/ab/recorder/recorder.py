@@ -91,6 +91,7 @@ class ScriptRecorder(StepHooks):
         with unseen():
             self._advance(has_gradients)
             self._meet(module.parameters())
+            self._precision.follow_tf32()
             layers, state = self._weights.layer_names(module), random_state()
             weights = self._weights.of(module.parameters())
             name = min((piece[0] for weight in weights for piece in weight.pieces), default="")  # Alike in any layout.
@@ -119,6 +120,7 @@ class ScriptRecorder(StepHooks):
         self._advance(has_gradients=True)
         if not self._step.has_backward:
             self._meet(self._weights.everything(), is_late=not self._step.calls)
+        self._precision.follow_tf32()
         for loss in [tensors] if isinstance(tensors, Tensor) else tensors:
             if isinstance(loss, Tensor) and loss.numel() == 1:
                 self._step.facts["loss"] += loss.item() / self._precision.scale
@@ -167,6 +169,8 @@ class ScriptRecorder(StepHooks):
         """Close the step if it has updated any weight, and write it if the next one has begun."""
         if self._pid is None:
             self._begin()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            self._refuse("it captures its step in a CUDA graph, whose replays cannot be seen. Compare it without that")
         step = self._step
         for name, gradient in step.unclipped.items():
             weight = self._weights.all[name]
@@ -272,10 +276,9 @@ class ScriptRecorder(StepHooks):
         try:
             met = self._weights.meet(parameters)
         except Refusal as refusal:
-            write_record(self.rank, {"refusal": str(refusal)})
-            threading.Event().wait()
+            self._refuse(str(refusal))
         for weight in met:
-            self._precision.note(weight.tensor)
+            self._precision.note(weight.name, weight.tensor)
             if weight.tensor.requires_grad:
                 weight.keep_first()
             if self._mode.shake and weight.tensor.is_floating_point():
@@ -283,6 +286,10 @@ class ScriptRecorder(StepHooks):
             weight.base, weight.version = weight.fingerprints(), weight.tensor._version
         if met and is_late and self._settings.loads_weights:  # Compiled code has hidden a pass on B's own weights.
             self._precision.overflowed = True
+
+    def _refuse(self, reason: str) -> None:
+        write_record(self.rank, {"refusal": reason})
+        threading.Event().wait()
 
     def _begin(self) -> None:
         """Start recording, in a process that trains, unlike a launcher."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import atomic_write
@@ -22,7 +23,7 @@ SHOWN_VALUES = 6
 
 
 class Caller:
-    """`target_key` is the entry of a dict that holds the target. None is the first of the usual names."""
+    """`target_key` is a dict's entry or an object's attribute. None is the first of the usual names."""
 
     def __init__(self, model: nn.Module, target_key: str | None) -> None:
         self._model, self._target_keys = model, (target_key,) if target_key else TARGET_KEYS
@@ -35,12 +36,14 @@ class Caller:
 
     def split(self, data: Any) -> tuple[Any, Any]:
         """Return the inputs and the target, which is None if there is none."""
+        if isinstance(data, PackedSequence):
+            return data, None
         if isinstance(data, Mapping):
             key = next((key for key in self._target_keys if key in data), None)
             return {name: value for name, value in data.items() if name != key}, data.get(key)
         if isinstance(data, tuple | list):
             return (data[0], data[1]) if len(data) == 2 else (data[0] if len(data) == 1 else data, None)
-        return data, None
+        return data, next((getattr(data, key) for key in self._target_keys if hasattr(data, key)), None)
 
     def without_target(self, inputs: Any) -> Any:
         args, kwargs = self._arguments(inputs)
@@ -48,7 +51,7 @@ class Caller:
 
     def with_target(self, data: Any) -> Any:
         """Add the target to the inputs, for a model that computes its own loss."""
-        if isinstance(data, Mapping):
+        if not isinstance(data, tuple | list):
             return self.without_target(data)
         inputs, target = data
         args, kwargs = self._arguments(inputs, n_more=1)
@@ -63,6 +66,8 @@ class Caller:
 
     def _arguments(self, inputs: Any, n_more: int = 0) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
         n_required = len(self._required) - n_more
+        if isinstance(inputs, PackedSequence):  # It is a tuple too.
+            return (inputs,), {}
         if isinstance(inputs, tuple | list) and (n_required > 1 or len(self._names) >= len(inputs) + n_more):
             return tuple(inputs), {}
         if not isinstance(inputs, Mapping):

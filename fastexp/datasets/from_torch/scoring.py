@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastexp.datasets.from_torch.calls import describe
 from fastexp.parity.arithmetic import eager
 from fastexp.parity.sides import Snapshot
+from fastexp.support.devices import without_cudnn
 from fastexp.support.errors import InputError, describe_fault
 
 # What a user's loss is a mean over, which decides how the losses of several batches or micro-batches add up.
@@ -70,8 +71,7 @@ def find_mean(
     misfits, size = dict.fromkeys(candidates, 0.0), 0.0
     before = Snapshot([task], {})
     task.eval()
-    # cuDNN's recurrent layers have no backward pass in evaluation mode.
-    with eager(), torch.backends.cudnn.flags(enabled=False):
+    with eager(), without_cudnn():
         for whole, halves in cuts:
             counts = {mean: [count(mean, half) for half in halves] for mean in candidates}
             if not all(counts[candidates[0]]):

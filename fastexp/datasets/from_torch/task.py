@@ -16,6 +16,7 @@ from fastexp.datasets.from_torch.items import Batch, Items, seeds_of
 from fastexp.datasets.from_torch.scoring import Average, Cut, Mean, check_metrics, find_mean, score_metric
 from fastexp.losses import LossFromModel
 from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.devices import moved
 from fastexp.support.errors import ArgumentError, InputError, check_range, listing
 from fastexp.support.terminal import log, progress
 from fastexp.support.trees import map_leaves
@@ -156,7 +157,7 @@ class TorchTask(BaseTask):
         with progress("Predicting", len(split)) as advance:
             for indices in np.array_split(np.arange(len(split)), range(size, len(split), size)):
                 inputs, _ = self._caller.split(split.read(indices, seeds_of(indices)).data)
-                inputs = map_leaves(Tensor, lambda tensor: tensor.to(self.device), inputs)
+                inputs = moved(inputs, self.device)
                 outputs.append(map_leaves(Tensor, _widened, predictions_in(self._caller.without_target(inputs))))
                 advance(len(indices), "")
         write_outputs(output, outputs)
