@@ -36,6 +36,7 @@ from fastexp.losses.sequences import (
     within,
 )
 from fastexp.protocols import Side
+from fastexp.support.trees import map_leaves
 
 # Reference CTC: `torch.nn.functional.ctc_loss`.
 
@@ -68,6 +69,9 @@ def weigh_paths(costs: Tensor, sentences: Sentences) -> tuple[Tensor, Tensor]:
     (n_sentences, n_positions, width), (targets, input_lengths, target_lengths, _) = costs.shape, sentences
     if not n_sentences:
         return costs.new_empty(0), torch.empty_like(costs)
+    if costs.is_mps:  # It has no float64.
+        losses, weights = weigh_paths(costs.cpu(), map_leaves(Tensor, Tensor.cpu, sentences))
+        return losses.to(costs.device), weights.to(costs.device)
     log_probs = -costs.double().clamp(max=IMPOSSIBLE)
     # Equal neighbours must have one column, or torch would not put a blank between them.
     column = torch.arange(1, width, device=costs.device)

@@ -265,6 +265,32 @@ def test_m4a_decodes_to_the_samples_that_were_encoded(write, codec, rate, channe
             assert np.abs(m4a[:, :6000] - wav[:, :6000]).mean() < 0.01
 
 
+def add_gapless_tag(path, *numbers):
+    def box(kind, *parts):
+        return (8 + sum(map(len, parts))).to_bytes(4) + kind + b"".join(parts)
+
+    text = " 00000000 {:08X} {:08X} {:016X}".format(*numbers).encode()
+    names = box(b"mean", bytes(4), b"com.apple.iTunes"), box(b"name", bytes(4), b"iTunSMPB")
+    tags = box(b"ilst", box(b"----", *names, box(b"data", (1).to_bytes(4), bytes(4), text)))
+    user_data = box(b"udta", box(b"meta", bytes(4), box(b"hdlr", bytes(8), b"mdirappl", bytes(9)), tags))
+    before, _, movie = path.read_bytes().rpartition(b"moov")  # It comes last, so no offset moves.
+    path.write_bytes(before[:-4] + box(b"moov", movie, user_data))
+
+
+@pytest.mark.parametrize(("priming", "has_edit_list"), [(2112, False), (1024, False), (1024, True)])
+def test_m4a_with_apples_gapless_tag_has_the_samples_that_were_encoded(write, priming, has_edit_list):
+    path = write("a.wav", seconds=1.3)
+    samples, rate = soundfile.read(path)
+    padding = -(priming + len(samples)) % 1024
+    # Apple's encoder states whole frames, and primes with 2,112 samples, where FFmpeg's takes 1,024.
+    padded = samples if has_edit_list else np.pad(samples, (priming - 1024, padding))
+    soundfile.write(longer := path.with_name("b.wav"), padded, rate)
+    add_gapless_tag(m4a := to_m4a(longer, use_editlist=str(int(has_edit_list))), priming, padding, len(samples))
+    with decoded(m4a, rate) as found:
+        assert found.shape == (1, len(samples))
+        assert np.abs(found[0, :] - samples).mean() < 0.01
+
+
 def test_m4a_is_read_unless_it_has_been_converted(rows, dataset, tmp_path, monkeypatch):
     wavs, fingerprint = sorted(tmp_path.glob("raw/*/*.wav")), dataset().prepare().fingerprint
     m4as = [to_m4a(wav, movflags="faststart") for wav in wavs]

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from fastexp import loggers
 from fastexp.jobs import schedulers
 from fastexp.support.signals import interruption
 
@@ -16,8 +17,15 @@ CONF = Path(__file__).parents[1] / "conf"
 posix_only = pytest.mark.skipif(os.name != "posix", reason="It sends signals.")
 
 
-def test_mlflow_gets_one_run_although_it_was_resumed(cli, monkeypatch):
+@pytest.fixture(autouse=True)
+def _quiet_trackers(tmp_path, monkeypatch):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+def test_mlflow_gets_one_run_although_it_was_resumed(cli):
     mlflow, uri = pytest.importorskip("mlflow"), f"sqlite:///{cli.folder}/tracked.db"
     run = cli.toy("logger=mlflow", f"logger.tracking_uri={uri}", "trainer.max_steps=2").succeeded()
     cli.run("train", f"resume={run.folder}", "trainer.max_steps=4").succeeded()
@@ -28,16 +36,48 @@ def test_mlflow_gets_one_run_although_it_was_resumed(cli, monkeypatch):
     assert (tracked.info.status, tracked.data.params["seed"], tracked.data.metrics["test/rows"]) == ("FINISHED", "0", 9)
 
 
-def test_wandb_writes_offline_and_changes_nothing(cli, monkeypatch):
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(cli.folder))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_wandb_writes_offline_and_changes_nothing(cli):
     wandb = pytest.importorskip("wandb")
     run = cli.toy("logger=wandb").succeeded()
     wandb.teardown()
     (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
     assert all(name in file.read_bytes() for name in (b"train/loss", b"val/error", b"test/rows"))
     assert run.result()["weights_sha256"] == cli.toy().result()["weights_sha256"]
+
+
+@pytest.mark.slow
+def test_each_logger_takes_each_datasets_metrics(cli):
+    mlflow, wandb = pytest.importorskip("mlflow"), pytest.importorskip("wandb")
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    runs = [workload("trainer.max_steps=1") for workload in (cli.nat, cli.seld, cli.clips, cli.criteo)]
+    names = {name for run in runs for name in run.succeeded().result()["metrics"]}
+    assert "val/map@r" in names
+    names |= {"val/F1 (macro)", "val/F1 [macro]", "val/map_at_r", "val/../x", "val/größe:5%", "x" * 300}
+    values = {name: float(k) for k, name in enumerate(sorted(names))}
+    uri, config = f"sqlite:///{cli.folder}/tracked.db", {"task.metrics.hits@1": "x" * 9000}
+    for logger in (
+        loggers.TensorBoardLogger(cli.folder),
+        loggers.MLflowLogger(cli.folder, config, tracking_uri=uri),
+        loggers.WandbLogger(cli.folder, config),
+    ):
+        logger.log(1, values)
+        logger.close(finished=True)
+    wandb.teardown()
+
+    logged = events.EventAccumulator(str(cli.folder / "tensorboard")).Reload()
+    assert {name: logged.Scalars(name)[0].value for name in values} == values
+    tracked = mlflow.MlflowClient(uri).get_run((cli.folder / "mlflow-run-id").read_text().strip()).data.metrics
+    assert sorted(tracked.values()) == sorted(values.values())
+    assert tracked["val/map_at_r"] == values["val/map@r"]
+    (file,) = cli.folder.glob("wandb/offline-run-*/*.wandb")
+    assert b"val/map@r" in file.read_bytes()
+
+
+def test_mlflow_logs_a_run_of_clips(cli):
+    pytest.importorskip("mlflow")
+    cli.clips(
+        "logger=mlflow", f"logger.tracking_uri=sqlite:///{cli.folder}/tracked.db", "trainer.max_steps=1"
+    ).succeeded()
 
 
 def test_a_missing_tracker_is_named(cli, monkeypatch):

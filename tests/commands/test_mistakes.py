@@ -34,6 +34,7 @@ from fastexp.config.component import Component
         (["trainer.precision=bf16"], ["Did you mean bfloat16?"]),
         (["trainer.device=gpu"], ["trainer.device must be"]),
         (["trainer.device=cuda:99"], ["cuda:99"]),
+        (["trainer.device=mps", "trainer.ranks=2"], ["trainer.ranks must be 1"]),
         (["trainer.ranks=0"], ["trainer.ranks"]),
         (["check.every=0"], ["check.every must be"]),
         (["schedule.decay=step"], ["schedule.decay must be"]),

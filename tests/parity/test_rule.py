@@ -132,3 +132,26 @@ def test_sides_share_the_generator_state_and_leave_no_trace():
 def test_other_random_draws_are_named():
     assert "Only the reference draws" in str(check(lambda: torch.rand(9), lambda: torch.ones(9), ()).difference)
     assert check(lambda: torch.rand(9), lambda: torch.rand(99)[-9:], ()).difference.kind == "random"
+
+
+@torch.library.custom_op("tests::root_of_squares", mutates_args=())
+def root_of_squares(x: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    if squares.dtype != torch.float32 or not torch.equal(squares, table(torch.arange(len(x)))):
+        raise ValueError("the table has changed")
+    return squares.sqrt() / 3
+
+
+def table(ids):
+    return (ids + 0.3).square()
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1 + 2e-5, "unsettled"), (1.1, "different")])
+def test_noise_that_cannot_be_measured_is_a_gap(factor, verdict):
+    def reference(ids):
+        return root_of_squares(ids, table(ids))
+
+    result = check(reference, lambda ids: reference(ids) * factor, torch.arange(50))
+    assert result.verdict == verdict, result
+    if verdict == "unsettled":
+        assert [gap.name for gap in result.not_compared] == ["noise"]
+        assert "the table has changed" in str(result)

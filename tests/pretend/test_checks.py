@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fastexp import check_distribution, check_optimizers, check_pair, check_scaling
+from fastexp.parity.arithmetic import Arithmetic
 from fastexp.support.devices import allow_tf32, allows_tf32
+from fastexp.support.operations import WouldAssert
 
 check = partial(check_pair, time_s=0)
 
@@ -259,3 +261,24 @@ def test_scaling_and_datasets(gpu):
     rows = torch.randn(9, 3, device=gpu)
     assert check(list(rows), list(rows * 3 / 3), ())
     assert check(list(rows), list(rows.flip(0)), ()).verdict == "different"
+
+
+@pytest.mark.parametrize(
+    ("use", "valid", "invalid"),
+    [
+        (lambda x, ids: x[:, ids], -3, -4),
+        (lambda x, ids: x[x[:, 0] > -9, ids], 2, 3),
+        (lambda x, ids: x.index_select(0, ids), 3, 4),
+        (lambda x, ids: x.take(ids), -12, 12),
+        (lambda x, ids: x.scatter_add(1, ids[None], x), 2, -1),
+        (lambda x, ids: F.embedding(ids, x), 3, -1),
+        (lambda x, ids: F.cross_entropy(x[:1], ids, reduction="sum"), -100, -1),
+        (lambda x, ids: F.binary_cross_entropy(x[0, :1].sigmoid(), ids.float()), 1, 2),
+    ],
+)
+def test_a_value_out_of_range_never_reaches_the_card(gpu, use, valid, invalid):
+    x = torch.randn(4, 3, device=gpu)
+    with Arithmetic():
+        use(x, torch.tensor([valid], device=gpu))
+        with pytest.raises(WouldAssert, match=f"got {invalid}"):
+            use(x, torch.tensor([invalid], device=gpu))

@@ -14,7 +14,7 @@ from fastexp.datasets.from_torch.calls import TARGET_KEYS, describe
 from fastexp.support.errors import InputError, describe_fault
 from fastexp.support.terminal import progress
 
-FORMS = "(input, target), or a dict of the model's keyword arguments"
+FORMS = "(input, target), a dict of the model's keyword arguments, or an object with a method `to`"
 FIXED_SEED = 0x9E3779B97F4A7C15
 
 
@@ -96,11 +96,7 @@ class Items(Dataset[Any]):
             data = self._collate(items)
         else:
             data = self._stack(indices, items)
-        if (
-            self._has_targets
-            and not isinstance(data, Mapping)
-            and not (isinstance(data, tuple | list) and len(data) == 2)
-        ):
+        if self._has_targets and not _can_hold_target(data):
             item = f"{self.key}[{indices[0]}] is {describe(items[0])}"
             if self._collate:
                 raise InputError(f"dataset.collate_fn returned {describe(data)}, but a batch must be {FORMS}. {item}.")
@@ -206,6 +202,12 @@ class Items(Dataset[Any]):
                         f"Set dataset.{name}."
                     ) from error
                 advance(1, "")
+
+
+def _can_hold_target(batch: Any) -> bool:
+    if isinstance(batch, tuple | list):
+        return len(batch) == 2
+    return isinstance(batch, Mapping) or (hasattr(batch, "to") and not isinstance(batch, torch.Tensor))
 
 
 def _explained(call: str, error: Exception) -> InputError:
