@@ -63,8 +63,8 @@ trust: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]'
 	touch $@
 
-# These builds of torch bring the Triton that suits them.
-.venv-lowest/.triton: TORCH = $(shell sed -n 's/.*"torch>=\(.*\)",/torch==\1/p' pyproject.toml)
+# These builds of torch bring the Triton that suits them. Before 3.7.1, its interpreter needs an older NumPy.
+.venv-lowest/.triton: TORCH = $(shell sed -n 's/.*"torch>=\(.*\)",/torch==\1/p' pyproject.toml) 'numpy<2.4'
 .venv-newest/.triton: TORCH = --upgrade torch
 .venv-lowest/.triton .venv-newest/.triton: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)

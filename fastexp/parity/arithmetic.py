@@ -47,6 +47,7 @@ TF32_OPERATIONS: dict[str, Family] = {
 }
 FILLS_FROM = 1e9
 MAX_LABELS = 16
+ROW_ALIGNMENT = 16
 NOISE_PERIOD = 65521
 """A prime, so that the pattern of a shake never lines up with a tensor's rows."""
 
@@ -275,12 +276,15 @@ def _with_strides_of(tensor: Tensor, values: Tensor) -> Tensor:
     """Return the values laid out as the tensor is. A kernel may need that, as attention needs a mask's rows aligned."""
     if values.stride() == tensor.stride():
         return values
-    stored = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
-    if span(tensor) < tensor[stored].numel():  # Its windows overlap.
+    stored = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+    if span(tensor) < stored.numel() or stored.numel() == 1:  # Its windows overlap, or it has no rows to align.
         return values
-    result = tensor.new_empty(span(tensor)).as_strided(tensor.shape, tensor.stride())
-    result[stored] = values[stored]
-    return result
+    strides, extent = list(tensor.stride()), span(tensor)
+    for axis in reversed(range(tensor.ndim)):
+        if not strides[axis] and tensor.shape[axis] > 1:  # Each repeat of an expanded tensor needs noise of its own.
+            strides[axis] = -(-extent // ROW_ALIGNMENT) * ROW_ALIGNMENT
+            extent = strides[axis] * tensor.shape[axis]
+    return tensor.new_empty(extent).as_strided(tensor.shape, strides).copy_(values)
 
 
 def is_on_gpu(values: Iterable[object]) -> bool:

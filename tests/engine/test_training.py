@@ -134,7 +134,7 @@ def test_clipping_treats_a_sparse_gradient_like_a_dense_one():
 
 
 def test_an_inner_phase_is_not_charged_to_the_outer_one(monkeypatch):
-    monkeypatch.setattr("fastexp.engine.stopwatch.time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
+    monkeypatch.setattr("time.perf_counter", iter([0, 0, 1, 11, 13]).__next__)
     watch = Stopwatch(torch.device("cpu"))
     with watch.phase("forward"), watch.phase("check"):
         pass

@@ -335,6 +335,7 @@ def _install_cuda():
         stream=contextlib.nullcontext,
         device_of=contextlib.nullcontext,
     )
+    torch.backends.cudnn.is_acceptable = lambda _: False  # A CUDA build of torch would ask the driver.
     torch.library.define("pretend::read_bias", "(Tensor bias) -> Tensor")
     torch.library.impl("pretend::read_bias", "CPU", _read_bias)
     _wrap(F, "scaled_dot_product_attention", _attend)
