@@ -5,3 +5,4 @@ defaults:
   - dataset: translation
   - logger: null
   - experiment: null
+  - debug: null

@@ -11,6 +11,8 @@ __all__ = [
     "check_optimizers",
     "check_pair",
     "check_scaling",
+    "load",
     "pair",
     "replay",
+    "run",
 ]

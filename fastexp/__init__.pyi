@@ -9,6 +9,8 @@ from . import parity as parity
 from . import protocols as protocols
 from . import samplers as samplers
 from .engine.checked import replay as replay
+from .notebook import load as load
+from .notebook import run as run
 from .parity.distribution import check_distribution as check_distribution
 from .parity.optimizers import check_optimizers as check_optimizers
 from .parity.pair import check_pair as check_pair

@@ -14,6 +14,8 @@ COMMANDS = {
     "compare": "judge finished runs, and write their report",
     "runs": "list past runs",
     "predict": "run a trained model on new input",
+    "evaluate": "score a trained model on other data",
+    "export": "write a trained model as safetensors, or in its own library's format",
     "distil": "have a translation run translate its training set",
     "prepare": "only build a dataset's store",
     "stores": "list, verify or remove what the cache holds",

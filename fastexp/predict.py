@@ -3,6 +3,7 @@
 import argparse
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Literal
 
 from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import InputError, check_range
@@ -22,15 +23,20 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
 
 
+def find_checkpoint(run: Path, which: Literal["best", "last"]) -> Path:
+    checkpoint = run if run.is_file() else RunFolder(run).checkpoint_file(which)
+    if not checkpoint.is_file():
+        raise InputError(f"There is no {checkpoint}. RUN is the folder of one run, such as a job of a sweep.")
+    return checkpoint
+
+
 def checked_checkpoint(arguments: Namespace) -> Path:
     """Check those arguments and `run`, and return the checkpoint that they name."""
     check_range("--batch-size", arguments.batch_size, at_least=1)
     check_device("--device", arguments.device)
     run, output = arguments.run, arguments.output
     refuse_url("--output", output)
-    checkpoint: Path = run if run.is_file() else RunFolder(run).checkpoint_file(arguments.checkpoint)
-    if not checkpoint.is_file():
-        raise InputError(f"There is no {checkpoint}. RUN is the folder of one run, such as a job of a sweep.")
+    checkpoint = find_checkpoint(run, arguments.checkpoint)
     if output.is_file() and any(output.samefile(file) for file in (checkpoint, *RunFolder(run).files)):
         raise InputError(f"--output {output} would overwrite a file of the run. Choose another path.")
     return checkpoint

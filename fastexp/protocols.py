@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 __all__ = [
+    "Callback",
     "Dataset",
     "Logger",
     "Loss",
@@ -87,6 +88,23 @@ class Split(Protocol):
             indices: (B,) the items to read.
             seeds: (B,) a seed for each row's random augmentation.
         """
+
+
+@runtime_checkable
+class Stream(Protocol):
+    """A training split that is read in its own order. `dataset=torch` makes one of an IterableDataset."""
+
+    def open_pass(self, seed: int, epoch: int, lane: int, n_lanes: int) -> Any:
+        """Return an iterator over one reader's items, with `state_dict` and `load_state_dict`."""
+
+    def splits_itself(self, n_lanes: int) -> bool:
+        """Return whether so many readers get different items."""
+
+    def collate(self, items: list[Any], indices: Sequence[int], seed: int) -> Any:
+        """Return the batch."""
+
+    def digest(self, data: Any) -> str:
+        """Return a digest of batches."""
 
 
 class Dataset(Protocol):
@@ -222,6 +240,26 @@ class Logger(Protocol):
         """End the tracker's run. `finished` is false if training failed or was interrupted."""
 
 
+class Callback(Protocol):
+    """Runs your code during training, on every rank. It needs only the methods that it uses.
+
+    The constructor receives `model`, `task`, `optimizers`, `folder` (the run's), `rank` and `total_steps` if it has
+    arguments of those names.
+
+    Optional members:
+        state_dict(), load_state_dict(state): What checkpoints keep of it, so that a resumed run goes on exactly.
+    """
+
+    def on_step(self, step: int, values: Mapping[str, Any]) -> None:
+        """Follow an update. `values` are those of its line in steps.jsonl, such as "loss" and "lr"."""
+
+    def on_validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Follow a validation. The model has the weights that train, and not their moving average."""
+
+    def on_end(self) -> None:
+        """Follow the last step and its validation."""
+
+
 class StepOutput(NamedTuple):
     """What a task returns for a training batch.
 
@@ -277,10 +315,14 @@ class Task(Protocol):
     Optional members:
         sparse_gradients: If true, optimizers that cannot take sparse gradients are refused at the start.
         warm_start_facts: The entries of `info` that must match those of the `init_from` run, such as a vocabulary.
+        facts_of_training: The entries of `info` that the splits do not depend on, such as a mean to subtract.
+            `fastexp evaluate` keeps the run's, and refuses data that differs in any other.
         check_fit(keys, head, loss_class): A static method that refuses a combination before any data is read.
         examine(read, batches, n_parts): Called once before training, with the indices of the first few batches and
             the number of micro-batches in a step. `read(indices)` returns a batch on the model's device, in which
             each row's augmentation follows from its index.
+        is_monitor_blind(): Asked while every validation has given the same score: whether the monitored metric
+            would stay so whatever the model predicted. If so, the run stops.
         predict_split(split, output, batch_size): Takes the place of `predict` if the dataset has `open_input`.
         time_inference(batch): Called last, with the first batch of the test or else the validation split. It returns
             speeds by name, of which tables show the first two beside the metrics.
@@ -363,8 +405,10 @@ class TaskMembers(OptionalMembers):
     couples_rows: bool = False
     sparse_gradients: bool = False
     warm_start_facts: Collection[str] = ()
+    facts_of_training: Collection[str] = ()
     check_fit: Method = None
     examine: Method = None
+    is_monitor_blind: Method = None
     time_inference: Method = None
     tune: Method = None
 

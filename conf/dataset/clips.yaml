@@ -26,6 +26,7 @@ dataset:
   audio_path: null
   skip_bad_clips: false
   sample_rate: 16000
+  waveforms: false
   n_mels: 40
   window_ms: 32.0
   hop_ms: 10.0

@@ -23,7 +23,7 @@ task:
   average: auto
   ignore_index: null
   metrics: null
-  monitor: loss
+  monitor: null
   maximize: null
   eval_batch_size: null
 

@@ -8,8 +8,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastexp.config.schema import check_something_is_checked, describe_omegaconf_error, parse_config
-from fastexp.support.config_keys import is_data_path, with_links
+from fastexp.config.options import built_in_options
+from fastexp.config.schema import ScheduleConfig, check_something_is_checked, describe_omegaconf_error, parse_config
+from fastexp.support.config_keys import get_key, is_data_path, with_links
 from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
 from fastexp.support.outputs import refuse_url
@@ -46,7 +47,7 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
     """Return the config as plain values, without Hydra's own node."""
     try:
         values = {str(key): composed[key] for key in composed if key != "hydra"}
-        return {
+        tree = {
             key: OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
             if OmegaConf.is_config(value)
             else value
@@ -54,6 +55,18 @@ def resolve(composed: DictConfig) -> dict[str, Any]:
         }
     except OmegaConfBaseException as error:
         raise InputError(describe_omegaconf_error(error)) from error
+    _drop_default_schedule(tree)
+    return tree
+
+
+def _drop_default_schedule(tree: dict[str, Any]) -> None:
+    """Let a scheduler replace the warm-up and the decay that a built-in dataset comes with."""
+    if not isinstance(tree.get("schedule"), dict) or not tree["schedule"].get("_target_"):
+        return
+    for option in built_in_options("dataset").values():
+        if option["dataset"]["_target_"] == get_key(tree, "dataset._target_"):
+            defaults = [key for key, value in option.get("schedule", {}).items() if tree["schedule"].get(key) == value]
+            tree["schedule"] |= {key: getattr(ScheduleConfig(), key) for key in defaults}
 
 
 def _with_absolute_paths(node: Any, key: str = "") -> Any:

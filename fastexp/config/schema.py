@@ -1,7 +1,7 @@
 """Every key outside the components, with its default and its checks. docs/configuration.md explains them."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, cast
 
 from omegaconf import MISSING, OmegaConf
@@ -35,6 +35,10 @@ class TrainerConfig:
     checkpoint_minutes: float | None = 10.0
     average_best: int = 1
     patience: int | None = None
+    ema: float | None = None
+    save_frozen: bool = False
+    eval_batches: int | None = None
+    overfit_batches: int | None = None
     device: str = "auto"
     precision: str = "float32"
     tf32: bool = False
@@ -52,9 +56,25 @@ class TrainerConfig:
         return self.default_epochs if self.max_steps is None and self.max_epochs is None else self.max_epochs
 
     def check(self) -> None:
-        counts = ("max_steps", "max_epochs", "default_epochs", "default_batch_size", "validate_every")
-        for key in (*counts, "checkpoint_every", "average_best", "patience", "accumulate", "profile_steps"):
+        counts = (
+            "max_steps",
+            "max_epochs",
+            "default_epochs",
+            "default_batch_size",
+            "validate_every",
+            "checkpoint_every",
+        )
+        for key in (
+            *counts,
+            "average_best",
+            "patience",
+            "accumulate",
+            "profile_steps",
+            "eval_batches",
+            "overfit_batches",
+        ):
             check_range(f"trainer.{key}", getattr(self, key), at_least=1)
+        check_range("trainer.ema", self.ema, above=0, below=1)
         check_range("trainer.clip_norm", self.clip_norm, above=0)
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
         check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
@@ -76,8 +96,34 @@ class ScheduleConfig:
     decay: str = "none"
     decay_fraction: float = 1.0
     final_factor: float = 0.0
+    interval: str = "step"
+
+    @classmethod
+    def split(cls, node: Any) -> tuple["ScheduleConfig", dict[str, Any] | None]:
+        """Return the built-in keys of `schedule`, and the scheduler that the others describe, if any."""
+        if not isinstance(node, Mapping):
+            raise InputError(f"schedule must have keys, as in schedule.decay=cosine, but it is {node!r}.")
+        own = [field.name for field in fields(cls)]
+        scheduler = {key: value for key, value in node.items() if key not in own}
+        given = {key: value for key, value in node.items() if key in own}
+        try:
+            config = cast(ScheduleConfig, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(cls), given)))
+        except OmegaConfBaseException as error:
+            raise InputError(f"schedule.{describe_omegaconf_error(error)}") from error
+        config.check()
+        if scheduler.get("_target_") is None:
+            if scheduler.keys() - {"_target_"}:
+                raise unknown_key(f"schedule.{min(scheduler.keys() - {'_target_'})}", own)
+            return config, None
+        if config != cls(warmup_steps=config.warmup_steps, interval=config.interval):
+            raise InputError(
+                "schedule._target_ takes the place of the built-in decay. Set schedule.decay=none, "
+                "schedule.decay_fraction=1 and schedule.final_factor=0."
+            )
+        return config, scheduler
 
     def check(self) -> None:
+        check_choice("schedule.interval", self.interval, ("step", "epoch"))
         check_range("schedule.warmup_steps", self.warmup_steps, at_least=0)
         check_choice("schedule.decay", self.decay, ("none", "linear", "cosine", "inverse_sqrt"))
         check_range("schedule.decay_fraction", self.decay_fraction, above=0, at_most=1)
@@ -136,7 +182,9 @@ class Config:
     loss: Any = MISSING
     optimizer: Any = MISSING
     logger: Any = None
-    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    schedule: Any = field(default_factory=lambda: {"_target_": None, **asdict(ScheduleConfig())})
+    param_groups: Any = field(default_factory=dict)
+    callbacks: Any = field(default_factory=dict)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     check: CheckConfig = field(default_factory=CheckConfig)
     compare: CompareConfig = field(default_factory=CompareConfig)
@@ -157,8 +205,12 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
 
     check_range("seed", config.seed, at_least=0, below=2**63)
     check_choice("impl", config.impl, IMPLS)
-    for section in (config.schedule, config.trainer, config.check, config.compare):
+    for section in (config.trainer, config.check, config.compare):
         section.check()
+    config.schedule = tree["schedule"]
+    ScheduleConfig.split(config.schedule)
+    config.param_groups = _named_entries(tree, "param_groups", "match", "{head: {match: 'head.*', lr: 0.01}}")
+    config.callbacks = _named_entries(tree, "callbacks", "_target_", "{plot: {_target_: my.Plot}}")
     for group in COMPONENTS:
         node = tree.get(group)
         if node is None:
@@ -182,6 +234,23 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
             f"logger must be a YAML file with a _target_, as in logger=tensorboard, not {config.logger!r}."
         )
     return config
+
+
+def _named_entries(tree: Mapping[str, Any], key: str, needed: str, example: str) -> dict[str, Any]:
+    """Return a section's entries, without those that are set to null."""
+
+    def is_whole(entry: Any) -> bool:
+        value = entry.get(needed) if isinstance(entry, Mapping) else None
+        return all(
+            isinstance(text, str) for text in (value if isinstance(value, list) and key != "callbacks" else [value])
+        )
+
+    section = tree[key] or {}
+    if not isinstance(section, Mapping) or not all(entry is None or is_whole(entry) for entry in section.values()):
+        raise InputError(
+            f"{key} must give each entry a name and a {needed}, as in `{key}: {example}`; not {section!r}."
+        )
+    return {name: entry for name, entry in section.items() if entry is not None}
 
 
 def check_something_is_checked(tree: Mapping[str, Any]) -> None:

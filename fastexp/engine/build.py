@@ -1,5 +1,6 @@
 """Building a run's components, refusing those that do not fit together, and loading the weights of `init_from`."""
 
+import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -7,15 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from fastexp.config.component import Component
 from fastexp.config.options import built_in_options
-from fastexp.config.schema import IMPLS, Config, TrainerConfig
+from fastexp.config.schema import IMPLS, Config, ScheduleConfig, TrainerConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.data import Position, Stream, global_batches, read_by_index, seed_generators
+from fastexp.engine.callbacks import check_callbacks
+from fastexp.engine.data import Position, Purpose, global_batches, read_by_index, seed_generators
 from fastexp.engine.device import Device, compile_model
+from fastexp.engine.frozen import with_frozen
+from fastexp.engine.schedule import check_groups, grouped
 from fastexp.parity.sides import CallableModule
 from fastexp.protocols import (
     SPLIT_FACTS,
@@ -27,6 +32,7 @@ from fastexp.protocols import (
     Sampler,
     Side,
     Split,
+    Stream,
     Task,
     TaskMembers,
 )
@@ -68,6 +74,10 @@ def check_parts(config: Config) -> str:
     _check_impl_reaches_pairs(config, components)
     if config.logger:
         Component("logger", config.logger).check(pairs)
+    check_callbacks(config.callbacks)
+    scheduler = ScheduleConfig.split(config.schedule)[1]
+    if scheduler:
+        Component("schedule", scheduler).check(pairs)
     if components["task"].is_checked:
         raise InputError("task.impl cannot be checked. Make a pair of the task's model or its loss instead.")
 
@@ -109,10 +119,11 @@ def build_parts(
         facts |= {"head": head, "pretrained": config.init_from is not None}
     offered = DatasetMembers(dataset).split_facts
     asked = Component("sampler", config.sampler).parameters  # Labels may be too many to read unless they are needed.
+    n_items = _stream_length(train, config) if isinstance(train, Stream) else len(train)
     split_facts = {name: getattr(train, name) for name in offered if name in asked and hasattr(train, name)}
     components = {
         "dataset": dataset_component,
-        "sampler": Component("sampler", config.sampler).given({**facts, **split_facts, "n_items": len(train)}),
+        "sampler": Component("sampler", config.sampler).given({**facts, **split_facts, "n_items": n_items}),
         "loss": Component("loss", config.loss).given(facts),
         "model": Component("model", config.model).given(facts),
         "optimizer": Component("optimizer", config.optimizer),
@@ -129,19 +140,46 @@ def build_parts(
     task.train()  # A pretrained model may arrive in evaluation mode.
     examine = TaskMembers(task).examine
     if examine:
-        first = islice(global_batches(sampler, len(train), config.seed, Position()), EXAMINED_BATCHES)
         n_parts = config.trainer.ranks * config.trainer.accumulate
-        examine(lambda rows: device.move(read_by_index(train, rows)), [batch.indices for batch in first], n_parts)
+        examine(
+            lambda rows: device.move(read_by_index(train, rows)), _first_batches(train, sampler, config.seed), n_parts
+        )
     if config.trainer.compile:
         compile_model(model)
-    optimizers = task.optimizers(lambda parameters: build_optimizer(components["optimizer"], parameters))
+
+    def make_optimizer(parameters: Iterable[Any]) -> Optimizer:
+        groups = grouped(parameters, task, config.param_groups) if config.param_groups else parameters
+        return build_optimizer(components["optimizer"], groups)
+
+    optimizers = task.optimizers(make_optimizer)
+    check_groups(optimizers, task, config.param_groups)
     return Parts(components, dataset, prepared, train, head, sampler, task, optimizers, total_steps)
+
+
+def _stream_length(train: Any, config: Config) -> int:
+    """Return the number of items, if the length of the run depends on it. Counting them takes a pass."""
+    sampler = Component("sampler", config.sampler)
+    if sampler.sides or sampler.parameters.keys() != {"n_items", "batch_size", "seed"}:
+        raise InputError(
+            f"The training data is a stream, so {sampler.node['_target_']} cannot choose its items. "
+            "Use sampler=sequential, which gives only the batch size, or a map-style Dataset."
+        )
+    log.info("The training data is a stream, so it comes in its own order")
+    needs_epochs = config.schedule.get("interval") == "epoch" or "epochs" in config.schedule
+    return len(train) if config.trainer.epoch_limit or needs_epochs else sys.maxsize
+
+
+def _first_batches(train: Any, sampler: Any, seed: int) -> list[NDArray[np.int64]]:
+    if isinstance(train, Stream):
+        n_items = sum(1 for _ in islice(train.open_pass(0, 0, 0, 1), EXAMINED_BATCHES * sampler.batch_size))
+        return np.array_split(np.arange(n_items), range(sampler.batch_size, n_items, sampler.batch_size))
+    return [batch.indices for batch in islice(global_batches(sampler, len(train), seed, Position()), EXAMINED_BATCHES)]
 
 
 def build_seeded(component: Component, seed: int, checked_as: Side = "optimized") -> Any:
     """Build a part so that both sides of a pair start from the same generator state, whatever was built before them."""
-    stream = {"loss": Stream.LOSS_WEIGHTS, "model": Stream.MODEL_WEIGHTS, "sampler": Stream.SAMPLER}[component.key]
-    seed_generators(seed, stream)
+    purpose = {"loss": Purpose.LOSS_WEIGHTS, "model": Purpose.MODEL_WEIGHTS, "sampler": Purpose.SAMPLER}[component.key]
+    seed_generators(seed, purpose)
     built = component.build(checked_as)
     return CallableModule(built) if component.key == "loss" and not isinstance(built, nn.Module) else built
 
@@ -152,6 +190,7 @@ def build_optimizer(component: Component, parameters: Iterable[Any], checked_as:
 
 
 def _planned_steps(trainer: TrainerConfig, steps_per_epoch: int) -> int:
+    steps_per_epoch = min(steps_per_epoch, trainer.overfit_batches or steps_per_epoch)
     limits = trainer.max_steps, trainer.epoch_limit and trainer.epoch_limit * steps_per_epoch
     return max(min(limit for limit in limits if limit is not None), 1)
 
@@ -237,7 +276,8 @@ def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
                 f"init_from: {file} was trained with another {fact}, so its weights mean other things. "
                 f"Use the data and the dataset keys of that run, or its {fact}."
             )
-    trained = {name.removeprefix("model."): w for name, w in saved["weights"].items() if name.startswith("model.")}
+    weights = checkpoints.weights_to_use(with_frozen(saved, model, file))
+    trained = {name.removeprefix("model."): w for name, w in weights.items() if name.startswith("model.")}
     theirs, ours = {name: tuple(weight.shape) for name, weight in trained.items()}, _shapes(model)
     expected = ours
     if saved["head"] != parts.head and saved["head"] in ModelMembers(model).heads:

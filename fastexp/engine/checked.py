@@ -45,7 +45,7 @@ from fastexp.parity.traces import Trial
 from fastexp.parity.values import Difference, Place, Values, comparable, find_difference
 from fastexp.parity.variants import first_divergence
 from fastexp.parity.weights import match_weights
-from fastexp.protocols import DatasetMembers, PairMembers, Sampler, Side, Split, store_difference
+from fastexp.protocols import DatasetMembers, PairMembers, Sampler, Side, Split, Stream, store_difference
 from fastexp.support.errors import ArgumentError, InputError
 from fastexp.support.terminal import log
 from fastexp.support.trees import leaves, map_every_leaf, map_leaves
@@ -121,7 +121,8 @@ class DatasetComparison(PartComparison):
         self._seed = seed
         self._tolerance = declared_tolerance(candidate, tolerance, EXACT)
         splits = self._open("train")
-        facts = [{"items": len(split), **dataset.info} for dataset, split in zip(self._datasets, splits, strict=True)]
+        sizes = [None if isinstance(split, Stream) else len(split) for split in splits]
+        facts = [{"items": size, **dataset.info} for dataset, size in zip(self._datasets, sizes, strict=True)]
         self._info_difference = find_difference("info", facts[0], facts[1], self._tolerance)
         compares_stores = self._tolerance == EXACT or DatasetMembers(candidate).find_store_difference
         if has_store and compares_stores and not self._info_difference:
@@ -398,8 +399,9 @@ class Checks:
                 self._spans.append([batch.step, batch.step])
             self._spans[-1][1] = batch.step
         position = (batch.step - 1, batch.epoch, batch.offset)
-        self._check("sampler", n_items=len(self._parts.train), position=position)
-        self._check("dataset", draw=tuple(batch))
+        if "sampler" in self._comparisons:  # A stream has no length.
+            self._check("sampler", n_items=len(self._parts.train), position=position)
+        self._check("dataset", draw=tuple(batch._replace(streamed=None)))
 
     @contextmanager
     def checking_calls(self) -> Iterator[None]:

@@ -1,10 +1,11 @@
 """Files of tensors that load with `weights_only=True`, and appear whole or not at all."""
 
+import copy
 import hashlib
 import io
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -54,8 +55,8 @@ def load(path: Path) -> dict[str, Any]:
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """Add to a checkpoint to resume from what the first writers of format 1 left out."""
     if "recorder" in saved:
-        saved = {"fingerprint": None, "validates": False, **saved}
-        saved["recorder"] = {"n_stale": 0, "digests": {}, **saved["recorder"]}
+        saved = {"fingerprint": None, "validates": False, "schedule": {}, "by_rank": [{}], **saved}
+        saved["recorder"] = {"n_stale": 0, "has_varied": True, "digests": {}, **saved["recorder"]}
         for pair in saved["checks"]["pairs"].values() if saved["checks"] else ():
             pair.setdefault("evaluation_checks", 0)
             pair.setdefault("resolution", None)
@@ -78,14 +79,21 @@ def _check_whole(file: BinaryIO) -> None:
     file.seek(0)
 
 
-def load_mean(files: Sequence[Path]) -> dict[str, Any]:
+def weights_to_use(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the weights that validation would use. Only a checkpoint to resume from holds their average apart."""
+    weights = copy.copy(saved["weights"])  # With its `_metadata`.
+    weights.update(saved.get("average") or {})
+    return weights  # type: ignore[no-any-return]
+
+
+def mean_of(saved: Iterator[dict[str, Any]]) -> dict[str, Any]:
     """Return the first checkpoint, with the mean of all their floating-point weights."""
-    first = load(files[0])
+    first = next(saved)
     weights: dict[str, Tensor] = first["weights"]
-    for count, file in enumerate(files[1:], 2):
-        for name, other in load(file)["weights"].items():
+    for count, checkpoint in enumerate(saved, 2):
+        for name, other in checkpoint["weights"].items():
             if other.is_floating_point():
-                weights[name] = torch.lerp(weights[name], other, 1 / count)
+                weights[name] = torch.lerp(weights[name], other.to(weights[name].device), 1 / count)
     return first
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from itertools import accumulate, count, pairwise
+from itertools import accumulate, count, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ from fastexp.support.signals import STOP_SIGNALS, exit_with_parent
 # All randomness follows from the seed and a position in the run, so nothing depends on what ran before.
 
 
-class Stream(IntEnum):
+class Purpose(IntEnum):
     """Saved runs repeat only while these numbers stay."""
 
     LOSS_WEIGHTS = 0
@@ -40,18 +40,18 @@ class Stream(IntEnum):
     EVALUATION = 5
 
 
-def row_seeds(seed: int, stream: Stream, position: int, n_rows: int) -> NDArray[np.uint64]:
+def row_seeds(seed: int, purpose: Purpose, position: int, n_rows: int) -> NDArray[np.uint64]:
     """Return one seed for each row of a global batch. The first k do not depend on `n_rows`."""
-    digest = hashlib.shake_128(_key(seed, stream, position)).digest(8 * n_rows)
+    digest = hashlib.shake_128(_key(seed, purpose, position)).digest(8 * n_rows)
     return np.frombuffer(digest, "<u8").astype(np.uint64)
 
 
-def seed_generators(seed: int, stream: Stream, *position: int) -> None:
+def seed_generators(seed: int, purpose: Purpose, *position: int) -> None:
     """Seed the global generators, for dropout and for users' parts that have no seed of their own."""
     if position:
-        value = xxhash.xxh32_intdigest(_key(seed, stream, *position))
+        value = xxhash.xxh32_intdigest(_key(seed, purpose, *position))
     else:
-        value = int(np.random.SeedSequence(seed, spawn_key=(stream,)).generate_state(1)[0])
+        value = int(np.random.SeedSequence(seed, spawn_key=(purpose,)).generate_state(1)[0])
     seed_torch(value)
     np.random.seed(value)
     random.seed(value)
@@ -74,6 +74,15 @@ class Position(NamedTuple):
     offset: int = 0
 
 
+class Streamed(NamedTuple):
+    """What comes with a stream's batch, whose indices only count the epoch's items."""
+
+    micro_batches: "list[MicroBatch]"
+    bookmark: Callable[[], dict[str, Any]]
+    n_lanes: int
+    """The readers among which the stream is split, if it is. The items depend on their number."""
+
+
 class GlobalBatch(NamedTuple):
     """The items that one step trains on, over all ranks. Steps count from 1, and epochs from 0."""
 
@@ -82,10 +91,13 @@ class GlobalBatch(NamedTuple):
     offset: int
     ends_epoch: bool
     indices: NDArray[np.int64]
+    streamed: Streamed | None = None
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(self.indices.astype("<i8").tobytes())
+        return xxhash.xxh3_64_hexdigest(
+            self.indices.astype("<i8").tobytes(), self.streamed.n_lanes if self.streamed else 0
+        )
 
     @property
     def position_after(self) -> Position:
@@ -115,11 +127,13 @@ class DeviceBatch(NamedTuple):
     counts: Mapping[str, float]
 
 
-def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -> Iterator[GlobalBatch]:
-    """Yield the sampler's batches from `start` on, epoch after epoch without end."""
+def global_batches(
+    sampler: Sampler, n_items: int, seed: int, start: Position, first: int | None = None
+) -> Iterator[GlobalBatch]:
+    """Yield the sampler's batches from `start` on, without end. With `first`, each epoch is so many of the first."""
     step = start.step
     for epoch in count(start.epoch):
-        batches = epoch_batches(sampler, n_items, seed, epoch)
+        batches = islice(epoch_batches(sampler, n_items, seed, 0 if first else epoch), first)
         upcoming = next(batches, None)
         if upcoming is None:
             raise InputError(f"The sampler gives no batch for the {n_items:,} training items.")
@@ -133,7 +147,7 @@ def global_batches(sampler: Sampler, n_items: int, seed: int, start: Position) -
 
 
 def epoch_batches(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iterator[NDArray[np.int64]]:
-    seed_generators(seed, Stream.SAMPLER, epoch, 0)
+    seed_generators(seed, Purpose.SAMPLER, epoch, 0)
     if hasattr(sampler, "set_epoch"):
         sampler.set_epoch(epoch)
     for offset, batch in enumerate(sampler, 1):
@@ -145,7 +159,7 @@ def epoch_batches(sampler: Sampler, n_items: int, seed: int, epoch: int) -> Iter
             outside = indices[(indices < 0) | (indices >= n_items)][0]
             raise InputError(f"The sampler gave the index {outside}, but the items are 0 to {n_items - 1}.")
         yield indices
-        seed_generators(seed, Stream.SAMPLER, epoch, offset)
+        seed_generators(seed, Purpose.SAMPLER, epoch, offset)
 
 
 @dataclass(frozen=True)
@@ -173,20 +187,20 @@ def read_batch(split: Split, seed: int, batch: GlobalBatch, part: MicroBatch | N
     # A row's seed follows from its place in the global batch, whichever micro-batch it is in.
     part = part or MicroBatch(0, range(len(batch.indices)))
     start, stop = part.rows.start, part.rows.stop
-    seed_generators(seed, Stream.ROWS, batch.step, *part.stream)
-    return split.read(batch.indices[start:stop], row_seeds(seed, Stream.ROWS, batch.step, stop)[start:])
+    seed_generators(seed, Purpose.ROWS, batch.step, *part.stream)
+    return split.read(batch.indices[start:stop], row_seeds(seed, Purpose.ROWS, batch.step, stop)[start:])
 
 
 def read_for_evaluation(split: Split, indices: NDArray[np.int64]) -> Any:
     """Read a batch whose randomness is the same in every evaluation of every run, at any number of ranks."""
-    seed_generators(0, Stream.EVALUATION, int(indices[0]))
-    return split.read(indices, row_seeds(0, Stream.EVALUATION, int(indices[0]), len(indices)))
+    seed_generators(0, Purpose.EVALUATION, int(indices[0]))
+    return split.read(indices, row_seeds(0, Purpose.EVALUATION, int(indices[0]), len(indices)))
 
 
 def read_by_index(split: Split, indices: NDArray[np.int64]) -> Any:
     # A row's augmentation follows from its index, so that it is the same in any batch.
-    seed_generators(0, Stream.EVALUATION, int(indices[0]))
-    return split.read(indices, np.concatenate([row_seeds(0, Stream.EVALUATION, int(index), 1) for index in indices]))
+    seed_generators(0, Purpose.EVALUATION, int(indices[0]))
+    return split.read(indices, np.concatenate([row_seeds(0, Purpose.EVALUATION, int(index), 1) for index in indices]))
 
 
 @dataclass
@@ -214,27 +228,31 @@ class BatchReader(Dataset[Any]):
             batch_size=None,
             sampler=batches,
             num_workers=workers,
-            collate_fn=_unchanged,
-            worker_init_fn=partial(_start_worker, os.getpid()),
+            collate_fn=unchanged,
+            worker_init_fn=partial(start_worker, os.getpid()),
             generator=torch.Generator(),  # Otherwise it draws from the global one.
         )
         items = iter(loader)
         try:
             yield from items
         finally:
-            items._shutdown_workers()  # type: ignore[attr-defined]
-            for worker in items._workers:  # type: ignore[attr-defined]
-                worker.kill()  # One that is stuck ignores torch's SIGTERM.
+            stop_workers(items)
 
 
-def _start_worker(parent_pid: int, worker: int) -> None:
+def stop_workers(loader_iterator: Any) -> None:
+    loader_iterator._shutdown_workers()
+    for worker in loader_iterator._workers:
+        worker.kill()  # One that is stuck ignores torch's SIGTERM.
+
+
+def start_worker(parent_pid: int, worker: int) -> None:
     # A signal to the whole process group must not end the workers before the step that they feed is saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent(parent_pid)
 
 
-def _unchanged(item: Any) -> Any:
+def unchanged(item: Any) -> Any:
     return item
 
 
@@ -242,11 +260,14 @@ class Feed(Iterator[DeviceBatch]):
     """Brings what a `BatchReader` reads to the device.
 
     `prefetch` reads the next batch during a step, and for a GPU also pins it and copies it on a stream of its own.
-    No thread does this, since reading a batch seeds the global generators.
+    No thread does this, since reading a batch seeds the global generators. If reading takes all ranks, it is `early`:
+    before the step, since within it they are not at the same collective.
     """
 
-    def __init__(self, items: Iterator[Any], count: Callable[[Any], Mapping[str, float]], device: Device) -> None:
-        self._items, self._count, self._device = items, count, device
+    def __init__(
+        self, items: Iterator[Any], count: Callable[[Any], Mapping[str, float]], device: Device, *, early: bool = False
+    ) -> None:
+        self._items, self._count, self._device, self._is_early = items, count, device, early
         self._copies = torch.cuda.Stream() if device.is_cuda else None
         self._ready: DeviceBatch | Exception | None = None
 
@@ -256,6 +277,8 @@ class Feed(Iterator[DeviceBatch]):
             raise ready
         if self._copies is not None:
             torch.cuda.current_stream().wait_stream(self._copies)
+        if self._is_early:
+            self.prefetch()
         return ready
 
     def prefetch(self) -> DeviceBatch | None:

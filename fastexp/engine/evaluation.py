@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from xxhash import xxh3_64
 
-from fastexp.engine.build import Parts
+from fastexp.engine.build import TaskModule
 from fastexp.engine.checked import Checks
 from fastexp.engine.data import read_for_evaluation
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.parity.values import as_bytes, as_tensor
+from fastexp.protocols import Dataset
 from fastexp.support.devices import moved
 from fastexp.support.trees import leaves
 
@@ -32,13 +33,16 @@ class Evaluation(NamedTuple):
 
 @dataclass
 class Evaluator:
-    parts: Parts
+    task: TaskModule
+    dataset: Dataset
     device: Device
     ranks: Ranks
     checks: Checks | None
+    n_batches: int | None = None
+    """The most batches of a split that count."""
 
     def __post_init__(self) -> None:
-        self._open = cache(self.parts.dataset.open)
+        self._open = cache(self.dataset.open)
 
     def score(self, split: str) -> Evaluation | None:
         # The ranks take the batches in turn, and the first alone scores them all, so every row counts once.
@@ -53,7 +57,7 @@ class Evaluator:
         inferred = [pickle.load(streams[k % self.ranks.count]) for k in range(len(self._starts(split)))]
         digest = _digest(inferred)
         with torch.no_grad():
-            return Evaluation(*self.parts.task.score(inferred), digest)
+            return Evaluation(*self.task.score(inferred), digest)
 
     def check(self, split: str, n_batches: int) -> None:
         """Let the checks see the first batches of a split, and score nothing."""
@@ -71,7 +75,7 @@ class Evaluator:
     @torch.no_grad()
     def time(self, split: str) -> dict[str, float]:
         """Have the task time its inference on the first batch of a split."""
-        task, starts = self.parts.task.eval(), self._starts(split)
+        task, starts = self.task.eval(), self._starts(split)
         batch = self.device.move(read_for_evaluation(self._open(split), np.arange(min(starts.step, starts.stop))))
         with self.device.autocast():
             speeds: dict[str, float] = task.time_inference(batch)  # type: ignore[operator]
@@ -79,11 +83,12 @@ class Evaluator:
         return speeds
 
     def _starts(self, split: str) -> range:
-        return range(0, len(self._open(split)), self.parts.task.eval_batch_size)
+        n_items, size = len(self._open(split)), self.task.eval_batch_size
+        return range(0, min(n_items, size * (self.n_batches or n_items)), size)
 
     @torch.no_grad()
     def _infer(self, split: str, n_batches: int | None = None) -> Iterator[Any]:
-        task, starts = self.parts.task, self._starts(split)
+        task, starts = self.task, self._starts(split)
         task.eval()
         for number, start in enumerate(starts[self.ranks.rank :: self.ranks.count][:n_batches]):
             indices = np.arange(start, min(start + starts.step, starts.stop))

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fastexp.config.schema import Config, ScheduleConfig
+from fastexp.config.schema import Config
+from fastexp.engine.average import MovingAverage
 from fastexp.engine.build import Parts
 from fastexp.engine.checked import Checks
-from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition, Stream, seed_generators
+from fastexp.engine.data import DeviceBatch, GlobalBatch, MicroBatch, Partition, Purpose, seed_generators
 from fastexp.engine.device import Device, read_scalars
 from fastexp.engine.distributed import GradientSum, Ranks, joining_rows
+from fastexp.engine.schedule import Schedule
 from fastexp.engine.stopwatch import Stopwatch, time_loss
 from fastexp.kernels.tensors import is_table_gradient, merged, totals_among_zeros
 from fastexp.protocols import SKIPPED, StepOutput
@@ -53,7 +55,11 @@ class Stepper:
         self._needs_closure = list(map(_needs_closure, self.parts.optimizers))
         if self.loss_scale and any(self._needs_closure):
             raise InputError("An optimizer that needs a closure cannot scale its loss. Use trainer.precision=bfloat16.")
-        self._peak_lrs = [group["lr"] for group in self._groups()]
+        parts, decay = self.parts, self.config.trainer.ema
+        self.schedule = Schedule(
+            self.config.schedule, parts.optimizers, parts.total_steps, len(parts.sampler), task.monitor
+        )
+        self.average = MovingAverage(task, decay) if decay else None
         self._loss = task.get_submodule("loss")
         if not self.parts.components["loss"].is_checked:
             time_loss(self._loss, self.watch)
@@ -81,14 +87,17 @@ class Stepper:
             scaled_norm, *read = read_scalars([norm, *numbers.values()])
             stats = dict(zip(numbers, read, strict=True))
             values: dict[str, Any] = {"loss": stats.pop(None), "grad_norm": scaled_norm / scale}
-            lr = self._set_learning_rates(step)
-            if self.loss_scale and math.isfinite(values["loss"]) and self.loss_scale.overflowed(values["grad_norm"]):
-                self.parts.task.zero_grad()
-            else:
-                _stop_unless_finite(values, step)
-                self._update(values, scale, lambda: backpropagate()[None])
+            may_skip = math.isfinite(values["loss"])
+            with self.schedule.applied(step, ends_epoch=batch.whole.ends_epoch) as rates:
+                if self.loss_scale and may_skip and self.loss_scale.overflowed(values["grad_norm"]):
+                    self.parts.task.zero_grad()
+                else:
+                    _stop_unless_finite(values, step)
+                    self._update(values, scale, lambda: backpropagate()[None])
+            if self.average:
+                self.average.update()
 
-        values["lr"] = lr
+        values |= rates
         if self.loss_scale:
             values["loss_scale"] = scale
         if skipped := {key.removeprefix(SKIPPED): int(n) for key, n in counts.items() if key.startswith(SKIPPED) and n}:
@@ -141,7 +150,7 @@ class Stepper:
         return self._votes if self._sum else self.vote()
 
     def _forward(self, whole: GlobalBatch, part: MicroBatch) -> StepOutput:
-        seed_generators(self.config.seed, Stream.STEP, whole.step, *part.stream)
+        seed_generators(self.config.seed, Purpose.STEP, whole.step, *part.stream)
         with ExitStack() as stack:
             if self.checks:
                 stack.enter_context(self.checks.checking_calls())
@@ -149,12 +158,6 @@ class Stepper:
                 stack.enter_context(joining_rows(self._loss, self.partition.sizes(len(whole.indices)), self.ranks))
             output: StepOutput = self.parts.task(part.data, whole.step)
         return output
-
-    def _set_learning_rates(self, step: int) -> float:
-        factor = lr_factor(self.config.schedule, step, self.parts.total_steps)
-        for group, peak in zip(self._groups(), self._peak_lrs, strict=True):
-            group["lr"] = peak * factor
-        return float(self._peak_lrs[0] * factor)
 
     def _update(self, values: Mapping[str, float], scale: float, backpropagate: Callable[[], Tensor | float]) -> None:
         known = [values["loss"]]
@@ -184,27 +187,10 @@ class Stepper:
         clipping = limit / norm if limit is not None and norm > limit else 1
         scale_gradients(self._parameters, clipping / scale)
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.parts.optimizers for group in optimizer.param_groups]
-
 
 def _needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
-
-
-def lr_factor(schedule: ScheduleConfig, step: int, total_steps: int) -> float:
-    """Return the fraction of the peak rate at `step`, counted from 1. It is never zero, so that no step is wasted."""
-    step = min(step, total_steps)
-    warmup = max(schedule.warmup_steps, 1)
-    left = min((total_steps - step + 1) / (schedule.decay_fraction * total_steps), 1)
-    decay = {
-        "none": 1,
-        "linear": left,
-        "cosine": (1 - math.cos(math.pi * left)) / 2,
-        "inverse_sqrt": math.sqrt(warmup / max(step, warmup)),
-    }[schedule.decay]
-    return min(step / warmup, 1) * (schedule.final_factor + (1 - schedule.final_factor) * decay)
 
 
 def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:

@@ -2,30 +2,35 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
 from fastexp.engine.build import Parts
+from fastexp.engine.callbacks import Callbacks
 from fastexp.engine.checked import Checks
 from fastexp.engine.data import BatchReader, Feed, GlobalBatch, Position, global_batches
 from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.evaluation import Evaluation, Evaluator
+from fastexp.engine.frozen import rebuildable, with_frozen, without_frozen
 from fastexp.engine.recorder import Recorder, profiling
 from fastexp.engine.step import LossScale, Stepper
 from fastexp.engine.stopwatch import Stopwatch
+from fastexp.engine.streams import StreamReader
 from fastexp.parity.sides import plain_state, set_plain_state
-from fastexp.protocols import DatasetMembers, TaskMembers
+from fastexp.protocols import DatasetMembers, Stream, TaskMembers
 from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import InputError
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import NOTICE, log, progress
+
+Validations = Mapping[int, Mapping[str, float]]
 
 
 class Trainer:
@@ -43,16 +48,25 @@ class Trainer:
     ) -> None:
         self.folder, self.config, self.parts, self.task = folder, config, parts, parts.task
         self.device, self.ranks, self.checks, self.watch = device, ranks, checks, watch
+        self.model = self.task.get_submodule("model")
         self.take_step = Stepper(config, parts, device, ranks, checks, watch, self._vote)
-        self.evaluator = Evaluator(parts, device, ranks, checks)
+        self.evaluator = Evaluator(parts.task, parts.dataset, device, ranks, checks, config.trainer.eval_batches)
         self.recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
+        facts = {"model": self.model, "task": self.task, "optimizers": parts.optimizers, "folder": folder.path}
+        self.callbacks = Callbacks(config.callbacks, facts | {"rank": ranks.rank, "total_steps": parts.total_steps})
+        self.stream = None
+        if isinstance(parts.train, Stream):
+            size, partition = parts.sampler.batch_size, self.take_step.partition  # type: ignore[attr-defined]
+            self.stream = StreamReader(parts.train, config.seed, size, partition, config.trainer.workers, ranks)
 
         self.position = Position()
         self.best: list[tuple[float, int]] = []
         """The score and step of the best validations, from the very best. A tie goes to the later step."""
         self.n_stale = 0
         """The validations since the monitored metric last improved."""
-        self.has_stopped_early = False
+        self.has_stopped_early = self._has_varied = False
+        self._bookmark: Callable[[], dict[str, Any] | None] = lambda: None
+        self._frozen: dict[str, str] | None = None
         self.tuned: dict[str, Any] = {}
         self._is_validated, self._is_validating, self._is_loadable = True, False, False
         self._saved_at = time.monotonic()
@@ -67,24 +81,41 @@ class Trainer:
             self.validate()
         if self.has_stopped_early:
             log.info(f"Stopping early, since the last {self.n_stale} validation(s) brought no improvement")
+        self.callbacks.send("on_end")
 
     def batches(self) -> Iterator[GlobalBatch]:
-        return global_batches(self.parts.sampler, len(self.parts.train), self.config.seed, self.position)
+        first = self.config.trainer.overfit_batches
+        if self.stream:
+            return self.stream.batches(self.position, self._bookmark(), first)
+        return global_batches(self.parts.sampler, len(self.parts.train), self.config.seed, self.position, first)
 
     def planned_batches(self) -> Iterator[GlobalBatch]:
         epochs, steps = self.config.trainer.epoch_limit, self.config.trainer.max_steps
-        batches = islice(self.batches(), None if steps is None else steps - self.position.step)
-        return takewhile(lambda batch: epochs is None or batch.epoch < epochs, batches)
+        if epochs is not None and self.position.epoch >= epochs:
+            return
+        for batch in islice(self.batches(), None if steps is None else steps - self.position.step):
+            yield batch
+            if batch.position_after.epoch == epochs:
+                return
 
     @contextmanager
     def feeding(self, batches: Iterable[GlobalBatch]) -> Iterator[Feed]:
         """Yield the batches' data, on the device. Loader workers end with the block."""
-        reader = BatchReader(self.parts.train, self.config.seed, self.take_step.partition)
-        with closing(reader.read(batches, self.config.trainer.workers)) as items:
-            yield Feed(items, self.task.counts, self.device)
+        if self.stream:
+            items = ((batch, batch.streamed.micro_batches) for batch in batches if batch.streamed)
+        else:
+            reader = BatchReader(self.parts.train, self.config.seed, self.take_step.partition)
+            items = reader.read(batches, self.config.trainer.workers)
+        with closing(items):
+            yield Feed(items, self.task.counts, self.device, early=bool(self.stream and self.stream.needs_all_ranks))
 
-    def fit(self, batches: Iterable[GlobalBatch], n_steps: int, *, saves: bool = True) -> None:
-        """Take a step for each batch, of which there are about `n_steps`. Ctrl-C waits for the end of its step."""
+    def fit(
+        self, batches: Iterable[GlobalBatch], n_steps: int, *, saves: bool = True, replays: Validations | None = None
+    ) -> None:
+        """Take a step for each batch, of which there are about `n_steps`. Ctrl-C waits for the end of its step.
+
+        A job that repeats a run neither `saves` nor validates, but `replays` that run's validations.
+        """
         settings = self.config.trainer
         with (
             interruption.deferred(saves),
@@ -95,7 +126,10 @@ class Trainer:
             for batch in self.watch.iterate("data", feed):
                 values = self.take_step(batch, feed.prefetch)
                 self.position = batch.whole.position_after
+                if batch.whole.streamed:
+                    self._bookmark = batch.whole.streamed.bookmark
                 self.recorder.step(batch.whole, values)
+                self.callbacks.send("on_step", batch.whole.step, values)
                 advance(1, f"epoch {batch.whole.epoch + 1}  loss {values['loss']:.4g}")
                 if profile:
                     profile.step()
@@ -103,6 +137,8 @@ class Trainer:
                     self._validate_or_save(batch.whole)
                     if self.has_stopped_early:
                         break
+                elif replays and batch.whole.step in replays:
+                    self._announce(replays[batch.whole.step])
 
     def _validate_or_save(self, batch: GlobalBatch) -> None:
         settings, self._is_validated = self.config.trainer, False
@@ -110,6 +146,8 @@ class Trainer:
             checkpoints.check_loadable("the task's state_dict", self.task.state_dict())
             for optimizer in self.parts.optimizers:
                 checkpoints.check_loadable("the optimizer's state_dict", optimizer.state_dict())
+            checkpoints.check_loadable("the scheduler's state_dict", self.take_step.schedule.state_dict())
+            checkpoints.check_loadable("the state_dict of callbacks", self.callbacks.state_dict())
             self._is_loadable = True
         votes = self.take_step.votes()
         validates = batch.step % settings.validate_every == 0 if settings.validate_every else batch.ends_epoch
@@ -128,20 +166,47 @@ class Trainer:
         """Score the validation split, and keep the weights if they are the best so far or among those to average."""
         self._is_validating = True
         self.save()  # First, so that a failing validation loses no training.
-        if scores := self._evaluate("val"):
-            step, n_kept = self.position.step, self.config.trainer.average_best
-            entry = self._merit(scores), step
-            self.n_stale = 0 if not self.best or entry[0] > self.best[0][0] else self.n_stale + 1
-            self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
-            self.recorder.validation(step, scores, is_best=entry == self.best[0])
-            if entry == self.best[0]:
-                self._save_weights(self.folder.checkpoint_file("best"))
-            if n_kept > 1 and entry in self.best:
-                self._save_weights(self.folder.kept_checkpoint_file(step))
+        with self.take_step.average.in_place() if self.take_step.average else nullcontext():
+            scores = self._evaluate("val")
+            if scores:
+                self._rank(scores)
+        self._announce(self.ranks.from_first(scores and scores.values))
         if patience := self.config.trainer.patience:
             has_steps_left = self.position.step < self.parts.total_steps
             self.has_stopped_early = self.ranks.from_first(self.n_stale) >= patience and has_steps_left
         self._is_validated, self._is_validating = True, False
+
+    def _rank(self, scores: Evaluation) -> None:
+        step, n_kept = self.position.step, self.config.trainer.average_best
+        entry = self._merit(scores), step
+        if self.best and not self._has_varied:
+            self._has_varied = entry[0] != self.best[0][0]
+            if not self._has_varied:
+                self._refuse_blind_monitor(scores)
+        self.n_stale = 0 if not self.best or entry[0] > self.best[0][0] else self.n_stale + 1
+        self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
+        self.recorder.validation(step, scores, is_best=entry == self.best[0])
+        if entry == self.best[0]:
+            self._save_weights(self.folder.checkpoint_file("best"))
+        if n_kept > 1 and entry in self.best:
+            self._save_weights(self.folder.kept_checkpoint_file(step))
+
+    def _refuse_blind_monitor(self, scores: Evaluation) -> None:
+        """Stop if the metric has never changed, and cannot. One that is at its floor or its ceiling still can."""
+        metric, is_blind = self.task.monitor.metric, TaskMembers(self.task).is_monitor_blind
+        if self.config.trainer.eval_batches or not (math.isnan(scores.values[metric]) or (is_blind and is_blind())):
+            return
+        before = checkpoints.load(self.folder.checkpoint_file("best"))["weights"]
+        if any(not w.cpu().equal(before[name]) for name, w in self.task.named_parameters() if name in before):
+            raise InputError(
+                f"val/{metric} has been {scores.values[metric]:.4g} at every validation, though the weights change, so "
+                "it cannot pick the best checkpoint. Monitor another metric, or validate on data for which this one is "
+                f"defined. The weights so far are in {self.folder.checkpoint_file('last')}."
+            )
+
+    def _announce(self, metrics: Mapping[str, float]) -> None:
+        self.take_step.schedule.observe(metrics[self.task.monitor.metric])
+        self.callbacks.send("on_validation", self.position.step, metrics)
 
     def finish(self, *, has_test: bool) -> None:
         """Average the best checkpoints, tune the task's keys on validation, test, and time. It is safe to repeat."""
@@ -209,20 +274,22 @@ class Trainer:
         config = {"model": self.config.model, "task": self.config.task | self.tuned, "seed": self.config.seed}
         if DatasetMembers(self.parts.dataset).open_input:
             config["dataset"] = self.config.dataset
-        return {
-            **self.position._asdict(),
-            "weights": self.task.state_dict(),
-            "config": config,
-            "head": self.parts.head,
-            "info": self.parts.dataset.info,
-        }
+        saved = {**self.position._asdict(), "config": config, "head": self.parts.head, "info": self.parts.dataset.info}
+        if self._frozen is None:
+            is_wanted = self.ranks.is_first and not self.config.trainer.save_frozen
+            self._frozen = rebuildable(self.model, saved) if is_wanted else {}
+        return saved | without_frozen(self.task.state_dict(), self._frozen)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a run needs to go on. No generator is among it: all are seeded by the position."""
         # torch's own modules keep no state, such as a count of their calls, in plain attributes.
         own = {name: part for name, part in self.task.named_modules() if not type(part).__module__.startswith("torch.")}
+        average, ranking = self.take_step.average, {"best": self.best, "n_stale": self.n_stale}
         return {
             **self.weights_dict(),
+            "average": average and average.state_dict(),
+            "schedule": self.take_step.schedule.state_dict(),
+            "by_rank": self.ranks.gather({"callbacks": self.callbacks.state_dict(), "stream": self._bookmark()}),
             "optimizers": [optimizer.state_dict() for optimizer in self.parts.optimizers],
             "loss_scale": self.take_step.loss_scale and asdict(self.take_step.loss_scale),
             "attributes": self.ranks.gather({name: plain_state(part) for name, part in own.items()}),
@@ -230,15 +297,21 @@ class Trainer:
             "total_steps": self.parts.total_steps,
             "fingerprint": self.parts.prepared.fingerprint,
             "validates": self._is_validating,
-            "recorder": {**self.recorder.state_dict(), "best": self.best, "n_stale": self.n_stale},
+            "recorder": {**self.recorder.state_dict(), **ranking, "has_varied": self._has_varied},
         }
 
     def load_state_dict(self, saved: dict[str, Any], *, with_records: bool = True) -> None:
         # Without `with_records`, the state is another run's, whose steps and checks do not count for this one.
         self.position = Position(*(saved[field] for field in Position._fields))
-        self.task.load_state_dict(saved["weights"])
+        self.task.load_state_dict(with_frozen(saved, self.model, "The checkpoint")["weights"])
         for optimizer, state in zip(self.parts.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
+        self.take_step.schedule.load_state_dict(saved["schedule"])
+        if self.take_step.average:
+            self.take_step.average.load_state_dict(saved["average"])
+        own = saved["by_rank"][self.ranks.rank % len(saved["by_rank"])]
+        self.callbacks.load_state_dict(own.get("callbacks", {}))
+        self._bookmark = lambda: own.get("stream")
         if saved["loss_scale"]:
             self.take_step.loss_scale = LossScale(**saved["loss_scale"])
         by_rank = saved["attributes"]
@@ -249,6 +322,7 @@ class Trainer:
         if with_records:
             self.recorder.load_state_dict(saved["recorder"])
             self.best, self.n_stale = saved["recorder"]["best"], saved["recorder"]["n_stale"]
+            self._has_varied = saved["recorder"]["has_varied"]
             self._is_validated, self._is_validating = False, saved["validates"]
 
     def save(self) -> None:
@@ -276,8 +350,15 @@ class Trainer:
             raise InputError(
                 f"The run was to take {planned:,} steps. That can be raised, but not cut to {total_steps:,}."
             )
+        if planned < total_steps and self.take_step.schedule.needs_length:
+            raise InputError(
+                f"The scheduler was built for {planned:,} steps, so the run cannot grow. "
+                f"Start a new one from its weights, with init_from={last}"
+            )
         if saved:
             self.load_state_dict(saved)
+        if self.stream:
+            self.stream.check_layout(self.position, self._bookmark())
         self.ranks.wait()  # Nothing is changed before every rank has found the checkpoint sound.
         if self.ranks.is_first:
             self.folder.mark_resumed(self.position.step)
@@ -285,7 +366,7 @@ class Trainer:
             log.log(NOTICE, f"Resuming after step {self.position.step:,}")
         else:
             log.log(NOTICE, "There is no checkpoint yet, so the run starts again")
-        if planned < total_steps and self.config.schedule.decay in ("linear", "cosine"):
+        if planned < total_steps and self.config.schedule.get("decay") in ("linear", "cosine"):
             log.warning(
                 f"The learning rate now follows the schedule for {total_steps:,} steps instead of {planned:,}, "
                 "so where it had decayed it jumps back up."
@@ -314,7 +395,7 @@ class Trainer:
     def _load_weights(self, files: list[Path]) -> None:
         """Take the mean of the checkpoints' weights, and the position of the first."""
         if self.ranks.is_first:
-            saved = checkpoints.load_mean(files)
+            saved = checkpoints.mean_of(with_frozen(checkpoints.load(file), self.model, file) for file in files)
             self.task.load_state_dict(saved["weights"])
             self.position = Position(*(saved[field] for field in Position._fields))
         self.ranks.copy_from_first([*self.task.parameters(), *self.task.buffers()])

@@ -72,7 +72,9 @@ def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: 
     n_parameters = sum(parameter.numel() for parameter in trainer.task.parameters())
     where = trainer.device.name if ranks.count == 1 else f"{ranks.count} ranks of {trainer.device.name}"
     n_steps = _n_steps(config, trainer.parts.total_steps) - trainer.position.step
-    log.info(f"Training {n_parameters:,} weights for {n_steps:,} steps on {where}, {config.trainer.threads} threads")
+    n_trained = sum(parameter.numel() for parameter in trainer.task.parameters() if parameter.requires_grad)
+    share = f"{n_trained:,} of {n_parameters:,}" if n_trained < n_parameters else f"{n_parameters:,}"
+    log.info(f"Training {share} weights for {n_steps:,} steps on {where}, {config.trainer.threads} threads")
     try:
         if ranks.is_first:
             in_distribution = trainer.parts.components["sampler"].is_equal_in_distribution
@@ -162,7 +164,10 @@ def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: 
     first: Prepared = ranks.from_first(find_or_prepare(component, dataset, folder, config) if ranks.is_first else None)
     fingerprints = ranks.gather((first if ranks.is_first else dataset.prepare()).fingerprint)
     if others := [rank for rank, fingerprint in enumerate(fingerprints) if fingerprint != first.fingerprint]:
-        raise InputError(f"Rank {others[0]} has other data than rank 0. Every machine needs the same files.")
+        raise InputError(
+            f"Rank {others[0]} has other data than rank 0. Every machine needs the same files, and a Dataset must not "
+            "split itself by rank: fastexp does that."
+        )
     return first
 
 
@@ -172,9 +177,11 @@ def _settle(trainer: Trainer, candidate: RunFolder) -> None:
     if until and not last.exists():
         raise InputError(f"check.settles: there is no checkpoint {last}. Unset check.until to check the whole run.")
     n_steps = until or trainer.parts.total_steps
-    if candidate.result_file.exists() and (result := candidate.read_result()).get("stopped_early"):
-        n_steps = min(n_steps, result["steps"])
-    trainer.fit(islice(trainer.planned_batches(), n_steps), n_steps, saves=False)
+    if candidate.result_file.exists() and (result := candidate.read_result())["status"] == "finished":
+        n_steps = min(until or result["steps"], result["steps"])  # It may have stopped early, or a stream given more.
+    trainer.fit(
+        islice(trainer.planned_batches(), n_steps), n_steps, saves=False, replays=candidate.read_all_validations()
+    )
     if until:  # Some bugs show only once the model has learned something.
         trainer.load_state_dict(checkpoints.load(last), with_records=False)
     with trainer.watch.phase("validation"):

@@ -403,6 +403,11 @@ class RunFolder:
     def read_steps(self) -> list[dict[str, Any]]:
         return list(_records(self.steps_file))
 
+    def read_all_validations(self) -> dict[int, dict[str, float]]:
+        """Return the metrics of each validation, by its step."""
+        records = _records(self.validation_file) if self.validation_file.exists() else ()
+        return {x["step"]: {k: math.nan if v is None else v for k, v in x.items() if k != "step"} for x in records}
+
     def read_validations(self, metric: str) -> dict[int, float]:
         """Return the metric at each step at which it was validated, and was defined."""
         try:

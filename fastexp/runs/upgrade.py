@@ -15,12 +15,14 @@ SWEPT_SIDES = re.compile(r"(?P<key>([\w.]+\.)?impl|trainer\.compile)=(choice\()?
 def upgrade_config(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Return a run.yaml with today's keys, and the meaning that it had."""
     defaults = {key: value for key, value in asdict(Config()).items() if key not in COMPONENTS}
-    sections = {key: value | saved.get(key, {}) for key, value in defaults.items() if isinstance(value, dict)}
+    sections = {key: value | (saved.get(key) or {}) for key, value in defaults.items() if isinstance(value, dict)}
     config = {**saved, **{key: value for key, value in defaults.items() if key not in saved}, **sections}
     if config["trainer"].pop("tensorboard", False) and not config["logger"]:
         config["logger"] = {"_target_": "fastexp.loggers.TensorBoardLogger"}
     if "overwrite" not in saved and saved["dataset"].get("_target_") == "fastexp.datasets.TranslationDataset":
         config["dataset"] = {"lossless": False} | saved["dataset"]  # Its default changed when `overwrite` came.
+    if saved["dataset"].get("_target_") == "fastexp.datasets.ClipsDataset":
+        config["dataset"] = {"waveforms": False} | saved["dataset"]
     return config
 
 

@@ -12,7 +12,9 @@ FOLLOWS_IMPL = "${impl}"
 COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
 MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
 """They change a run's speed, and at most its rounding, dropout and batch statistics."""
-RECORDING_KEYS = tuple(f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "profile_steps"))
+RECORDING_KEYS = tuple(
+    f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "save_frozen", "profile_steps")
+)
 COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
 """A config key that is swept like `impl`, and the name of its pair in reports: the eager and the compiled model."""
 

@@ -6,7 +6,8 @@ from devices import DEVICE, FASTEST
 
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
-from fastexp.engine.step import gradient_norm, lr_factor, scale_gradients
+from fastexp.engine.schedule import lr_factor
+from fastexp.engine.step import gradient_norm, scale_gradients
 from fastexp.engine.stopwatch import Stopwatch
 
 

@@ -78,7 +78,7 @@ def test_labels_come_from_the_config_an_attribute_or_the_items():
         ({"items": {"form": "raises"}}, "dataset.train[5] raised KeyError: 'no such row'"),
         ({"items": {"n": 0}}, "dataset.train is empty"),
         ({"items": {"m": 0}}, "Unknown key dataset.train.m"),
-        ({"dataset": {"train": {"_target_": "own.Stream"}}}, "an object of type Stream, which cannot be indexed"),
+        ({"dataset": {"train": {"_target_": "builtins.object"}}}, "an object of type object, which cannot be indexed"),
         ({"dataset": {"val": None}}, "dataset.val must name a Dataset"),
         ({"dataset": {"collate_fn": {"_target_": "builtins.len"}}}, "dataset.collate_fn returned 8"),
         ({"model": None}, "No model is set"),

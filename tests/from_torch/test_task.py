@@ -12,7 +12,7 @@ from own import Bigrams, Net, Points, Sentences, pad
 from fastexp.datasets import TorchDataset, TorchTask
 from fastexp.datasets.from_torch.items import Batch
 from fastexp.engine import checkpoints
-from fastexp.engine.data import Stream, seed_generators
+from fastexp.engine.data import Purpose, seed_generators
 
 SGD = {"_target_": "torch.optim.SGD", "lr": 0.5}
 PAIR = {"impl": "${impl}"}
@@ -34,7 +34,7 @@ def sentences(ignored=-100, **model):
 def test_a_run_is_the_plain_loop_bit_for_bit(own, name, settings):
     run = own("sampler=sequential", optimizer={"_target_": f"torch.optim.{name}", **settings})
     dataset = TorchDataset(Points, lambda: Points(10))
-    seed_generators(0, Stream.MODEL_WEIGHTS)
+    seed_generators(0, Purpose.MODEL_WEIGHTS)
     model = Net()
     optimizer = getattr(torch.optim, name)(model.parameters(), **settings)
     for x, y in [*torch.utils.data.DataLoader(dataset.open("train").source, 8)] * 2:

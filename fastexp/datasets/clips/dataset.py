@@ -10,7 +10,7 @@ import numpy as np
 
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
 from fastexp.datasets.clips.demo import write_demo
-from fastexp.datasets.clips.extraction import Extraction, KeptClips
+from fastexp.datasets.clips.extraction import ClipFeatures, Extraction, KeptClips, Waveform
 from fastexp.datasets.clips.listing import list_clips, unpacked
 from fastexp.datasets.clips.prepare import assign_splits, fill_store, without_copies
 from fastexp.datasets.files import optional_path
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class ClipsDataset(StoredDataset):
-    """Labelled audio clips of any length and sample rate, mixed to mono and stored as log-mel features.
+    """Labelled audio clips of any length and sample rate, mixed to mono and stored as log-mel features or samples.
 
     `sample_rate`, `n_mels`, `window_ms` and `hop_ms` are those of `LogMel`. `store`, `cache_dir` and `threads` are
     those of `StoredDataset`.
@@ -50,6 +50,8 @@ class ClipsDataset(StoredDataset):
             instead of raising an error.
         limit: The most clips in each split. They are taken two at a time from each class in turn.
         demo_classes: The number of synthetic words when `path` is None.
+        waveforms: Whether to store samples instead. The model then gets (B, samples) zero-padded audio from -1 to 1
+            and its (B,) lengths, and its constructor may ask for `sample_rate`.
     """
 
     kind = "clips"
@@ -84,12 +86,16 @@ class ClipsDataset(StoredDataset):
         dtype: StoredFloat = "float32",
         path_column: str | None = None,
         trusted_columns: Sequence[str] | None = None,
+        waveforms: bool = False,
     ) -> None:
         check_range("demo_classes", demo_classes, at_least=2, at_most=100_000)
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
         mel: dict[str, Any] = {"sample_rate": sample_rate, "n_mels": n_mels}
         mel |= {"window_ms": float(window_ms), "hop_ms": float(hop_ms)}
-        self._features, self._crop_s = LogMel(**mel), crop_s
+        self._features: ClipFeatures = LogMel(**mel)
+        self._crop_s = crop_s
+        if waveforms:
+            self._features, mel = Waveform(sample_rate), {"sample_rate": sample_rate, "waveforms": True}
         check_choice("span_unit", span_unit or "seconds", get_args(SpanUnit))
         chosen: dict[str, Any] = {"split_column": split_column, "val_folds": val_folds, "test_folds": test_folds}
         chosen |= {"start_column": start_column, "end_column": end_column, "duration_column": duration_column}
@@ -110,13 +116,18 @@ class ClipsDataset(StoredDataset):
     def info(self) -> dict[str, Any]:
         """The classes, feature settings and normalization statistics that the model and task are built with."""
         stored = self.store.manifest["info"]
-        return {
-            **stored,
-            "mean": np.array(stored["mean"], np.float32),
-            "n_classes": len(stored["classes"]),
-            "n_mels": stored["features"]["n_mels"],
-            "crop_frames": max(round(1000 * self._crop_s / stored["features"]["hop_ms"]), 1),
-        }
+        features = stored["features"]
+        if "n_mels" in features:
+            shape = {
+                "n_mels": features["n_mels"],
+                "crop_frames": max(round(1000 * self._crop_s / features["hop_ms"]), 1),
+            }
+        else:
+            shape = {
+                "sample_rate": features["sample_rate"],
+                "crop_frames": round(self._crop_s * features["sample_rate"]),
+            }
+        return {**stored, "mean": np.array(stored["mean"], np.float32), "n_classes": len(stored["classes"]), **shape}
 
     def open(self, split: str) -> ClipsSplit:
         """Return the clips of "train", "val" or "test". Only training clips are cropped at random."""

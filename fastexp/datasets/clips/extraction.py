@@ -1,9 +1,10 @@
-"""Extracting the log-mel features of many clips, on several threads and in constant memory."""
+"""Extracting the log-mel features or waveforms of many clips, on several threads and in constant memory."""
 
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,6 +22,30 @@ from fastexp.storage.pieces import Made, Piece, Pieces
 from fastexp.support.errors import InputError, itemised
 from fastexp.support.files import digest_json
 from fastexp.support.terminal import log
+
+
+@dataclass(frozen=True)
+class Waveform:
+    """Takes the place of `LogMel`, with each sample as a frame of one band."""
+
+    sample_rate: int
+    n_mels = 1
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"name": "Waveform", "sample_rate": self.sample_rate}
+
+    def blocks(self, audio: Any) -> Iterator[NDArray[np.float32]]:
+        yield audio[:, : audio.shape[1]][..., None]
+
+
+ClipFeatures = LogMel | Waveform
+
+
+def extractor_of(settings: dict[str, Any]) -> ClipFeatures:
+    arguments = {key: value for key, value in settings.items() if key != "name"}
+    return Waveform(**arguments) if settings.get("name") == "Waveform" else LogMel(**arguments)
+
 
 # Keeping extracted features on disk until all are there, so that a killed preparation loses little.
 
@@ -120,7 +145,7 @@ class Extraction:
     def __init__(
         self,
         clips: Sequence[Clip],
-        features: LogMel,
+        features: ClipFeatures,
         threads: int,
         skip_key: str,
         *,

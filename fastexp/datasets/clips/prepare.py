@@ -9,10 +9,9 @@ from statistics import median
 
 import numpy as np
 
-from fastexp.datasets.clips.extraction import Extraction
+from fastexp.datasets.clips.extraction import ClipFeatures, Extraction, Waveform
 from fastexp.datasets.clips.listing import Clip
 from fastexp.datasets.splits import SPLITS, held_out
-from fastexp.features import LogMel
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import InputError, listing
 from fastexp.support.spelling import respell
@@ -67,7 +66,7 @@ def without_copies(clips: list[Clip], digests: Mapping[Path, str], notes: list[s
     return without_copies(kept, digests, notes, skip=skip)  # A clip that ends last hides the others.
 
 
-def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel, dtype: str) -> dict[str, int]:
+def fill_store(store: StoreWriter, extraction: Extraction, features: ClipFeatures, dtype: str) -> dict[str, int]:
     arrays = {
         split: store.array(f"{split}/features", dtype, (features.n_mels,), (f"{split}_frame", "mel"))
         for split in SPLITS
@@ -93,6 +92,8 @@ def fill_store(store: StoreWriter, extraction: Extraction, features: LogMel, dty
 
     mean = sums / len(arrays["train"])
     spread = float(np.sqrt((squares / len(arrays["train"]) - mean**2).mean().clip(0)))
+    if isinstance(features, Waveform):  # A pretrained encoder has its own normalisation.
+        mean, spread = np.zeros(1), 1.0
     store.info = {"classes": classes, "features": features.settings, "mean": mean.tolist(), "std": max(spread, 1.0)}
     if any(clip.category for clip, _ in kept["train"]):  # Not in the fingerprint: they only steer a sampler.
         store.origin["categories"] = sorted({(numbers[clip.label or ""], clip.category) for clip, _ in kept["train"]})

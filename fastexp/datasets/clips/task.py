@@ -15,11 +15,10 @@ from torch import Tensor, nn
 from fastexp.datasets.base import BaseTask
 from fastexp.datasets.clips.batches import ClipsBatch, Stretches
 from fastexp.datasets.clips.columns import ColumnKeys, SpanUnit
-from fastexp.datasets.clips.extraction import Extraction
+from fastexp.datasets.clips.extraction import Extraction, Waveform, extractor_of
 from fastexp.datasets.clips.listing import Clip, list_unlabelled, unpacked
 from fastexp.datasets.files import optional_path
 from fastexp.datasets.parallel import batched
-from fastexp.features import LogMel
 from fastexp.formats.tables import as_text
 from fastexp.metrics import pairwise_equal_error_rate, retrieval_scores
 from fastexp.metrics.trials import read_trials
@@ -28,7 +27,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, to_json
 from fastexp.support.terminal import log
 
-FRAMES_AT_ONCE, LINES_AT_ONCE = 1 << 15, 1 << 14
+FRAMES_AT_ONCE, SAMPLES_AT_ONCE, LINES_AT_ONCE = 1 << 15, 1 << 20, 1 << 14
 SIGNATURES = {"map@r": "Euclidean, each query without itself, misses first at equal distances"}
 
 
@@ -44,9 +43,9 @@ class ClipsTask(BaseTask):
     `model` and `loss` are those of `BaseTask`. The dataset's `info` supplies `features` through `crop_frames`.
 
     Args:
-        features: The log-mel extractor's `settings`, from which `predict` rebuilds it.
+        features: The extractor's `settings`, from which `predict` rebuilds it.
         mean: (n_mels,) float32 in dB, subtracted from the features.
-        std: One value in dB, by which the centred features are divided.
+        std: One value in dB, by which the centred features are divided. For waveforms, they are 0 and 1.
         crop_frames: The longest segment that is encoded at once. A longer clip's segment embeddings are averaged.
         audio_path: For `predict`, the folder that a table's paths are relative to. None tries those near the table.
         skip_bad_clips: Whether `predict` skips missing and corrupt clips, instead of raising an error.
@@ -58,6 +57,7 @@ class ClipsTask(BaseTask):
     headline_metrics = ("map@r", "cmc@1", "eer")
     monitor = Monitor("map@r", maximize=True)
     couples_rows = True
+    facts_of_training = ("mean", "std", "classes", "n_classes")
     eval_batch_size = 32
     mean: Tensor
 
@@ -78,7 +78,7 @@ class ClipsTask(BaseTask):
         path_column: str | None = None,
     ) -> None:
         super().__init__(model, loss)
-        self.features = LogMel(**{key: value for key, value in features.items() if key != "name"})
+        self.features = extractor_of(features)
         self.register_buffer("mean", torch.tensor(mean), persistent=False)
         self.std, self.crop_frames = std, crop_frames
         self.audio_path, self.skip_bad_clips = audio_path, skip_bad_clips
@@ -174,12 +174,14 @@ class ClipsTask(BaseTask):
 
     def _encode(self, features: Tensor, lengths: Tensor) -> Tensor:
         real = torch.arange(features.shape[1], device=features.device) < lengths[:, None]
-        embeddings: Tensor = self.model((features - self.mean) / self.std * real[..., None], lengths)
+        inputs = (features - self.mean) / self.std * real[..., None]
+        embeddings: Tensor = self.model(inputs[..., 0] if isinstance(self.features, Waveform) else inputs, lengths)
         return embeddings
 
     def _embed(self, stretches: Stretches) -> NDArray[np.float32]:
         """Embed each clip as the mean of its segments' embeddings, rescaled to their mean norm."""
-        step, device = max(FRAMES_AT_ONCE // stretches.features.shape[1], 1), self.device
+        at_once = SAMPLES_AT_ONCE if isinstance(self.features, Waveform) else FRAMES_AT_ONCE
+        step, device = max(at_once // stretches.features.shape[1], 1), self.device
         parts = zip(stretches.features.split(step), stretches.lengths.split(step), strict=True)
         encoded = torch.cat(
             [self._encode(part.to(device), lengths.to(device)).float().cpu() for part, lengths in parts]

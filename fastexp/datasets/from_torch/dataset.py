@@ -2,31 +2,29 @@
 
 import pickle
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from enum import Enum
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from torch.utils.data import IterableDataset
 from xxhash import xxh3_128
 
 from fastexp.datasets.from_torch.calls import describe, read_inputs
-from fastexp.datasets.from_torch.items import FIXED_SEED, Items, seed_all, seeds_of
+from fastexp.datasets.from_torch.items import FIXED_SEED, Items, content, pickled, seed_all, seeds_of
+from fastexp.datasets.from_torch.streams import StreamItems
 from fastexp.parity import Tolerance
-from fastexp.parity.values import as_bytes
 from fastexp.protocols import Prepared
 from fastexp.support.errors import InputError
 
 SAMPLED_ITEMS, SAMPLED_BYTES, REREAD_ITEMS = 2048, 1 << 24, 8
-ITEMS_AT_ONCE = 16
+ITEMS_AT_ONCE, STREAM_ITEMS = 16, 64
 PRIME = 2_654_435_761
 """Its multiples visit all items of a split, spread over the whole of it."""
 
 
 class TorchDataset:
-    """Trains on any map-style torch Datasets, whose items are (input, target) or dicts. It is `dataset=torch`.
+    """Trains on any torch Datasets, iterable too, whose items are (input, target) or dicts. It is `dataset=torch`.
 
     Args:
         train, val, test: Each a Dataset, or a function without arguments that makes one. `test` is optional. Each is
@@ -81,12 +79,14 @@ class TorchDataset:
     def digest_items(self, limit_s: float) -> str | None:
         """Return a digest of every item, each under a fixed seed. Return None if that would take over `limit_s`."""
         splits, digest, began = list(map(self.open, self._sources)), xxh3_128(), time.monotonic()
+        if any(isinstance(items, StreamItems) for items in splits):
+            return None
         n_read, n_items = 0, sum(map(len, splits))
         for items in splits:
             for start in range(0, len(items), ITEMS_AT_ONCE):
                 indices = list(range(start, min(start + ITEMS_AT_ONCE, len(items))))
                 try:
-                    for piece in _content(items.fetch(indices, seeds_of(indices).tolist()), _pickled):
+                    for piece in content(items.fetch(indices, seeds_of(indices).tolist()), pickled):
                         digest.update(piece)
                 except (pickle.PicklingError, TypeError, RecursionError):
                     return None
@@ -98,20 +98,27 @@ class TorchDataset:
     def open(self, split: str) -> Items:
         """Return the split "train", "val" or "test"."""
         if split not in self._splits:
-            source = _made(self._sources[split])
-            self._splits[split] = Items(f"dataset.{split}", source, self._collate, self._facts, trains=split == "train")
+            options = {"facts": self._facts, "trains": split == "train"}
+            self._splits[split] = self._items(f"dataset.{split}", self._sources[split], **options)
         return self._splits[split]
 
     def open_input(self, source: Any) -> Items:
         """Return the items to predict for: a Dataset's, or the rows of an array file, which skip `collate_fn`."""
         if isinstance(source, Path):
             return Items(source.name, read_inputs(source), has_targets=False)
-        return Items("INPUT", _made(source), self._collate, has_targets=False)
+        return self._items("INPUT", source, has_targets=False)
+
+    def _items(self, key: str, source: Any, **options: Any) -> Items:
+        made = _made(source)
+        return (StreamItems if isinstance(made, IterableDataset) else Items)(key, made, self._collate, **options)
 
     @cached_property
     def _prepared(self) -> Prepared:
         digest, notes = xxh3_128(), []
         for items in map(self.open, self._sources):
+            if isinstance(items, StreamItems):
+                digest.update(_stream_digest(items))
+                continue
             digest.update(f"{items.key} {len(items)}".encode())
             if _sample_digest(items, REREAD_ITEMS) == _sample_digest(items, REREAD_ITEMS):
                 digest.update(_sample_digest(items, SAMPLED_ITEMS))
@@ -120,47 +127,38 @@ class TorchDataset:
                     f"{items.key} gives other items each time, whatever the seed, so runs cannot be repeated. "
                     "Draw from the global generators of torch, numpy.random or random, and not from one of its own."
                 )
-        return Prepared(digest.hexdigest(), {split: len(self.open(split)) for split in self._sources}, notes=notes)
+        has_length = {
+            split: split != "train" or not isinstance(self.open(split), StreamItems) for split in self._sources
+        }
+        sizes = {split: len(self.open(split)) for split in self._sources if has_length[split]}
+        return Prepared(digest.hexdigest(), sizes, notes=notes)
 
 
 def _made(source: Any) -> Any:
-    if not callable(source) or hasattr(type(source), "__getitem__"):
+    if not callable(source) or hasattr(type(source), "__getitem__") or isinstance(source, IterableDataset):
         return source
     seed_all(FIXED_SEED)
     return source()
 
 
+def _stream_digest(items: StreamItems) -> bytes:
+    """Return a digest of the first items. Every reader, and a resumed run, must find the same."""
+    first = items.digest(items.first_items(STREAM_ITEMS))
+    if items.digest(items.first_items(STREAM_ITEMS)) != first:
+        raise InputError(
+            f"{items.key} gives other items each time that it is iterated, so they could be lost or repeated. Have "
+            "__iter__ start from the beginning, and shuffle by the global generators, or by the number that "
+            "set_epoch gets."
+        )
+    return f"{items.key} {first}".encode()
+
+
 def _sample_digest(items: Items, n_items: int) -> bytes:
     digest, n_bytes = xxh3_128(), 0
     for k in range(min(n_items, len(items))):
-        for piece in _content(items.fetch([k * PRIME % len(items)], seeds_of([k]).tolist())):
+        for piece in content(items.fetch([k * PRIME % len(items)], seeds_of([k]).tolist())):
             digest.update(piece)
             n_bytes += len(piece)
         if n_bytes > SAMPLED_BYTES:
             break
     return digest.digest()
-
-
-def _pickled(value: Any) -> Iterator[bytes | memoryview]:
-    """Yield the content of an object of any other class: its attributes, or else its pickle."""
-    if hasattr(value, "__dict__") and not isinstance(value, type | Enum):
-        yield from _content(vars(value), _pickled)
-    else:
-        yield pickle.dumps(value)
-
-
-def _content(
-    value: Any, other: Callable[[Any], Iterable[bytes | memoryview]] = lambda _: ()
-) -> Iterator[bytes | memoryview]:
-    if isinstance(value, torch.Tensor):
-        yield as_bytes(value.detach().to_dense())
-    elif isinstance(value, str | bytes | int | float | Path) or (type(value) is list and {*map(type, value)} == {int}):
-        yield ascii(value).encode()
-    elif isinstance(value, Mapping | tuple | list):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _content(part, other)
-    elif hasattr(value, "__array_interface__"):  # Also an image of Pillow's.
-        array = np.asarray(value)
-        yield from _content(array.tolist(), other) if array.dtype.hasobject else [array.tobytes()]
-    else:
-        yield from other(value)

@@ -1,16 +1,21 @@
 """Reading batches from a map-style Dataset, with each item's augmentation seeded by its place in the run."""
 
+import pickle
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, default_collate
+from xxhash import xxh3_128
 
 from fastexp.datasets.from_torch.calls import TARGET_KEYS, describe
+from fastexp.parity.values import as_bytes
 from fastexp.support.errors import InputError, describe_fault
 from fastexp.support.terminal import progress
 
@@ -64,17 +69,20 @@ class Items(Dataset[Any]):
         has_targets: bool = True,
         trains: bool = True,
     ) -> None:
-        if isinstance(source, IterableDataset) or not all(hasattr(type(source), m) for m in ("__len__", "__getitem__")):
+        if not all(hasattr(type(source), m) for m in ("__len__", "__getitem__")):
             raise InputError(
                 f"{key} is {describe(source)}, which cannot be indexed. It must be a map-style Dataset, "
-                "with __len__ and __getitem__, so that batches can be chosen and a run can resume."
+                "with __len__ and __getitem__, or a torch IterableDataset."
             )
-        if not len(source):
-            raise InputError(f"{key} is empty.")
         self.key, self.source = key, source
         self._collate, self._facts, self._has_targets = collate, facts or {}, has_targets
         self._trains = trains
         self._used: set[str] = set()
+        if self.is_empty():
+            raise InputError(f"{key} is empty.")
+
+    def is_empty(self) -> bool:
+        return not len(self.source)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -90,9 +98,11 @@ class Items(Dataset[Any]):
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> Batch:
         if not self._trains:  # So that the metrics do not depend on the size of the batches.
             seeds = seeds_of(indices)
-        items = self.fetch(indices.tolist(), seeds.tolist())
+        return self.collate(self.fetch(indices.tolist(), seeds.tolist()), indices.tolist(), int(seeds[0]))
+
+    def collate(self, items: list[Any], indices: Sequence[int], seed: int) -> Batch:
         if self._collate:
-            seed_all(int(seeds[0]) ^ (2**64 - 1))
+            seed_all(seed ^ (2**64 - 1))
             data = self._collate(items)
         else:
             data = self._stack(indices, items)
@@ -142,7 +152,7 @@ class Items(Dataset[Any]):
             )
         return list(items)
 
-    def _stack(self, indices: NDArray[np.int64], items: list[Any]) -> Any:
+    def _stack(self, indices: Sequence[int], items: list[Any]) -> Any:
         try:
             data = default_collate(items)
         except (TypeError, RuntimeError, KeyError, ValueError, AttributeError) as error:
@@ -225,3 +235,38 @@ def _length(item: Any) -> int:
     if isinstance(inputs, Mapping):
         return max(len(value) for value in inputs.values() if np.ndim(value))
     return len(inputs)
+
+
+# The content of items, for digests.
+
+
+def content_digest(value: Any) -> str:
+    digest = xxh3_128()
+    for piece in content(value):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def pickled(value: Any) -> Iterator[bytes | memoryview]:
+    """Yield the content of an object of any other class: its attributes, or else its pickle."""
+    if hasattr(value, "__dict__") and not isinstance(value, type | Enum):
+        yield from content(vars(value), pickled)
+    else:
+        yield pickle.dumps(value)
+
+
+def content(
+    value: Any, other: Callable[[Any], Iterable[bytes | memoryview]] = lambda _: ()
+) -> Iterator[bytes | memoryview]:
+    if isinstance(value, torch.Tensor):
+        yield as_bytes(value.detach().to_dense())
+    elif isinstance(value, str | bytes | int | float | Path) or (type(value) is list and {*map(type, value)} == {int}):
+        yield ascii(value).encode()
+    elif isinstance(value, Mapping | tuple | list):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from content(part, other)
+    elif hasattr(value, "__array_interface__"):  # Also an image of Pillow's.
+        array = np.asarray(value)
+        yield from content(array.tolist(), other) if array.dtype.hasobject else [array.tobytes()]
+    else:
+        yield from other(value)

@@ -1,6 +1,7 @@
 """Combining batches: what a user's loss is a mean over, and the metrics that a config names."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -10,10 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.datasets.from_torch.calls import describe
+from fastexp.metrics import retrieval_scores
 from fastexp.parity.arithmetic import eager
-from fastexp.parity.sides import Snapshot
+from fastexp.parity.sides import Snapshot, forked_generators
 from fastexp.support.devices import without_cudnn
 from fastexp.support.errors import InputError, describe_fault
+from fastexp.support.trees import map_leaves
 
 # What a user's loss is a mean over, which decides how the losses of several batches or micro-batches add up.
 # It is measured and not assumed: weighted by the right counts, the gradients of two half batches give that of the
@@ -21,6 +24,7 @@ from fastexp.support.errors import InputError, describe_fault
 
 Average = Literal["targets", "next_tokens", "rows", "batch"]
 SAMPLED_ELEMENTS = 4096
+RETRIEVAL = ("map@r", "cmc@1")
 NOISE, TOLERANCE, HALF_PRECISION_TOLERANCE = 1e-5, 1e-3, 5e-2
 
 
@@ -99,6 +103,62 @@ def _gradient_sample(loss: Tensor, weights: Sequence[Tensor]) -> Tensor:
         gradient, weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense(), None
         samples.append(gradient.flatten()[:: 1 + weight.numel() // SAMPLED_ELEMENTS].real.float().cpu().clone())
     return torch.cat(samples)
+
+
+# Whether a loss compares rows by their labels, so that the model's outputs are embeddings, and how they retrieve.
+
+Distance = Literal["euclidean", "cosine"]
+
+
+def find_distance(loss: nn.Module, output: Tensor, labels: Tensor) -> Distance | None:
+    """Return how the loss compares rows, if only the rows that share a label matter to it, and not which label."""
+    classes = labels[labels >= 0].unique()
+    a, b = classes[:2].tolist() if len(classes) > 1 else (0, 1)
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(8, output.shape[1], generator=generator).to(output)
+
+    def value(embeddings: Tensor, grouping: list[int]) -> float:
+        before = Snapshot([loss], {})
+        try:
+            with torch.no_grad(), eager(), forked_generators():  # So that it draws the same triplets each time.
+                return float(loss(embeddings, labels.new_tensor(grouping)))
+        finally:
+            before.restore()
+
+    try:
+        plain, renamed, regrouped = (value(rows, x) for x in ([a, b] * 4, [b, a] * 4, [a, a, b, b] * 2))
+        stretched = value(rows * rows.new_tensor([1, 2, 4, 8] * 2)[:, None], [a, b] * 4)
+    except Exception:  # It takes something else, such as probabilities.
+        return None
+    if not math.isclose(plain, renamed, rel_tol=1e-6) or not abs(plain - regrouped) > 1e-5 * abs(plain):
+        return None
+    return "cosine" if math.isclose(plain, stretched, rel_tol=1e-5) else "euclidean"
+
+
+def score_retrieval(batches: Sequence[tuple[Tensor, Tensor]], distance: Distance) -> dict[str, float]:
+    embeddings, labels = (torch.cat(column) for column in zip(*batches, strict=True))
+    embeddings = nn.functional.normalize(embeddings) if distance == "cosine" else embeddings
+    scores = retrieval_scores(embeddings.numpy(), labels.numpy())
+    return {name: scores[name] for name in RETRIEVAL}
+
+
+def other_predictions(predictions: Any, target: Any) -> Iterator[Any]:
+    """Yield random predictions, and if their form is plain, perfect ones."""
+    generator = torch.Generator().manual_seed(0)
+
+    def drawn(x: Tensor) -> Tensor:
+        return torch.rand(x.shape, generator=generator).to(x) if x.is_floating_point() else x.roll(1, 0)
+
+    yield map_leaves(Tensor, drawn, predictions)
+    if not isinstance(predictions, Tensor) or not isinstance(target, Tensor):
+        return
+    if predictions.numel() == target.numel():
+        yield target.reshape(predictions.shape).to(predictions)
+    for axis in (1, -1) if predictions.ndim == target.ndim + 1 else ():
+        if predictions.select(axis, 0).shape == target.shape:
+            classes = target.long().clamp(0, predictions.shape[axis] - 1).unsqueeze(axis)
+            yield torch.zeros_like(predictions).scatter(axis, classes, 1)
+            return
 
 
 # The metrics that a config names: objects like those of torchmetrics, and plain functions.

@@ -13,8 +13,22 @@ from torch import Tensor, nn
 from fastexp.datasets.base import BaseTask
 from fastexp.datasets.from_torch.calls import Caller, check_output, describe, predictions_in, write_outputs
 from fastexp.datasets.from_torch.items import Batch, Items, seeds_of
-from fastexp.datasets.from_torch.scoring import Average, Cut, Mean, check_metrics, find_mean, score_metric
+from fastexp.datasets.from_torch.scoring import (
+    RETRIEVAL,
+    Average,
+    Cut,
+    Distance,
+    Mean,
+    check_metrics,
+    find_distance,
+    find_mean,
+    other_predictions,
+    score_metric,
+    score_retrieval,
+)
 from fastexp.losses import LossFromModel
+from fastexp.parity.arithmetic import eager
+from fastexp.parity.sides import Snapshot
 from fastexp.protocols import Monitor, Scores, StepOutput
 from fastexp.support.devices import moved
 from fastexp.support.errors import ArgumentError, InputError, check_range, listing
@@ -34,6 +48,12 @@ class Inferred(NamedTuple):
     """The predictions and the target, if there are metrics that need them."""
 
 
+class _Latest:
+    """The predictions and targets that were scored last. As a plain attribute, they would go into checkpoints."""
+
+    batches: Sequence[tuple[Any, Any]] = ()
+
+
 class TorchTask(BaseTask):
     """Computes `loss(model(input), target)`, or takes the loss that the model returns. It serves `dataset=torch`.
 
@@ -44,7 +64,8 @@ class TorchTask(BaseTask):
             the targets after the first of each row; or "batch", for a loss that compares rows. "auto" measures it.
         ignore_index: The target that the loss ignores. None is the loss's own `ignore_index`, or else any negative one.
         metrics: By name, objects with `update`, `compute` and `reset`, or functions of (predictions, targets).
-        monitor: The metric that picks the best checkpoint: "loss", "accuracy", or one of `metrics`.
+        monitor: The metric that picks the best checkpoint: "loss", "accuracy", "map@r", "cmc@1", or one of
+            `metrics`. None is "map@r" for a loss that compares rows by their labels, and otherwise "loss".
         maximize: Whether higher is better. None asks the metric's `higher_is_better`.
         eval_batch_size: The rows in a validation or test batch. None is as many as in a training micro-batch.
     """
@@ -59,7 +80,7 @@ class TorchTask(BaseTask):
         average: Literal["auto"] | Average = "auto",
         ignore_index: int | None = None,
         metrics: Mapping[str, Any] | None = None,
-        monitor: str = "loss",
+        monitor: str | None = None,
         maximize: bool | None = None,
         eval_batch_size: int | None = None,
     ) -> None:
@@ -79,6 +100,9 @@ class TorchTask(BaseTask):
             getattr(loss, "weight", None) if self._takes_classes else None,
         )
         self.couples_rows = average == "batch"
+        self._distance: Distance | None = None
+        self._is_monitor_given, self._scored = monitor is not None, _Latest()
+        monitor = monitor or "loss"
         self.monitor = Monitor(monitor, self._is_higher_better(monitor) if maximize is None else maximize)
 
     def examine(self, read: Callable[[Any], Batch], batches: Sequence[NDArray[np.int64]], n_parts: int) -> None:
@@ -89,11 +113,32 @@ class TorchTask(BaseTask):
             with torch.no_grad():
                 self.eval()._run(read(batches[0][:n_rows]))
             self.train()
+        if not self._has_own_loss and not type(self.loss).__module__.startswith("torch."):
+            self._look_for_embeddings(read(batches[0][: min(n_rows, PROBED_ROWS)]))
         if self._is_cut and any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in self.modules()):
             log.warning("Batch normalisation sees one micro-batch at a time, so results change with their number.")
         if not self._is_stated:
             probed = [rows[: min(n_rows, PROBED_ROWS)] for rows in batches if len(rows) > 1]
             self._measure_mean([Cut(read(rows), [read(half) for half in np.array_split(rows, 2)]) for rows in probed])
+
+    def _look_for_embeddings(self, batch: Batch) -> None:
+        """Validate by retrieval if the loss compares rows. Its own value would depend on which share a batch."""
+        inputs, labels = self._caller.split(batch.data)
+        if not isinstance(labels, Tensor) or labels.ndim != 1 or labels.is_floating_point():
+            return
+        before = Snapshot([self], {}, max_bytes=1 << 24)  # Large weights do not change in evaluation.
+        with torch.no_grad(), eager():
+            output = predictions_in(self.eval()._caller.without_target(inputs))
+        self.train()
+        before.restore()
+        if not isinstance(output, Tensor) or output.ndim != 2 or not output.is_floating_point():
+            return
+        self._distance = find_distance(self.loss, output, labels)
+        if not self._distance and type(self.loss).__module__.startswith(METRIC_LEARNING):
+            self._distance = "cosine"  # It compares each row with proxies.
+        if self._distance and not self._is_monitor_given:
+            self.monitor = Monitor(RETRIEVAL[0], maximize=True)
+            log.info(f"The outputs are embeddings, so val/{RETRIEVAL[0]} picks the best checkpoint (task.monitor)")
 
     def _measure_mean(self, cuts: Sequence[Cut]) -> None:
         halves = [half for cut in cuts for half in cut.halves]
@@ -134,7 +179,7 @@ class TorchTask(BaseTask):
         """Return the batch's loss and its hits, and its predictions if there are other metrics."""
         (loss, output), target = self._run(batch), self._caller.split(batch.data)[1]
         predictions, count = predictions_in(output), self._count(self._mean, batch)
-        kept = map_leaves(Tensor, _widened, (predictions, target)) if self._metrics else None
+        kept = map_leaves(Tensor, _widened, (predictions, target)) if self._metrics or self._distance else None
         return Inferred(float(loss) if count else 0.0, count, self._hits(predictions, target), kept)
 
     def score(self, inferred: Sequence[Inferred]) -> Scores:
@@ -143,12 +188,29 @@ class TorchTask(BaseTask):
         values = {"loss": sum(batch.loss * batch.weight for batch in inferred) / total if total else float("nan")}
         if len(hits := [batch.hits for batch in inferred if batch.hits]) == len(inferred):
             values["accuracy"] = sum(right for right, _ in hits) / max(sum(n for _, n in hits), 1)
+        self._scored.batches = kept = [batch.kept for batch in inferred if batch.kept]
+        if self._distance:
+            values |= score_retrieval(kept, self._distance)
         for name, metric in self._metrics.items():
-            values |= score_metric(name, metric, [batch.kept for batch in inferred if batch.kept])
+            values |= score_metric(name, metric, kept)
         if self.monitor.metric not in values:
             raise InputError(f"task.monitor is {self.monitor.metric}, but the metrics are {listing([*values], 20)}.")
         self.headline_metrics = [name for name in values if "/" not in name or name == self.monitor.metric]
-        return Scores(values, {})
+        return Scores(values, {RETRIEVAL[0]: f"{self._distance}, over the whole split"} if self._distance else {})
+
+    def is_monitor_blind(self) -> bool:
+        """Return whether the monitored metric gives random and perfect predictions the score of the model's."""
+        name, kept = self.monitor.metric.partition("/")[0], self._scored.batches
+        if name not in self._metrics:
+            return name == "loss"  # It follows any change of the predictions, unless it has nothing to measure.
+        targets, metric = [target for _, target in kept], self._metrics[name]
+        trials = zip(*(other_predictions(*batch) for batch in kept), strict=False)
+        try:
+            scores = [score_metric(name, metric, list(zip(x, targets, strict=True))) for x in trials]
+        except InputError:  # It looks at the predictions, if only to refuse them.
+            return False
+        own = score_metric(name, metric, kept)[self.monitor.metric]
+        return all(other.get(self.monitor.metric) == own for other in scores)
 
     def predict_split(self, split: Items, output: Path, batch_size: int | None = None) -> None:
         """Write the model's output for each item to a .npy, .csv or .pt file."""
@@ -207,11 +269,10 @@ class TorchTask(BaseTask):
     @property
     def _takes_embeddings(self) -> bool:
         """They look like logits, but have no accuracy."""
-        is_known = type(self.loss).__module__.startswith(METRIC_LEARNING)
-        return is_known or self.couples_rows
+        return bool(self._distance) or self.couples_rows
 
     def _is_higher_better(self, monitor: str) -> bool:
-        known = {"loss": False, "accuracy": True}
+        known = {"loss": False, "accuracy": True, **dict.fromkeys(RETRIEVAL, True)}
         known |= {name: getattr(metric, "higher_is_better", None) for name, metric in self._metrics.items()}  # type: ignore[misc]
         if (name := monitor.partition("/")[0]) not in known:
             raise ArgumentError(f"monitor must be one of {listing([*known], 20)}; not {monitor!r}.")

@@ -62,6 +62,7 @@ class SeldTask(BaseTask):
     """
 
     heads = ("multi_accdoa", "accdoa", "sed_doa")
+    facts_of_training = ("mean", "std")
     headline_metrics: Sequence[str] = (
         "seld_score",
         "error_rate",
