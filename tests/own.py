@@ -278,6 +278,12 @@ class Unseeded(Numbers):
         return ((torch.tensor(np.random.default_rng().random(4), dtype=torch.float32), 0) for _ in range(9))
 
 
+class SeededByWorker(Numbers):
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        return ((x + (info.id if info else 0) / 10, y) for x, y in super().__iter__())
+
+
 class Remembering(torch.utils.data.IterableDataset):
     def __init__(self):
         self.k = 0

@@ -6,7 +6,7 @@ together make a step's. Any other is read whole by every lane, which keeps its o
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, count, islice
@@ -33,6 +33,9 @@ from fastexp.engine.distributed import Ranks
 from fastexp.protocols import Stream
 from fastexp.support.errors import InputError
 from fastexp.support.terminal import log
+
+MOST_GROWTH = 1.5
+"""Of an epoch over the count of items, which a random filter can vary."""
 
 
 class Piece(NamedTuple):
@@ -101,9 +104,10 @@ class StreamReader:
     """Yields a stream's batches with their data. Each has a `bookmark`, which returns what resumes after it."""
 
     def __init__(
-        self, stream: Stream, seed: int, batch_size: int, partition: Partition, workers: int, ranks: Ranks
+        self, stream: Stream, seed: int, sampler: Any, partition: Partition, workers: int, ranks: Ranks
     ) -> None:
-        self._stream, self._size, self._workers, self._ranks = stream, batch_size, workers, ranks
+        self._stream, self._workers, self._ranks = stream, workers, ranks
+        batch_size, self._n_items = sampler.batch_size, len(sampler) * sampler.batch_size
         n_lanes = ranks.count * max(workers, 1)
         # The rows of a loss that compares them must be spread over the ranks as `Partition` says.
         may_split = n_lanes > 1 and batch_size >= ranks.count and not (partition.couples_rows and ranks.count > 1)
@@ -138,6 +142,7 @@ class StreamReader:
             with closing(self._epoch(0 if first else epoch, skipped, bookmark if skipped else None)) as steps:
                 for offset, (sizes, piece, mark, is_last) in enumerate(steps, skipped):
                     step, n_rows, is_last = step + 1, sum(sizes), is_last or offset + 1 == first
+                    self._refuse_repeats(n_read + n_rows)
                     indices, n_read = np.arange(n_read, n_read + n_rows), 0 if is_last else n_read + n_rows
                     bookmark_after = partial(_bookmark, mark, n_read, self._layout)
                     parts = self._numbered(piece.micro_batches, sizes) if piece else []
@@ -145,6 +150,13 @@ class StreamReader:
                     yield GlobalBatch(step, epoch, offset, is_last, indices, Streamed(parts, bookmark_after, lanes))
                     if is_last:
                         break
+
+    def _refuse_repeats(self, n_read: int) -> None:
+        if self._is_split and n_read > MOST_GROWTH * self._n_items:
+            raise InputError(
+                f"The stream has at most {self._n_items:,} items, but its readers have given {n_read:,} in this "
+                "epoch. It looks at get_worker_info(), so it must also split its items by that."
+            )
 
     def _numbered(self, parts: list[MicroBatch], sizes: list[int]) -> list[MicroBatch]:
         """Give a rank's micro-batches their places in the global batch."""
@@ -187,12 +199,14 @@ class StreamReader:
             return
         if bookmark:
             with closing(self._load(epoch, bookmark["loader"])) as pieces:
-                first = next(pieces, (None, None))
+                first = (None, None)
+                with suppress(InputError):  # Reading up to the place shows whether the fault is the state's.
+                    first = next(pieces, first)
                 if self._digest(first[0]) == bookmark["next"]:
                     yield first
                     yield from pieces
                     return
-        if skipped:  # A shuffle buffer, for one, is no part of a stream's state.
+        if skipped:
             log.info(f"The stream cannot go straight to its place, so this epoch's {skipped:,} batches are read again")
         with closing(self._load(epoch, None)) as pieces:
             for number, (piece, state) in enumerate(islice(pieces, skipped, None)):
@@ -203,9 +217,7 @@ class StreamReader:
     def _load(self, epoch: int, state: Any) -> Any:
         from torchdata.stateful_dataloader import StatefulDataLoader  # Only streams need its start-up time.
 
-        with patch.object(
-            torch, "set_vital", lambda *_: None, create=True
-        ):  # torchdata 0.11 calls it, and torch warns.
+        with patch.dict(vars(torch), set_vital=lambda *_: None):  # torchdata 0.11 calls it, and torch warns.
             loader = StatefulDataLoader(
                 self._lanes(epoch),
                 batch_size=None,

@@ -56,8 +56,8 @@ class Trainer:
         self.callbacks = Callbacks(config.callbacks, facts | {"rank": ranks.rank, "total_steps": parts.total_steps})
         self.stream = None
         if isinstance(parts.train, Stream):
-            size, partition = parts.sampler.batch_size, self.take_step.partition  # type: ignore[attr-defined]
-            self.stream = StreamReader(parts.train, config.seed, size, partition, config.trainer.workers, ranks)
+            partition, workers = self.take_step.partition, config.trainer.workers
+            self.stream = StreamReader(parts.train, config.seed, parts.sampler, partition, workers, ranks)
 
         self.position = Position()
         self.best: list[tuple[float, int]] = []

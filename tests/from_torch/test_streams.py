@@ -4,6 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from own import Remembering
+
+from fastexp.datasets.from_torch.streams import Pass
 
 NUMBERS = {"_target_": "own.Numbers"}
 STREAMS = {
@@ -47,7 +50,17 @@ def test_each_item_comes_once_an_epoch_and_a_run_resumes_exactly(cli, train, nam
     cli.run("train", f"resume={run.folder}").succeeded()
     assert run.result()["resumed_from"] == [whole.result()["steps"] - 3]
     assert run.result()["weights_sha256"] == whole.result()["weights_sha256"]
-    assert ("read again" in (run.folder / "train.log").read_text()) == (name == "hub_shuffled") or workers
+
+
+def test_a_stream_with_a_state_is_not_read_up_to_its_place():
+    items = Pass("stream", Remembering())
+    items.load_state_dict({"n_read": 2, "source": {"k": 30}})
+    assert next(items)[0][0] == 30
+
+
+@pytest.mark.slow
+def test_a_stream_that_seeds_by_worker_but_does_not_split_is_stopped(own):
+    own("trainer.workers=2", dataset={"train": {"_target_": "own.SeededByWorker"}}).refused("must also split")
 
 
 def test_a_stream_is_shuffled_anew_in_each_epoch(train):
