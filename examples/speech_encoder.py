@@ -10,7 +10,7 @@ from transformers import WhisperFeatureExtractor, WhisperModel
 
 
 class Encoder(nn.Module):
-    """The mean of the encoder's states. Whisper itself pads every clip to 30 s, which would take 50 times as long."""
+    """The mean of the encoder's states. It calls the layers itself, since Whisper would pad every clip to 30 s."""
 
     filters: Tensor
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from fastexp.ab.layout import Layout, Outlines, outlines_of, why_no_redraw
 from fastexp.ab.processes import Failed, Refused
 from fastexp.ab.recorder.settings import Mode, RecorderSettings
-from fastexp.ab.rule import Noise, NoiseLimits, StepJudge
+from fastexp.ab.rule import SEED_IT, Noise, NoiseLimits, StepJudge
 from fastexp.ab.sources import StepSource, Unrecorded
 from fastexp.ab.steps import Step
 from fastexp.support.errors import listing
@@ -253,6 +253,9 @@ class Check:
         wide, obstacle = self._widened(min(wrong_at + 1, self._n_steps) if wrong_at else self._n_steps, written)
         if wide and wide.finding and (wide.finding.name == "different" or not wrong_at):
             return wide.finding
+        if wide and wrong_at and wide.precision == "float64" and wide.rule.is_unrepeatable:
+            # As written, the limit comes from one rerun, which may have fallen close to A by chance.
+            return Verdict("unsettled", f"In float64, B is no further from A than A's own rerun. {SEED_IT}")
         if wide and written.finding:  # Casts by hand show only in float64, and B may round as A does.
             self._comparer.allowed += wide.a[-1]["casts"]
             mode = written.mode
@@ -409,7 +412,7 @@ def _doubt(outcome: ModeOutcome, *, decides: bool) -> str | None:
     if rule.n_blind > MOST_BLIND * n_steps and (decides or outcome.precision == "float32"):
         return (
             f"At {rule.n_blind:,} of {n_steps:,} steps, A's gradient is not finite, or its own rerun is too far from "
-            "it to show any fault. Seed every generator that it makes, such as np.random.default_rng()."
+            f"it to show any fault. {SEED_IT}"
         )
     if not rule.resolutions and (decides or not rule.n_blind):
         return f"In {n_steps:,} step(s), A never had a gradient other than zero, or a loss scaler skipped them all."

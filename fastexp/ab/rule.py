@@ -17,6 +17,7 @@ TIE_SIZE, TIE_STEPS = 0.05, 6
 """Rounding can flip a ReLU that the probe did not. That moves the gradient a little, at few of the next steps."""
 HALF_FLOOR, VANISHING = 1e-4, 1e-3
 """The gradient of a bias before a batch norm vanishes in a float32 A and its probe, but not in half precision."""
+SEED_IT = "Seed every generator that it makes, such as np.random.default_rng()."
 UNREPEATABLE_IN_FLOAT64 = 0.02
 """No rounding moves a gradient in float64 by this share of its norm."""
 SETTINGS_RTOL = 1e-6
@@ -64,7 +65,7 @@ class StepJudge:
         self.largest_error = 0.0
         """Relative, at the last step that was judged."""
         self.found_error = 0.0
-        self.is_average_off = self.draws_on_one_side = False
+        self.is_average_off = self.draws_on_one_side = self.is_unrepeatable = False
         self.resolutions: list[float] = []
         self.errors = defaultdict[StepPlace, list[float]](list)
         """Of each gradient and update that is more than noise, relative and by step."""
@@ -95,9 +96,10 @@ class StepJudge:
         elif a.number:
             self._take_stock()
         found = self._judge_gradients() or self._judge_update() or self._judge_buffers() or self._judge_evaluation()
-        if found and found.component != "settings" and self._is_within_own_scatter():
-            advice = "Seed every generator that it makes, such as np.random.default_rng()."
-            return Verdict("unsettled", f"At step {self._number}, B is no further from A than A's own rerun. {advice}")
+        is_within_scatter = self._is_within_own_scatter()
+        self.is_unrepeatable |= is_within_scatter
+        if found and found.component != "settings" and is_within_scatter:
+            return Verdict("unsettled", f"At step {self._number}, B is no further from A than A's own rerun. {SEED_IT}")
         if found:
             gaps = [*(gap for gaps in self._gaps.values() for gap in gaps), *self._measure("output", "evaluation")]
             self.found_error = max((gap.error / (gap.scale or 1) for gap in gaps if _is_beyond(gap)), default=0)

@@ -74,6 +74,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
         ("", "offset", "different", "in evaluation output of the model"),
         ("", "fewer_rows", "unsettled", "8 rows in B and 16 in A"),
         ("unseeded", "unseeded", "unsettled", "Seed every generator"),
+        ("repeats_by_luck", "unseeded", "unsettled", "Seed every generator"),
         ("", "flat", "unsettled", "Neither names, values nor shapes pair"),
         ("", "numpy", "equivalent", "rounded to float32 outside torch"),
         # Other random draws

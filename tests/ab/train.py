@@ -91,7 +91,8 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         shift = torch.randint(2, ()).item() if has("augmented") else 0
-        shift += int(np.random.default_rng().integers(16)) if has("unseeded") else 0
+        is_unseeded = has("unseeded") or (has("repeats_by_luck") and model.gain.dtype == torch.float64)
+        shift += int(np.random.default_rng().integers(16)) if is_unseeded else 0
         return (index * index // 7 + shift) % 16, (index * 5 + has("shifted")) // 3 % 16
 
 
