@@ -129,7 +129,8 @@ class Trainer:
                 if batch.whole.streamed:
                     self._bookmark = batch.whole.streamed.bookmark
                 self.recorder.step(batch.whole, values)
-                self.callbacks.send("on_step", batch.whole.step, values)
+                if self.config.callbacks:
+                    self.callbacks.send("on_step", batch.whole.step, values)
                 advance(1, f"epoch {batch.whole.epoch + 1}  loss {values['loss']:.4g}")
                 if profile:
                     profile.step()

@@ -148,7 +148,7 @@ def test_accuracy_leaves_out_ignored_targets():
 def test_the_samplers_that_need_labels_or_lengths(own):
     balanced = own("sampler=balanced", "sampler.n_labels=3", "sampler.n_instances=2", "loss=triplet", loss=None)
     assert {step["samples"] for step in balanced.succeeded().steps()} == {6}
-    assert list(balanced.result()["metrics"]) == ["val/loss"]
+    assert list(balanced.result()["metrics"]) == ["val/loss", "val/map@r", "val/cmc@1"]
     budget = own("sampler=token_budget", "sampler.max_tokens=20", "sampler.multiple=1", **sentences())
     assert min(step["samples"] for step in budget.succeeded().steps()) <= 2 < max(s["samples"] for s in budget.steps())
 
