@@ -14,7 +14,7 @@ from fastexp.jobs.sweep import conclude
 from fastexp.predict import find_checkpoint
 from fastexp.report.files import report_paths
 from fastexp.runs.folder import RunFolder
-from fastexp.support.config_keys import flatten
+from fastexp.support.config_keys import named_targets
 from fastexp.support.errors import InputError, check_choice
 from fastexp.support.files import read_json
 from fastexp.support.machine import check_device
@@ -39,7 +39,7 @@ def run(overrides: str | Sequence[str] = ()) -> dict[str, Any]:
     folders = []
 
     def run_job(job: Job) -> float:
-        if any(key.endswith("._target_") and str(x).startswith("__main__.") for key, x in flatten(job.config).items()):
+        if any(target.startswith("__main__.") for target in named_targets(job.config)):
             if job.config["trainer"]["ranks"] > 1:
                 raise InputError("Several ranks cannot import a class from __main__. Move it into a module.")
             trainer, compare = job.config["trainer"] | {"isolate": False}, job.config["compare"] | {"race": False}

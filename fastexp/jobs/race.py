@@ -26,7 +26,7 @@ from fastexp.runs.comparison import Race
 from fastexp.runs.folder import RunFolder
 from fastexp.runs.reading import Run
 from fastexp.runs.verdicts import differing_parts
-from fastexp.support.config_keys import flatten
+from fastexp.support.config_keys import named_targets
 from fastexp.support.memory import available_mb
 from fastexp.support.timing import CONFIDENCE, Speedup, turn_order
 
@@ -197,8 +197,7 @@ class Racer(ExitStack):
         self._folder.mark_created(command="train", overrides=[], hardware={}, in_sweep=True, data=self._run.data)
         self._listener = self.enter_context(Listener(backlog=self._n_ranks))
         address_file(self._folder).write_text(str(self._listener.address))
-        targets = [value for key, value in flatten(self._run.config).items() if key.endswith("._target_")]
-        preload = partial(_preload, targets, "numba" in self._run.result.get("libraries", {}))
+        preload = partial(_preload, named_targets(self._run.config), "numba" in self._run.result.get("libraries", {}))
         self._workers = self.enter_context(started("race", self._folder, self._n_ranks, preload))
         self.callback(self._each, psutil.Process.kill)
         return self

@@ -32,6 +32,11 @@ def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def named_targets(config: Mapping[str, Any]) -> list[str]:
+    """Return the classes and functions that the config names. A `_target_` of null names none."""
+    return [value for key, value in flatten(config).items() if key.endswith("._target_") and isinstance(value, str)]
+
+
 def has_key(config: Mapping[str, Any], key: str) -> bool:
     return any(f"{other}.".startswith(f"{key}.") for other in flatten(config))
 

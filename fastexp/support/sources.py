@@ -16,7 +16,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-from fastexp.support.config_keys import flatten
+from fastexp.support.config_keys import named_targets
 from fastexp.support.files import digest_file, digest_json, file_stamp
 
 # Telling a user's own modules from installed libraries, and finding those that one of them imports.
@@ -75,8 +75,7 @@ def loaded_sources(config: Mapping[str, Any]) -> Sources:
 
     fastexp counts as one source, and torch is known by its version.
     """
-    targets = [value for key, value in flatten(config).items() if key.endswith("._target_")]
-    named = {str(target).partition(".")[0] for target in targets}
+    named = {target.partition(".")[0] for target in named_targets(config)}
     sources: Sources = {"fastexp": {"digest": _package_digest()}}
     for name, module in list(sys.modules.items()):
         file, package = getattr(module, "__dict__", {}).get("__file__"), name.partition(".")[0]
