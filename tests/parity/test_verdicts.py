@@ -197,6 +197,7 @@ def test_a_wrong_guess_of_the_order_is_no_difference():
     assert [gap.name for gap in check(norms("a", "b"), norms("d", "c"), X).not_compared] == ["parameters"]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "freeze"), reason="This torch no longer freezes modules")
 def test_a_frozen_torchscript_module():
     model = nn.Sequential(nn.Linear(8, 8)).eval()
     with torch.no_grad():

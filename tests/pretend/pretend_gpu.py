@@ -281,6 +281,9 @@ class _Queue:
     def query(self):
         return True
 
+    def is_capturing(self):
+        return card.is_capturing
+
     synchronize, wait_stream = _wait, _nothing
 
 
@@ -335,7 +338,8 @@ def _install_cuda():
         stream=contextlib.nullcontext,
         device_of=contextlib.nullcontext,
     )
-    torch.backends.cudnn.is_acceptable = lambda _: False  # A CUDA build of torch would ask the driver.
+    # A CUDA build of torch would ask the driver.
+    torch.backends.cudnn.is_acceptable, torch.accelerator.current_stream = lambda _: False, _Queue
     torch.library.define("pretend::read_bias", "(Tensor bias) -> Tensor")
     torch.library.impl("pretend::read_bias", "CPU", _read_bias)
     _wrap(F, "scaled_dot_product_attention", _attend)
