@@ -53,6 +53,7 @@ def test_a_right_rewrite_passes_and_says_what_it_would_have_seen(judge):
         ("other_rows", "evaluation", 5, "evaluation gets other inputs"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words):
     verdict = judge("", change)
     assert (verdict.name, verdict.component, verdict.step) == ("different", stage, step), verdict.reason

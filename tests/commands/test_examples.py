@@ -40,6 +40,7 @@ def test_the_manuals_commands(cli, page):
 
 
 @pytest.mark.parametrize(("experiment", "layer"), [("digits", "second"), ("language_model", "lm_head")])
+@pytest.mark.slow
 def test_a_planted_bug_fails_an_examples_sweep(cli, monkeypatch, experiment, layer):
     module, name = import_module(f"examples.{experiment}"), {"digits": "Net", "language_model": "llama"}[experiment]
     make = getattr(module, name)

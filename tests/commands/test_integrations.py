@@ -25,6 +25,7 @@ def _quiet_trackers(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_although_it_was_resumed(cli):
     mlflow, uri = pytest.importorskip("mlflow"), f"sqlite:///{cli.folder}/tracked.db"
     run = cli.toy("logger=mlflow", f"logger.tracking_uri={uri}", "trainer.max_steps=2").succeeded()

@@ -30,6 +30,7 @@ def test_a_table_that_inflates_past_its_limit(tmp_path, monkeypatch, limit, valu
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_does_not_fail_the_run(cli):
     line = [sys.executable, "-m", "fastexp.train", "-m", "dataset=criteo", "trainer.max_steps=2", "hydra.sweep.dir=out"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

@@ -60,6 +60,7 @@ def test_peak_memory_without_proc(monkeypatch):
     assert with_proc * 0.9 <= memory.own_peak_rss_mb() < with_proc + 2000
 
 
+@pytest.mark.slow
 def test_a_bad_file_is_reported_once_from_the_preparing_process(cli):
     (cli.folder / "train.de").write_text("a\nb\n")
     (cli.folder / "train.en").write_text("a\n")

@@ -72,6 +72,7 @@ def test_it_counts_as_a_dict_does(monkeypatch, seed, collides):
     assert vocabulary.transform(ids).tolist() == [index.get(raw, 1) for raw in ids]
 
 
+@pytest.mark.slow
 def test_the_kernels_stay_in_bounds_and_need_no_torch(tmp_path):
     program = """
 import sys

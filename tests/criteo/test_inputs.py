@@ -166,6 +166,7 @@ def test_bad_input_is_named_and_leaves_no_store(make, tmp_path, content, message
     assert not [path for path in tmp_path.glob("cache/stores/*") if path.is_dir()]
 
 
+@pytest.mark.slow
 def test_the_compiled_parser_agrees_with_the_reference_under_bounds_checks(tmp_path):
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "benchmarks.fuzz_criteo", "--files", "1500"]

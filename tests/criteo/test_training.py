@@ -108,6 +108,7 @@ def test_mistakes(cli, override, words):
     cli.criteo(override).refused(*words)
 
 
+@pytest.mark.slow
 def test_prepare_exports_in_its_own_processes(cli):
     run = cli.criteo("impl=checked", "dataset.limit=50", "export=out", "cache_dir=cache", command="prepare", fresh=True)
     assert "equal arrays" in run.succeeded().err

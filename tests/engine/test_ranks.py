@@ -67,6 +67,7 @@ def test_two_ranks_and_accumulation_take_the_steps_of_one(cli, dataset):
         assert_same_training(train("trainer.accumulate=3").succeeded(), alone)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_which_resumes_on_another_number(cli):
     Path("plan-5-1").write_text("SIGKILL")
     run = cli.toy("trainer.device=cpu", "trainer.ranks=2", "trainer.workers=1", "loss.fault=planned")

@@ -69,6 +69,7 @@ def test_seed_alone_decides_the_weights(cli):
     assert weights() == weights("trainer.workers=2") == weights("trainer.validate_every=1") != weights("seed=1")
 
 
+@pytest.mark.slow
 def test_spawned_workers_give_the_same_batches(cli, monkeypatch):
     expected = cli.nat().result()
     monkeypatch.setattr("torch.utils.data.dataloader.torch.multiprocessing", torch.multiprocessing.get_context("spawn"))

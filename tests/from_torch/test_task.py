@@ -196,6 +196,7 @@ def test_predict(own, cli):
 @pytest.mark.parametrize(
     ("model", "verdicts"), [("Net", {"identical", "equivalent"}), ("WrongWhenCompiled", {"different"})]
 )
+@pytest.mark.slow
 def test_compile_is_swept_for_a_verdict(own, monkeypatch, model, verdicts):
     compile = torch.compile  # Inductor takes half a minute to start.
     monkeypatch.setattr(torch, "compile", lambda function, options: compile(function, backend="aot_eager"))

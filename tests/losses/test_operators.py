@@ -98,6 +98,7 @@ def test_one_graph_gives_the_eager_gradients_at_any_length(module, make_batch):
 
 
 @pytest.mark.parametrize("name", ["axe", "dlrm"])
+@pytest.mark.slow
 def test_under_inductor(name):
     assert_compiles(*CASES[name], "inductor")
 

@@ -126,6 +126,7 @@ def test_workers():
     assert "check_distribution" in str(check(DataLoader(noise, 4), DataLoader(noise, 4, num_workers=1), ()).difference)
 
 
+@pytest.mark.slow
 def test_streams(monkeypatch):
     def in_one_buffer():
         buffer = torch.zeros(1)

@@ -86,6 +86,7 @@ def test_a_close_call_is_decided_without_the_cache(monkeypatch):
     assert Decoder(search, 256).translate(model, [[3]], steady=True)[0] == expected
 
 
+@pytest.mark.slow
 def test_the_sweep_passes_and_reports_speed(cli):
     sweep = cli.nat("-m", *AUTOREGRESSIVE, "impl=reference,optimized").succeeded()
     assert sweep.pair["verdict"] == "identical"
@@ -95,6 +96,7 @@ def test_the_sweep_passes_and_reports_speed(cli):
     assert "sentences_per_s" in sweep.out
 
 
+@pytest.mark.slow
 def test_a_checked_run_finds_a_cache_that_is_not_reordered(cli, monkeypatch):
     settings = [*AUTOREGRESSIVE[:3], "dataset.limit=2", "dataset.vocab_size=60", "trainer.max_steps=1", "impl=checked"]
     checks = cli.nat(*settings).succeeded().result()["checks"]

@@ -62,6 +62,7 @@ def test_several_passes_warn_of_a_model_that_was_never_shown_a_token(cli):
         assert ("fully masked" in predicted.err) == warns
 
 
+@pytest.mark.slow
 def test_a_job_prints_only_its_own_words_and_warns_of_what_it_cannot_do(cli):
     run = cli.nat("trainer.average_best=5", fresh=True).succeeded()
     assert "average_best is 5, but 1 were" in run.err
