@@ -1,5 +1,6 @@
 """Training on an IterableDataset."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -104,3 +105,18 @@ def test_what_would_lose_items_is_refused(own):
     own(dataset={"train": {"_target_": "own.Unseeded"}}).refused("gives other items each time")
     own("sampler=balanced", dataset={"train": NUMBERS}).refused("is a stream")
     own(dataset={"train": NUMBERS | {"n": 0}}).refused("dataset.train is empty")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "workers"), [("plain", 0), ("split", 2)])
+def test_a_race_outlasts_a_short_stream_and_its_scheduler(own, name, workers):
+    sides = {side: {"_target_": "torch.nn.CrossEntropyLoss"} for side in ("reference", "optimized")}
+    keys = ["compare.race=true", "compare.budget_s=5", f"trainer.workers={workers}", "trainer.ema=0.9"]
+    sweep = own(
+        *("-m", "impl=reference,optimized", "+model.impl=reference", *keys),
+        dataset={"train": STREAMS[name]},
+        loss={"_target_": "fastexp.pair", "impl": "${impl}", **sides},
+        schedule={"_target_": "torch.optim.lr_scheduler.OneCycleLR"},
+    ).succeeded()
+    race = json.loads((sweep.folder / "1/race.json").read_text())
+    assert race["times"], race
