@@ -7,12 +7,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 from fastexp.ab.checking import Check
 from fastexp.ab.processes import Script, workspace
 from fastexp.ab.sources import StepSource
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
+NEEDS_TRACING = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This torch no longer traces modules")
 HERE, PYTHON = Path(__file__).parent, shlex.quote(sys.executable)
 ALONE = f"{PYTHON} {shlex.quote(str(HERE / 'train.py'))}"
 RANKS = f"{PYTHON} -m torch.distributed.run --standalone --nproc_per_node 2 {shlex.quote(str(HERE / 'ranks.py'))}"
@@ -64,7 +66,7 @@ def test_a_wrong_rewrite_is_found_at_its_stage(judge, change, stage, step, words
     ("a", "b", "name", "words"),
     [
         ("", "", "identical", "bit for bit"),
-        ("", "traced", "identical", "bit for bit"),
+        pytest.param("", "traced", "identical", "bit for bit", marks=NEEDS_TRACING),
         ("", "crash | cat", "incomparable", "AssertionError"),
         ("undivided", "", "different", "exactly 1/16 of A's"),
         ("tied", "untied", "different", "head.weight is tied to embedding.weight, but not in B"),
