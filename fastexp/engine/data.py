@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import struct
+import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -250,6 +251,13 @@ def start_worker(parent_pid: int, worker: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     exit_with_parent(parent_pid)
+    sys.excepthook = _report_unless_hung_up
+
+
+def _report_unless_hung_up(kind: type[BaseException], *details: Any) -> None:
+    # The thread that hands over a batch's memory would print a traceback if the rank is killed meanwhile.
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
 
 
 def unchanged(item: Any) -> Any:

@@ -124,3 +124,24 @@ def test_no_paused_process_outlives_its_command(cli, name):
     command.send_signal(getattr(signal, name))
     assert b"Traceback" not in command.communicate(timeout=60)[1]
     wait_until(lambda: not any(is_alive(process.pid) for process in family))
+
+
+HANG_UP = """
+import os, socket
+from multiprocessing.resource_sharer import DupFd
+from fastexp.engine.data import start_worker
+
+start_worker(os.getppid(), 0)
+shared = DupFd(1)
+with socket.socket(socket.AF_UNIX) as rank:
+    rank.connect(shared._id[0])
+    rank.recv(1)
+os.write(shared.detach(), b"served")
+"""
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_loader_worker_is_silent_when_its_rank_dies_while_taking_a_batch():
+    done = subprocess.run([sys.executable, "-c", HANG_UP], capture_output=True, text=True, check=True)
+    assert (done.stdout, done.stderr) == ("served", "")
