@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 BENCHMARKS ?=
+# torchrec asks for a CUDA build of fbgemm and an old torchmetrics, and forgets iopath, so its needs are listed by hand.
+TORCHREC_NEEDS := iopath pyre-extensions tensordict tqdm
 
 .PHONY: demo demo-large test test-slow test-pretend test-portable test-lowest test-newest lint bench trust gpu
 
@@ -58,9 +60,11 @@ trust: .venv/.installed
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
 	touch $@
 
-# Apart from the rest, since it takes 1 GB that the demo does not need. A CUDA build of torch brings its own.
+# Triton and TorchRec are apart from the rest, since they take 1 GB that the demo does not need. A CUDA build of torch brings its own.
 .venv/.triton: .venv/.installed
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[triton]' $(TORCHREC_NEEDS)
+	test "$$(uname)" != Linux || $(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0 \
+		$$($(BIN)/python -c 'import torch; print("fbgemm-gpu" if torch.version.cuda else "fbgemm-gpu-cpu")')==1.8.0
 	touch $@
 
 # These builds of torch bring the Triton that suits them. Before 3.7.1, its interpreter needs an older NumPy.
@@ -72,11 +76,11 @@ trust: .venv/.installed
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt $(TORCH) --editable '.[test]'
 	touch $@
 
-# torchrec asks for a CUDA build of fbgemm and forgets iopath, and OML pins NumPy 1, so their needs are listed by hand.
+# OML pins NumPy 1, so its needs are listed by hand too.
 .venv-peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
-		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore transformers validators iopath pyre-extensions tensordict torchmetrics==1.0.3 tqdm
+		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore transformers validators torchmetrics==1.0.3 $(TORCHREC_NEEDS)
 	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 \
 		open-metric-learning==4.0.0 pytorch-metric-learning==2.9.0
 	touch $@

@@ -12,7 +12,7 @@ from benchmarks.criteo_data import CARDINALITIES, zipf_ranks
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp.models import DLRM
-from fastexp.models.dlrm import LOOK_UP
+from fastexp.models.tables import LOOK_UP
 from fastexp.optimizers import Adagrad
 from fastexp.protocols import Side
 

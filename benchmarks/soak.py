@@ -19,10 +19,11 @@ from pathlib import Path
 
 import psutil
 
-from fastexp.runs.folder import RunFolder
+from fastexp.runs.folder import RunFolder, shard_folders
 from fastexp.support.signals import is_alive
 
 EXAMPLES = ["--config-dir", "examples/conf"]
+SHARDED = ["trainer.shard=true", "trainer.ranks=2"]
 SETTINGS = {
     "seld": ["dataset=seld", "trainer.max_steps=40", "model.filters=8", "model.width=32", "dataset.window_s=2"],
     "criteo": ["dataset=criteo", "trainer.max_steps=150", "dataset.shuffle=true", "trainer.workers=1"],
@@ -30,6 +31,14 @@ SETTINGS = {
     "clips": ["dataset=clips", "trainer.max_steps=60", "trainer.workers=1"],
     "digits": [*EXAMPLES, "experiment=digits", "trainer.max_steps=50", "trainer.ranks=3"],
     "language_model": [*EXAMPLES, "experiment=language_model", "trainer.max_steps=40", "trainer.workers=2"],
+    "sharded_dcn": ["dataset=criteo", "model=dcn", "trainer.max_steps=60", "trainer.average_best=2", *SHARDED],
+    "sharded_language_model": [
+        *EXAMPLES,
+        "experiment=language_model",
+        "trainer.max_steps=40",
+        "trainer.ema=0.9",
+        *SHARDED,
+    ],
 }
 COMMON = ["trainer.threads=1", "trainer.checkpoint_every=3", "trainer.validate_every=20", "trainer.device=cpu"]
 PHASES = ("preparing", "training", "saving", "training", "saving")
@@ -59,10 +68,12 @@ def moment(phase: str, scratch: Path, chance: random.Random) -> Callable[[], boo
 
         return is_preparing
     stale, step = set(folder.path.glob("checkpoints/.*")), len(folder.read_steps()) + chance.randint(1, 7)
-    return lambda: (
-        len(folder.read_steps()) >= step
-        and (phase == "training" or bool(set(folder.path.glob("checkpoints/.*")) - stale))
-    )
+
+    def is_saving() -> bool:
+        is_writing_shards = len(shard_folders(folder.checkpoint_file("last"))) > 1
+        return is_writing_shards or bool(set(folder.path.glob("checkpoints/.*")) - stale)
+
+    return lambda: len(folder.read_steps()) >= step and (phase == "training" or is_saving())
 
 
 def kill(command: "subprocess.Popen[bytes]", is_time: Callable[[], bool], chance: random.Random) -> bool:

@@ -9,15 +9,16 @@ from benchmarks import axe, triplet
 from benchmarks.harness import interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp.losses import TripletLoss
-from fastexp.models.dlrm import JoinedTables
+from fastexp.models.dlrm import PairwiseDots
+from fastexp.models.tables import JoinedTables
 
 
 def dlrm_pass(n_rows: int = 8192, n_tables: int = 26, dim: int = 64) -> Callable[[], object]:
     tables, ids = JoinedTables([100_000] * n_tables, dim), (100_000 * torch.rand(n_rows, n_tables) ** 8).long()
     torch.nn.init.normal_(tables.weight)
-    embedded = torch.randn(n_rows, dim)
-    upstream = torch.randn_like(tables(embedded, ids))
-    return lambda: torch.autograd.grad(tables(embedded, ids), tables.weight, upstream)
+    embedded, dots = torch.randn(n_rows, dim), PairwiseDots(1 + n_tables, dim, "optimized")
+    upstream = torch.randn_like(dots(tables(embedded, ids)))
+    return lambda: torch.autograd.grad(dots(tables(embedded, ids)), tables.weight, upstream)
 
 
 def on_threads(count: int, call: Callable[[], object]) -> None:

@@ -211,7 +211,8 @@ class Model(Protocol):
     """An `nn.Module`. Its task decides what it is called with.
 
     The constructor receives `seed`, `head`, `pretrained` (whether `init_from` is set) and the entries of the dataset's
-    `info` if it has arguments of those names. An argument named `impl` makes it an implementation pair.
+    `info` if it has arguments of those names. An argument named `impl` makes it an implementation pair. One named
+    `sharded_tables` receives whether TorchRec will shard the model's tables; such a model must also build on `meta`.
 
     Optional members:
         heads: A class attribute: the heads that it can be built with. Without it, any head is accepted.
@@ -399,6 +400,7 @@ class ModelMembers(OptionalMembers):
     fits_loss: Method = None
     projection: Any = None
     next_logits: Method = None
+    as_reference: Method = None
 
 
 class TaskMembers(OptionalMembers):

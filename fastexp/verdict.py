@@ -20,7 +20,7 @@ MEANINGS: dict[VerdictName, str] = {
 EXIT_DIFFERENT, EXIT_CANNOT_TELL = 1, 3
 LARGE_RATIO, LARGE_S, LARGE_SHARE, LARGE_MB = 2, 1, 0.1, 50
 """Preparation is a gain if it takes half the time and saves a second, and memory if it falls by 10% and 50 MiB."""
-UNITS = {"host": "MiB", "GPU": "MiB on the GPU"}
+UNITS = {"host": "MiB", "GPU": "MiB on the GPU", "rank": "MiB on the largest rank"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Footprint(NamedTuple):
     """What one side took, beside the time of its steps."""
 
     peaks_mb: Mapping[str, float]
-    """The peak memory of the "host" and of the "GPU", where it is known."""
+    """The peak memory of the "host", of the "GPU" and of the largest "rank", where it is known."""
     data_mb: float | None = None
     """The host's peak without what loading libraries took."""
     prepare_s: float = 0.0

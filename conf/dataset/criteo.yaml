@@ -16,6 +16,7 @@ dataset:
   label: null
   dense: null
   categorical: null
+  multi_hot: null
   decimal: null
   trusted_columns: null
   split: null

@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fastexp.ab.processes import Record, Running
-from fastexp.ab.recorder.settings import N_PROJECTIONS
 
+N_PROJECTIONS = 8
+"""As in `support.fingerprints`, which this command cannot import without waiting for torch."""
 OF_CALLS = ("input", "target", "layer", "output", "centred", "sigmoid")
 """These kinds add up over ranks. The others belong to weights, which are whole on each rank or sharded."""
 

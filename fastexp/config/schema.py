@@ -8,10 +8,10 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastexp.support.config_keys import (
-    COMPILE_KEY,
     COMPONENTS,
     FOLLOWS_IMPL,
     MACHINE_KEYS,
+    SWITCHES,
     escaped,
     find_pairs,
     flatten,
@@ -46,6 +46,8 @@ class TrainerConfig:
     threads: int | None = None
     workers: int = 0
     ranks: int = 1
+    shard: bool | str = False
+    shard_blocks: list[str] | None = None
     accumulate: int = 1
     deterministic: bool = True
     isolate: bool = True
@@ -79,8 +81,15 @@ class TrainerConfig:
         check_range("trainer.threads", self.threads, at_least=1, at_most=1024)
         check_range("trainer.workers", self.workers, at_least=0, at_most=1024)
         check_choice("trainer.precision", self.precision, ("float32", "bfloat16", "float16"))
-        if self.compile not in (False, True, "checked"):
-            raise InputError(f"trainer.compile must be true, false or checked, not {self.compile!r}.")
+        for key in ("compile", "shard"):
+            if getattr(self, key) not in (False, True, "checked"):
+                raise InputError(f"trainer.{key} must be true, false or checked, not {getattr(self, key)!r}.")
+        if self.shard and self.compile:
+            raise InputError(
+                "trainer.shard cannot be combined with trainer.compile, whose graph would not see the shards."
+            )
+        if self.shard and self.device == "mps":
+            raise InputError("trainer.shard needs the CPU or NVIDIA GPUs, not trainer.device=mps.")
         check_device("trainer.device", self.device)
         check_range("trainer.checkpoint_minutes", self.checkpoint_minutes, above=0)
         check_range("trainer.ranks", self.ranks, at_least=1, at_most=4096)
@@ -157,7 +166,7 @@ class CompareConfig:
     trust_data: bool = False
 
     def check(self) -> None:
-        others = ("impl", COMPILE_KEY, *MACHINE_KEYS)
+        others = ("impl", *SWITCHES.values(), *MACHINE_KEYS)
         if self.over is not None and self.over not in others and self.over.partition(".")[0] not in COMPONENTS:
             raise InputError(
                 f"compare.over must be a key of a component ({', '.join(COMPONENTS)}), or one of {', '.join(others)}; "
@@ -257,7 +266,8 @@ def check_something_is_checked(tree: Mapping[str, Any]) -> None:
     pairs = find_pairs(tree)
     if tree["check"]["against"] and str(tree["compare"]["over"]).partition(".")[0] not in COMPONENTS:
         raise InputError("check.against needs compare.over, set to the key of a component in which that run differs.")
-    is_checked = "checked" in (*pairs.values(), tree["trainer"]["compile"]) or tree["check"]["against"]
+    switches = tree["trainer"]["compile"], tree["trainer"]["shard"]
+    is_checked = "checked" in (*pairs.values(), *switches) or tree["check"]["against"]
     if not is_checked and (tree["impl"] == "checked" or tree["check"]["settles"]):
         reason = f"each pair has another impl ({', '.join(pairs)})" if pairs else "no part of this run is a pair"
         raise InputError(f"impl=checked has nothing to check: {reason}.")

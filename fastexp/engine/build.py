@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn, optim
 from torch.optim import Optimizer
@@ -17,10 +19,13 @@ from fastexp.config.options import built_in_options
 from fastexp.config.schema import IMPLS, Config, ScheduleConfig, TrainerConfig
 from fastexp.engine import checkpoints
 from fastexp.engine.callbacks import check_callbacks
+from fastexp.engine.capacity import check_fits, fit_whole
 from fastexp.engine.data import Position, Purpose, global_batches, read_by_index, seed_generators
 from fastexp.engine.device import Device, compile_model
+from fastexp.engine.distributed import Ranks
 from fastexp.engine.frozen import with_frozen
 from fastexp.engine.schedule import check_groups, grouped
+from fastexp.engine.sharding import Sharding, allocate_tables, load_weights, table_collections
 from fastexp.parity.sides import CallableModule
 from fastexp.protocols import (
     SPLIT_FACTS,
@@ -40,6 +45,7 @@ from fastexp.runs.folder import start_file
 from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
+from fastexp.support.trees import map_leaves
 
 if TYPE_CHECKING:
 
@@ -63,6 +69,7 @@ class Parts:
     task: TaskModule
     optimizers: list[Optimizer]
     total_steps: int
+    sharding: Sharding | None = None
 
 
 def check_parts(config: Config) -> str:
@@ -110,8 +117,15 @@ def check_parts(config: Config) -> str:
 
 
 def build_parts(
-    config: Config, dataset_component: Component, dataset: Dataset, prepared: Prepared, head: str, device: Device
+    config: Config,
+    dataset_component: Component,
+    dataset: Dataset,
+    prepared: Prepared,
+    head: str,
+    device: Device,
+    ranks: Ranks,
 ) -> Parts:
+    shards = bool(config.trainer.shard)
     checkpoints.check_loadable("the dataset's info", dataset.info)
     train = dataset.open("train")
     facts = {**dataset.info, "seed": config.seed}
@@ -129,10 +143,16 @@ def build_parts(
         "optimizer": Component("optimizer", config.optimizer),
     }
     sampler = build_seeded(components["sampler"], config.seed)
-    loss, model = (build_seeded(components[group], config.seed) for group in ("loss", "model"))
+    loss = build_seeded(components["loss"], config.seed)
+    model = _build_model(components, config, device)
+    after_model = torch.get_rng_state()
     total_steps = _planned_steps(config.trainer, len(sampler))
     facts |= {"model": model, "loss": loss, "total_steps": total_steps}
-    task = Component("task", config.task).given(facts).build().to(device.where)
+    task = Component("task", config.task).given(facts).build()
+    if shards and (table_collections(task) or not fit_whole(task.parameters(), config.trainer, device.where)):
+        examining = Device(torch.device("cpu"))  # Sharding moves it, one block at a time.
+    else:
+        task, examining = task.to(device.where), device
     _check_accumulation(task, config)
     if not task.couples_rows:
         _check_is_mean(loss, components["loss"], config)
@@ -141,11 +161,13 @@ def build_parts(
     examine = TaskMembers(task).examine
     if examine:
         n_parts = config.trainer.ranks * config.trainer.accumulate
-        examine(
-            lambda rows: device.move(read_by_index(train, rows)), _first_batches(train, sampler, config.seed), n_parts
-        )
+        for tables in table_collections(task).values() if shards else ():
+            tables.register_forward_pre_hook(_refuse_unallocated)
+        batches = _first_batches(train, sampler, config.seed)
+        examine(lambda rows: examining.move(read_by_index(train, rows)), batches, n_parts)
     if config.trainer.compile:
         compile_model(model)
+    sharding = Sharding(task, config.trainer, ranks, device.where) if shards else None
 
     def make_optimizer(parameters: Iterable[Any]) -> Optimizer:
         groups = grouped(parameters, task, config.param_groups) if config.param_groups else parameters
@@ -153,7 +175,36 @@ def build_parts(
 
     optimizers = task.optimizers(make_optimizer)
     check_groups(optimizers, task, config.param_groups)
-    return Parts(components, dataset, prepared, train, head, sampler, task, optimizers, total_steps)
+    if sharding:
+        torch.set_rng_state(after_model)  # From there, an unsharded run draws its tables.
+        batch_size = getattr(sampler, "batch_size", None) or config.trainer.default_batch_size
+        sharding.connect(optimizers, -(-batch_size // ranks.count))
+    return Parts(components, dataset, prepared, train, head, sampler, task, optimizers, total_steps, sharding)
+
+
+def _build_model(components: dict[str, Component], config: Config, device: Device) -> Any:
+    """Build it unless it cannot fit. One with tables is measured on `meta` first, before they take their memory."""
+    component, trainer = components["model"], config.trainer
+    has_tables = TaskMembers(Component("task", config.task).target).sparse_gradients
+    check = partial(check_fits, optimizer=components["optimizer"].target, trainer=trainer, device=device.where)
+    if "sharded_tables" in component.parameters:
+        with torch.device("meta"):
+            check(component.build(), has_tables=True)
+    seed_generators(config.seed, Purpose.MODEL_WEIGHTS)
+    model = component.given({"sharded_tables": bool(trainer.shard)}).build()
+    if isinstance(model, nn.Module):
+        check(model, has_tables=has_tables or bool(table_collections(model)))
+        if not trainer.shard:
+            allocate_tables(model)
+    return model
+
+
+def _refuse_unallocated(tables: nn.Module, _: Any) -> None:
+    if any(weight.is_meta for weight in tables.parameters()):
+        raise InputError(
+            "The task would try the model out before its tables are sharded. Say what the loss is a mean over instead, "
+            "as in task.average=rows."
+        )
 
 
 def _stream_length(train: Any, config: Config) -> int:
@@ -181,6 +232,8 @@ def build_seeded(component: Component, seed: int, checked_as: Side = "optimized"
     purpose = {"loss": Purpose.LOSS_WEIGHTS, "model": Purpose.MODEL_WEIGHTS, "sampler": Purpose.SAMPLER}[component.key]
     seed_generators(seed, purpose)
     built = component.build(checked_as)
+    if component.key == "model" and isinstance(built, nn.Module):
+        allocate_tables(built)
     return CallableModule(built) if component.key == "loss" and not isinstance(built, nn.Module) else built
 
 
@@ -255,14 +308,14 @@ def _takes_sparse_gradients(optimizer: Component) -> bool:
     return not is_torchs or optimizer.target in (optim.SGD, optim.Adagrad)
 
 
-def read_start(path: Path) -> dict[str, Any]:
+def read_start(path: Path, sharded_over: Ranks | None = None) -> dict[str, Any]:
     """Return a run's best checkpoint, or a checkpoint file."""
     file = start_file(path)
     if not file.is_file():
         raise InputError(
             f"init_from: there is no {file}. Name one run's folder, such as a sweep's job, or a checkpoint."
         )
-    if "weights" not in (saved := checkpoints.load(file)):
+    if "weights" not in (saved := checkpoints.load(file, sharded_over)):
         raise InputError(f"init_from: {file} is not a checkpoint.")
     return saved | {"file": file}
 
@@ -289,7 +342,11 @@ def warm_start(parts: Parts, saved: dict[str, Any], seed: int) -> None:
                 f"and here {expected.get(name, 'absent')}. Use the model keys of that run."
             )
     fresh = [name for name, shape in ours.items() if theirs.get(name) != shape]
-    model.load_state_dict(model.state_dict() | {name: trained[name] for name in ours if name not in fresh})
+    kept = {name: trained[name] for name in ours if name not in fresh}
+    if parts.sharding:
+        load_weights(model, kept)
+    else:
+        model.load_state_dict(model.state_dict() | map_leaves(checkpoints.Stored, checkpoints.Stored.whole, kept))
     but = f", but for {listing(fresh)}, which belong to another head" if fresh else ""
     log.info(f"Starting from the weights of step {saved['step']:,} in {file}{but}")
 

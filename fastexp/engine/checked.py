@@ -46,6 +46,7 @@ from fastexp.parity.values import Difference, Place, Values, comparable, find_di
 from fastexp.parity.variants import first_divergence
 from fastexp.parity.weights import match_weights
 from fastexp.protocols import DatasetMembers, PairMembers, Sampler, Side, Split, Stream, store_difference
+from fastexp.support.config_keys import SHARDING
 from fastexp.support.errors import ArgumentError, InputError
 from fastexp.support.terminal import log
 from fastexp.support.trees import leaves, map_every_leaf, map_leaves
@@ -390,6 +391,10 @@ class Checks:
             live.register_forward_pre_hook(partial(self._enter_forward, group), with_kwargs=True)
             live.register_forward_hook(partial(self._leave_forward, group), always_call=True)
 
+    def add(self, group: str, comparison: PartComparison) -> None:
+        """Count the checks of something that is no component. Their outcomes go to `record`."""
+        self._comparisons[group], self._counts[group] = comparison, Counter()
+
     def check_data(self, batch: GlobalBatch) -> None:
         """Check the sampler and the dataset, first in each step."""
         every = self._config.check.every
@@ -468,7 +473,12 @@ class Checks:
                     self._resolutions[group] = resolution
 
     def refuse_unchecked(self) -> None:
-        if idle := [group for group, counts in self._counts.items() if not counts["checks"]]:
+        idle = [group for group, counts in self._counts.items() if not counts["checks"]]
+        if SHARDING in idle:
+            raise InputError(
+                "Sharding cannot be checked: each step changed nothing, or rounding alone changed it much."
+            )
+        if idle:
             raise InputError(f"{idle[0]}.impl=checked checked nothing: the task never called the {idle[0]} itself.")
 
     def _enter_forward(self, group: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -510,11 +520,17 @@ class Checks:
             return
         with nullcontext() if self._split else self._watch.phase("check"), forked_generators():
             outcome = self._comparisons[group](**inputs)
+        self.record(group, outcome, inputs, self._split)
+
+    def record(
+        self, group: str, outcome: Outcome, inputs: dict[str, Any] | None = None, split: str | None = None
+    ) -> None:
+        """Count a check, or stop the run. With `inputs`, a mismatch can be replayed."""
         for gap in outcome.gaps:
             if gap.name in REMEDIES and not outcome.difference:
                 raise InputError(f"impl=checked cannot compare {gap}, in the {group}. {REMEDIES[gap.name]}")
         counts = self._counts[group]
-        counts["evaluation_checks" if self._split else "checks"] += 1
+        counts["evaluation_checks" if split else "checks"] += 1
         counts["ties"] += bool(outcome.tie)
         if outcome.resolution:
             self._resolutions.setdefault(group, max(outcome.resolution.values()))
@@ -523,11 +539,21 @@ class Checks:
                 self._notes.add(note)
                 log.warning(f"Checking the {group}: {note}")
         if outcome.difference:
-            self._stop(group, outcome.difference, inputs)
+            self._stop(group, outcome.difference, inputs, split)
         if outcome.tie and counts["ties"] > self._max_ties:
-            self._stop(group, too_many_ties(outcome.tie, counts["ties"], counts["checks"]), inputs)
+            self._stop(group, too_many_ties(outcome.tie, counts["ties"], counts["checks"]), inputs, split)
 
-    def _stop(self, group: str, difference: Difference, inputs: dict[str, Any]) -> None:
+    def _stop(self, group: str, difference: Difference, inputs: dict[str, Any] | None, split: str | None) -> None:
+        self._mismatch = {"component": group, "step": self._step, "split": split, "difference": str(difference)}
+        self._mismatch |= difference.as_record()
+        when = f"in evaluation on {split}, after step {self._step}" if split else f"at step {self._step}"
+        message = f"The two sides of the {group} differ {when}: {difference}."
+        if inputs is not None:
+            self._save_inputs(group, inputs)
+            message += f" To see it again: fastexp.replay({str(self._replay_file)!r})"
+        raise Mismatch(message, self.summary())
+
+    def _save_inputs(self, group: str, inputs: dict[str, Any]) -> None:
         if group in self._modules:
             live = self._modules[group].candidate
             inputs |= {
@@ -546,14 +572,6 @@ class Checks:
                 "step": self._step,
                 "inputs": inputs,
             },
-        )
-        self._mismatch = {"component": group, "step": self._step, "split": self._split, "difference": str(difference)}
-        self._mismatch |= difference.as_record()
-        when = f"in evaluation on {self._split}, after step {self._step}" if self._split else f"at step {self._step}"
-        raise Mismatch(
-            f"The two sides of the {group} differ {when}: {difference}. "
-            f"To see it again: fastexp.replay({str(self._replay_file)!r})",
-            self.summary(),
         )
 
 

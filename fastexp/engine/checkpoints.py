@@ -1,12 +1,20 @@
-"""Files of tensors that load with `weights_only=True`, and appear whole or not at all."""
+"""Files of tensors that load with `weights_only=True`, and appear whole or not at all.
+
+A sharded run's file holds `meta` tensors in place of the sharded ones, and the name and the digests of a folder beside
+it, which has their values. The file is replaced once that folder is whole, and the earlier folder is removed last.
+"""
 
 import copy
 import hashlib
 import io
 import pickle
+import re
+import secrets
+import shutil
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,12 +22,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastexp.engine.distributed import Ranks
+from fastexp.engine.shards import Shards, is_sharded
 from fastexp.parity.values import as_bytes
+from fastexp.runs.folder import shard_folders
 from fastexp.support.errors import InputError
-from fastexp.support.files import atomic_write, check_format
-from fastexp.support.trees import map_leaves
+from fastexp.support.files import atomic_write, check_format, digest_file
+from fastexp.support.machine import Member
+from fastexp.support.trees import leaves, map_every_leaf, map_leaves
 
-FORMAT = 1
+FORMAT, SHARDED_FORMAT = 1, 2
 ARRAY_KEY = "numpy.ndarray"
 DOS_FOLDER = 0x10
 
@@ -39,7 +51,79 @@ def save(path: Path, content: Mapping[str, Any]) -> None:
         raise InputError(f"{path} could not be saved: {cause.strerror}. Any earlier one is still whole.") from error
 
 
-def load(path: Path) -> dict[str, Any]:
+def save_sharded(path: Path, content: Mapping[str, Any], ranks: Ranks) -> None:
+    """Save with all ranks, each of which gives its own blocks."""
+    folder = path.with_name(ranks.from_first(f"{path.stem}.shards-{secrets.token_hex(4)}"))
+    tensors = {_key(place): Shards.of(leaf) for place, leaf in leaves(content) if is_sharded(leaf)}
+    try:
+        digests = _shard_files().write(folder, tensors, ranks)
+    except InputError:
+        shutil.rmtree(folder, ignore_errors=True)  # The disk may be full.
+        raise
+    if ranks.is_first:
+        light = map_every_leaf(_placeholder, dict(content))
+        save(path, light | {"format": SHARDED_FORMAT, "shards": {"folder": folder.name, "digests": digests}})
+        for earlier in set(shard_folders(path)) - {folder}:
+            shutil.rmtree(earlier)
+    ranks.wait()
+
+
+def _shard_files() -> Any:
+    return import_module("fastexp.engine.shard_files")  # An unsharded run need not wait for its imports.
+
+
+def _placeholder(leaf: Any) -> Any:
+    return torch.empty(Shards.of(leaf).shape, dtype=leaf.dtype, device="meta") if is_sharded(leaf) else leaf
+
+
+def _key(place: str) -> str:
+    """Turn "['weights']['model.bias']" into "weights.model.bias"."""
+    return ".".join(re.findall(r"\['?(.*?)'?\]", place))
+
+
+class Stored:
+    """A tensor in a sharded checkpoint that has not been read yet."""
+
+    def __init__(self, reader: Any, key: str, like: Tensor) -> None:
+        self._reader, self._key, self.shape, self.dtype = reader, key, like.shape, like.dtype
+
+    def read(self, into: Shards, share: float = 1.0) -> None:
+        """Move those blocks by `share` of the way to the stored values."""
+        if into.shape != self.shape:
+            raise InputError(f"The checkpoint's {self._key} has the shape {list(self.shape)}, not {list(into.shape)}.")
+        self._reader.read(self._key, into, share)
+
+    def whole(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.read(Shards.of(tensor))
+        return tensor
+
+
+def _open_shards(path: Path, content: dict[str, Any], ranks: Ranks) -> dict[str, Any]:
+    """Check the files, of which each rank takes its share, and put a `Stored` in place of each placeholder."""
+    about = content.pop("shards")
+    folder = path.resolve().with_name(Path(about["folder"]).name)
+    if not folder.is_dir():
+        raise Damaged(f"{path} is of a sharded run, and needs the folder {folder.name} beside it.")
+    own = [(folder / Path(name).name, digest) for name, digest in about["digests"].items()][ranks.rank :: ranks.count]
+    wrong = [file for file, digest in own if not file.is_file() or digest_file(file) != digest]
+    for files in ranks.gather(wrong):
+        if files:
+            raise Damaged(f"{path} is damaged: {folder.name}/{files[0].name} is missing, or is not what was saved.")
+    reader, places = _shard_files().Reader(folder), leaves(content)
+
+    def opened(leaf: Any) -> Any:
+        place, _ = next(places)
+        return Stored(reader, _key(place), leaf) if isinstance(leaf, Tensor) and leaf.is_meta else leaf
+
+    return map_every_leaf(opened, content)  # type: ignore[no-any-return]
+
+
+def load(path: Path, ranks: Ranks | None = None) -> dict[str, Any]:
+    """Return the content. Of a sharded run's tensors, the weights are read whole, and all others are `Stored`.
+
+    With the `ranks` of a sharded run, which all must call it, the weights are `Stored` too.
+    """
     with path.open("rb") as file:
         try:
             _check_whole(file)
@@ -48,8 +132,13 @@ def load(path: Path) -> dict[str, Any]:
             raise
         except Exception as error:  # A flipped bit can make zipfile or pickle raise almost anything.
             raise Damaged(f"{path} is damaged, or was not written by fastexp.") from error
-    check_format(path, content.get("format") if isinstance(content, dict) else None, FORMAT)
-    return upgrade({key: _unpack(value) for key, value in content.items()})
+    check_format(path, content.get("format") if isinstance(content, dict) else None, SHARDED_FORMAT)
+    content = {key: _unpack(value) for key, value in content.items()}
+    if "shards" in content:
+        content = _open_shards(path, content, ranks or Ranks(Member()))
+        for key in () if ranks else {"weights", "average"} & content.keys():
+            content[key] = map_leaves(Stored, Stored.whole, content[key])
+    return upgrade(content)
 
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +156,7 @@ def steps_of_whole(files: Iterable[Path]) -> dict[Path, int]:
     steps = {}
     for file in sorted(files):
         with suppress(InputError):
-            steps[file] = load(file)["step"]
+            steps[file] = load(file, Ranks(Member()))["step"]
     return steps
 
 
@@ -102,6 +191,7 @@ def check_loadable(what: str, content: Mapping[Any, Any]) -> None:
     for name, value in content.items():
         if type(value) is Tensor:
             continue
+        value = map_every_leaf(_placeholder, value)
         try:
             light = map_leaves(Tensor, lambda x: None if type(x) in (Tensor, nn.Parameter) else x, _pack(value))
             torch.save(light, stream := io.BytesIO())
@@ -113,11 +203,13 @@ def check_loadable(what: str, content: Mapping[Any, Any]) -> None:
             ) from error
 
 
-def weights_sha256(module: nn.Module) -> str:
+def weights_sha256(module: nn.Module, ranks: Ranks | None = None) -> str:
+    """Return a digest that sharding does not change. For a sharded module, all `ranks` must call it."""
     digest = hashlib.sha256()
     for name, tensor in sorted(module.state_dict().items()):
-        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(as_bytes(tensor))
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.size())}".encode())
+        for _, rows in ranks.whole_rows(Shards.of(tensor)) if ranks and is_sharded(tensor) else [(0, tensor)]:
+            digest.update(as_bytes(rows))
     return digest.hexdigest()
 
 

@@ -113,6 +113,8 @@ class MicroBatch(NamedTuple):
     number: int
     rows: range
     data: Any = None
+    is_void: bool = False
+    """Whether nothing in it counts for the loss."""
 
     @property
     def stream(self) -> tuple[int, ...]:
@@ -302,8 +304,11 @@ class Feed(Iterator[DeviceBatch]):
             raise item
         whole, parts = item
         counts: Counter[str] = Counter()
-        for part in parts:  # On the host, where counting waits for nothing.
-            counts.update(self._count(part.data))
+        for k, part in enumerate(parts):  # On the host, where counting waits for nothing.
+            own = self._count(part.data)
+            counts.update(own)
+            if not any(own.values()):
+                parts[k] = part._replace(is_void=True)
         if not self._device.is_cpu:
             parts = [part._replace(data=moved(part.data, self._device.where, self._copy)) for part in parts]
         return DeviceBatch(whole, parts, counts)

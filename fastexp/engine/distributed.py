@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.rendezvous import rendezvous
 from torch.nn.parallel import DistributedDataParallel
 
+from fastexp.engine.shards import Shards
 from fastexp.kernels.tensors import is_table_gradient, merged
 from fastexp.support.errors import RankLost
 from fastexp.support.machine import Member
@@ -31,7 +32,7 @@ class Ranks:
     def __init__(self, member: Member) -> None:
         self.rank, self.count = member.rank, member.n_ranks
         self.is_first = member.rank == 0
-        self._host_group: Any = None
+        self.host_group: Any = None
         self.tensor_group: Any = None
         self._keys: dict[Any, None] = {}
         if self.count > 1 and not dist.is_initialized():
@@ -42,10 +43,14 @@ class Ranks:
             store = dist.PrefixStore(f"attempt {_attempt(store, self.count)}", store)  # type: ignore[attr-defined]
             dist.init_process_group("gloo", None, PREPARING_TIMEOUT, self.count, self.rank, store)
 
-    def start_training(self, device: torch.device) -> None:
-        if self.count > 1:
+    def start_training(self, device: torch.device, *, shards: bool = False) -> None:
+        if shards and not dist.is_initialized():  # FSDP2 and TorchRec need a group, even of one.
+            if sys.platform == "linux":
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())  # type: ignore[attr-defined]
+        if self.count > 1 or shards:
             with noticing_loss():
-                self._host_group = self.tensor_group = dist.new_group(timeout=TRAINING_TIMEOUT, backend="gloo")
+                self.host_group = self.tensor_group = dist.new_group(timeout=TRAINING_TIMEOUT, backend="gloo")
                 if device.type == "cuda":
                     self.tensor_group = dist.new_group(timeout=TRAINING_TIMEOUT, backend="nccl")
 
@@ -53,7 +58,7 @@ class Ranks:
         self.gather(None)
 
     def leave(self) -> None:
-        if self.count > 1:
+        if self.tensor_group is not None:
             self.wait()
             dist.destroy_process_group()
 
@@ -62,21 +67,23 @@ class Ranks:
         values = [value] * self.count
         if self.count > 1:
             with noticing_loss():
-                dist.all_gather_object(values, value, self._host_group)
+                dist.all_gather_object(values, value, self.host_group)
         return values
 
     def from_first(self, value: Any) -> Any:
         box = [value]
         if self.count > 1:
             with noticing_loss():
-                dist.broadcast_object_list(box, 0, self._host_group)
+                dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]
 
     def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
         """Return every rank's numbers, of which all have equally many. Nothing is pickled."""
+        if self.count == 1:
+            return [list(numbers)]
         table = torch.tensor([numbers] * (self.count + 1), dtype=torch.float64)
         with noticing_loss():
-            dist.all_gather(list(table[:-1]), table[-1], self._host_group)
+            dist.all_gather(list(table[:-1]), table[-1], self.host_group)
         return table[:-1].tolist()
 
     def totals(self, own: Mapping[Any, float], gather: GatherNumbers | None = None) -> dict[Any, float]:
@@ -104,7 +111,16 @@ class Ranks:
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for flat in _flattened(tensors if self.count > 1 else ()):
             with noticing_loss():
-                dist.broadcast(flat, 0, self.tensor_group)
+                dist.broadcast(flat, 0, self.host_group if flat.is_cpu else self.tensor_group)
+
+    def whole_rows(self, shards: Shards) -> Iterator[tuple[int, Tensor]]:
+        """Yield a sharded tensor on every rank's host, some rows at a time, each with the index of its first."""
+        for start, stop in shards.row_ranges():
+            rows = shards.among_zeros(start, stop)
+            words = torch.int32 if rows.itemsize % 4 == 0 else torch.uint8  # A sum of floats would lose -0.
+            with noticing_loss():
+                dist.all_reduce(rows.view(words), group=self.host_group)
+            yield start, rows
 
 
 def _attempt(store: Any, n_ranks: int) -> int:

@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -16,7 +16,8 @@ from fastexp.engine.build import TaskModule
 from fastexp.engine.checked import Checks
 from fastexp.engine.data import read_for_evaluation
 from fastexp.engine.device import Device
-from fastexp.engine.distributed import Ranks
+from fastexp.engine.distributed import Ranks, noticing_loss
+from fastexp.engine.sharding import Sharding
 from fastexp.parity.values import as_bytes, as_tensor
 from fastexp.protocols import Dataset
 from fastexp.support.devices import moved
@@ -40,29 +41,33 @@ class Evaluator:
     checks: Checks | None
     n_batches: int | None = None
     """The most batches of a split that count."""
+    sharding: Sharding | None = None
 
     def __post_init__(self) -> None:
         self._open = cache(self.dataset.open)
 
     def score(self, split: str) -> Evaluation | None:
-        # The ranks take the batches in turn, and the first alone scores them all, so every row counts once.
-        # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
-        pickled = io.BytesIO()
-        for output in self._infer(split):
-            pickle.dump(output if self.device.is_cpu else moved(output, torch.device("cpu")), pickled)
-        pickled.seek(0)
-        streams = self.ranks.gather(pickled)
+        inferred = self.inferred(split)
         if not self.ranks.is_first:
             return None
-        inferred = [pickle.load(streams[k % self.ranks.count]) for k in range(len(self._starts(split)))]
         digest = _digest(inferred)
         with torch.no_grad():
             return Evaluation(*self.task.score(inferred), digest)
 
-    def check(self, split: str, n_batches: int) -> None:
-        """Let the checks see the first batches of a split, and score nothing."""
-        for _ in self._infer(split, n_batches):
-            pass
+    def inferred(self, split: str, n_batches: int | None = None) -> list[Any]:
+        """Return what the task infers for each batch, on the first rank. The ranks take the batches in turn."""
+        # Kept as they come, small results would pin the heap between each batch's large temporaries, megabytes a batch.
+        pickled = io.BytesIO()
+        starts = self._starts(split)[:n_batches]
+        with noticing_loss(), self._gathered() as takes_turns:
+            for output in self._infer(split, starts, takes_turns):
+                pickle.dump(output if self.device.is_cpu else moved(output, torch.device("cpu")), pickled)
+        pickled.seek(0)
+        streams = self.ranks.gather(pickled)
+        return [pickle.load(streams[k % self.ranks.count]) for k in range(len(starts))] if self.ranks.is_first else []
+
+    def _gathered(self) -> AbstractContextManager[bool]:
+        return self.sharding.evaluating() if self.sharding else nullcontext(True)
 
     def check_data(self, split: str) -> None:
         """Let the checks compare every batch of a split that the two sides of the dataset give."""
@@ -77,7 +82,7 @@ class Evaluator:
         """Have the task time its inference on the first batch of a split."""
         task, starts = self.task.eval(), self._starts(split)
         batch = self.device.move(read_for_evaluation(self._open(split), np.arange(min(starts.step, starts.stop))))
-        with self.device.autocast():
+        with self._gathered(), self.device.autocast():
             speeds: dict[str, float] = task.time_inference(batch)  # type: ignore[operator]
         task.train()
         return speeds
@@ -87,16 +92,20 @@ class Evaluator:
         return range(0, min(n_items, size * (self.n_batches or n_items)), size)
 
     @torch.no_grad()
-    def _infer(self, split: str, n_batches: int | None = None) -> Iterator[Any]:
-        task, starts = self.task, self._starts(split)
+    def _infer(self, split: str, starts: range, takes_turns: bool) -> Iterator[Any]:
+        task, own = self.task, starts[self.ranks.rank :: self.ranks.count]
         task.eval()
-        for number, start in enumerate(starts[self.ranks.rank :: self.ranks.count][:n_batches]):
-            indices = np.arange(start, min(start + starts.step, starts.stop))
+        run = list(own if takes_turns else starts)
+        if self.sharding and self.sharding.tables:  # Each look-up takes all ranks.
+            run += [-1] * (len(starts[:: self.ranks.count]) - len(run))
+        for number, start in enumerate(run):
+            indices = np.arange(max(start, 0), min(max(start, 0) + starts.step, len(self._open(split))))
             with self.checks.checking_evaluation(split, number, indices) if self.checks else nullcontext():
                 batch = self.device.move(read_for_evaluation(self._open(split), indices))
                 with self.device.autocast():
                     output = task.infer(batch)
-            yield output
+            if start in own:
+                yield output
         task.train()
 
 

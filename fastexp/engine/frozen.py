@@ -8,6 +8,8 @@ from xxhash import xxh3_128_hexdigest
 
 from fastexp.config.component import Component
 from fastexp.engine.data import Purpose, seed_generators
+from fastexp.engine.sharding import allocate_tables
+from fastexp.engine.shards import is_sharded
 from fastexp.parity.sides import forked_generators
 from fastexp.parity.values import as_bytes
 from fastexp.support.errors import InputError, describe_fault, listing
@@ -28,6 +30,7 @@ def build_model(saved: Mapping[str, Any], seed_offset: int = 0) -> nn.Module:
         seed_generators(saved["config"]["seed"] + seed_offset, Purpose.MODEL_WEIGHTS)
         facts = saved_facts(saved) | {"seed": saved["config"]["seed"] + seed_offset}
         model: nn.Module = Component("model", saved["config"]["model"]).given(facts).build()
+        allocate_tables(model)
     return model
 
 
@@ -87,6 +90,6 @@ def _found(weights: Mapping[str, Any], digests: Mapping[str, str]) -> dict[str, 
 
 
 def _digest(weight: Tensor) -> str:
-    if nn.parameter.is_lazy(weight) or weight.is_meta:
+    if nn.parameter.is_lazy(weight) or is_sharded(weight) or weight.is_meta:
         return ""
     return f"{weight.dtype} {tuple(weight.shape)} {xxh3_128_hexdigest(as_bytes(weight.detach()))}"

@@ -127,16 +127,21 @@ class Schedule:
         vars(optimizer)["_opt_called"] = True  # Or torch warns if float16 skips the first step.
         return scheduler
 
+    def rates(self, step: int) -> list[float]:
+        """Return each group's rate for the step that comes next."""
+        factor = lr_factor(self._config, step, self._total_steps)
+        return [group["lr"] * factor if self._scales else group["lr"] for group in self._groups]
+
     @contextmanager
     def applied(self, step: int, *, ends_epoch: bool) -> Iterator[dict[str, Any]]:
         """Set the rates for the block, which takes the step, and yield what is logged of them."""
-        groups, factor = self._groups, lr_factor(self._config, step, self._total_steps)
+        groups, rates = self._groups, self.rates(step)
         before = [group["lr"] for group in groups]
         if self._scales and not self._schedulers:
             self._refuse_other_hands(before, self._peaks)
-        for group in groups if self._scales else ():
-            group["lr"] = group["lr"] * factor
-        rates = [group["lr"] for group in groups]
+        if self._scales:
+            for group, rate in zip(groups, rates, strict=True):
+                group["lr"] = rate
         logged: dict[str, Any] = {"lr": float(rates[0])}
         if any("name" in group for group in groups):
             logged["lrs"] = {str(group["name"]): float(group["lr"]) for group in groups if "name" in group}

@@ -5,7 +5,7 @@ torch's own clipping refuses sparse gradients, and its GradScaler would make the
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +23,7 @@ from fastexp.engine.device import Device, read_scalars
 from fastexp.engine.distributed import GradientSum, Ranks, joining_rows
 from fastexp.engine.schedule import Schedule
 from fastexp.engine.stopwatch import Stopwatch, time_loss
-from fastexp.kernels.tensors import is_table_gradient, merged, totals_among_zeros
+from fastexp.kernels.tensors import is_table_gradient, merged, own_part, totals_among_zeros
 from fastexp.protocols import SKIPPED, StepOutput
 from fastexp.support.errors import InputError
 
@@ -49,7 +49,7 @@ class Stepper:
         self.partition = Partition(ranks.rank, ranks.count, self.config.trainer.accumulate, task.couples_rows)
         self.loss_scale = LossScale() if self.device.precision == "float16" else None
         self._parameters = list(task.parameters())
-        self._sum = GradientSum(self._parameters, ranks, is_checked=bool(self.checks)) if ranks.count > 1 else None
+        self._sum: Any = GradientSum(self._parameters, ranks, is_checked=bool(self.checks)) if ranks.count > 1 else None
         self._next_counts: Mapping[str, float] = {}
         self._votes: Mapping[str, float] = {}
         self._needs_closure = list(map(_needs_closure, self.parts.optimizers))
@@ -80,7 +80,7 @@ class Stepper:
 
         numbers = backpropagate()
         with phase("optimizer"):
-            norm = gradient_norm(self._parameters)
+            norm = self._gradient_norm()
             if not self.device.is_cpu:
                 with phase("data"):
                     prefetch()  # While the GPU works, and before the one wait for it.
@@ -141,9 +141,15 @@ class Stepper:
             flat = {(kind, key): value for kind, values in own.items() for key, value in values.items()}
             for (kind, key), total in gradients.finish(flat).items():
                 totals[kind][key] = total
-            self.ranks.copy_from_first(self.parts.task.buffers())
+            self.ranks.copy_from_first(self._buffers())
         self._next_counts, self._votes = totals["counts"], totals["votes"]
         return totals["numbers"]
+
+    def _gradient_norm(self) -> Tensor | float:
+        return gradient_norm(self._parameters)
+
+    def _buffers(self) -> Iterable[Tensor]:
+        return self.parts.task.buffers()
 
     def votes(self) -> Mapping[str, float]:
         """Return the results of `vote` after the last step, summed over the ranks."""
@@ -212,7 +218,7 @@ def gradient_norm(parameters: Sequence[nn.Parameter]) -> Tensor:
 def scale_gradients(parameters: Sequence[nn.Parameter], factor: float) -> None:
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     if factor != 1 and gradients:
-        torch._foreach_mul_([g._values() if g.is_sparse else g for g in gradients], factor)
+        torch._foreach_mul_([g._values() if g.is_sparse else own_part(g) for g in gradients], factor)
 
 
 @dataclass

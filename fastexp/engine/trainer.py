@@ -20,10 +20,13 @@ from fastexp.engine.distributed import Ranks
 from fastexp.engine.evaluation import Evaluation, Evaluator
 from fastexp.engine.frozen import rebuildable, with_frozen, without_frozen
 from fastexp.engine.recorder import Recorder, profiling
+from fastexp.engine.sharded_step import ShardedStepper
+from fastexp.engine.sharding import load_weights
 from fastexp.engine.step import LossScale, Stepper
 from fastexp.engine.stopwatch import Stopwatch
 from fastexp.engine.streams import StreamReader
-from fastexp.parity.sides import plain_state, set_plain_state
+from fastexp.engine.twin import CheckedShardedStepper, Twin, check_evaluation
+from fastexp.parity.sides import own_attributes, set_plain_state
 from fastexp.protocols import DatasetMembers, Stream, TaskMembers
 from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import InputError
@@ -31,6 +34,8 @@ from fastexp.support.signals import interruption
 from fastexp.support.terminal import NOTICE, log, progress
 
 Validations = Mapping[int, Mapping[str, float]]
+CHECKED_BATCHES = 2
+"""Of a split, on each rank."""
 
 
 class Trainer:
@@ -45,12 +50,20 @@ class Trainer:
         ranks: Ranks,
         checks: Checks | None,
         watch: Stopwatch,
+        twin: Twin | None = None,
     ) -> None:
+        # The `checks` of a sharded run are on its unsharded `twin`.
         self.folder, self.config, self.parts, self.task = folder, config, parts, parts.task
         self.device, self.ranks, self.checks, self.watch = device, ranks, checks, watch
         self.model = self.task.get_submodule("model")
-        self.take_step = Stepper(config, parts, device, ranks, checks, watch, self._vote)
-        self.evaluator = Evaluator(parts.task, parts.dataset, device, ranks, checks, config.trainer.eval_batches)
+        self.twin, own_checks = twin, None if twin else checks
+        stepper = CheckedShardedStepper if twin else ShardedStepper if parts.sharding else Stepper
+        self.take_step = stepper(config, parts, device, ranks, own_checks, watch, self._vote)
+        if twin and isinstance(self.take_step, CheckedShardedStepper):
+            self.take_step.attach(twin)
+        n_batches = config.trainer.eval_batches
+        self.evaluator = Evaluator(parts.task, parts.dataset, device, ranks, own_checks, n_batches, parts.sharding)
+        self._sharded_over = ranks if parts.sharding else None
         self.recorder = Recorder(folder, config, parts, watch, writes=ranks.is_first)
         facts = {"model": self.model, "task": self.task, "optimizers": parts.optimizers, "folder": folder.path}
         self.callbacks = Callbacks(config.callbacks, facts | {"rank": ranks.rank, "total_steps": parts.total_steps})
@@ -169,15 +182,16 @@ class Trainer:
         self.save()  # First, so that a failing validation loses no training.
         with self.take_step.average.in_place() if self.take_step.average else nullcontext():
             scores = self._evaluate("val")
-            if scores:
-                self._rank(scores)
+            for file in self.ranks.from_first(scores and self._rank(scores)):
+                self._save_weights(file)
         self._announce(self.ranks.from_first(scores and scores.values))
         if patience := self.config.trainer.patience:
             has_steps_left = self.position.step < self.parts.total_steps
             self.has_stopped_early = self.ranks.from_first(self.n_stale) >= patience and has_steps_left
         self._is_validated, self._is_validating = True, False
 
-    def _rank(self, scores: Evaluation) -> None:
+    def _rank(self, scores: Evaluation) -> list[Path]:
+        """Enter the scores in the ranking, and return the checkpoints that the weights are to become."""
         step, n_kept = self.position.step, self.config.trainer.average_best
         entry = self._merit(scores), step
         if self.best and not self._has_varied:
@@ -187,18 +201,18 @@ class Trainer:
         self.n_stale = 0 if not self.best or entry[0] > self.best[0][0] else self.n_stale + 1
         self.best = sorted({*self.best, entry}, reverse=True)[:n_kept]
         self.recorder.validation(step, scores, is_best=entry == self.best[0])
-        if entry == self.best[0]:
-            self._save_weights(self.folder.checkpoint_file("best"))
-        if n_kept > 1 and entry in self.best:
-            self._save_weights(self.folder.kept_checkpoint_file(step))
+        files = [self.folder.checkpoint_file("best")] if entry == self.best[0] else []
+        return [*files, self.folder.kept_checkpoint_file(step)] if n_kept > 1 and entry in self.best else files
 
     def _refuse_blind_monitor(self, scores: Evaluation) -> None:
         """Stop if the metric has never changed, and cannot. One that is at its floor or its ceiling still can."""
         metric, is_blind = self.task.monitor.metric, TaskMembers(self.task).is_monitor_blind
         if self.config.trainer.eval_batches or not (math.isnan(scores.values[metric]) or (is_blind and is_blind())):
             return
-        before = checkpoints.load(self.folder.checkpoint_file("best"))["weights"]
-        if any(not w.cpu().equal(before[name]) for name, w in self.task.named_parameters() if name in before):
+        before = {} if self.parts.sharding else checkpoints.load(self.folder.checkpoint_file("best"))["weights"]
+        if self.parts.sharding or any(
+            not w.cpu().equal(before[name]) for name, w in self.task.named_parameters() if name in before
+        ):
             raise InputError(
                 f"val/{metric} has been {scores.values[metric]:.4g} at every validation, though the weights change, so "
                 "it cannot pick the best checkpoint. Monitor another metric, or validate on data for which this one is "
@@ -225,7 +239,7 @@ class Trainer:
             self._tune(members.tune, merit)
         if has_test and (scores := self._evaluate("test")):
             self.recorder.keep("The best checkpoint", "test", scores)
-        if members.time_inference and self.ranks.is_first:
+        if members.time_inference and (self.ranks.is_first or self.parts.sharding):
             with self.watch.phase("test" if has_test else "validation"):
                 self.recorder.keep_speed(self.evaluator.time("test" if has_test else "val"))
 
@@ -240,7 +254,7 @@ class Trainer:
             what, scores = f"Step {best[0][1]:,}", self.ranks.from_first(self._evaluate("val"))
         if self.ranks.is_first:
             self.recorder.keep(what, "val", scores)
-            self._save_weights(self.folder.checkpoint_file("best"))
+        self._save_weights(self.folder.checkpoint_file("best"))
         return self._merit(scores)
 
     def _tune(self, tune: Callable[..., Any], merit: float) -> None:
@@ -257,11 +271,22 @@ class Trainer:
                 self.recorder.keep(what, "val", max(better, key=self._merit))
             else:
                 log.info(what)
+        if self.tuned:
             self._save_weights(self.folder.checkpoint_file("best"))
 
     def _evaluate(self, split: str) -> Evaluation | None:
         with interruption.deferred(False), self.watch.phase("validation" if split == "val" else split):
+            if self.twin:
+                self.check_evaluation(split)
             return self.evaluator.score(split)
+
+    def check_evaluation(self, split: str) -> None:
+        """Let the checks see the first batches of a split, and score nothing."""
+        n_batches = CHECKED_BATCHES * self.ranks.count
+        if self.twin:
+            check_evaluation(self.twin, self.parts, self.evaluator, split, n_batches)
+        else:
+            self.evaluator.inferred(split, n_batches)
 
     def _merit(self, scores: Evaluation) -> float:
         """Return the monitored metric, signed so that higher is better."""
@@ -277,14 +302,12 @@ class Trainer:
             config["dataset"] = self.config.dataset
         saved = {**self.position._asdict(), "config": config, "head": self.parts.head, "info": self.parts.dataset.info}
         if self._frozen is None:
-            is_wanted = self.ranks.is_first and not self.config.trainer.save_frozen
+            is_wanted = self.ranks.is_first and not (self.config.trainer.save_frozen or self.parts.sharding)
             self._frozen = rebuildable(self.model, saved) if is_wanted else {}
         return saved | without_frozen(self.task.state_dict(), self._frozen)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that a run needs to go on. No generator is among it: all are seeded by the position."""
-        # torch's own modules keep no state, such as a count of their calls, in plain attributes.
-        own = {name: part for name, part in self.task.named_modules() if not type(part).__module__.startswith("torch.")}
         average, ranking = self.take_step.average, {"best": self.best, "n_stale": self.n_stale}
         return {
             **self.weights_dict(),
@@ -292,8 +315,9 @@ class Trainer:
             "schedule": self.take_step.schedule.state_dict(),
             "by_rank": self.ranks.gather({"callbacks": self.callbacks.state_dict(), "stream": self._bookmark()}),
             "optimizers": [optimizer.state_dict() for optimizer in self.parts.optimizers],
+            **({"table_states": self.parts.sharding.table_states()} if self.parts.sharding else {}),
             "loss_scale": self.take_step.loss_scale and asdict(self.take_step.loss_scale),
-            "attributes": self.ranks.gather({name: plain_state(part) for name, part in own.items()}),
+            "attributes": self.ranks.gather(own_attributes(self.task)),
             "checks": self.checks and self.checks.summary(),
             "total_steps": self.parts.total_steps,
             "fingerprint": self.parts.prepared.fingerprint,
@@ -304,7 +328,11 @@ class Trainer:
     def load_state_dict(self, saved: dict[str, Any], *, with_records: bool = True) -> None:
         # Without `with_records`, the state is another run's, whose steps and checks do not count for this one.
         self.position = Position(*(saved[field] for field in Position._fields))
-        self.task.load_state_dict(with_frozen(saved, self.model, "The checkpoint")["weights"])
+        if self.parts.sharding:
+            load_weights(self.task, saved["weights"])
+            self.parts.sharding.load_states(saved)
+        else:
+            self.task.load_state_dict(with_frozen(saved, self.model, "The checkpoint")["weights"])
         for optimizer, state in zip(self.parts.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         self.take_step.schedule.load_state_dict(saved["schedule"])
@@ -329,12 +357,9 @@ class Trainer:
     def save(self) -> None:
         with interruption.deferred():
             self.recorder.flush()
-            state = self.state_dict()
-            if self.ranks.is_first:
-                with self.watch.phase("checkpoint"):
-                    checkpoints.save(self.folder.checkpoint_file("last"), state)
-                    # Only now, since a resumed run goes back to the ranking in this checkpoint.
-                    self.folder.remove_kept_checkpoints(but=[step for _, step in self.best])
+            self._write(self.folder.checkpoint_file("last"), self.state_dict())
+            if self.ranks.is_first:  # Only now, since a resumed run goes back to the ranking in this checkpoint.
+                self.folder.remove_kept_checkpoints(but=[step for _, step in self.best])
         self._saved_at = time.monotonic()
 
     def resume(self) -> None:
@@ -376,7 +401,7 @@ class Trainer:
     def _load_last(self) -> dict[str, Any]:
         last = self.folder.checkpoint_file("last")
         try:
-            return checkpoints.load(last)
+            return self.read(last)
         except checkpoints.Damaged as error:
             whole = checkpoints.steps_of_whole(last.parent.glob("*.pt"))
             if not whole:
@@ -390,11 +415,28 @@ class Trainer:
             ) from error
 
     def _save_weights(self, path: Path) -> None:
+        if self.ranks.is_first or self.parts.sharding:
+            self._write(path, self.weights_dict())
+
+    def _write(self, path: Path, content: dict[str, Any]) -> None:
         with self.watch.phase("checkpoint"):
-            checkpoints.save(path, self.weights_dict())
+            if self.parts.sharding:
+                checkpoints.save_sharded(path, content, self.ranks)
+            elif self.ranks.is_first:
+                checkpoints.save(path, content)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """Return a checkpoint for `load_state_dict`."""
+        return checkpoints.load(path, self._sharded_over)
 
     def _load_weights(self, files: list[Path]) -> None:
         """Take the mean of the checkpoints' weights, and the position of the first."""
+        if self.parts.sharding:
+            for count, saved in enumerate(map(self.read, files), 1):
+                load_weights(self.task, saved["weights"], share=1 / count)
+                if count == 1:
+                    self.position = Position(*(saved[field] for field in Position._fields))
+            return
         if self.ranks.is_first:
             saved = checkpoints.mean_of(with_frozen(checkpoints.load(file), self.model, file) for file in files)
             self.task.load_state_dict(saved["weights"])

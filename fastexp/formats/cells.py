@@ -29,6 +29,7 @@ from fastexp.support.errors import InputError
 
 QUOTE = ord('"')
 BLOCK_CELLS, BLOCK_BYTES, BLOCK_RECORDS = 1_200_000, 1 << 25, 4096
+ROWS_WITH_LISTS = 1 << 14
 DICTIONARY_BYTES = 4
 """A column that takes fewer bytes a value has few distinct ones, and is quicker to read as a dictionary."""
 NUMERIC_TYPES = ("int", "uint", "halffloat", "float", "double", "decimal", "bool", "null")
@@ -53,7 +54,7 @@ class Block(NamedTuple):
 class Reader:
     """Reads the columns at `places`. Those at `numeric` come as floats where that is quick, and otherwise as text.
 
-    With `keeps_empty`, a row of empty cells is a row like any other.
+    With `keeps_empty`, a row of empty cells is a row like any other. JSON Lines may hold lists at `lists`.
     """
 
     table: Table
@@ -61,13 +62,17 @@ class Reader:
     numeric: Collection[int] = ()
     decimal_comma: bool = False
     keeps_empty: bool = False
+    lists: Collection[int] = ()
 
     def blocks(self, observe: Observer = len) -> Iterator[Callable[[], Block]]:
         """Yield a function for each block, which does most of the work and may run on any thread."""
         if self.table.format == "text":
             return (partial(self._cut, *chunk) for chunk in _whole_rows(self.table, observe))
-        read = _parquet_blocks if self.table.format == "parquet" else _json_blocks
-        return (partial(Block, *block) for block in read(self.table, self.places))
+        if self.table.format == "parquet":
+            blocks = _parquet_blocks(self.table, self.places, ROWS_WITH_LISTS if self.lists else None)
+        else:
+            blocks = _json_blocks(self.table, self.places, lists=self.lists)
+        return (partial(Block, *block) for block in blocks)
 
     def _cut(self, chunk: Chunk, is_quoted: bool) -> Block:
         if _is_plain(chunk.text, ord(self.table.separator), is_quoted):
@@ -228,7 +233,9 @@ def _noticing_damage(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: the Parquet file is cut short or damaged ({error}).") from error
 
 
-def _json_blocks(table: Table, places: Sequence[int], n_rows: int | None = None) -> Iterator[Block]:
+def _json_blocks(
+    table: Table, places: Sequence[int], n_rows: int | None = None, lists: Collection[int] = ()
+) -> Iterator[Block]:
     # Values become text, so that a column has one type whatever each line holds. A sample passes over faults.
 
     def cell(number: int, name: str, value: Any) -> str | None:
@@ -240,10 +247,17 @@ def _json_blocks(table: Table, places: Sequence[int], n_rows: int | None = None)
             return None
         raise InputError(f"{table.path}, line {number}: {name} must be valid text or a number, not {value!a:.40}.")
 
-    records, names = read_records(table.path), [table.names[place] for place in places]
+    def column(place: int, block: list[tuple[int, Any]]) -> Any:
+        name = table.names[place]
+        values = [(number, record.get(name)) for number, record in block]
+        if place in lists and all(value is None or isinstance(value, list) for _, value in values):
+            cells = [[cell(number, name, item) for item in value or ()] for number, value in values]
+            return pa.array(cells, pa.large_list(pa.large_string()))
+        return pa.array([cell(number, name, value) for number, value in values], pa.large_string())
+
+    records = read_records(table.path)
     while block := list(islice(records, n_rows or BLOCK_RECORDS)):
-        columns = ([cell(number, name, record.get(name)) for number, record in block] for name in names)
-        yield Block([pa.array(column, pa.large_string()) for column in columns], [number for number, _ in block])
+        yield Block([column(place, block) for place in places], [number for number, _ in block])
 
 
 def _whole_rows(table: Table, observe: Observer) -> Iterator[tuple[Chunk, bool]]:

@@ -12,7 +12,7 @@ from fastexp.jobs.processes import Stage, run_stage
 from fastexp.jobs.resuming import LIMITS, changes, forbidden_change
 from fastexp.jobs.staleness import why_stale
 from fastexp.jobs.worker import work
-from fastexp.runs.folder import Result, RunFolder, carried_over, n_resumes
+from fastexp.runs.folder import Result, RunFolder, carried_over, n_resumes, remove_with_shards
 from fastexp.runs.reading import Run, differences, edited_between, read_run
 from fastexp.runs.verdicts import differing_parts, judge
 from fastexp.support.config_keys import differing
@@ -117,7 +117,7 @@ def _clear(folder: RunFolder, overwrites: bool) -> None:
         refuse_foreign(files)
     for file in files:
         if file != folder.log_file or file.stat().st_size:  # The shell may be writing this command's output there.
-            file.unlink()
+            remove_with_shards(file)
 
 
 def _holds_a_run(folder: RunFolder) -> bool:

@@ -5,21 +5,24 @@ import os
 import platform
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from multiprocessing.connection import Client
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
 from fastexp.engine import checkpoints
-from fastexp.engine.build import build_parts, check_parts, read_start, warm_start
+from fastexp.engine.build import Parts, build_parts, check_parts, read_start, warm_start
 from fastexp.engine.checked import Checks, Mismatch
 from fastexp.engine.data import GlobalBatch
 from fastexp.engine.device import Device, explaining_lack_of_memory
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.stopwatch import LOSS_SPAN, TIMED_STEPS, Stopwatch, n_compiled_graphs
 from fastexp.engine.trainer import Trainer
+from fastexp.engine.twin import Twin
 from fastexp.jobs.preparation import dataset_component, find_or_prepare
 from fastexp.jobs.race import address_file, ready_file
 from fastexp.protocols import Dataset, DatasetMembers, Prepared
@@ -34,7 +37,6 @@ from fastexp.support.terminal import log
 
 TRAINED_STEPS = 100
 """The most steps that a shortened settling job checks from the candidate's last checkpoint."""
-CHECKED_VALIDATION_BATCHES = 2
 DIGESTING_S, DIGESTING_SHARE = 10, 0.1
 """A Dataset may take this long to digest all its items, or this share of the time that its job took."""
 FEWEST_CORE_SECONDS = 1
@@ -69,10 +71,11 @@ def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: 
     trainer, started = set_up(folder, config, member)
     ranks, checks, before = trainer.ranks, trainer.checks, ProcessorTime.now()
     usages: list[Usage] = []
-    n_parameters = sum(parameter.numel() for parameter in trainer.task.parameters())
+    weights = trainer.parts.sharding.weights if trainer.parts.sharding else list(trainer.task.parameters())
+    n_parameters = sum(weight.numel() for weight in weights)
     where = trainer.device.name if ranks.count == 1 else f"{ranks.count} ranks of {trainer.device.name}"
     n_steps = _n_steps(config, trainer.parts.total_steps) - trainer.position.step
-    n_trained = sum(parameter.numel() for parameter in trainer.task.parameters() if parameter.requires_grad)
+    n_trained = sum(weight.numel() for weight in weights if weight.requires_grad)
     share = f"{n_trained:,} of {n_parameters:,}" if n_trained < n_parameters else f"{n_parameters:,}"
     log.info(f"Training {share} weights for {n_steps:,} steps on {where}, {config.trainer.threads} threads")
     try:
@@ -83,10 +86,11 @@ def _train(folder: RunFolder, config: Config, member: Member, *, digests_items: 
             _settle(trainer, RunFolder(Path(config.check.settles)))
         else:
             trainer.train()
+        digest = checkpoints.weights_sha256(trainer.task, ranks) if ranks.is_first or config.trainer.shard else None
         if ranks.is_first:
             if checks:
                 checks.refuse_unchecked()
-            folder.record(weights_sha256=checkpoints.weights_sha256(trainer.task))
+            folder.record(weights_sha256=digest)
         if not config.check.settles:
             trainer.finish(has_test=bool(trainer.parts.prepared.splits.get("test")))
         usages = ranks.gather(_usage(trainer, before))
@@ -116,7 +120,9 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
     device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
     earlier: Result = ranks.from_first(folder.read_result())
     has_weights = is_resuming(earlier) and ranks.from_first(folder.checkpoint_file("last").exists())
-    trained = None if has_weights or config.init_from is None else read_start(Path(config.init_from))
+    trained = None
+    if config.init_from is not None and not has_weights:
+        trained = read_start(Path(config.init_from), ranks if config.trainer.shard else None)
     component = dataset_component(config)
     dataset = component.build()
     if reads_no_item and earlier["data"] and not DatasetMembers(dataset).has_store:
@@ -134,13 +140,12 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
         raise InputError(
             f"The data has changed since this run began, so it cannot go on. Restore it, or start anew.{advice}"
         )
-    ranks.start_training(device.where)
+    ranks.start_training(device.where, shards=bool(config.trainer.shard))
 
     watch, started = Stopwatch(device.where), time.time()
     with watch.phase("setup"):
-        parts = build_parts(config, component, dataset, prepared, head, device)
-        if trained:
-            warm_start(parts, trained, config.seed)
+        build = partial(_build, component, dataset, prepared, head, device, ranks, trained)
+        parts = build(config)
         if ranks.is_first:
             folder.mark_loaded(loaded_sources(vars(config)), loaded_libraries())
             if trained:
@@ -148,15 +153,40 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
             if config.check.against and config.compare.over:
                 component = parts.components[config.compare.over.partition(".")[0]]
                 folder.record(checked_against=digest_json(component.node["reference"]))
-        ranks.copy_from_first(parts.task.parameters())
-        checks = None
-        if config.trainer.compile == "checked" or any(part.is_checked for part in parts.components.values()):
-            n_steps = _n_steps(config, parts.total_steps)
-            checks = Checks(parts, config, device, watch, n_steps, folder.mismatch_file, is_first_rank=ranks.is_first)
-        trainer = Trainer(folder, config, parts, device, ranks, checks, watch)
+        checks = twin = None
+        is_switch_checked = "checked" in (config.trainer.compile, config.trainer.shard)
+        if is_switch_checked or any(part.is_checked for part in parts.components.values()):
+            checked = build(replace(config, trainer=replace(config.trainer, shard=False))) if parts.sharding else parts
+            n_steps, own_watch = (
+                _n_steps(config, parts.total_steps),
+                Stopwatch(device.where) if parts.sharding else watch,
+            )
+            checks = Checks(
+                checked, config, device, own_watch, n_steps, folder.mismatch_file, is_first_rank=ranks.is_first
+            )
+            twin = Twin(checked, config, device, ranks, checks) if parts.sharding else None
+        trainer = Trainer(folder, config, parts, device, ranks, checks, watch, twin)
         if is_resuming(earlier):
             trainer.resume()
     return trainer, started
+
+
+def _build(
+    component: Component,
+    dataset: Dataset,
+    prepared: Prepared,
+    head: str,
+    device: Device,
+    ranks: Ranks,
+    trained: dict[str, Any] | None,
+    config: Config,
+) -> Parts:
+    parts = build_parts(config, component, dataset, prepared, head, device, ranks)
+    if trained:
+        warm_start(parts, trained, config.seed)
+    if not parts.sharding:  # Sharding has done so.
+        ranks.copy_from_first(parts.task.parameters())
+    return parts
 
 
 def _prepare(component: Component, dataset: Dataset, folder: RunFolder, config: Config, ranks: Ranks) -> Prepared:
@@ -183,12 +213,12 @@ def _settle(trainer: Trainer, candidate: RunFolder) -> None:
         islice(trainer.planned_batches(), n_steps), n_steps, saves=False, replays=candidate.read_all_validations()
     )
     if until:  # Some bugs show only once the model has learned something.
-        trainer.load_state_dict(checkpoints.load(last), with_records=False)
+        trainer.load_state_dict(trainer.read(last), with_records=False)
     with trainer.watch.phase("validation"):
-        trainer.evaluator.check("val", CHECKED_VALIDATION_BATCHES)
+        trainer.check_evaluation("val")
         if trainer.parts.components["dataset"].is_checked and trainer.ranks.is_first:
             for split in ("val", "test") if trainer.parts.prepared.splits.get("test") else ("val",):
-                trainer.evaluator.check_data(split)
+                (trainer.twin or trainer).evaluator.check_data(split)
     if until:
         n_steps = min(until, TRAINED_STEPS)
         trainer.fit(islice(trainer.batches(), n_steps), n_steps, saves=False)
@@ -223,6 +253,7 @@ def _measurements(trainer: Trainer, started: float, usages: list[Usage], finishe
         "time_s": phases | {"total": ended - started},
         "ended": ended,
         "peak_rss_mb": sum(usage.peak_rss_mb for usage in usages),
+        "peak_rss_mb_by_rank": [usage.peak_rss_mb for usage in usages],
         "libraries_mb": sum(min(usage.libraries_mb, usage.peak_rss_mb) for usage in usages),
         "other_load": _other_load(usages),
         "peak_device_mb": trainer.device.peak_memory_mb,

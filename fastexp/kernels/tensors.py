@@ -62,3 +62,8 @@ def totals_in_place_of_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
 def from_rows(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     """Build a coalesced sparse gradient. `rows` must be distinct, sorted and in range; this is not checked."""
     return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
+
+
+def own_part(tensor: Tensor) -> Tensor:
+    """Return this rank's rows of a weight that FSDP2 has sharded, or any other tensor as it is."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

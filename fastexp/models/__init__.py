@@ -2,8 +2,8 @@
 
 from fastexp.models.autoregressive import AutoregressiveTransformer
 from fastexp.models.clip_encoder import ClipEncoder
-from fastexp.models.dlrm import DLRM
+from fastexp.models.dlrm import DCN, DLRM
 from fastexp.models.nat import NATransformer
 from fastexp.models.seld import SeldCRNN, SeldResNet
 
-__all__ = ["DLRM", "AutoregressiveTransformer", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]
+__all__ = ["DCN", "DLRM", "AutoregressiveTransformer", "ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet"]

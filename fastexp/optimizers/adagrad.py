@@ -10,6 +10,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
 from fastexp.kernels.backends import Backend, choose_table_backend
+from fastexp.kernels.tensors import own_part
 from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
 from fastexp.support.errors import check_range
@@ -24,6 +25,8 @@ class Adagrad(TableOptimizer):
     Args:
         eps: A positive constant that keeps the denominator from being zero.
     """
+
+    fused_as = "adagrad"
 
     def __init__(
         self,
@@ -40,7 +43,11 @@ class Adagrad(TableOptimizer):
     def _sums(self, parameter: Tensor, *, by_row: bool = False) -> Tensor:
         state = self.state[parameter]
         if not state:
-            state["sum"] = parameter.new_zeros(parameter.shape[:1] if by_row else parameter.shape)
+            state["sum"] = (
+                parameter.new_zeros(len(parameter))
+                if by_row
+                else torch.zeros_like(parameter, memory_format=torch.contiguous_format)
+            )
         sums: Tensor = state["sum"]
         return sums
 
@@ -51,12 +58,13 @@ class Adagrad(TableOptimizer):
             adagrad([parameter], [gradient], [sums], [step], lr=group["lr"], eps=group["eps"], **plain)
 
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
-        sums = [self._sums(parameter) for parameter in parameters]
+        sums = [own_part(self._sums(parameter)) for parameter in parameters]
+        parameters = list(map(own_part, parameters))
         if all(choose_table_backend(self.backend, p) == "numba" and p.is_contiguous() for p in parameters):
             from fastexp.optimizers import in_numba
 
             for tensors in zip(parameters, sums, gradients, strict=True):  # Treat each as a one-row table.
-                table, squares, values = (tensor.detach().reshape(1, -1).numpy() for tensor in tensors)
+                table, squares, values = (tensor.detach().reshape(1, tensor.numel()).numpy() for tensor in tensors)
                 in_numba.adagrad(table, squares, np.zeros(1, np.int64), values, *_rates(group, table))
             torch.autograd.graph.increment_version(parameters)
             self.backend_used = "numba"
@@ -89,6 +97,8 @@ class RowwiseAdagrad(Adagrad):
 
     Parameters with dense gradients get ordinary Adagrad. The arguments are those of `Adagrad` and `SGD`.
     """
+
+    fused_as = "rowwise_adagrad"
 
     def _update_plainly(self, parameter: Tensor, gradient: Tensor, group: Group) -> None:
         if not gradient.is_sparse:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from fastexp.kernels.backends import Backend, ChosenBackend, check_backend, choose_table_backend
-from fastexp.kernels.tensors import is_merged, is_table_gradient, totals_in_place_of_rows
+from fastexp.kernels.tensors import is_merged, is_table_gradient, own_part, totals_in_place_of_rows
 from fastexp.protocols import Side
 from fastexp.support.errors import check_range
 
@@ -20,6 +20,9 @@ Group = dict[str, Any]
 
 class TableOptimizer(Optimizer, ABC):
     """An optimizer without momentum or weight decay, which would make sparse updates differ from dense ones."""
+
+    fused_as: str
+    """Which of TorchRec's fused optimizers equals it, for sharded tables."""
 
     def __init__(self, params: ParamsT, defaults: Group, impl: Side, backend: Backend) -> None:
         check_range("lr", defaults["lr"], at_least=0)
@@ -49,7 +52,7 @@ class TableOptimizer(Optimizer, ABC):
                 else:
                     dense.append(parameter)
             if dense:
-                self._update_dense(dense, [parameter.grad for parameter in dense], group)
+                self._update_dense(dense, [own_part(parameter.grad) for parameter in dense], group)
         return loss
 
     def _update_table(self, table: Tensor, gradient: Tensor, group: Group) -> None:

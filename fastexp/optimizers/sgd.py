@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from fastexp.kernels.backends import Backend
+from fastexp.kernels.tensors import own_part
 from fastexp.optimizers.base import Group, TableOptimizer
 from fastexp.protocols import Side
 
@@ -27,6 +28,8 @@ class SGD(TableOptimizer):
             Half-precision tables use torch in place of numba.
     """
 
+    fused_as = "sgd"
+
     def __init__(
         self, params: ParamsT, lr: float = 0.1, *, impl: Side = "optimized", backend: Backend = "auto"
     ) -> None:
@@ -37,7 +40,7 @@ class SGD(TableOptimizer):
         sgd([parameter], [gradient], [None], gradient.is_sparse, foreach=False, lr=group["lr"], **plain)
 
     def _update_dense(self, parameters: list[Tensor], gradients: list[Tensor], group: Group) -> None:
-        torch._foreach_add_(parameters, gradients, alpha=-group["lr"])
+        torch._foreach_add_(list(map(own_part, parameters)), gradients, alpha=-group["lr"])
 
     def _update_in_numba(self, table: Tensor, rows: NDArray[np.int64], gradients: NDArray[Any], group: Group) -> None:
         from fastexp.optimizers import in_numba

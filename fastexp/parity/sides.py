@@ -438,6 +438,16 @@ def plain_state(module: nn.Module, *, tensors: bool = False) -> dict[str, Any]:
     return state
 
 
+def own_attributes(root: nn.Module) -> dict[str, dict[str, Any]]:
+    """Return `plain_state` for each submodule. torch's and TorchRec's own keep no state there, only their layout."""
+    libraries = ("torch", "torchrec", "fbgemm_gpu", "abc", "builtins", "typing")
+    return {
+        name: plain_state(part)
+        for name, part in root.named_modules()
+        if any(kind.__module__.partition(".")[0] not in libraries for kind in type(part).__mro__)
+    }
+
+
 def set_plain_state(module: nn.Module, state: dict[str, Any]) -> None:
     _attributes(module).update(copy.deepcopy(state))
 

@@ -12,7 +12,7 @@ from fastexp.runs.folder import RESULT_FILE
 from fastexp.runs.ranking import Ranking, rank
 from fastexp.runs.reading import Run, edited_between, find_runs
 from fastexp.runs.verdicts import judge, pair_up
-from fastexp.support.config_keys import get_key
+from fastexp.support.config_keys import SHARDING, get_key
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import read_json, write_json
 from fastexp.support.timing import Speedup
@@ -128,9 +128,10 @@ class RunComparison(Judgement):
     @classmethod
     def of(cls, runs: Sequence[Run], verdict: Verdict, speedup: Speedup | None, flags: list[str]) -> "RunComparison":
         baseline, candidate = runs
-        return cls(
-            verdict, speedup, (baseline.footprint, candidate.footprint), flags, baseline=baseline, candidate=candidate
-        )
+        footprints = baseline.footprint, candidate.footprint
+        if any(SHARDING in run.impls for run in runs):
+            footprints = baseline.footprint_by_rank, candidate.footprint_by_rank
+        return cls(verdict, speedup, footprints, flags, baseline=baseline, candidate=candidate)
 
 
 @dataclass(frozen=True)

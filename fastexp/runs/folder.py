@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+import shutil
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -93,6 +94,7 @@ class Result(TypedDict, total=False):
     samples_per_s: float | None
     loss_share: float | None
     peak_rss_mb: float | None
+    peak_rss_mb_by_rank: list[float]
     libraries_mb: float
     peak_device_mb: float | None
     other_load: float | None
@@ -244,7 +246,7 @@ class RunFolder:
 
     def remove_kept_checkpoints(self, *, but: Iterable[int]) -> None:
         for outdone in {*self.path.glob("checkpoints/step-*.pt")} - {*map(self.kept_checkpoint_file, but)}:
-            outdone.unlink()
+            remove_with_shards(outdone)
 
     @property
     def files(self) -> list[Path]:
@@ -454,6 +456,17 @@ def _records(file: Path) -> Iterator[dict[str, Any]]:
                 yield json.loads(line)
             except ValueError as error:
                 raise InputError(f"{file}, line {number} is damaged: {error}.") from error
+
+
+def shard_folders(checkpoint: Path) -> list[Path]:
+    """Return the folders with a checkpoint's sharded tensors. A save that was killed leaves a second one."""
+    return sorted(checkpoint.parent.glob(f"{checkpoint.stem}.shards-{'[0-9a-f]' * 8}"))
+
+
+def remove_with_shards(file: Path) -> None:
+    file.unlink()
+    for folder in shard_folders(file):
+        shutil.rmtree(folder)
 
 
 def start_file(init_from: Path) -> Path:

@@ -26,11 +26,12 @@ from fastexp.runs.folder import (
 from fastexp.runs.plan import PLAN_FILE, PlannedJob, read_plan
 from fastexp.runs.upgrade import upgrade_plan
 from fastexp.support.config_keys import (
-    COMPILE_KEY,
     COMPILED_MODEL,
     COMPONENTS,
     MACHINE_KEYS,
     RECORDING_KEYS,
+    SHARD_KEY,
+    SWITCHES,
     comparable_text,
     differing,
     find_pairs,
@@ -123,26 +124,33 @@ class Run:
         )
 
     @property
+    def footprint_by_rank(self) -> Footprint:
+        """With the largest rank's peak too, which is what sharding saves."""
+        peak = max(self.result.get("peak_rss_mb_by_rank") or [0])
+        return self.footprint._replace(peaks_mb={**self.footprint.peaks_mb, **({"rank": peak} if peak else {})})
+
+    @property
     def fingerprint(self) -> str | None:
         return self.data.get("fingerprint")
 
     @cached_property
     def impls(self) -> dict[str, str]:
-        """A compiled model counts as the optimized side of one more pair."""
-        side = {True: "optimized", "checked": "checked"}.get(self.config["trainer"]["compile"])
-        return find_pairs(self.config) | ({COMPILED_MODEL: side} if side else {})
+        """A compiled model, or sharding, counts as the optimized side of one more pair."""
+        values = {part: get_key(self.config, key) for part, key in SWITCHES.items()}
+        switched = {part: "checked" if value == "checked" else "optimized" for part, value in values.items() if value}
+        return find_pairs(self.config) | switched
 
     @cached_property
     def sides(self) -> dict[str, str]:
         """Which side of each pair trained, and the value of the key that `compare.over` names."""
         trained = {part: "reference" if impl == "reference" else "optimized" for part, impl in self.impls.items()}
-        trained.setdefault(COMPILED_MODEL, "reference")
+        trained |= {part: "reference" for part in SWITCHES if part not in trained}
         return trained | ({self.over: repr(get_key(self.config, self.over))} if self.over else {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Everything that must be equal for two runs to be compared, but for their data."""
-        ignored = {*MACHINE_KEYS, *INCIDENTAL_KEYS, COMPILE_KEY}
+        ignored = {*MACHINE_KEYS, *INCIDENTAL_KEYS, *SWITCHES.values(), f"{SHARD_KEY}_blocks"}
         return {
             key: value
             for key, value in flatten(self.config).items()

@@ -18,7 +18,7 @@ import numpy as np
 
 from fastexp.runs.folder import RunFolder
 from fastexp.runs.reading import Run, differences, edited_between, is_other_code
-from fastexp.support.config_keys import COMPILE_KEY, COMPILED_MODEL, get_key, quoted
+from fastexp.support.config_keys import COMPILED_MODEL, SHARDING, SWITCHES, get_key, quoted
 from fastexp.support.errors import listing
 from fastexp.support.files import digest_json
 from fastexp.verdict import Verdict
@@ -112,8 +112,8 @@ class Settlement:
         # After a drift, the whole run if that fits the budget.
         changes: dict[str, str | int] = {}
         for part in checkable_parts(baseline, candidate):
-            if part == COMPILED_MODEL:
-                changes[COMPILE_KEY] = "checked"
+            if part in SWITCHES:
+                changes[SWITCHES[part]] = "checked"
             elif part.partition(".")[0] == swept_group(baseline, candidate):
                 changes["check.against"] = str(baseline.folder.path)
             else:
@@ -169,7 +169,13 @@ def is_evidence(checked: Run, baseline: Run, candidate: Run) -> bool:
     elif checked.sides.get(candidate.over or "") != candidate.sides.get(candidate.over or ""):
         return False
     # A check of a compiled model says nothing of the eager one, nor of the other side compiled.
-    parts = (COMPILED_MODEL, "model") if COMPILED_MODEL in checked.impls | candidate.impls else ()
+    parts: tuple[str, ...] = (COMPILED_MODEL, "model") if COMPILED_MODEL in checked.impls | candidate.impls else ()
+    if SHARDING in differing_parts(baseline, candidate) and SHARDING in candidate.impls:
+        parts = (*parts, SHARDING)
+        if checked.config["trainer"]["shard_blocks"] != candidate.config["trainer"]["shard_blocks"]:
+            return False
+        if checked.machine["trainer.ranks"] != candidate.machine["trainer.ranks"]:  # One rank alone shards nothing.
+            return False
     return all(checked.sides.get(part) == candidate.sides.get(part) for part in parts)
 
 
@@ -215,11 +221,13 @@ def judge(baseline: Run, candidate: Run, runs: list[Run]) -> Verdict:
         if mismatch and (mismatch["component"] in groups or run in (baseline, candidate)):
             component, step = mismatch["component"], mismatch["step"]
             when = f"in evaluation, after step {step}" if mismatch.get("split") else f"at step {step}"
-            reason = f"On equal inputs, the {component} differs {when}: {mismatch['difference']}."
+            subject = "sharded run" if component == SHARDING else component
+            reason = f"On equal inputs, the {subject} differs {when}: {mismatch['difference']}."
             if mismatch.get("kind") == "distribution":
                 reason = "The samplers are not equal in distribution. With an epoch's sorted batches as the output, "
                 reason += f"{mismatch['difference']}."
-            return Verdict("different", f"{reason} {run.folder.mismatch_file} replays it.", component, step)
+            replay = "" if component == SHARDING else f" {run.folder.mismatch_file} replays it."
+            return Verdict("different", reason + replay, component, step)
 
     for role, run in [("baseline", baseline), ("candidate", candidate)]:
         if not run.finished:
@@ -307,7 +315,8 @@ def _judge_curves(baseline: Run, candidate: Run, attempts: list[Run]) -> Verdict
     rtol = _curve_rtol(candidate)
     if drift := _first_drift(baseline, candidate, rtol):
         return _judge_by_check(baseline, candidate, drift, attempts, f"The curves drift from step {drift}")
-    opening = f"Loss and gradient norm agree within {rtol:g} at each of steps 1-{min(baseline.n_steps, n_steps)}"
+    curves = "The losses" if np.isnan(candidate.curves.grad_norm).all() else "Loss and gradient norm"
+    opening = f"{curves} agree within {rtol:g} at each of steps 1-{min(baseline.n_steps, n_steps)}"
     return _judge_by_check(baseline, candidate, None, attempts, opening)
 
 
@@ -382,8 +391,8 @@ def _judge_without_pair(baseline: Run, candidate: Run, drift: int | None, openin
 
 def _equivalent(baseline: Run, candidate: Run, checked: Run, reason: str) -> Verdict:
     """Return the pass that a checked run backs, unless the scores differ and it saw nothing of evaluation."""
-    model = checked.checks["pairs"].get("model")
-    if model and not model.get("evaluation_checks"):
+    pairs = checked.checks["pairs"]
+    if any(not pairs[part].get("evaluation_checks") for part in ("model", SHARDING) if part in pairs):
         if scores := other_scores(baseline, candidate):
             reason += f" But no call to the model was seen in evaluation, and the runs score {scores}."
             return Verdict("unsettled", reason)
@@ -467,5 +476,7 @@ def _curve_rtol(run: Run) -> float:
 def _first_drift(a: Run, b: Run, rtol: float) -> int | None:
     n_steps = min(a.n_steps, b.n_steps)
     expected, found = (np.stack([run.curves.loss, run.curves.grad_norm])[:, :n_steps] for run in (a, b))
+    if any(SHARDING in run.impls for run in (a, b)) and np.isnan([expected[1], found[1]]).any():
+        expected, found = expected[:1], found[:1]  # Fused tables have no gradient.
     close = np.isclose(found, expected, rtol=rtol, atol=CURVE_ATOL * rtol / CURVE_RTOL, equal_nan=True).all(0)
     return None if close.all() else int(close.argmin()) + 1

@@ -17,6 +17,9 @@ RECORDING_KEYS = tuple(
 )
 COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
 """A config key that is swept like `impl`, and the name of its pair in reports: the eager and the compiled model."""
+SHARD_KEY, SHARDING = "trainer.shard", "sharding"
+"""The same for the unsharded and the sharded run."""
+SWITCHES = {COMPILED_MODEL: COMPILE_KEY, SHARDING: SHARD_KEY}
 
 
 def is_data_path(key: str, value: object = None) -> bool:

@@ -4,7 +4,8 @@ import difflib
 import math
 import sysconfig
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -85,3 +86,12 @@ def describe_fault(error: Exception) -> str:
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     place = f"\n  at {own[-1].filename}, line {own[-1].lineno}: {own[-1].line}" if own else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+@contextmanager
+def needing_extra(extra: str, what: str) -> Iterator[None]:
+    """Turn a failed import in the block into advice to install an extra."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{what} needs {error.name or extra}: pip install 'fastexp[{extra}]'") from error

@@ -31,10 +31,15 @@ def peak_rss_mb(pid: int) -> float:
 
 def available_mb() -> float:
     """Return what new processes may take: the machine's free memory, or less under a container's limit."""
-    free = [psutil.virtual_memory().available]
+    return min(float(psutil.virtual_memory().available) / MIB, total_mb())
+
+
+def total_mb() -> float:
+    """Return the machine's memory, or less under a container's limit."""
+    limits = [psutil.virtual_memory().total]
     with suppress(OSError, ValueError):  # No such file, or a limit of "max".
-        free.append(int(MEMORY_LIMIT.read_text()))
-    return float(min(free)) / MIB
+        limits.append(int(MEMORY_LIMIT.read_text()))
+    return float(min(limits)) / MIB
 
 
 def _peak_on_linux(status: Path) -> float | None:

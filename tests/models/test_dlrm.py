@@ -41,9 +41,10 @@ def test_a_second_backward_pass_gives_the_same_gradients():
 
 
 def test_pairs_come_in_torchrecs_order():
-    model = DLRM([1, 1], 1, embedding_dim=1).sparse
-    model.load_state_dict({"tables.0.weight": torch.tensor([[3.0]]), "tables.1.weight": torch.tensor([[5.0]])})
-    assert model(torch.tensor([[2.0]]), torch.zeros(1, 2, dtype=torch.long)).tolist() == [[2, 6, 10, 15]]
+    model = DLRM([1, 1], 1, embedding_dim=1)
+    model.sparse.load_state_dict({"tables.0.weight": torch.tensor([[3.0]]), "tables.1.weight": torch.tensor([[5.0]])})
+    vectors = model.sparse(torch.tensor([[2.0]]), torch.zeros(1, 2, dtype=torch.long))
+    assert model.interaction(vectors).tolist() == [[2, 6, 10, 15]]
 
 
 def test_the_sides_start_alike_and_load_each_others_weights():

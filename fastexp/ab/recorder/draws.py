@@ -15,8 +15,8 @@ from torch.utils.data import Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from ...support.devices import generator_states, listed_states, seed_torch, set_generator_states
+from ...support.fingerprints import uniform
 from . import settings
-from .fingerprints import uniform
 from .hooks import replace, unseen
 
 DROPOUTS = {"dropout": 1.0, "feature_dropout": 0.7, "alpha_dropout": 0.5, "feature_alpha_dropout": 0.3}

@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 VARIABLE = "FASTEXP_AB"
 """It holds the run's folder."""
 SETTINGS_FILE, LAST_STEP_FILE, RECORDS_SUFFIX = "settings.json", "last-step", ".records"
-N_PROJECTIONS = 8
 EDGE = 1 << 14
 """So many values of a parameter's first row and first column are kept, to pair it by."""
 

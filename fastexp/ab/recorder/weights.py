@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from ...support.fingerprints import Fingerprint, added, chunks, in_float64, noise, of_block
 from .draws import random_state
-from .fingerprints import Fingerprint, added, chunks, in_float64, noise, of_block
 from .hooks import replace
 from .settings import EDGE, RecorderSettings, WeightPiece
 

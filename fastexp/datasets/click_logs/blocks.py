@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fastexp.datasets.click_logs.bags import as_bags, bag_size, read_npz
 from fastexp.datasets.click_logs.settings import (
     BAD_ID,
     FIRST_DENSE,
@@ -36,7 +37,9 @@ HexParser = Callable[[Strings], NDArray[np.int64]]
 class CheckedRows(NamedTuple):
     labels: NDArray[np.int8]  # (n,)
     dense: NDArray[np.float64]  # (n_dense, n), NaN where missing
-    ids: list[Any]  # For each column, Arrow's strings, or Criteo's as a `HexParser` returns them.
+    ids: list[
+        Any
+    ]  # For each column, Arrow's strings or `Bags`; or Criteo's as a `HexParser` returns them, (n,) or (n, slots).
     tally: Tally
 
 
@@ -71,19 +74,22 @@ def _cuts(source: Source, wanted: Sequence[int | None], observe: Observer) -> It
     places = [place for place in wanted if place is not None]
     if len(source.paths) > 1:
         starts = range(0, len(open_npy(source.path)), NPY_ROWS)
-        return (partial(_npy_block, source, places, start) for start in starts)
+        bags = read_npz(source.paths[-1], starts.stop, NPY_ROWS) if source.has_bags else [None] * len(starts)
+        return (partial(_npy_block, source, places, *block) for block in zip(starts, bags, strict=True))
     places += source.split_columns.places if source.split_columns else ()
     numeric = {place for place in source.places[: FIRST_DENSE + len(source.columns.dense)] if place is not None}
     # Without a label, a row may have no value at all, and it still needs its prediction.
-    return Reader(source.table, places, numeric, source.decimal_comma, not source.is_labelled).blocks(observe)
+    lists = {source.places[source.columns.names.index(name)] or 0 for name in source.columns.multi_hot or ()}
+    return Reader(source.table, places, numeric, source.decimal_comma, not source.is_labelled, lists).blocks(observe)
 
 
-def _npy_block(source: Source, places: Sequence[int], start: int) -> Block:
+def _npy_block(source: Source, places: Sequence[int], start: int, bags: list[Any] | None) -> Block:
     # Map the files again for each block, since pages that stay mapped count towards the process's memory.
-    labels, dense, ids = (open_npy(path)[start : start + NPY_ROWS] for path in source.paths)
+    labels, dense = (open_npy(path)[start : start + NPY_ROWS] for path in source.paths[:2])
+    ids = bags or [pa.array(column.copy()) for column in open_npy(source.paths[2])[start : start + NPY_ROWS].T]
     dense = np.nan_to_num(dense.T, nan=np.inf, posinf=np.inf, neginf=np.inf)
-    columns = [labels.ravel(), *dense, *ids.T]
-    return Block([pa.array(columns[place].copy()) for place in places], range(start + 1, start + len(labels) + 1))
+    columns = [*(pa.array(column.copy()) for column in (labels.ravel(), *dense)), *ids]
+    return Block([columns[place] for place in places], range(start + 1, start + len(labels) + 1))
 
 
 def _of_own_split(block: Block, source: Source) -> Block:
@@ -116,7 +122,9 @@ def _checked(cut: Callable[[], Block], source: Source, leniency: Leniency, parse
         if source.is_criteos:
             ids.append(_criteos_ids(columns[role], parse_hex, f"{where} {name}"))
             if ids[-1].min(initial=0) == BAD_ID:
-                faults[role] = ids[-1] == BAD_ID
+                faults[role] = (ids[-1] == BAD_ID).reshape(len(ids[-1]), -1).any(1)
+        elif source.columns.multi_hot and name in source.columns.multi_hot:
+            ids.append(as_bags(columns[role], source.columns.multi_hot[name], f"{where} {name}"))
         else:
             ids.append(as_strings(columns[role], f"{where} {name}"))
 
@@ -131,6 +139,8 @@ def _checked(cut: Callable[[], Block], source: Source, leniency: Leniency, parse
         values, ids = values[:, is_good], [x[is_good] if source.is_criteos else x.filter(is_good) for x in ids]
     dense = values[FIRST_DENSE:]
     tally.rows = values.shape[1]
+    if source.has_bags:
+        tally.bag_sizes = tuple(map(bag_size, ids))
     if not source.is_criteos:
         tally.negative = int(np.count_nonzero(dense < 0))
         tally.maximum = float(np.fmax.reduce(dense, axis=None, initial=0))
@@ -147,6 +157,8 @@ def _are_bad(values: NDArray[np.float64], role: int, source: Source) -> NDArray[
 
 def _criteos_ids(column: Any, parse_hex: HexParser, where: str) -> NDArray[np.int64]:
     """Convert hex strings, or signed or unsigned integers of 32 bits."""
+    if pa.types.is_fixed_size_list(column.type):
+        return _criteos_ids(column.flatten(), parse_hex, where).reshape(len(column), -1)
     if pa.types.is_dictionary(column.type):
         words: NDArray[np.int64] = np.append(NO_ID, _criteos_ids(column.dictionary, parse_hex, where))
         return words.take(places_of(column), mode="clip")

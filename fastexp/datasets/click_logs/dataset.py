@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -56,6 +56,9 @@ class CriteoDataset(StoredDataset):
             it, the layout is Criteo's: 13 integers and 26 hex ids.
         dense: The names of the columns of numbers.
         categorical: The names of the columns of ids, which are any strings or integers.
+        multi_hot: The columns that hold several ids, each with its separator, or None for lists in Parquet or JSON
+            Lines. Those that `categorical` does not name come after it. `ids` then has `info["bag_sizes"][k]` slots
+            for column k, of which unused ones are -1.
         decimal: Whether numbers in such a table's text have a decimal "point" or "comma". None guesses.
         split: Fractions of the rows, or numbers of days, for training, validation and test. None obeys the splits
             that the data declares. Without any, it trains on all days but the last, which is halved into validation
@@ -114,6 +117,7 @@ class CriteoDataset(StoredDataset):
         test_folds: Sequence[int | str] | None = None,
         ignore_columns: Sequence[str] | None = None,
         trusted_columns: Sequence[str | int] | None = None,
+        multi_hot: Mapping[str, str | None] | None = None,
     ) -> None:
         check_range("demo_rows", demo_rows, at_least=100, at_most=10_000_000)
         check_choice("impl", impl, get_args(Side))
@@ -123,7 +127,7 @@ class CriteoDataset(StoredDataset):
         check_range("shuffle_seed", shuffle_seed, at_least=0, below=2**32)
         if separate_missing and (compat or not remap):
             raise ArgumentError("separate_missing cannot be combined with remap=false or compat=torchrec.")
-        self._columns = checked_columns(label, dense, categorical, decimal)
+        self._columns = checked_columns(label, dense, categorical, decimal, multi_hot)
         if self._columns:
             refuse_for_tables(id_modulus=id_modulus, remap=remap, compat=compat, dense_transform=dense_transform)
             others = [name for name in self._columns.names if name.upper() not in map(str.upper, STANDARD_NAMES)]
@@ -150,7 +154,7 @@ class CriteoDataset(StoredDataset):
             "compat": compat,
         }
         if self._columns:
-            settings |= asdict(self._columns)
+            settings |= self._columns.to_json()
         self._split_keys = SplitKeys(split_column, val_folds, test_folds, ignore_columns)
         self._trusted = [str(name) for name in trusted_columns or ()]
         settings = json.loads(json.dumps(settings | asdict(self._split_keys) | {"trusted_columns": trusted_columns}))
@@ -167,6 +171,8 @@ class CriteoDataset(StoredDataset):
             "encoding": stored["encoding"],
             "n_dense": self.store["dense"].shape[1],
         }
+        if "bag_sizes" in stored:
+            facts["bag_sizes"] = stored["bag_sizes"]
         return {**facts, "vocabulary": self.store["vocabulary/ids"].read()}
 
     def open(self, split: str) -> CriteoSplit:
@@ -181,6 +187,10 @@ class CriteoDataset(StoredDataset):
 
     def export(self, folder: Path) -> None:
         """Write torchrec's three npy files for each day, and `vocabulary.csv`, into `folder`."""
+        if "bag_sizes" in self.info:
+            raise InputError(
+                "export writes torchrec's files, which have one id in each column, but these are multi-hot."
+            )
         if self.path is not None:
             raw_folder = self.path if self.path.is_dir() else self.path.parent
             if folder.resolve() == raw_folder.resolve():

@@ -89,6 +89,8 @@ def _labelled_days(folder: Path, columns: Columns | None, parts_are_days: bool) 
     for source in sources:
         if not source.is_labelled:
             raise unlabelled(source)
+    if len({source.has_bags for source in sources}) > 1:
+        raise InputError(f"In {folder}, only some days have multi-hot ids.")
     if len({source.is_transformed for source in sources}) > 1:
         kinds = {x.is_transformed: x.path for x in sources if len(x.paths) > 1 or x.table.sample([0])[0]}  # with rows
         if len(kinds) > 1:

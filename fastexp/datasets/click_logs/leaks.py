@@ -15,15 +15,22 @@ FEWEST_OF_A_LABEL, FEWEST_ROWS_FOR_IDS = 20, 1000
 
 
 def refuse_lists(source: Source, trusted: Collection[str]) -> None:
-    """Refuse an id column whose first cells plainly hold several ids each."""
-    names = source.columns.categorical
+    """Refuse a column of lists that is not declared, and one whose first ids plainly hold several ids each."""
+    names, separators = source.columns.categorical, source.columns.multi_hot or {}
     places = [place or 0 for place in source.places[len(source.places) - len(names) :]]
-    for name, cells in zip(names, source.table.sample(places), strict=True):
+    for name, place, cells in zip(names, places, source.table.sample(places), strict=True):
+        where = f"{source.path}: the column {name}"
+        if name not in separators and source.table.types and "list<" in source.table.types[place]:
+            raise InputError(f"{where} holds lists. To sum their embeddings, set 'dataset.multi_hot={{{name}: null}}'.")
+        separator = separators.get(name)
+        if separator and any(separator in cell for cell in cells):
+            continue
         example = None if name in trusted else holds_several(cells)
         if example:
             raise InputError(
-                f"{source.path}: the column {name} holds several ids in a cell, as in {example[:60]!r}. Give each a "
-                f"column of its own. If a whole cell is one id, set 'dataset.trusted_columns=[{name}]'."
+                f"{where} holds several ids in a cell, as in {example[:60]!r}. Give their separator, as in "
+                f"\"dataset.multi_hot={{{name}: '|'}}\". If a whole cell is one id, set "
+                f"'dataset.trusted_columns=[{name}]'."
             )
 
 

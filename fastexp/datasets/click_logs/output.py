@@ -2,7 +2,8 @@
 
 `labels` (N,), `dense` (N, n_dense) and `ids` (N, n_ids) hold the splits one after the other. `vocabulary/ids` and
 `vocabulary/counts` hold each column's kept raw ids in the order of their indices, column after column. For a table,
-`vocabulary/ids` is their text, as `features.ids.strings.pack` joins it.
+`vocabulary/ids` is their text, as `features.ids.strings.pack` joins it. With multi-hot columns, `ids` has the
+slots that `info["bag_sizes"]` counts for each column, and unused ones hold PADDING.
 """
 
 import operator
@@ -19,12 +20,15 @@ from fastexp.datasets.click_logs.leaks import SAMPLED_ROWS, refuse_giveaways
 from fastexp.datasets.click_logs.settings import (
     FIRST_INDEX,
     MAX_LOG,
+    PADDING,
     UNKNOWN_INDEX,
+    BagSizes,
     Encoding,
     Plan,
     Rows,
     Settings,
     Tally,
+    slots_of,
 )
 from fastexp.datasets.click_logs.sources import Source
 from fastexp.datasets.splits import SPLITS, SplitKeys, n_held_out, refuse_shared
@@ -47,18 +51,26 @@ class Output:
         self._store, self._settings, self._days, self._keys, self._trusted = store, settings, days, keys, trusted
         self._sample: list[Rows] = []
         self._stride = 1
-        self._arrays = (
-            store.array("labels", np.int8, (), ("row",)),
-            store.array("dense", np.float32, (settings.encoding.n_dense,), ("row", "dense_column")),
-            store.array("ids", np.uint32, (settings.encoding.n_ids,), ("row", "id_column")),
-        )
+        self.bag_sizes: BagSizes = ()
         self._unknown: Counter[str] = Counter()
+        self._padding: Counter[str] = Counter()
         self._largest_ids = np.zeros(settings.encoding.n_ids, np.uint32)
         self._lock = Lock()
 
-    def plan(self, file_rows: Sequence[int]) -> Plan:
-        """Assign the rows to splits, and refuse copies of one file in two of them."""
-        plan, sources = Plan(file_rows, self._settings), [part for day in self._days for part in day.parts]
+    def plan(self, tallies: Sequence[Tally]) -> Plan:
+        """Lay out the arrays, assign the rows to splits, and refuse copies of one file in two of them."""
+        whole, encoding = Tally(), self._settings.encoding
+        for tally in tallies:
+            whole.add(tally)
+        self.bag_sizes = tuple(whole.bag_sizes)
+        self._first_slots = [slots.start for slots in slots_of(self.bag_sizes or [1] * encoding.n_ids)]
+        self._arrays = (
+            self._store.array("labels", np.int8, (), ("row",)),
+            self._store.array("dense", np.float32, (encoding.n_dense,), ("row", "dense_column")),
+            self._store.array("ids", np.uint32, (sum(self.bag_sizes) or encoding.n_ids,), ("row", "id_column")),
+        )
+        plan = Plan([tally.rows for tally in tallies], self._settings)
+        sources = [part for day in self._days for part in day.parts]
         self._keys.check_found(plan.sizes)
         splits_of = {file: split for split in SPLITS for file, _ in plan.pieces(split)}  # The last, if it is divided.
         own = {(Digests.sketch(sources[file].paths[-1]), sources[file].path): file for file in splits_of}
@@ -69,7 +81,8 @@ class Output:
     def append(self, split: str, rows: Rows, run: Run = operator.call) -> None:
         if split == "train" and self._settings.encoding.columns:
             first = -len(self._arrays[0]) % self._stride
-            self._sample.append(Rows._make(values[first :: self._stride].copy() for values in rows))
+            own = slice(first, None, self._stride)
+            self._sample.append(Rows(rows.labels[own].copy(), rows.dense[own].copy(), rows.ids[own, self._first_slots]))
         for array, values in zip(self._arrays, rows, strict=True):
             array.append(np.asarray(values), run)
         run(self._tally, split, rows.ids)
@@ -77,10 +90,13 @@ class Output:
     def _tally(self, split: str, ids: NDArray[np.uint32]) -> None:
         if self._settings.encoding.remap:
             n_unknown = int(np.count_nonzero(ids == UNKNOWN_INDEX))
+            n_unused = int(np.count_nonzero(ids == PADDING)) if self.bag_sizes else 0
             with self._lock:
                 self._unknown[split] += n_unknown
+                self._padding[split] += n_unused
         else:
-            largest = ids.max(0, initial=0)
+            largest = ids.max(0, initial=0, where=ids != PADDING if self.bag_sizes else True)
+            largest = np.maximum.reduceat(largest, self._first_slots)
             with self._lock:
                 np.maximum(self._largest_ids, largest, out=self._largest_ids)
 
@@ -104,7 +120,8 @@ class Output:
         if encoding.remap:
             table_sizes = [FIRST_INDEX + len(column.ids) for column in vocabulary]
             n_distinct = store.origin["n_distinct"] = sum(column.n_distinct for column in vocabulary)
-            unknown = (f"{self._unknown[s] / max(encoding.n_ids * n, 1):.1%} of {s}" for s, n in sizes.items() if n)
+            n_ids = {s: (sum(self.bag_sizes) or encoding.n_ids) * n - self._padding[s] for s, n in sizes.items() if n}
+            unknown = (f"{self._unknown[split] / max(n, 1):.1%} of {split}" for split, n in n_ids.items())
             store.facts.append(
                 f"The tables keep {sum(table_sizes):,} rows, for {n_distinct:,} distinct ids. "
                 f"Rare or unknown ids: {', '.join(unknown)}."
@@ -132,6 +149,9 @@ class Output:
                 "The vocabulary has seen them."
             )
         store.info.update(table_sizes=table_sizes, encoding=encoding.to_json(), sizes=sizes)
+        if self.bag_sizes:
+            store.info["bag_sizes"] = list(self.bag_sizes)
+            store.facts.append(f"Each row has room for {sum(self.bag_sizes):,} ids, the largest bag of each column.")
         return {split: size for split, size in sizes.items() if size}
 
     def _write_vocabulary(self, vocabulary: Sequence[ColumnVocabulary]) -> None:

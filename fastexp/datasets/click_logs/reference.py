@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +28,11 @@ from fastexp.datasets.click_logs.settings import (
     N_FIELDS,
     NO_ID,
     NO_LABEL,
+    PADDING,
     REPAIR,
     SEPARATE_MISSING_DENSE,
     UNKNOWN_INDEX,
+    BagSizes,
     Encoding,
     Leniency,
     Plan,
@@ -54,7 +57,8 @@ MEMORY_PER_CELL, MEMORY_PER_TABLE_CELL = 62, 110
 class Row(NamedTuple):
     label: int
     dense: Sequence[float | None]
-    ids: Sequence[int | str | None]
+    ids: Sequence[Any]
+    """Each is a number, a string or None. A multi-hot column has a list of those."""
 
 
 class BadLine(Exception):
@@ -72,23 +76,25 @@ def prepare(output: Output, sources: Sequence[Source], settings: Settings, lenie
     indices: list[dict[int | str, int]] = []
     if settings.encoding.remap:
         for column, threshold in enumerate(settings.thresholds):
-            keys = (_key(row.ids[column], settings.encoding) for split in plan.fitted for row, _ in splits[split])
+            cells = [row.ids[column] for split in plan.fitted for row, _ in splits[split]]
+            ids = [raw for cell in cells for raw in _bag(cell)] if output.bag_sizes else cells
+            keys = (_key(raw, settings.encoding) for raw in ids)
             counts = Counter(key for key in keys if key is not None)  # Ordered by first appearance.
             kept = {key: count for key, count in counts.items() if count >= threshold}
             indices.append({key: FIRST_INDEX + place for place, key in enumerate(kept)})
-            ids = (
+            kept_ids = (
                 pa.array(list(kept), pa.large_string())
                 if settings.encoding.columns
                 else np.array(list(kept), np.uint32)
             )
-            vocabulary.append(ColumnVocabulary(ids, np.array(list(kept.values()), np.uint32), len(counts)))
+            vocabulary.append(ColumnVocabulary(kept_ids, np.array(list(kept.values()), np.uint32), len(counts)))
 
     if settings.shuffle_seed is not None:
         order = _permutation(len(splits["train"]), settings.shuffle_seed, settings.like_torchrec)
         splits["train"] = [splits["train"][k] for k in order]
     has_floats = any(source.has_floats for source in sources)
     for split, rows in splits.items():
-        output.append(split, _encode(rows, settings.encoding, indices, has_floats))
+        output.append(split, _encode(rows, settings.encoding, indices, has_floats, output.bag_sizes))
     return output.finish(sources, tallies, plan, vocabulary)
 
 
@@ -96,6 +102,9 @@ def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
     n_rows = sum(map(_estimate_rows, sources))
     n_rows = min(n_rows, len(SPLITS) * (limit or n_rows))
     n_columns = len(sources[0].places)
+    if sources[0].has_bags:
+        for read in islice(read_blocks(sources[0], Leniency(True, True), _parse_hex), 1):
+            n_columns += sum(read().tally.bag_sizes)
     per_row = MEMORY_PER_CELL * n_columns if sources[0].is_criteos else MEMORY_PER_TABLE_CELL * (n_columns + 3)
     if (needed := n_rows * per_row) > (available := psutil.virtual_memory().available):
         raise InputError(
@@ -134,7 +143,7 @@ def _read_files(
                     kept[k] = row
                 if k % 10_000 == 9999:
                     advance(10_000, source.path.name)
-    return files, tallies, output.plan([tally.rows for tally in tallies])
+    return files, tallies, output.plan(tallies)
 
 
 def read_rows(
@@ -170,7 +179,10 @@ def _rows_of_blocks(source: Source, leniency: Leniency, tally: Tally) -> Iterato
                 ids.append([None if raw == NO_ID else raw for raw in column.tolist()])
                 continue
             try:
-                ids.append([plain(raw) or None for raw in column.to_pylist()])
+                if name in (source.columns.multi_hot or ()):
+                    ids.append([list(map(plain, bag)) for bag in column.to_pylist()])
+                else:
+                    ids.append([plain(raw) or None for raw in column.to_pylist()])
             except InputError as error:
                 raise InputError(f"{source.path}: the column {name} {error}") from None
         values = dense.T.astype(np.float32 if source.has_floats else np.float64)
@@ -280,6 +292,10 @@ def _shown(field: bytes) -> str:
     return repr(field.decode(errors="replace")[:40])
 
 
+def _bag(cell: Any) -> list[Any]:
+    return cell if isinstance(cell, list) else [cell]
+
+
 def _key(raw: Any, encoding: Encoding) -> Any:
     if raw is not None:
         return raw % encoding.id_modulus if encoding.id_modulus else raw
@@ -295,11 +311,25 @@ def _permutation(n_rows: int, seed: int, like_torchrec: bool) -> list[int]:
     return sorted(range(n_rows), key=keys.__getitem__)
 
 
-def _encode(rows: list[tuple[Row, int]], encoding: Encoding, indices: list[dict[Any, int]], has_floats: bool) -> Rows:
+def _encode(
+    rows: list[tuple[Row, int]],
+    encoding: Encoding,
+    indices: list[dict[Any, int]],
+    has_floats: bool,
+    bag_sizes: BagSizes,
+) -> Rows:
     def index(column: int, raw: int | str | None) -> Any:
         if (key := _key(raw, encoding)) is None:
             return MISSING_INDEX
         return indices[column].get(key, UNKNOWN_INDEX) if encoding.remap else key
+
+    def indices_of(row: Row) -> list[int]:
+        if not bag_sizes:
+            return [index(column, raw) for column, raw in enumerate(row.ids)]
+        slots = []
+        for column, (bag, size) in enumerate(zip(map(_bag, row.ids), bag_sizes, strict=True)):
+            slots += [index(column, raw) for raw in bag] + [PADDING] * (size - len(bag))
+        return slots
 
     dense = np.array([[x or 0 for x in row.dense] for row, _ in rows], np.float64).reshape(len(rows), encoding.n_dense)
     if encoding.dense_transform == "signed_log":
@@ -310,5 +340,5 @@ def _encode(rows: list[tuple[Row, int]], encoding: Encoding, indices: list[dict[
     if encoding.separate_missing and rows:
         dense[np.array([[x is None for x in row.dense] for row, _ in rows], bool)] = SEPARATE_MISSING_DENSE
     labels = np.array([row.label for row, _ in rows], np.int8)
-    ids = np.array([[index(column, raw) for column, raw in enumerate(row.ids)] for row, _ in rows], np.uint32)
-    return Rows(labels, dense.astype(np.float32), ids.reshape(len(rows), encoding.n_ids))
+    ids = np.array([indices_of(row) for row, _ in rows], np.uint32)
+    return Rows(labels, dense.astype(np.float32), ids.reshape(len(rows), sum(bag_sizes) or encoding.n_ids))

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -32,6 +32,14 @@ REPAIR = "Repair it. In training, dataset.skip_bad_rows=true skips such rows."
 # The same numbering as torchrec's, which leaves index 0 unused.
 MISSING_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
 
+# A multi-hot column takes as many slots of a row as its largest bag of ids. `bag_sizes` has the slots of each column.
+PADDING, MAX_BAG = 2**32 - 1, 1024
+BagSizes = tuple[int, ...]
+
+
+def slots_of(bag_sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(bag_sizes, initial=0))]
+
 
 class RawRows(NamedTuple):
     """A table's ids are codes from an `Interner`. There, 0 is the missing id alone, and `missing_ids` is not used."""
@@ -40,15 +48,16 @@ class RawRows(NamedTuple):
     dense: NDArray[Any]  # (n, n_dense) int32 with MISSING_DENSE, or float32 with NaN
     ids: NDArray[np.uint32]  # (n_ids, n), so that each column is contiguous; 0 where missing
     missing_ids: NDArray[np.uint32]  # (n,) with bit k set where id k is missing
+    bag_sizes: BagSizes = ()  # With these, `ids` has a row for each slot. Only a table's codes are padded.
 
     def select(self, rows: slice | NDArray[np.bool_]) -> "RawRows":
-        return RawRows(self.labels[rows], self.dense[rows], self.ids[:, rows], self.missing_ids[rows])
+        return RawRows(self.labels[rows], self.dense[rows], self.ids[:, rows], self.missing_ids[rows], self.bag_sizes)
 
 
 class Rows(NamedTuple):
     labels: NDArray[np.int8]  # (n,)
     dense: NDArray[np.float32]  # (n, n_dense)
-    ids: NDArray[np.uint32]  # (n, n_ids)
+    ids: NDArray[np.uint32]  # (n, n_ids), or (n, slots)
 
 
 class Leniency(NamedTuple):
@@ -68,6 +77,7 @@ class Tally:
     minimum: int = MAX_DENSE  # the smallest dense value, with missing ones counted as 0. For Criteo's integers only.
     maximum: float = 0.0  # the largest one. For tables only, as is the next.
     negative: int = 0
+    bag_sizes: Sequence[int] = ()
 
     def add(self, later: "Tally") -> None:
         self.rows += later.rows
@@ -77,6 +87,7 @@ class Tally:
         self.negative += later.negative
         self.first_bad = self.first_bad or later.first_bad
         self.minimum, self.maximum = min(self.minimum, later.minimum), max(self.maximum, later.maximum)
+        self.bag_sizes = tuple(map(max, zip_longest(self.bag_sizes, later.bag_sizes, fillvalue=1)))
 
     def notes(self, name: str) -> list[str]:
         """Return warnings of what was skipped or filled in, for the file of that name."""
@@ -104,6 +115,11 @@ class Columns:
     dense: tuple[str, ...]
     categorical: tuple[str, ...]
     decimal: Decimal | None = None
+    multi_hot: Mapping[str, str | None] | None = None  # each such column's separator
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields, but `multi_hot` only if it is set, which keeps the fingerprints of other stores."""
+        return {name: value for name, value in asdict(self).items() if value or name != "multi_hot"}
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -125,14 +141,13 @@ class Encoding:
     def from_json(cls, saved: Mapping[str, Any]) -> "Encoding":
         if (named := saved.get("columns")) is None:
             return cls(**saved)
-        columns = Columns(named["label"], tuple(named["dense"]), tuple(named["categorical"]), named["decimal"])
+        columns = Columns(**{**named, "dense": tuple(named["dense"]), "categorical": tuple(named["categorical"])})
         return cls(**{**saved, "columns": columns})
 
     def to_json(self) -> dict[str, Any]:
         """Return the fields but for unset optional ones, which would change the fingerprints of released stores."""
-        return {
-            name: value for name, value in asdict(self).items() if value or name not in ("columns", "against_guess")
-        }
+        fields = asdict(self) | {"columns": self.columns and self.columns.to_json()}
+        return {name: value for name, value in fields.items() if value or name not in ("columns", "against_guess")}
 
     @property
     def n_dense(self) -> int:
@@ -211,17 +226,28 @@ def _split_bounds(day_starts: list[int], settings: Settings) -> list[int]:
 # Checking the dataset's arguments.
 
 
-def checked_columns(label: Any, dense: Any, categorical: Any, decimal: Decimal | None) -> Columns | None:
+def checked_columns(
+    label: Any, dense: Any, categorical: Any, decimal: Decimal | None, multi_hot: Any
+) -> Columns | None:
     """Return None unless there is a label and a feature."""
     check_choice("decimal", decimal or "point", get_args(Decimal))
     for key, names in {"dense": dense, "categorical": categorical}.items():
         if isinstance(names, str) or any(type(name) not in (str, int) for name in names or ()):
             raise ArgumentError(f"{key} must be a list of names, such as [price,age]; not {names}.")
-    if label is None or not (dense or categorical):
-        if decimal and label is None:
-            raise ArgumentError("decimal is for tables that are read by name. Set dataset.label and the columns too.")
+    is_valid = isinstance(multi_hot, Mapping) and all(x is None or (x and type(x) is str) for x in multi_hot.values())
+    if multi_hot is not None and not is_valid:
+        raise ArgumentError(
+            f"multi_hot must give each column its separator, or null for a Parquet list, as in "
+            f"\"dataset.multi_hot={{tags: '|', history: null}}\"; not {multi_hot}."
+        )
+    if label is None or not (dense or categorical or multi_hot):
+        if (decimal or multi_hot) and label is None:
+            key = "decimal" if decimal else "multi_hot"
+            raise ArgumentError(f"{key} is for tables that are read by name. Set dataset.label and the columns too.")
         return None
-    columns = Columns(str(label), tuple(map(str, dense or ())), tuple(map(str, categorical or ())), decimal)
+    separators, ids = {str(name): x for name, x in (multi_hot or {}).items()}, list(map(str, categorical or ()))
+    ids += [name for name in separators if name not in ids]
+    columns = Columns(str(label), tuple(map(str, dense or ())), tuple(ids), decimal, separators or None)
     name, count = Counter(columns.names).most_common(1)[0]
     if count > 1:
         key = "categorical" if name in columns.categorical else "dense"

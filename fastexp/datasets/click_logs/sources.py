@@ -31,7 +31,7 @@ CRITEO = Columns(STANDARD_NAMES[LABEL], STANDARD_NAMES[1:FIRST_ID], STANDARD_NAM
 LABEL_NAMES = ("label", "labels", "clicked", "click", "target", "y")
 DENSE_NAME = re.compile(r"(?:i|int|dense|integer_feature)[ _]?(\d{1,2})", re.IGNORECASE)
 ID_NAME = re.compile(r"(?:c|cat|sparse|categorical_feature)[ _]?(\d{1,2})", re.IGNORECASE)
-TRIPLET_MEMBER = re.compile(r"(.+)_(labels|dense|sparse|sparse_contig_freq)\.npy")
+TRIPLET_MEMBER = re.compile(r"(.+)_(?:(?:labels|dense|sparse|sparse_contig_freq)\.npy|sparse_multi_hot\.npz)")
 ENDINGS = re.compile(rf"(\.(txt|tsv|csv|jsonl|parquet|pq))?{COMPRESSED}$", re.IGNORECASE)
 PLAIN_NAME = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_][\w.-]*|[1-9][0-9]*", re.ASCII | re.IGNORECASE)
 TRIMMED_SHARE = 0.05
@@ -74,6 +74,11 @@ class Source:
     def is_read_by_line(self) -> bool:
         """Whether it is Criteo's own text, for which each implementation has a parser. Arrow reads all others."""
         return self.is_criteos and self.table.format == "text" and not (self.split_columns or self.is_from_r)
+
+    @property
+    def has_bags(self) -> bool:
+        """Whether a column may hold several ids."""
+        return bool(self.columns.multi_hot) or (len(self.paths) > 1 and self.paths[-1].suffix == ".npz")
 
     @property
     def is_labelled(self) -> bool:
@@ -238,12 +243,16 @@ def _triplet(member: Path, stem: str) -> Source:
     )
     if member == remapped and sparse.exists():
         raise NotALog(f"{member} lies beside {sparse.name}, which is read in its place.")
-    paths = (labels, dense, remapped if remapped.exists() and not sparse.exists() else sparse)
+    multi_hot = member.with_name(f"{stem}_sparse_multi_hot.npz")
+    found = [path for path in (sparse, remapped, multi_hot) if path.exists()]
+    if multi_hot in found[1:]:
+        raise InputError(f"{multi_hot} lies beside {found[0].name}. Keep only the ids to train on in this folder.")
+    paths = (labels, dense, next(iter(found), sparse))
     if absent := [path.name for path in paths if not path.exists()]:
         raise InputError(f"{member} is one of three files, but there is no {absent[0]} beside it.")
-    arrays = list(map(open_npy, paths))
+    arrays = [open_npy(path) for path in paths if path != multi_hot]
     n_rows = len(arrays[0]) if arrays[0].ndim else -1
-    for path, array, width, kinds in zip(paths, arrays, (1, N_DENSE, N_IDS), ("iuf", "f", "iu"), strict=True):
+    for path, array, width, kinds in zip(paths, arrays, (1, N_DENSE, N_IDS), ("iuf", "f", "iu"), strict=False):
         shape = (*array.shape, 1) if array.ndim == 1 else array.shape
         if shape != (n_rows, width) or array.dtype.kind not in kinds:
             expected = f"{'floats' if kinds == 'f' else 'integers'} of shape {n_rows, width}"

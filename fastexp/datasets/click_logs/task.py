@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from fastexp.datasets.base import BaseTask
 from fastexp.datasets.click_logs.batches import CriteoBatch
@@ -15,6 +15,7 @@ from fastexp.datasets.click_logs.settings import Encoding, Tally
 from fastexp.datasets.click_logs.sources import open_source
 from fastexp.metrics import log_loss, roc_auc
 from fastexp.protocols import Monitor, Scores, StepOutput
+from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
 from fastexp.support.terminal import log, progress
 
@@ -24,10 +25,12 @@ class CriteoTask(BaseTask):
 
     Args:
         model: Maps `dense` (B, n_dense) float32 and `ids` (B, n_ids) int64 to logits (B,), as `DLRM` does.
+            With multi-hot columns, it also receives `bag_sizes`, as `DLRM.forward` describes.
         loss: Maps logits (B,) and labels (B,) to their mean loss. None when only predicting.
         table_sizes: The number of rows in each embedding table.
         encoding: The dataset's `info["encoding"]`: the settings with which `predict` encodes raw rows.
         vocabulary: The dataset's `info["vocabulary"]`: the raw ids that have their own index, column after column.
+        bag_sizes: With multi-hot columns, the slots of each column in a batch's `ids`.
     """
 
     heads = ("logit",)
@@ -45,11 +48,16 @@ class CriteoTask(BaseTask):
         table_sizes: Sequence[int],
         encoding: dict[str, Any],
         vocabulary: NDArray[Any],
+        bag_sizes: Sequence[int] = (),
     ) -> None:
         super().__init__(model, loss)
         self.table_sizes = np.array(table_sizes, np.int64)
         self.encoding = Encoding.from_json(encoding)
-        self.vocabulary = vocabulary
+        self.vocabulary, self.bag_sizes = vocabulary, tuple(bag_sizes)
+
+    def _logits(self, dense: Tensor, ids: Tensor, bag_sizes: Sequence[int]) -> Tensor:
+        logits: Tensor = self.model(dense, ids, bag_sizes) if bag_sizes else self.model(dense, ids)
+        return logits
 
     def counts(self, batch: CriteoBatch) -> dict[str, int]:
         """Return the number of rows, B, which is the denominator of the loss."""
@@ -57,12 +65,13 @@ class CriteoTask(BaseTask):
 
     def forward(self, batch: CriteoBatch, step: int) -> StepOutput:
         """Return the loss summed over the batch's rows. `step` is not used."""
-        loss = self.loss(self.model(batch.dense, batch.ids), batch.labels)
+        loss = self.loss(self._logits(batch.dense, batch.ids, self.bag_sizes), batch.labels)
         return StepOutput({"clicks": loss.float() * len(batch.labels)}, {})
 
     def infer(self, batch: CriteoBatch) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
         """Return the logits, (B,) float32, and the labels, (B,) bool."""
-        return self.model(batch.dense, batch.ids).float().numpy(force=True), batch.labels.bool().numpy(force=True)
+        logits = self._logits(batch.dense, batch.ids, self.bag_sizes)
+        return logits.float().numpy(force=True), batch.labels.bool().numpy(force=True)
 
     def score(self, inferred: Sequence[tuple[NDArray[np.float32], NDArray[np.bool_]]]) -> Scores:
         """Return the `auc` and `log_loss` of a split, given what `infer` returned for each of its batches."""
@@ -87,12 +96,17 @@ class CriteoTask(BaseTask):
         from fastexp.datasets.click_logs.in_numba.encoder import encode_file  # Reference runs must not load numba.
 
         day, tally, size = open_source(source, self.encoding.columns), Tally(), batch_size or self.eval_batch_size
+        if day.has_bags != bool(self.bag_sizes):
+            kinds = ["one id in each column", "multi-hot ids"]
+            raise InputError(
+                f"{source} has {kinds[day.has_bags]}, but the model was trained on {kinds[not day.has_bags]}."
+            )
         with atomic_write(output) as file, progress("Scoring rows", None) as advance:
             file.write(b"probability\n")
-            for rows in encode_file(day, self.encoding, self.vocabulary, self.table_sizes, tally):
-                _, *inputs = CriteoBatch.of(rows)
+            for rows, bag_sizes in encode_file(day, self.encoding, self.vocabulary, self.table_sizes, tally):
+                _, *inputs = CriteoBatch.of(rows, has_bags=day.has_bags)
                 for dense, ids in zip(*(tensor.to(self.device).split(size) for tensor in inputs), strict=True):
-                    probabilities = self.model(dense, ids).cpu().double().sigmoid().tolist()
+                    probabilities = self._logits(dense, ids, bag_sizes).cpu().double().sigmoid().tolist()
                     file.write("".join(f"{probability:.9g}\n" for probability in probabilities).encode())
                 advance(len(rows.labels), "")
         for note in tally.notes(source.name):

@@ -81,15 +81,21 @@ class IdVocabulary:
         columns = _matching(ids, self.names, len(self._ids))
         by_column = np.empty((len(columns), len(next(iter(columns.values())))), np.uint32)
         for k, (name, column) in enumerate(columns.items()):
-            if _is_uint32(column) and _is_uint32(self._ids[k]):
-                look_up(self._tables[k], column, UNKNOWN_INDEX, by_column[k])
-            else:
-                codes = self._interners[k].find_ids(_strings(column, name), f"Column {name}")
-                by_column[k] = np.where(codes == ABSENT, UNKNOWN_INDEX, codes + FIRST_INDEX)
+            self._look_up(k, column, name, by_column[k])
         indices = np.empty(by_column.shape[::-1], np.uint32)
         transpose(by_column, indices)
         is_vector = _names_of(ids) is None and _as_array(ids).ndim == 1
         return (indices[:, 0] if is_vector else indices).astype(dtype, copy=False)
+
+    def _look_up(self, k: int, ids: Any, name: object = "", indices: Words | None = None) -> Words:
+        """Return the indices of any number of column k's ids."""
+        indices = np.empty(len(ids), np.uint32) if indices is None else indices
+        if _is_uint32(ids) and _is_uint32(self._ids[k]):
+            look_up(self._tables[k], ids, UNKNOWN_INDEX, indices)
+        else:
+            codes = self._interners[k].find_ids(_strings(ids, name), f"Column {name}")
+            indices[:] = np.where(codes == ABSENT, UNKNOWN_INDEX, codes + FIRST_INDEX)
+        return indices
 
     def save(self, path: str | Path) -> None:
         """Write a Parquet file to `path`, with the columns `column` (from 0), `raw_id` and `index`."""

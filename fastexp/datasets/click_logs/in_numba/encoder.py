@@ -10,19 +10,23 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fastexp.datasets.click_logs.bags import padded
 from fastexp.datasets.click_logs.blocks import read_blocks
 from fastexp.datasets.click_logs.in_numba.parser import parse, parse_hex
 from fastexp.datasets.click_logs.settings import (
     FIRST_INDEX,
     MISSING_DENSE,
     MISSING_INDEX,
+    PADDING,
     SEPARATE_MISSING_DENSE,
     UNKNOWN_INDEX,
+    BagSizes,
     Encoding,
     Leniency,
     RawRows,
     Rows,
     Tally,
+    slots_of,
 )
 from fastexp.datasets.click_logs.sources import Source
 from fastexp.features import IdVocabulary
@@ -33,8 +37,13 @@ from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
 
 
-def encode(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, day_minimum: int) -> Rows:
+def encode(
+    rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, day_minimum: int, bag_sizes: BagSizes = ()
+) -> Rows:
     # `vocabulary` is of the ids as `rows` has them, and is not used without `encoding.remap`.
+    dense = encode_dense(rows.dense, encoding, day_minimum)
+    if bag_sizes:
+        return Rows(rows.labels, dense, _encode_bags(rows, encoding, vocabulary, bag_sizes))
     keys = apply_modulus(rows.ids, encoding)
     if encoding.remap and len(keys):
         ids = vocabulary.transform(keys.T, np.uint32)
@@ -43,7 +52,27 @@ def encode(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, day_mini
         transpose(np.ascontiguousarray(keys), ids)
     for column in range(len(keys)) if encoding.separate_missing else ():
         ids[are_missing(keys[column], rows.missing_ids, column, encoding), column] = MISSING_INDEX
-    return Rows(rows.labels, encode_dense(rows.dense, encoding, day_minimum), ids)
+    return Rows(rows.labels, dense, ids)
+
+
+def _encode_bags(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, bag_sizes: BagSizes) -> Words:
+    """Return the indices, padded from the block's own bag sizes to those given."""
+    ids = np.full((len(rows.labels), sum(bag_sizes)), PADDING, np.uint32)
+    for column, (own, slots) in enumerate(zip(slots_of(rows.bag_sizes), slots_of(bag_sizes), strict=True)):
+        raw = rows.ids[own].T
+        indices, is_used = ids[:, slots][:, : raw.shape[1]], in_use(raw, encoding)
+        keys = apply_modulus(raw[is_used], encoding)
+        indices[is_used] = vocabulary._look_up(column, keys) if encoding.remap else keys
+        if encoding.separate_missing and encoding.columns:
+            indices[raw == 0] = MISSING_INDEX
+    return ids
+
+
+def in_use(slots: Words, encoding: Encoding) -> NDArray[np.bool_]:
+    """Return which slots hold an id that has a place in the vocabulary. MLPerf's bags are full."""
+    if not encoding.columns:
+        return np.ones(slots.shape, bool)
+    return np.not_equal(slots, PADDING) & (slots >= encoding.separate_missing)  # Code 0 is the missing id.
 
 
 def encode_dense(raw: NDArray[Any], encoding: Encoding, day_minimum: int) -> NDArray[np.float32]:
@@ -91,7 +120,7 @@ def _fill(values: NDArray[Any], are_floats: bool, filled: NDArray[np.float64]) -
 
 def encode_file(
     source: Source, encoding: Encoding, kept_ids: NDArray[Any], table_sizes: NDArray[np.int64], tally: Tally
-) -> Iterator[Rows]:
+) -> Iterator[tuple[Rows, BagSizes]]:
     # `kept_ids` is the store's `vocabulary/ids`.
     source = replace(source, places=(None, *source.places[1:]))  # Labels may be placeholders.
     ids, bounds = unpack(kept_ids) if encoding.columns else kept_ids, [0, *(table_sizes - FIRST_INDEX).cumsum()]
@@ -103,7 +132,7 @@ def encode_file(
 
 def _encode_criteos(
     source: Source, encoding: Encoding, vocabulary: IdVocabulary, table_sizes: NDArray[np.int64], tally: Tally
-) -> Iterator[Rows]:
+) -> Iterator[tuple[Rows, BagSizes]]:
     if source.is_transformed != (encoding.dense_transform is None) and not encoding.against_guess:
         forms = ["raw", "already transformed"]
         raise InputError(
@@ -116,37 +145,46 @@ def _encode_criteos(
             for _ in parse(source, Leniency(), whole, pool, 2):
                 pass
         for raw in parse(source, Leniency(), tally, pool, 2):
-            rows = encode(raw, encoding, vocabulary, whole.minimum)
-            if (is_outside := rows.ids >= table_sizes).any():
-                row, column = np.argwhere(is_outside)[0]
+            rows = encode(raw, encoding, vocabulary, whole.minimum, raw.bag_sizes)
+            tables = np.repeat(np.arange(len(table_sizes)), raw.bag_sizes or 1)
+            if (is_outside := rows.ids >= table_sizes[tables]).any():
+                row, slot = np.argwhere(is_outside)[0]
                 raise InputError(
-                    f"{source.path}, row {start + row + 1}, C{column + 1}: the id {rows.ids[row, column]} is outside "
-                    "the embedding table. The model was trained with dataset.remap=false and no dataset.id_modulus."
+                    f"{source.path}, row {start + row + 1}, C{tables[slot] + 1}: the id {rows.ids[row, slot]} is "
+                    "outside the embedding table. The model was trained with dataset.remap=false and no "
+                    "dataset.id_modulus."
                 )
             start += len(rows.labels)
-            yield rows
+            yield rows, raw.bag_sizes
     if source.is_trimmed and tally.blank:
         raise InputError(
             f"{source.path} has lost its trailing tabs, so a blank line may be a row. Remove any such line."
         )
 
 
-def _encode_table(source: Source, encoding: Encoding, vocabulary: IdVocabulary, tally: Tally) -> Iterator[Rows]:
+def _encode_table(
+    source: Source, encoding: Encoding, vocabulary: IdVocabulary, tally: Tally
+) -> Iterator[tuple[Rows, BagSizes]]:
     names = source.columns.categorical
     has_new, has_known = np.zeros((2, len(names)), bool)
     for read in read_blocks(source, Leniency(), parse_hex):
         labels, dense, columns, own = read()
         tally.add(own)
-        ids = np.zeros((own.rows, 0), np.uint32)
-        if names:
-            ids = vocabulary.transform(dict(zip(names, columns, strict=True)), np.uint32)
-            is_empty = np.stack([pc.equal(pc.utf8_trim_whitespace(x.cast("large_string")), "") for x in columns], 1)
-            has_new |= ((ids == UNKNOWN_INDEX) & ~is_empty).any(0)
-            has_known |= ((ids != UNKNOWN_INDEX) & ~is_empty).any(0)
+        if not own.rows:
+            continue
+        slots = [np.zeros((own.rows, 0), np.uint32)]
+        for k, (name, column) in enumerate(zip(names, columns, strict=True)):
+            has_bags = name in (source.columns.multi_hot or ())
+            texts = column.flatten() if has_bags else column.cast("large_string")
+            ids = vocabulary._look_up(k, texts, name)
+            is_empty = np.asarray(pc.equal(pc.utf8_trim_whitespace(texts), ""))
+            has_new[k] |= (ids[~is_empty] == UNKNOWN_INDEX).any()
+            has_known[k] |= (ids[~is_empty] != UNKNOWN_INDEX).any()
             if encoding.separate_missing:
                 ids[is_empty] = MISSING_INDEX
-        if own.rows:
-            yield Rows(labels, encode_dense(dense.T.astype(np.float32, order="C"), encoding, 0), ids)
+            slots.append(padded(column, ids) if has_bags else ids[:, None])
+        encoded = encode_dense(dense.T.astype(np.float32, order="C"), encoding, 0)
+        yield Rows(labels, encoded, np.hstack(slots)), tuple(own.bag_sizes)
     is_unknown = has_new & ~has_known & (np.array(vocabulary.table_sizes) > FIRST_INDEX + 1)
     if is_unknown.any():
         shown = listing([names[k] for k in np.flatnonzero(is_unknown)])

@@ -12,6 +12,7 @@ from numpy import uint64 as u64
 from numpy.typing import NDArray
 
 from fastexp.datasets.click_logs import reference
+from fastexp.datasets.click_logs.bags import padded
 from fastexp.datasets.click_logs.blocks import CheckedRows, read_blocks
 from fastexp.datasets.click_logs.settings import (
     BAD_ID,
@@ -29,6 +30,7 @@ from fastexp.datasets.click_logs.settings import (
     Leniency,
     RawRows,
     Tally,
+    slots_of,
 )
 from fastexp.datasets.click_logs.sources import Source
 from fastexp.datasets.parallel import ordered_map
@@ -349,14 +351,20 @@ def _as_raw_rows(
     read: Callable[[], CheckedRows], source: Source, interners: Sequence[Interner]
 ) -> tuple[RawRows, Tally]:
     labels, values, columns, tally = read()
-    ids, missing = np.empty((len(columns), tally.rows), np.uint32), np.zeros(tally.rows, np.uint32)
-    for k, column in enumerate(columns):
-        if source.is_criteos:
+    sizes = tally.bag_sizes or [1] * len(columns)
+    ids, missing = np.empty((sum(sizes), tally.rows), np.uint32), np.zeros(tally.rows, np.uint32)
+    for k, (name, column, slots) in enumerate(zip(source.columns.categorical, columns, slots_of(sizes), strict=True)):
+        where = f"{source.path}: the column {name}"
+        if source.is_criteos and source.has_bags:
+            ids[slots] = column.T
+        elif source.is_criteos:
             _copy_ids(column, k, ids[k], missing)
+        elif name in (source.columns.multi_hot or ()):
+            ids[slots] = padded(column, interners[k].add_ids(column.flatten(), where)).T
         else:
-            ids[k] = interners[k].add_ids(column, f"{source.path}: the column {source.columns.categorical[k]}")
+            ids[slots] = interners[k].add_ids(column, where)
     if source.has_floats:
-        return RawRows(labels, values.T.astype(np.float32, order="C"), ids, missing), tally
+        return RawRows(labels, values.T.astype(np.float32, order="C"), ids, missing, tuple(tally.bag_sizes)), tally
     dense = np.empty(values.shape[::-1], np.int32)
     tally.minimum = _copy_integers(np.ascontiguousarray(values), dense)
     return RawRows(labels, dense, ids, missing), tally

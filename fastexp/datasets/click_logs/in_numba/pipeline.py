@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from fastexp.datasets.click_logs.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense
+from fastexp.datasets.click_logs.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense, in_use
 from fastexp.datasets.click_logs.in_numba.parser import count, parse_chunk
 from fastexp.datasets.click_logs.in_numba.shuffle import shuffle
 from fastexp.datasets.click_logs.in_numba.spool import Spool, SpoolPiece, read_ids, spool_all
@@ -59,7 +59,7 @@ def prepare(
 ) -> dict[str, int]:
     # With `interners`, the spools hold the codes that those gave a table's ids.
     tallies, n_ids = [spool.tally for spool in spools], settings.encoding.n_ids
-    plan = output.plan([tally.rows for tally in tallies])
+    plan = output.plan(tallies)
     minima = plan.day_minima(tallies)
     pieces = {
         split: [(piece, minima[file]) for file, rows in plan.pieces(split) for piece in spools[file].pieces(rows)]
@@ -72,7 +72,7 @@ def prepare(
 
     def encode_piece(job: tuple[SpoolPiece, int]) -> Rows:
         piece, day_minimum = job
-        return encode(piece.read(), settings.encoding, remapping, day_minimum)
+        return encode(piece.read(), settings.encoding, remapping, day_minimum, output.bag_sizes)
 
     with ThreadPoolExecutor(threads) as pool:
         vocabulary = []
@@ -102,6 +102,10 @@ def _count_column(pieces: Iterable[SpoolPiece], column: int, threshold: int, enc
     counts = Counts()
     for _, of_spool in groupby(pieces, lambda piece: piece.spool.path):
         for some in batched(of_spool, PIECES_AT_ONCE):
+            if some[0].shape.bag_sizes:
+                for ids in (piece.read_bags(column) for piece in some):
+                    counts.add(apply_modulus(ids[in_use(ids, encoding)], encoding))
+                continue
             keys = apply_modulus(read_ids(some, column), encoding)
             if encoding.separate_missing:
                 keys = keys[~are_missing(keys, read_ids(some, encoding.n_ids), column, encoding)]

@@ -17,7 +17,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fastexp.datasets.click_logs.in_numba.parser import parse
-from fastexp.datasets.click_logs.settings import Leniency, RawRows, Tally
+from fastexp.datasets.click_logs.settings import BagSizes, Leniency, RawRows, Tally, slots_of
 from fastexp.datasets.click_logs.sources import Source
 from fastexp.features.ids.interning import Interner
 from fastexp.storage.digests import Digests
@@ -36,10 +36,12 @@ class Shape(NamedTuple):
     n_dense: int
     n_ids: int
     has_floats: bool
+    bag_sizes: BagSizes
 
     @classmethod
-    def of(cls, source: Source) -> "Shape":
-        return cls(len(source.columns.dense), len(source.columns.categorical), source.has_floats)
+    def of(cls, source: Source, bag_sizes: Sequence[int]) -> "Shape":
+        n_ids = sum(bag_sizes) or len(source.columns.categorical)
+        return cls(len(source.columns.dense), n_ids, source.has_floats, tuple(bag_sizes))
 
     @property
     def row_bytes(self) -> int:
@@ -52,24 +54,32 @@ class SpoolPiece(NamedTuple):
     spool: "Spool"
     offset: int
     block_rows: int
+    shape: Shape
     rows: slice
 
     def read(self) -> RawRows:
-        n, shape = self.block_rows, self.spool.shape
+        n, shape = self.block_rows, self.shape
         with FileIO(self.spool.path) as file:
             data = _fill(file, self.offset, np.empty(n * shape.row_bytes, np.uint8))
         words = data[:-n].view("<u4")
         dense = words[: shape.n_dense * n].view("<f4" if shape.has_floats else "<i4").reshape(n, shape.n_dense)
         ids = words[shape.n_dense * n : -n].reshape(shape.n_ids, n)
-        return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:]).select(self.rows)
+        return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:], shape.bag_sizes).select(self.rows)
+
+    def read_bags(self, column: int) -> NDArray[np.uint32]:
+        """Read the slots of one column, row after row."""
+        slots, n = slots_of(self.shape.bag_sizes)[column], self.block_rows
+        with FileIO(self.spool.path) as file:
+            place = self.offset + 4 * n * (self.shape.n_dense + slots.start)
+            return _fill(file, place, np.empty((slots.stop - slots.start, n), "<u4"))[:, self.rows].T.ravel()
 
 
 def read_ids(pieces: Sequence[SpoolPiece], column: int) -> NDArray[np.uint32]:
     """Read one column's ids from pieces of one spool. After the last column comes `missing_ids`."""
     ids, at = np.empty(sum(piece.rows.stop - piece.rows.start for piece in pieces), "<u4"), 0
     with FileIO(pieces[0].spool.path) as file:
-        for spool, offset, block_rows, rows in pieces:
-            place = offset + 4 * ((spool.shape.n_dense + column) * block_rows + rows.start)
+        for _, offset, block_rows, shape, rows in pieces:
+            place = offset + 4 * ((shape.n_dense + column) * block_rows + rows.start)
             at += len(_fill(file, place, ids[at : at + rows.stop - rows.start]))
     return ids
 
@@ -86,16 +96,16 @@ class Spool:
     path: Path
     block_rows: list[int]
     tally: Tally
-    shape: Shape
+    shapes: list[Shape]
     earlier_s: float = 0.0  # the seconds that parsing took, if an earlier job did it
 
     def pieces(self, rows: range) -> Iterator[SpoolPiece]:
-        start = 0
-        for n in self.block_rows:
+        start = offset = 0
+        for n, shape in zip(self.block_rows, self.shapes, strict=True):
             if start < rows.stop and start + n > rows.start:
                 own = slice(max(rows.start - start, 0), min(rows.stop - start, n))
-                yield SpoolPiece(self, start * self.shape.row_bytes, n, own)
-            start += n
+                yield SpoolPiece(self, offset, n, shape, own)
+            start, offset = start + n, offset + n * shape.row_bytes
 
 
 def spool_all(
@@ -151,7 +161,9 @@ class _Spooler:
             else:  # A file's digest, and so its key, comes with parsing it.
                 piece = self.kept.make(sketch, partial(self._write, source))
         facts = piece.facts
-        return Spool(piece.path, facts["block_rows"], Tally(**facts["tally"]), Shape.of(source), piece.earlier_s)
+        bag_sizes = facts["bag_sizes"] if source.has_bags else [()] * len(facts["block_rows"])
+        shapes = [Shape.of(source, sizes) for sizes in bag_sizes]
+        return Spool(piece.path, facts["block_rows"], Tally(**facts["tally"]), shapes, piece.earlier_s)
 
     def _key(self, source: Source) -> str:
         found = source.split_columns
@@ -160,7 +172,7 @@ class _Spooler:
 
     def _write(self, source: Source, path: Path) -> Made:
         tally, hasher = Tally(), xxhash.xxh3_128()
-        block_rows: list[int] = []
+        facts: dict[str, Any] = {"block_rows": [], "bag_sizes": []}
         offset = path.write_bytes(b"")
         with in_background(self.parsers, self.ahead - 1) as run:
             for rows in self._read(source, tally):
@@ -171,9 +183,10 @@ class _Spooler:
                 run(write_at, path, offset, *blocks)
                 for block in blocks:
                     hasher.update(block)
-                block_rows.append(len(rows.labels))
+                facts["block_rows"].append(len(rows.labels))
+                facts["bag_sizes"].append(rows.bag_sizes)
                 offset += sum(array.nbytes for array in arrays)
-        return Made({"block_rows": block_rows, "tally": asdict(tally)}, {path: hasher.hexdigest()}, self._key(source))
+        return Made(facts | {"tally": asdict(tally)}, {path: hasher.hexdigest()}, self._key(source))
 
     def _read(self, source: Source, tally: Tally) -> Iterator[RawRows]:
         n_bytes, how = 0, (self.leniency, tally, self.parsers, self.ahead, self.interners)
