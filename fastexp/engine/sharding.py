@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 LARGE_LAYER = 1 << 24
 """A single layer, such as a Linear, is a block of its own from this many weights on."""
+REPLICATED_BYTES = 1 << 27
+"""Beside sharded tables, dense weights of up to this size stay whole. FSDP2 would save little, and slow each step."""
 END_OF_FORWARD = -1
 WHY_NOT_WITH_TABLES = {
     "clip_norm": "they are updated in the backward pass, before the gradient's norm is known",
@@ -38,49 +40,56 @@ class Sharding:
     """It shards the dense weights at once, and the tables when `connect` is given the optimizers."""
 
     def __init__(self, task: nn.Module, trainer: TrainerConfig, ranks: Ranks, device: torch.device) -> None:
+        self._task, self._ranks, self._device = task, ranks, device
+        self._collections = table_collections(task)
+        _check_can_shard(task, trainer, has_tables=bool(self._collections))
+        tables = {weight for collection in self._collections.values() for weight in collection.parameters()}
+        dense = {name: weight for name, weight in task.named_parameters() if weight not in tables}
+        ranks.copy_from_first(dense.values())
+        self.tables: FusedTables | None = None
+        self.used: set[str] = set()
+        """The names of the dense weights that have got a gradient on this rank, since it was last cleared."""
+        self._watched: set[str] = set()
+        self._blocks: dict[str, nn.Module] = {}
+        self._units: list[Any] = []
+        self._gathers_to_evaluate, self._is_in_forward = fit_whole(dense.values(), trainer, device), False
+
+        are_few = sum(weight.nbytes for weight in dense.values()) <= REPLICATED_BYTES
+        self.uses_fsdp = not (tables and are_few and trainer.shard_blocks is None)
+        if self.uses_fsdp:
+            self._blocks = _find_blocks(task, trainer.shard_blocks, tables)
+            self._apply_fsdp(list(dense), tables)
+        else:
+            task._apply(lambda tensor: tensor if tensor in tables else tensor.to(device))
+        self.dense = {name: task.get_parameter(name) for name in dense}
+        self.weights = [*self.dense.values(), *(torch.empty_like(x, device="meta").requires_grad_() for x in tables)]
+        """With their whole shapes, to be counted."""
+
+    def _apply_fsdp(self, names: list[str], tables: set[nn.Parameter]) -> None:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
         if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
             raise InputError(f"trainer.shard needs torch 2.13 or later, not {torch.__version__}.")
-        self._task, self._ranks, self._device = task, ranks, device
-        self._collections = table_collections(task)
-        self._table_weights = {weight for tables in self._collections.values() for weight in tables.parameters()}
-        self.tables: FusedTables | None = None
-        _check_can_shard(task, trainer, has_tables=bool(self._collections))
-        dense = {name: weight for name, weight in task.named_parameters() if weight not in self._table_weights}
-        self._gathers_to_evaluate = fit_whole(dense.values(), trainer, device)
-        ranks.copy_from_first(dense.values())
-
-        self._blocks = _find_blocks(task, trainer.shard_blocks, self._table_weights)
-        self._units: list[Any] = [*self._blocks.values(), task]
-        mesh = DeviceMesh.from_group(ranks.tensor_group, device.type)
-        for unit in self._units:
-            fully_shard(unit, mesh=mesh, ignored_params=self._table_weights)
+        scalars = [name for name in names if not self._task.get_parameter(name).ndim]
+        if scalars:
+            raise InputError(f"FSDP2 cannot shard a scalar weight. Give {listing(scalars, 3)} the shape (1,).")
+        mesh = DeviceMesh.from_group(self._ranks.tensor_group, self._device.type)
+        self._units = [*self._blocks.values(), self._task]
+        for number, (path, unit) in enumerate(zip([*self._blocks, ""], self._units, strict=True)):
+            fully_shard(unit, mesh=mesh, ignored_params=tables)
             # Each rank's loss is already divided by the count of the global batch.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True, recurse=False)
-        # FSDP2 takes the first module that is called for the root, and a resumed run may begin with `infer`.
-        vars(task)["_meet_fsdp"] = MethodType(lambda _: None, task)
-        register_fsdp_forward_method(task, "_meet_fsdp")
-        log.info(f"FSDP2 shards the dense weights, as {len(self._blocks):,} block(s) and the rest")
-
-        self.dense = {name: task.get_parameter(name) for name in dense}
-        self.weights = [
-            *self.dense.values(),
-            *(torch.empty_like(x, device="meta", requires_grad=True) for x in self._table_weights),
-        ]
-        """With their whole shapes, to be counted."""
-        self.used: set[str] = set()
-        """The names of the dense weights that have got a gradient on this rank, since it was last cleared."""
-        self._watched: set[str] = set()
-        self._is_in_forward = False
-        for number, (path, unit) in enumerate(zip([*self._blocks, ""], self._units, strict=True)):
             if path:
                 unit.register_forward_pre_hook(partial(self._enter_block, number), prepend=True)
-            names = [name for name in dense if _block_of(name, self._blocks) == path]
-            unit.register_forward_pre_hook(partial(self._watch_use, names))
+            own = [name for name in names if _block_of(name, self._blocks) == path]
+            unit.register_forward_pre_hook(partial(self._watch_use, own))
+        # FSDP2 takes the first module that is called for the root, and a resumed run may begin with `infer`.
+        vars(self._task)["_meet_fsdp"] = MethodType(lambda _: None, self._task)
+        register_fsdp_forward_method(self._task, "_meet_fsdp")
+        log.info(f"FSDP2 shards the dense weights, as {len(self._blocks):,} block(s) and the rest")
 
     def connect(self, optimizers: Sequence[Optimizer], batch_size: int) -> None:
         """Shard the tables, which take their update rule from the optimizers."""
@@ -144,8 +153,9 @@ class Sharding:
         They may if all blocks are gathered at once. Otherwise all must call the same blocks, even when decoding.
         """
         held = self._units if self._gathers_to_evaluate else self._units[-1:]
-        with torch.no_grad():
-            self._units[-1]._meet_fsdp()
+        if self.uses_fsdp:
+            with torch.no_grad():
+                self._units[-1]._meet_fsdp()
         for unit in held:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()
@@ -241,9 +251,6 @@ def _check_can_shard(task: nn.Module, trainer: TrainerConfig, *, has_tables: boo
                 f"trainer.shard cannot shard {path}, which has sparse gradients. Give it sparse=False, for FSDP2, or "
                 "put the tables into TorchRec's EmbeddingBagCollection."
             )
-    scalars = [name for name, weight in task.named_parameters() if not weight.ndim]
-    if scalars:
-        raise InputError(f"FSDP2 cannot shard a scalar weight. Give {listing(scalars, 3)} the shape (1,).")
 
 
 def _find_blocks(task: nn.Module, classes: Sequence[str] | None, tables: set[nn.Parameter]) -> dict[str, nn.Module]:

@@ -134,7 +134,7 @@ def _even_out_batches(module: nn.Module, ranks: Ranks) -> None:
 
     def pad(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         nonlocal n_rows
-        (features,) = *args, *kwargs.values()
+        features = args[0] if args else kwargs["features"]
         n_rows = features.stride()
         n_missing = int(max(ranks.gather_numbers([n_rows]))[0]) - n_rows
         lengths = F.pad(features.lengths().view(-1, n_rows), (0, n_missing)).flatten()

@@ -82,6 +82,7 @@ def test_dense_weights_train_as_unsharded_with_every_option_of_the_step(tagger):
 def test_tables_start_and_train_as_unsharded_under_a_schedule_and_groups(clicks, optimizer, monkeypatch):
     monkeypatch.setattr(shards, "PIECE_BYTES", 4096)
     options = f"optimizer={optimizer}", "schedule.warmup_steps=3", "+param_groups.tables={match:'sparse.*',lr:0.05}"
+    options += ("trainer.shard_blocks=[PairwiseDots,Linear]",) * (optimizer != "sgd")  # Then FSDP2 takes the rest.
     found = clicks(*options, SHARDED)
     assert_same_training(found, clicks(*options))
     assert found.steps()[0]["grad_norm"] is None
@@ -258,6 +259,7 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_two_and_three(cli, clicks, opt
     data = "dataset.path=log.csv", "dataset.label=y", "dataset.categorical=[user,city]", "dataset.frequency_threshold=1"
     options = *data, f"optimizer={optimizer}", "model.embedding_dim=128", "trainer.eval_batches=1", "trainer.device=cpu"
     options += "dataset.split=[0.99,0.01,0]", "dataset.shuffle=true", SHARDED, TWO
+    options += ("trainer.shard_blocks=[]",) * (optimizer == "adagrad")
     whole, first = (cli.criteo(*options, f"trainer.max_steps={n}").succeeded() for n in (8, 4))
     assert "row-wise" in (first.folder / "train.log").read_text()
     for n_ranks in (1, 2, 3):
