@@ -13,12 +13,12 @@ demo: .venv/.installed
 demo-large: .venv/.installed
 	$(BIN)/python -m fastexp.train -m experiment=many_scenes,million_rows,large_vocabulary,many_labels impl=reference,optimized
 
-test: $(VENV)/.triton
+test: $(VENV)/.triton .venv-moto/.installed
 	$(BIN)/python -m compileall -q fastexp  # Under PYTHONDONTWRITEBYTECODE, each job would compile it anew.
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
 # The rest, most of which start real processes. CI runs both.
-test-slow: test-pretend
+test-slow: test-pretend .venv-moto/.installed
 	$(BIN)/python -m pytest -n 2 -m slow
 
 # On a GPU that is only pretended: it computes on the CPU, and enforces a card's rules.
@@ -47,7 +47,7 @@ lint: .venv/.installed
 	$(BIN)/lint-imports
 
 # Every benchmark runs, even after one has missed a target, and writes its rows in benchmarks/results.md.
-bench: .venv-peers/.installed
+bench: .venv-peers/.installed .venv-moto/.installed
 	.venv-peers/bin/python -m benchmarks $(BENCHMARKS)
 
 # How often a verdict is wrong, resuming fails, a check cries wolf, or an interval misleads. It takes three hours.
@@ -67,6 +67,12 @@ trust: .venv/.installed
 		$$($(BIN)/python -c 'import torch; print("fbgemm-gpu" if torch.version.cuda else "fbgemm-gpu-cpu")')==1.8.0
 	touch $@
 
+# The tests' S3 server. Its pins clash with those of s3fs.
+.venv-moto/.installed:
+	$(PYTHON) -m venv .venv-moto
+	.venv-moto/bin/python -m pip install --quiet 'moto[s3]==5.2.7' flask flask-cors
+	touch $@
+
 # These builds of torch bring the Triton that suits them. Before 3.7.1, its interpreter needs an older NumPy.
 .venv-lowest/.triton: TORCH = $(shell sed -n 's/.*"torch>=\(.*\)",/torch==\1/p' pyproject.toml) 'numpy<2.4'
 .venv-newest/.triton: TORCH = --upgrade torch
@@ -79,7 +85,7 @@ trust: .venv/.installed
 # OML pins NumPy 1, so its needs are listed by hand too.
 .venv-peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable . \
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dask,s3]' \
 		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore transformers validators torchmetrics==1.0.3 $(TORCHREC_NEEDS)
 	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 \
 		open-metric-learning==4.0.0 pytorch-metric-learning==2.9.0

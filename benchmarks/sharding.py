@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -95,6 +96,9 @@ def take_turns(rank: int, run: Path) -> None:
             theirs(batch.micro_batches[0].data)
 
     times = interleaved_times({"ours": our_steps, "theirs": their_steps}, ROUNDS, per=STEPS_A_TURN)
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    our_steps()
+    times["bytes"] = [(psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / STEPS_A_TURN]
     if not rank:
         (run / "times.json").write_text(json.dumps(times))
     dist.destroy_process_group()
@@ -109,6 +113,7 @@ def run(card: Scorecard) -> None:
             torch.multiprocessing.spawn(take_turns, (Path(name),), 2)  # type: ignore[attr-defined]
             times = json.loads(Path(name, "times.json").read_text())
         card.costs(f"A sharded step of DCNv2, {size}", times["ours"], "a plain TorchRec loop", times["theirs"], 1.1)
+        card.figure("What both ranks send in it", times["bytes"][0] / 1e6, " MB")
 
 
 if __name__ == "__main__":

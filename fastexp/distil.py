@@ -9,6 +9,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.files import digest_file, digest_json
 from fastexp.support.outputs import overwriting, replacing
 from fastexp.support.terminal import command
+from fastexp.support.urls import is_same_file
 
 
 def main() -> None:
@@ -39,7 +40,7 @@ def _distil(run: RunFolder, checkpoint: Path, arguments: argparse.Namespace) -> 
     dataset = Component("dataset", node).given({"cache_dir": config["cache_dir"]}).build()
     assert isinstance(dataset, TranslationDataset)
     sources, output = dataset.training_sources(), arguments.output
-    if output.is_dir() or (output.exists() and any(map(output.samefile, dataset.raw_files.by_role.values()))):
+    if output.is_dir() or any(is_same_file(output, file) for file in dataset.raw_files.by_role.values()):
         raise InputError(
             f"--output {output} is a folder, or a file of the corpus or the vocabulary. Choose a new file."
         )

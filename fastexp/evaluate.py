@@ -9,6 +9,7 @@ from fastexp.support.errors import InputError, check_range
 from fastexp.support.files import to_json
 from fastexp.support.machine import check_device
 from fastexp.support.terminal import command
+from fastexp.support.urls import as_path
 
 
 def main() -> None:
@@ -34,7 +35,7 @@ def main() -> None:
             raise InputError(f"{run.path} is not a run's folder, as it has no run.yaml.")
         checkpoint = find_checkpoint(run.path, arguments.checkpoint)
         overrides = [word for word in arguments.words if "=" in word and not Path(word).exists()]
-        data = [Path(word).absolute() for word in arguments.words if word not in overrides]
+        data = [as_path(word).absolute() for word in arguments.words if word not in overrides]
         if len(data) > 1 or not all(path.exists() for path in data):
             raise InputError(f"DATA must be one file or folder that exists, not {' and '.join(map(str, data))}.")
 

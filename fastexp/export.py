@@ -16,7 +16,7 @@ WEIGHTS = ("adapter_config.json", "model*.safetensors", "model.safetensors.index
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="fastexp export", description=__doc__)
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or a checkpoint file")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or a checkpoint file")
     parser.add_argument("--output", type=Path, metavar="DIR", required=True)
     parser.add_argument("--overwrite", action="store_true", help="replace files that fastexp did not write")
     parser.add_argument("--checkpoint", choices=["best", "last"], default="best", help="default: best")

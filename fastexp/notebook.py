@@ -98,5 +98,5 @@ def load(
 
     check_choice("checkpoint", checkpoint, ("best", "last"))
     check_device("device", device)
-    file = find_checkpoint(Path(run["folder"] if isinstance(run, Mapping) else run), checkpoint)
+    file = find_checkpoint(run["folder"] if isinstance(run, Mapping) else run, checkpoint)
     return load_task(file, Device.named(device)).get_submodule("model")

@@ -76,6 +76,8 @@ class Split(Protocol):
         categories: The category of each label, or (N,) of each item, for the category-balanced sampler.
         lengths: (N,) or (N, K) the lengths of each item, for the token-budget sampler.
         block_size: How many consecutive items are cheap to read together, for the block shuffle.
+        prefetching(batches, indices_of, share, lag): Yields the batches, while it fetches the data of later ones.
+            `share` is this rank's part of a cache, and a batch is read by the time that `lag` more have been taken.
     """
 
     def __len__(self) -> int:
@@ -110,14 +112,16 @@ class Stream(Protocol):
 class Dataset(Protocol):
     """Prepares data and opens its splits. `fastexp.datasets.StoredDataset` implements most of this.
 
-    The constructor receives `cache_dir` and `threads` if it has arguments of those names. The keys `path`, `store`
-    and any that end in `_path` are treated as paths: they are saved as absolute paths, and may change on resume.
+    The constructor receives `cache_dir`, `cache_gb`, `cluster` and `threads` if it has arguments of those names. The
+    keys `path`, `store` and any that end in `_path` are treated as paths: they are saved as absolute paths, and may
+    change on resume.
 
     Attributes:
         split_facts: Which optional members of `Split` the training split has. A sampler receives those that it names.
 
     Optional members:
         export(folder): Writes the prepared data in another format, for `python -m fastexp.prepare export=DIR`.
+        publish(url): Uploads the prepared data, for `python -m fastexp.prepare publish=URL`.
         digest_items(limit_s): For a dataset whose fingerprint covers only a sample. It returns a digest of every item,
             or None if it cannot do so in that time. A repeated sweep reuses a finished job only if this is unchanged.
         find_store_difference(reference): For a pair whose two stores need not be bit-identical. Given the reference
@@ -383,9 +387,14 @@ class DatasetMembers(OptionalMembers):
     has_store: bool = True
     lazy_arguments: Collection[str] = ()
     export: Method = None
+    publish: Method = None
     digest_items: Method = None
     find_store_difference: Method = None
     open_input: Method = None
+
+
+class SplitMembers(OptionalMembers):
+    prefetching: Method = None
 
 
 class LossMembers(OptionalMembers):

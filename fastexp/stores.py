@@ -12,6 +12,7 @@ from fastexp.support.errors import InputError, listing
 from fastexp.support.machine import default_cache_dir
 from fastexp.support.rendering import TextTable
 from fastexp.support.terminal import PlainConsole, command, log
+from fastexp.support.urls import as_path, is_url
 
 output = PlainConsole(width=10_000)
 
@@ -40,7 +41,11 @@ def _verify(names: list[str], entries: list[Entry], cache_dir: Path) -> None:
     stores = [entry for entry in entries if entry.path.suffix == ".zarr"]
     paths: list[Path] = []
     for name in names:
-        paths += [Path(name)] if name != "all" and Path(name).is_dir() else [e.path for e in _named(name, stores)]
+        paths += (
+            [as_path(name)]
+            if name != "all" and (is_url(name) or Path(name).is_dir())
+            else [e.path for e in _named(name, stores)]
+        )
     n_damaged = 0
     for path in dict.fromkeys(paths):
         try:

@@ -191,3 +191,37 @@ def golden(request):
         return own if own.exists() else request.getfixturevalue("shared") / "golden" / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    from benchmarks.s3 import PYTHON, serving
+
+    pytest.importorskip("s3fs")
+    if not PYTHON.exists():
+        pytest.skip("No S3 server: make .venv-moto/.installed")
+    with serving() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server, tmp_path):
+    """The server, without faults. `put` uploads a file or a folder under a prefix of this test's own, `url`."""
+    _s3_server.behave()
+    prefix = f"{tmp_path.parent.name}/{tmp_path.name}"
+    _s3_server.url = f"s3://bucket/{prefix}"
+    _s3_server.put = lambda source, name=None: _s3_server.upload(Path(source), f"{prefix}/{name or Path(source).name}")
+    return _s3_server
+
+
+@pytest.fixture(scope="session")
+def few_clips(tmp_path_factory):
+    """A folder of three classes with nine short clips each."""
+    import numpy as np
+    import soundfile
+
+    folder, chance = tmp_path_factory.mktemp("few_clips"), np.random.default_rng(0)
+    for k in range(27):
+        (folder / f"class{k % 3}").mkdir(exist_ok=True)
+        soundfile.write(folder / f"class{k % 3}/{k:02}.wav", chance.uniform(-0.5, 0.5, 4000 + 100 * k), 16_000)
+    return folder

@@ -15,6 +15,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.machine import default_cache_dir, torchrun_size, usable_cores
 from fastexp.support.outputs import refuse_url
 from fastexp.support.secrets import hidden
+from fastexp.support.urls import as_path, is_url
 
 PATH_KEYS = ("cache_dir", "export", "init_from", "check.settles", "check.against")
 
@@ -36,8 +37,12 @@ def freeze(composed: DictConfig) -> dict[str, Any]:
             f"torchrun has started {n_ranks} rank(s), so set trainer.ranks={n_ranks}, not {trainer['ranks']}."
         )
     trainer["ranks"] = n_ranks
-    for key in ("cache_dir", "export", "init_from"):
+    for key in ("cache_dir", "export"):
         refuse_url(key, tree[key])
+    for key in ("publish", "trainer.mirror"):
+        url = get_key(tree, key)
+        if url is not None and not is_url(as_path(url)):
+            raise InputError(f"{key} must be a URL, such as s3://bucket/name; not {url!r}.")
     written = OmegaConf.to_container(composed)
     frozen: dict[str, Any] = with_links(hidden(_with_absolute_paths(tree), written), written)
     return frozen

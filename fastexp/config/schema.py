@@ -33,6 +33,7 @@ class TrainerConfig:
     validate_every: int | None = None
     checkpoint_every: int | None = None
     checkpoint_minutes: float | None = 10.0
+    mirror: str | None = None
     average_best: int = 1
     patience: int | None = None
     ema: float | None = None
@@ -180,7 +181,10 @@ class Config:
     seed: int = 0
     impl: str = "optimized"
     cache_dir: str | None = None
+    cache_gb: float = 16.0
+    cluster: str | None = None
     export: str | None = None
+    publish: str | None = None
     init_from: str | None = None
     overwrite: bool = False
     # Components are plain YAML, so that users can bring their own. They are checked against their constructors.
@@ -214,6 +218,7 @@ def parse_config(tree: Mapping[str, Any]) -> Config:
 
     check_range("seed", config.seed, at_least=0, below=2**63)
     check_choice("impl", config.impl, IMPLS)
+    check_range("cache_gb", config.cache_gb, above=0)
     for section in (config.trainer, config.check, config.compare):
         section.check()
     config.schedule = tree["schedule"]

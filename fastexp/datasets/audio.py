@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -201,11 +202,34 @@ def _opened_m4a(path: Path) -> Iterator[M4aFile]:
 @contextmanager
 def _opened_sound(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
-        with soundfile.SoundFile(path) as file:
+        with _for_libsndfile(path) as source, soundfile.SoundFile(source) as file:
             _check_whole(path, file)
             yield file
     except soundfile.LibsndfileError as error:
         raise BadAudio(path, f"is corrupt or truncated ({error.error_string.strip(' .') or 'no detail'})") from error
+
+
+@contextmanager
+def _for_libsndfile(path: Path) -> Iterator[Any]:
+    """Yield a local path, or a file whose errors are raised afterwards. In a callback, they would pass for its end."""
+    if isinstance(path, Path):
+        yield path
+        return
+    errors: list[Exception] = []
+
+    def readinto(buffer: Any) -> int:
+        try:
+            return 0 if errors else int(file.readinto(buffer))
+        except Exception as error:
+            errors.append(error)
+            return 0
+
+    with path.open("rb") as file:
+        try:
+            yield SimpleNamespace(readinto=readinto, seek=file.seek, tell=file.tell)
+        finally:
+            if errors:
+                raise errors[0]
 
 
 def _check_whole(path: Path, file: soundfile.SoundFile) -> None:

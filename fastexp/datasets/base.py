@@ -3,7 +3,7 @@
 import operator
 from abc import abstractmethod
 from collections import UserList
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from fastexp.protocols import Monitor
+from fastexp.storage.bucket import BlockStore
 from fastexp.support.errors import InputError
 from fastexp.support.trees import map_leaves
 
@@ -31,6 +32,21 @@ class BaseSplit(Dataset[Any]):
     An item is a batch without its first dimension. A DataLoader reads each of its batches by one call of `read`, with
     seeds from torch's global generator, so augmentation follows `torch.manual_seed` and differs between workers.
     """
+
+    blocks: BlockStore | None = None
+    """The store's `blocks`. A subclass that sets it also has `places(indices)`, the blocks that those items need."""
+
+    @property
+    def prefetching(self) -> Any:
+        return self._prefetching if self.blocks else None
+
+    def _prefetching(self, batches: Iterable[Any], indices_of: Any, share: float, lag: int) -> Iterator[Any]:
+        def places_of(batch: Any) -> Any:
+            indices = indices_of(batch)
+            return self.places(indices) if len(indices) else ()  # type: ignore[attr-defined]
+
+        assert self.blocks
+        return self.blocks.prefetching(batches, places_of, share=share, lag=lag)
 
     @abstractmethod
     def __len__(self) -> int: ...

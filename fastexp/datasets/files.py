@@ -8,8 +8,8 @@ from pathlib import Path
 from fastexp.formats.tables import ARCHIVE
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import listing
-from fastexp.support.outputs import refuse_url
 from fastexp.support.terminal import log
+from fastexp.support.urls import as_path
 
 BACKUP = r"bak\d*|backup|old|orig|save|swp|tmp|temp|~\d+~"
 UNFINISHED = r"part|partial|filepart|crdownload|opdownload|download|incomplete|aria2|!ut|!qb"
@@ -24,8 +24,7 @@ OTHER_AUDIO = (".mp4", ".aac", ".wma", ".webm", ".amr", ".3gp", ".caf", ".sph")
 
 
 def optional_path(path: str | Path | None) -> Path | None:
-    refuse_url("A dataset's path", path)
-    return None if path is None else Path(path).expanduser()
+    return None if path is None else as_path(path)
 
 
 def is_hidden(name: str) -> bool:

@@ -6,17 +6,20 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from fastexp.datasets.cluster import connected
 from fastexp.datasets.files import optional_path
+from fastexp.datasets.parallel import Workers, batched, map_with_progress
 from fastexp.protocols import Prepared, Split
 from fastexp.storage import cache
 from fastexp.storage.cache import create_once
 from fastexp.storage.digests import Digests
 from fastexp.storage.reader import RowReader
-from fastexp.storage.store import Store
+from fastexp.storage.store import CACHE_GB, Store
 from fastexp.storage.writer import RowWriter, StoreWriter
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import ArgumentError, InputError, check_range
@@ -26,8 +29,11 @@ from fastexp.support.memory import own_peak_rss_mb
 from fastexp.support.outputs import refuse_url
 from fastexp.support.sources import source_files
 from fastexp.support.terminal import log
+from fastexp.support.urls import REQUESTS_AT_ONCE, is_url, keeping_reads
 
 __all__ = ["RawFiles", "RowReader", "RowWriter", "Store", "StoreWriter", "StoredDataset"]
+
+MOST_TASKS = 1000
 
 
 class RawFiles(NamedTuple):
@@ -54,13 +60,16 @@ class StoredDataset(ABC):
     of the files, builds it atomically under a lock, and records what building it cost.
 
     Args:
-        path: The raw file or folder. None uses the files that `write_demo` writes.
-        store: An existing store, to use where the raw files are absent.
+        path: The raw file or folder. None uses the files that `write_demo` writes. For a URL, `find_files` gets an
+            object with `Path`'s methods for finding files, and `open("rb")`.
+        store: An existing store, or its URL, to use where the raw files are absent.
         limit: The most items in each split. `fill` and `open` must both respect it.
         cache_dir: Where stores are kept. None is the user's cache folder.
         threads: How many threads `fill` may use. None is one for each core.
         settings: The subclass's arguments that change the store's contents, as JSON.
         builder: A name for the code that fills the store, such as its `impl`. Each builder gets a store of its own.
+        cache_gb: The most that the blocks of stores in buckets take in `cache_dir`.
+        cluster: "local", or the address of a Dask scheduler. While a store is built, `workers` is then its executor.
 
     Attributes:
         kind: The start of the store's name, in letters, digits and underscores.
@@ -83,6 +92,8 @@ class StoredDataset(ABC):
         threads: int | None = None,
         settings: dict[str, Any] | None = None,
         builder: str | None = None,
+        cache_gb: float = CACHE_GB,
+        cluster: str | None = None,
     ) -> None:
         if not re.fullmatch(r"\w+", getattr(self, "kind", "")):
             raise InputError(f'{type(self).__name__} needs a class attribute such as kind = "my_data".')
@@ -93,8 +104,11 @@ class StoredDataset(ABC):
         self.path, self.limit, self.settings = optional_path(path), limit, settings or {}
         self.cache_dir = optional_path(cache_dir or None) or default_cache_dir()
         refuse_url("cache_dir", self.cache_dir)
+        if cluster:  # Its workers have other working folders.
+            self.path, self.cache_dir = self.path and self.path.absolute(), self.cache_dir.absolute()
         self.threads = threads or usable_cores()
-        self.builder = builder
+        self.builder, self._cache_gb, self._cluster = builder, cache_gb, cluster
+        self.workers: Workers = self.threads
         self.given_store = optional_path(store)
         self.digests = Digests(self.cache_dir / cache.DIGESTS)
         self._built = False
@@ -169,14 +183,32 @@ class StoredDataset(ABC):
         """The store, which is built on first use."""
         if not self.is_prepared():
             log.info(f"Preparing {self.path or 'synthetic demo data'}")
-            with naming(self.cache_dir):
-                earlier_s = self.read_ahead(self.raw_files)
-            self._built = create_once(self._cached_store, partial(self._build, earlier_s))
-        store = Store(self.given_store or self._cached_store, self.cache_dir, verify=False if self._built else None)
+            cluster = connected(self._cluster, self.threads, self.cache_dir) if self._cluster else None
+            with cluster or nullcontext(self.threads) as self.workers:
+                with naming(self.cache_dir):
+                    earlier_s = self.read_ahead(self.raw_files) + self._hash_files()
+                self._built = create_once(self._cached_store, partial(self._build, earlier_s))
+            self.workers = self.threads
+        path, verify = self.given_store or self._cached_store, False if self._built else None
+        store = Store(path, self.cache_dir, verify=verify, cache_gb=self._cache_gb)
         cache.hold(store.path, store)
         if self.given_store:
             self._check_given(store)
         return store
+
+    def publish(self, url: str) -> None:
+        """Upload the store to `url`, from where `store=url` reads it."""
+        self.store.publish(url)
+
+    def _hash_files(self) -> float:
+        """Find the digests that are not known, side by side. Return the seconds spent."""
+        start = time.perf_counter()
+        unknown = [path for path in dict.fromkeys(self.raw_files.by_role.values()) if not self.digests.if_known(path)]
+        workers = REQUESTS_AT_ONCE if any(map(is_url, unknown)) and not self._cluster else self.workers
+        groups = list(batched(unknown, len(unknown) // MOST_TASKS + 1))
+        for seen in map_with_progress("Hashing files", partial(_hashed, self.digests.folder), groups, workers):
+            self.digests.seen |= seen
+        return time.perf_counter() - start
 
     @cached_property
     def raw_path(self) -> Path:
@@ -186,14 +218,17 @@ class StoredDataset(ABC):
             demo = self.cache_dir / cache.DEMO / f"{self.kind}-{digest[:16]}"
             create_once(demo, self.write_demo)
             return demo
-        if not self.path.exists():
+        if is_url(self.path) and self.path.is_dir():
+            self.path.list_all()  # type: ignore[attr-defined]
+        if not self.path.exists() and "{" not in self.path.name:  # Braces stand for several tar shards.
             raise InputError(f"dataset.path does not exist: {self.path}")
         return self.path
 
     @cached_property
     def raw_files(self) -> RawFiles:
         """What `find_files` returned."""
-        return self.find_files(self.raw_path)
+        with keeping_reads(self.digests.folder / "heads"):  # Such as a table's first lines, for the next run.
+            return self.find_files(self.raw_path)
 
     @cached_property
     def _inputs(self) -> str:
@@ -246,3 +281,10 @@ class StoredDataset(ABC):
                     f"dataset.{name} is {value}, but the store {path} was built with {stored}. "
                     "Leave the key out, or prepare the raw files again."
                 )
+
+
+def _hashed(folder: Path, paths: list[Path]) -> Any:
+    digests = Digests(folder)
+    for path in paths:
+        digests.of(path)
+    return digests.seen

@@ -41,7 +41,7 @@ from fastexp.protocols import (
     Task,
     TaskMembers,
 )
-from fastexp.runs.folder import start_file
+from fastexp.runs.mirror import local_checkpoint
 from fastexp.support.config_keys import COMPONENTS, find_pairs
 from fastexp.support.errors import InputError, listing
 from fastexp.support.terminal import log
@@ -308,9 +308,9 @@ def _takes_sparse_gradients(optimizer: Component) -> bool:
     return not is_torchs or optimizer.target in (optim.SGD, optim.Adagrad)
 
 
-def read_start(path: Path, sharded_over: Ranks | None = None) -> dict[str, Any]:
+def read_start(config: Config, sharded_over: Ranks | None = None) -> dict[str, Any]:
     """Return a run's best checkpoint, or a checkpoint file."""
-    file = start_file(path)
+    file = local_checkpoint(str(config.init_from), "best", Path(str(config.cache_dir)))
     if not file.is_file():
         raise InputError(
             f"init_from: there is no {file}. Name one run's folder, such as a sweep's job, or a checkpoint."

@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fastexp.engine.device import Device
-from fastexp.protocols import Sampler, Split
+from fastexp.protocols import Sampler, Split, SplitMembers
 from fastexp.support.devices import moved, seed_torch
 from fastexp.support.errors import InputError
 from fastexp.support.signals import STOP_SIGNALS, exit_with_parent
@@ -221,8 +221,14 @@ class BatchReader(Dataset[Any]):
         except InputError as error:  # If it were raised, the DataLoader would put a traceback into its message.
             return error
 
+    def _own_indices(self, batch: GlobalBatch) -> NDArray[np.int64]:
+        return batch.indices[[row for part in self.partition.own(len(batch.indices)) for row in part.rows]]
+
     def read(self, batches: Iterable[GlobalBatch], workers: int) -> Generator[Any, None, None]:
         """Yield the same items, in the same order, with any number of workers. Those live through all epochs."""
+        prefetching = SplitMembers(self.split).prefetching
+        if prefetching:
+            batches = prefetching(batches, self._own_indices, share=1 / self.partition.n_ranks, lag=2 * workers)
         if not workers:
             yield from map(self.__getitem__, batches)
             return

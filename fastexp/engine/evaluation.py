@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from fastexp.engine.build import TaskModule
@@ -19,7 +20,7 @@ from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks, noticing_loss
 from fastexp.engine.sharding import Sharding
 from fastexp.parity.values import as_bytes, as_tensor
-from fastexp.protocols import Dataset
+from fastexp.protocols import Dataset, SplitMembers
 from fastexp.support.devices import moved
 from fastexp.support.trees import leaves
 
@@ -98,10 +99,16 @@ class Evaluator:
         run = list(own if takes_turns else starts)
         if self.sharding and self.sharding.tables:  # Each look-up takes all ranks.
             run += [-1] * (len(starts[:: self.ranks.count]) - len(run))
-        for number, start in enumerate(run):
-            indices = np.arange(max(start, 0), min(max(start, 0) + starts.step, len(self._open(split))))
+        items = self._open(split)
+
+        def indices_of(start: int) -> NDArray[np.int64]:
+            return np.arange(max(start, 0), min(max(start, 0) + starts.step, len(items)))
+
+        prefetching = SplitMembers(items).prefetching
+        for number, start in enumerate(prefetching(run, indices_of, 1 / self.ranks.count, 0) if prefetching else run):
+            indices = indices_of(start)
             with self.checks.checking_evaluation(split, number, indices) if self.checks else nullcontext():
-                batch = self.device.move(read_for_evaluation(self._open(split), indices))
+                batch = self.device.move(read_for_evaluation(items, indices))
                 with self.device.autocast():
                     output = task.infer(batch)
             if start in own:

@@ -1,5 +1,6 @@
 """What is done with a trained model: predicting, scoring it on other data, and exporting it."""
 
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -163,7 +164,7 @@ def _described(source: Path) -> Any:
 
 def _node_in(source: Path) -> dict[str, Any]:
     try:
-        node: Any = OmegaConf.to_container(OmegaConf.load(source), resolve=True)
+        node: Any = OmegaConf.to_container(OmegaConf.load(io.StringIO(source.read_bytes().decode())), resolve=True)
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
         raise InputError(f"Cannot read {source}: {' '.join(str(error).split())}") from error
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from fastexp.formats.tables import NO_VALUE, SAMPLE_ROWS, Row, Table, read_records
 from fastexp.formats.text import CACHED_BYTES, CR, MAX_LINE_BYTES, NEWLINE, Chunk, Observer, Text, count, read_chunks
 from fastexp.support.errors import InputError
+from fastexp.support.urls import for_library, is_url
 
 QUOTE = ord('"')
 BLOCK_CELLS, BLOCK_BYTES, BLOCK_RECORDS = 1_200_000, 1 << 25, 4096
@@ -203,22 +204,23 @@ def by_presence(column: Any, absent: Any, present: Any) -> NDArray[Any]:
 
 
 def open_parquet(path: Path) -> Table:
-    with _noticing_damage(path):
-        schema = pq.read_schema(path).empty_table().flatten().schema
+    with _noticing_damage(path), for_library(path) as source:
+        schema = pq.read_schema(source).empty_table().flatten().schema
     return Table(path, "parquet", tuple(schema.names), types=tuple(map(str, schema.types)))
 
 
 def _parquet_blocks(table: Table, places: Sequence[int], n_rows: int | None = None) -> Iterator[Block]:
     names, start = [table.names[place] for place in places], 1
-    with _noticing_damage(table.path):
-        metadata = pq.read_metadata(table.path)
+    with _noticing_damage(table.path), for_library(table.path) as source:
+        metadata = pq.read_metadata(source)
         chunks = map(metadata.row_group(0).column, range(metadata.num_columns)) if metadata.num_row_groups else ()
         sizes = {chunk.path_in_schema: chunk.total_uncompressed_size / max(chunk.num_values, 1) for chunk in chunks}
         few = [name for name in names if sizes.get(name, DICTIONARY_BYTES) < DICTIONARY_BYTES and "." not in name]
         row_bytes = sum(sizes.get(name, 0) for name in names) + 1
         size = min(n_rows or BLOCK_CELLS // len(names), int(BLOCK_BYTES / row_bytes)) + 1
-        options = {"metadata": metadata, "read_dictionary": few, "buffer_size": 1 << 18, "pre_buffer": False}
-        with pq.ParquetFile(table.path, **options) as file:
+        buffer_size = 1 << (21 if is_url(table.path) and n_rows != SAMPLE_ROWS else 18)  # For each column.
+        options = {"metadata": metadata, "read_dictionary": few, "buffer_size": buffer_size, "pre_buffer": False}
+        with pq.ParquetFile(source, **options) as file:
             for batch in file.iter_batches(size, columns=names):
                 flat = pa.Table.from_batches([batch]).flatten()
                 yield Block([flat[name].chunk(0) for name in names], range(start, start + len(batch)))

@@ -85,13 +85,13 @@ def read_chunks(
 
 def _whole_lines(path: Path, observe: Observer, size: int, count: Counter) -> Iterator[Chunk]:
     rest, line, ends_in_cr = np.empty(0, np.uint8), 1, False
-    with io.FileIO(path) as raw, xopen(io.BufferedReader(_Observed(raw, observe)), "rb", threads=0) as file:
+    with path.open("rb") as raw, xopen(io.BufferedReader(Observed(raw, observe)), "rb", threads=0) as file:
         while True:
             buffer = np.empty(len(rest) + size + 1, np.uint8)
             buffer[: len(rest)] = rest
             try:
                 text = buffer[: _fill(file, buffer.data[:-1], len(rest))]
-            except MemoryError:
+            except (MemoryError, InputError):
                 raise
             except Exception as error:  # The decompressors share no base class for their errors.
                 problem = f"the compressed data is cut short or damaged ({error})"
@@ -130,16 +130,16 @@ def _too_long(path: Path, line: int) -> InputError:
     return InputError(f"{path}, line {line}: longer than the limit of {MAX_LINE_BYTES >> 20} MiB.")
 
 
-class _Observed(io.RawIOBase):
+class Observed(io.RawIOBase):
     """It has no name, so xopen goes by the content: browsers unpack a .gz as they download it, and keep its name."""
 
-    def __init__(self, file: io.FileIO, observe: Observer) -> None:
+    def __init__(self, file: Any, observe: Observer) -> None:
         self._file, self._observe = file, observe
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        n_bytes = self._file.readinto(buffer) or 0
+        n_bytes = int(self._file.readinto1(buffer))
         self._observe(memoryview(buffer)[:n_bytes])
         return n_bytes

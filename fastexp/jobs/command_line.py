@@ -199,6 +199,8 @@ class _Command:
                 check_something_is_varied(config, swept_keys)
                 folder, resumes = place_in_sweep(folder, config, swept_keys, self.launch, number)
                 planned = PlannedJob(overrides, Path(os.path.relpath(folder, sweep)).as_posix())
+                if config["trainer"]["mirror"]:
+                    config["trainer"]["mirror"] = f"{config['trainer']['mirror'].rstrip('/')}/{planned.folder}"
                 add_to_plan(sweep, self.launch, {settings.job.num: planned})
             else:
                 note_folder(SweepCallback.typed, folder)

@@ -13,6 +13,7 @@ from fastexp.jobs.resuming import LIMITS, changes, forbidden_change
 from fastexp.jobs.staleness import why_stale
 from fastexp.jobs.worker import work
 from fastexp.runs.folder import Result, RunFolder, carried_over, n_resumes, remove_with_shards
+from fastexp.runs.mirror import check_owns, mirroring
 from fastexp.runs.reading import Run, differences, edited_between, read_run
 from fastexp.runs.verdicts import differing_parts, judge
 from fastexp.support.config_keys import differing
@@ -93,6 +94,11 @@ def _runner(stage: Stage, job: Job) -> AbstractContextManager[Runner]:
 
 
 def _run(folder: RunFolder, job: Job, run: Runner, **entries: Unpack[Result]) -> Result:
+    mirror = job.config["trainer"]["mirror"] if entries["command"] == "train" else None
+    if job.config["check"]["settles"]:  # It has the config of the run that it checks.
+        mirror = None
+    if mirror:
+        check_owns(folder, mirror)
     folder.write_config(job.config)
     entries |= {
         "launch": job.launch,
@@ -101,10 +107,11 @@ def _run(folder: RunFolder, job: Job, run: Runner, **entries: Unpack[Result]) ->
         "in_sweep": job.in_sweep,
     }
     folder.mark_created(**entries | {"versions": versions(), "git_commit": git_commit(), "hardware": hardware()})
-    if run(folder):
-        folder.end("finished")
-    elif folder.end("failed", message := "Another rank of this job has ended. Its own output says why."):
-        log.error(message)
+    with mirroring(folder, mirror) if mirror else nullcontext():
+        if run(folder):
+            folder.end("finished")
+        elif folder.end("failed", message := "Another rank of this job has ended. Its own output says why."):
+            log.error(message)
     return folder.read_result()
 
 

@@ -16,10 +16,11 @@ from fastexp.support.terminal import log
 
 
 def dataset_component(config: Config) -> Component:
-    component = Component("dataset", config.dataset).given(
-        {"cache_dir": config.cache_dir, "threads": config.trainer.threads}
-    )
+    facts = {"cache_dir": config.cache_dir, "cache_gb": config.cache_gb, "threads": config.trainer.threads}
+    component = Component("dataset", config.dataset).given(facts | {"cluster": config.cluster})
     component.check(list(find_pairs(vars(config))))
+    if config.cluster and "cluster" not in component.parameters:
+        raise InputError(f"cluster cannot be set: {config.dataset['_target_']} is prepared on one machine.")
     return component
 
 
@@ -29,6 +30,8 @@ def prepare(folder: RunFolder, config: Config) -> None:
     dataset = component.build()
     if config.export and not DatasetMembers(dataset).export:
         raise InputError(f"export cannot be set: {config.dataset['_target_']} has nothing to export.")
+    if config.publish and not DatasetMembers(dataset).publish:
+        raise InputError(f"publish cannot be set: {config.dataset['_target_']} has no store.")
     prepared = dataset.prepare()
     _record(prepared, folder, config)
     if component.is_checked:
@@ -41,6 +44,8 @@ def prepare(folder: RunFolder, config: Config) -> None:
     if config.export:
         with overwriting(config.overwrite, "overwrite=true"):
             dataset.export(Path(config.export))
+    if config.publish:
+        dataset.publish(config.publish)
 
 
 def build_store(folder: RunFolder, config: Config, side: Side) -> None:

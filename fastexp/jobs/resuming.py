@@ -14,10 +14,12 @@ from hydra.core.config_store import ConfigStore
 
 from fastexp.config.options import built_in_groups
 from fastexp.runs.folder import RunFolder, load_config
+from fastexp.runs.mirror import fetch_run
 from fastexp.runs.upgrade import upgrade_config
 from fastexp.support.config_keys import (
     COMPONENTS,
     MACHINE_KEYS,
+    PLACE_KEYS,
     RECORDING_KEYS,
     comparable_text,
     differing,
@@ -27,11 +29,13 @@ from fastexp.support.config_keys import (
     resolved,
 )
 from fastexp.support.errors import InputError
+from fastexp.support.outputs import refuse_url
 from fastexp.support.secrets import PLACEHOLDER, hide
 from fastexp.support.terminal import log
+from fastexp.support.urls import as_path, is_url
 
 LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.patience")
-FREE_KEYS = (*MACHINE_KEYS, "cache_dir", "overwrite", *RECORDING_KEYS, "compare", "logger")
+FREE_KEYS = (*MACHINE_KEYS, *PLACE_KEYS, *RECORDING_KEYS, "compare", "logger")
 RESUMED, UPGRADED = "resumed", "upgraded"
 
 
@@ -41,7 +45,11 @@ def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
     if not named:
         return arguments, None
     others = [argument for argument in arguments if argument not in named]
-    path = Path(named[-1].partition("=")[2].strip("'\"") or "''").expanduser().absolute()
+    run = _value_of(named[-1])
+    if is_url(as_path(run)):
+        path, others = _fetched(run, others)
+    else:
+        path = as_path(run or "''").absolute()
     if not RunFolder(path).config_file.is_file():
         is_sweep = any(path.glob("*/run.yaml"))
         hint = " It is a sweep: give its command again, with hydra.sweep.dir set to it." if is_sweep else ""
@@ -57,6 +65,23 @@ def rewrite_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:
     # Hydra gets the job's own keys, and not the folder, whose files could name callbacks or a launcher.
     ConfigStore.instance().store(name=RESUMED, node={"defaults": ["base", "_self_"], **saved})
     return [*others, f"hydra.run.dir={quoted(path)}", "--config-name", RESUMED], path
+
+
+def _value_of(override: str) -> str:
+    return override.partition("=")[2].strip("'\"")
+
+
+def _fetched(url: str, overrides: list[str]) -> tuple[Path, list[str]]:
+    """Fetch a mirrored run into `hydra.run.dir`, or into a new folder. Return it, and the overrides for it."""
+    name = as_path(url).name
+    free = (path for path in (Path("outputs", f"{name}-{k}" if k > 1 else name) for k in count(1)) if not path.exists())
+    chosen = [word for word in overrides if word.startswith("hydra.run.dir=")]
+    path = (Path(_value_of(chosen[-1])).expanduser() if chosen else next(free)).absolute()
+    refuse_url("hydra.run.dir", chosen and _value_of(chosen[-1]))
+    fetch_run(url, path)
+    overrides = [word for word in overrides if word not in chosen]
+    has_mirror = any(word.startswith("trainer.mirror=") for word in overrides)
+    return path, overrides if has_mirror else [*overrides, f"trainer.mirror={quoted(url)}"]
 
 
 def rerun_arguments(arguments: list[str]) -> tuple[list[str], Path | None]:

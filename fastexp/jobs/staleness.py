@@ -11,7 +11,8 @@ from typing import Any
 from fastexp.jobs.command_line import Job
 from fastexp.jobs.processes import Stage, run_stage
 from fastexp.jobs.worker import work
-from fastexp.runs.folder import Curves, Result, RunFolder, is_same_data, start_file
+from fastexp.runs.folder import Curves, Result, RunFolder, is_same_data
+from fastexp.runs.mirror import local_checkpoint
 from fastexp.support.config_keys import resolved
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import digest_file, file_stamp
@@ -57,8 +58,11 @@ def _why_other_code(result: Result, checked: list[Result]) -> str | None:
 def _why_other_files(result: Result, job: Job) -> str | None:
     if names := [name for name, stamp in result.get("files_read", {}).items() if file_stamp(Path(name)) != stamp]:
         return f"A file that it read has changed ({listing(names, 3)})"
-    if result.get("init_from_digest") and (start := start_file(Path(resolved(job.config)["init_from"]))).is_file():
-        return None if digest_file(start) == result["init_from_digest"] else "The weights of init_from have changed"
+    if result.get("init_from_digest"):
+        config = resolved(job.config)
+        start = local_checkpoint(config["init_from"], "best", Path(config["cache_dir"]))
+        if start.is_file() and digest_file(start) != result["init_from_digest"]:
+            return "The weights of init_from have changed"
     return None
 
 

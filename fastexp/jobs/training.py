@@ -113,8 +113,8 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
     With `reads_no_item`, a dataset without a store is taken to be the one on record. Its fingerprint would read items,
     and so fill a cache that the dataset keeps.
     """
-    if config.export:
-        raise InputError("export is for `python -m fastexp.prepare`.")
+    if config.export or config.publish:
+        raise InputError(f"{'export' if config.export else 'publish'} is for `python -m fastexp.prepare`.")
     head = check_parts(config)  # It imports every part.
     libraries.count_all_so_far()
     device, ranks = Device.set_up(config.trainer, member.local_rank), Ranks(member)
@@ -122,7 +122,7 @@ def set_up(folder: RunFolder, config: Config, member: Member, *, reads_no_item: 
     has_weights = is_resuming(earlier) and ranks.from_first(folder.checkpoint_file("last").exists())
     trained = None
     if config.init_from is not None and not has_weights:
-        trained = read_start(Path(config.init_from), ranks if config.trainer.shard else None)
+        trained = read_start(config, ranks if config.trainer.shard else None)
     component = dataset_component(config)
     dataset = component.build()
     if reads_no_item and earlier["data"] and not DatasetMembers(dataset).has_store:

@@ -469,11 +469,6 @@ def remove_with_shards(file: Path) -> None:
         shutil.rmtree(folder)
 
 
-def start_file(init_from: Path) -> Path:
-    """Return a checkpoint file, or the best one of a run."""
-    return init_from if init_from.is_file() else RunFolder(init_from).checkpoint_file("best")
-
-
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Thirty times as fast as OmegaConf's, and like it takes 1e-4 for a number."""
 

@@ -29,6 +29,7 @@ from fastexp.support.config_keys import (
     COMPILED_MODEL,
     COMPONENTS,
     MACHINE_KEYS,
+    PLACE_KEYS,
     RECORDING_KEYS,
     SHARD_KEY,
     SWITCHES,
@@ -49,7 +50,7 @@ from fastexp.verdict import Footprint
 
 # Finished and unfinished runs, as a report sees them.
 
-INCIDENTAL_KEYS = ("cache_dir", "overwrite", *RECORDING_KEYS, "check", "compare", "logger")
+INCIDENTAL_KEYS = (*PLACE_KEYS, *RECORDING_KEYS, "check", "compare", "logger")
 """They do not change what is computed. Nor do paths: the data is identified by its fingerprint."""
 PATHS = ("path", "store")
 MAX_WARMUP_STEPS = 5

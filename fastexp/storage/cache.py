@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from fastexp.storage.store import read_manifest
+from fastexp.storage.bucket import BLOCK_NAME
+from fastexp.storage.store import BLOCKS, read_manifest
 from fastexp.support.config_keys import flatten
 from fastexp.support.errors import InputError
 from fastexp.support.files import naming
@@ -55,6 +56,8 @@ STORE_NAME = re.compile(
 BY_PRODUCTS = {
     PARSED: (r"\.?[0-9a-f]{16,32}\.(rows|json|partial)", "parsed click logs, which make preparing them again quicker"),
     UNFINISHED: (r"[0-9a-f]{32}", "features of an extraction that was stopped"),
+    BLOCKS: (BLOCK_NAME, "parts of stores in buckets"),
+    "checkpoints": (r"[0-9a-f]{32}", "checkpoints from buckets"),
     DEMO: (r"\w+-[0-9a-f]{16}", "synthetic demo data"),
 }
 _held: dict[Path, weakref.finalize] = {}  # type: ignore[type-arg]
@@ -85,14 +88,14 @@ def list_cache(cache_dir: Path) -> list[Entry]:
     for name, (pattern, about) in BY_PRODUCTS.items():
         folder = cache_dir / name
         if members := [path for path in folder.glob("*") if re.fullmatch(pattern, path.name)]:
-            others.append(_entry(name, folder, members, [*folder.glob(".*.lock"), *folder.glob("*/.lock")], about))
+            others.append(_entry(name, folder, members, [*folder.glob(".*lock"), *folder.glob("*/.lock")], about))
     return sorted(stores, key=lambda entry: -entry.n_bytes) + [entry for entry in others if entry.n_bytes]
 
 
 def hold(store: Path, user: object) -> None:
     """Keep other processes from removing a store of a cache while `user` lives. Each user takes a free lock."""
     store = store.resolve()
-    if store.parent.name == STORES and STORE_NAME.fullmatch(store.name):
+    if isinstance(store, Path) and store.parent.name == STORES and STORE_NAME.fullmatch(store.name):
         with suppress(OSError):  # Nothing can be removed from a read-only cache either.
             for number in count():
                 with suppress(Timeout):

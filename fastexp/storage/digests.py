@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, digest_file, digest_json
+from fastexp.support.urls import is_url
 
 REMEMBER_FROM_BYTES = 1 << 24
 REMEMBER_FROM_FILES = 32
@@ -34,28 +35,33 @@ class Digests:
     """Hashes files. As in git, a large file's digest is cached on disk until its size, timestamps or inode change.
 
     Cached digests are filed under the file's `sketch`. A file with an unknown sketch must be new, so its parser can
-    hash it while reading (see `reading`), which saves a separate pass.
+    hash it while reading (see `reading`), which saves a separate pass. An object in a bucket, of any size, is known by
+    its size and version.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._started_ns = folder, time.time_ns()
-        self._seen: dict[Path, tuple[Stamp, str]] = {}
+        self.folder, self._started_ns = folder, time.time_ns()
+        self.seen: dict[Path, tuple[Stamp, str]] = {}
 
     def of(self, path: Path) -> str:
         return self.if_known(path) or self._read(path)
 
     def if_known(self, path: Path) -> str | None:
         """Return the digest, or None if the file is large and no file with its sketch has been hashed before."""
-        if path in self._seen:
-            return self._seen[path][1]
+        if path in self.seen:
+            return self.seen[path][1]
         stamp = Stamp.of(path)
+        if is_url(path):
+            with suppress(FileNotFoundError):
+                self.seen[path] = stamp, self._note(path, stamp).read_text()
+            return self.seen[path][1] if path in self.seen else None
         if stamp.size >= REMEMBER_FROM_BYTES:
             note = self._note(path, stamp)
             if not note.parent.exists():
                 return None
             with suppress(FileNotFoundError):
-                self._seen[path] = stamp, note.read_text()
-                return self._seen[path][1]
+                self.seen[path] = stamp, note.read_text()
+                return self.seen[path][1]
         return self._read(path)
 
     def are_known(self, paths: Sequence[Path]) -> bool:
@@ -66,7 +72,7 @@ class Digests:
     def of_all(self, paths: Sequence[Path]) -> list[str]:
         self._recall(paths)
         digests = list(map(self.of, paths))
-        stamps = [self._seen[path][0] for path in paths]
+        stamps = [self.seen[path][0] for path in paths]
         if len(paths) >= REMEMBER_FROM_FILES and not (note := self._joint_note(stamps)).exists():
             _remember(note, "\n".join(digests), stamps, self._started_ns)
         return digests
@@ -79,8 +85,11 @@ class Digests:
         self._keep(path, stamp, started_ns, hasher.hexdigest())
 
     def check_unchanged(self) -> None:
-        for path, (stamp, _) in self._seen.items():
-            _check_unchanged(path, stamp)
+        listed: dict[Path, Any] = {}  # A bucket is asked anew, and where it can be for a folder at a time.
+        for path, (stamp, _) in self.seen.items():
+            if is_url(path) and path.parent not in listed:
+                listed[path.parent] = path.parent.afresh()  # type: ignore[attr-defined]
+            _check_unchanged(listed[path.parent] / path.name if is_url(path) else path, stamp)
 
     @staticmethod
     def sketch(path: Path) -> str:
@@ -91,17 +100,17 @@ class Digests:
             return xxhash.xxh3_64_hexdigest(head + file.read(), seed=size)
 
     def _note(self, path: Path, stamp: Stamp) -> Path:
-        return self._folder / self.sketch(path) / digest_json(stamp)
+        return self.folder / ("urls" if is_url(path) else self.sketch(path)) / digest_json(stamp)
 
     def _recall(self, paths: Sequence[Path]) -> None:
-        if len(paths) >= REMEMBER_FROM_FILES and not all(path in self._seen for path in paths):
+        if len(paths) >= REMEMBER_FROM_FILES and not all(path in self.seen for path in paths):
             stamps = list(map(Stamp.of, paths))
             with suppress(FileNotFoundError):
                 digests = self._joint_note(stamps).read_text().split()
-                self._seen.update(zip(paths, zip(stamps, digests, strict=True), strict=True))
+                self.seen.update(zip(paths, zip(stamps, digests, strict=True), strict=True))
 
     def _joint_note(self, stamps: list[Stamp]) -> Path:
-        return self._folder / "joint" / digest_json(stamps)
+        return self.folder / "joint" / digest_json(stamps)
 
     def _read(self, path: Path) -> str:
         stamp, started_ns = Stamp.of(path), time.time_ns()
@@ -110,8 +119,8 @@ class Digests:
 
     def _keep(self, path: Path, stamp: Stamp, started_ns: int, digest: str) -> None:
         _check_unchanged(path, stamp)
-        self._seen[path] = stamp, digest
-        if stamp.size >= REMEMBER_FROM_BYTES:
+        self.seen[path] = stamp, digest
+        if stamp.size >= REMEMBER_FROM_BYTES or is_url(path):
             _remember(self._note(path, stamp), digest, [stamp], started_ns)
 
 

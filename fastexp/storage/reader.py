@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from io import FileIO
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fastexp.storage.bucket import BlockStore, BucketFiles, Place
 from fastexp.support.errors import InputError
 
 # A store's layout on disk: a Zarr v3 group of uncompressed arrays, each chunked along its rows only.
@@ -19,8 +20,6 @@ from fastexp.support.errors import InputError
 # attribute "fastexp", since zarr warns about files that it does not know.
 
 FORMAT = 1
-METADATA_FILE = "zarr.json"
-MANIFEST_ATTRIBUTE = "fastexp"
 
 
 @dataclass(frozen=True)
@@ -79,6 +78,9 @@ class OpenFiles:
         if n_read != n_bytes:
             raise InputError(f"The store is damaged: {file.name} was cut short while it was in use.")
 
+    def size(self, number: int) -> int:
+        return self._path_of(number).stat().st_size
+
     def _open(self, number: int) -> FileIO:
         if len(self._files) == MAX_OPEN_FILES:
             self._files.pop(next(iter(self._files))).close()
@@ -88,6 +90,10 @@ class OpenFiles:
     def _close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+
+
+def files_of(path_of: Callable[[int], Path], blocks: BlockStore | None) -> Any:
+    return BucketFiles(blocks, path_of) if blocks else OpenFiles(path_of)
 
 
 # Reading rows from chunk files straight into their destination.
@@ -101,25 +107,27 @@ class RowReader:
     Args:
         folder: The folder of the array's chunk files.
         layout: The array's shape, dtype and chunking, from the store's manifest.
+        blocks: For a store in a bucket, its cache.
 
     Attributes:
         shape: (rows, ...) of the whole array.
         dtype: Its NumPy dtype.
     """
 
-    def __init__(self, folder: Path, layout: ArrayLayout) -> None:
+    def __init__(self, folder: Path, layout: ArrayLayout, blocks: BlockStore | None = None) -> None:
         self.shape = layout.shape
         self.dtype = np.dtype(layout.dtype)
         self._folder = folder
         self._layout = layout
         self._row_bytes = layout.row_bytes
-        self._files = OpenFiles(partial(chunk_path, folder, ndim=len(layout.shape)))
+        self._blocks = blocks
+        self._files = files_of(partial(chunk_path, folder, ndim=len(layout.shape)), blocks)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._folder, self._layout)
+        return type(self), (self._folder, self._layout, self._blocks)
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """Return the rows `start:stop` as a new array of shape (stop - start, ...). The default is all rows."""
@@ -146,6 +154,16 @@ class RowReader:
                 free, start = free[n_bytes:], start + count
         return rows
 
+    def places(self, starts: Iterable[int], stops: Iterable[int]) -> Iterator[Place]:
+        """Yield the blocks of a store in a bucket that `read_ranges` would need for `starts` and `stops`."""
+        chunk_rows = self._layout.chunk_rows
+        for start, stop in zip(map(int, starts), map(int, stops), strict=True):
+            while start < stop and self._row_bytes:
+                chunk, row = divmod(start, chunk_rows)
+                count = min(stop - start, chunk_rows - row)
+                yield from self._files.places(chunk, row * self._row_bytes, count * self._row_bytes)
+                start += count
+
 
 # Reading scattered rows of several arrays, through a cache of whole blocks when a batch touches only a few.
 
@@ -162,6 +180,7 @@ class BlockCache:
         self._pools = [np.empty((capacity * block_size, *array.shape[1:]), array.dtype) for array in arrays]
         self._slots = np.full(-(-(stop - start) // block_size), ABSENT, np.int32)  # by block
         self._last_used, self._n_takes = np.zeros(capacity, np.int64), 0  # by slot
+        self._announced: dict[int, None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -191,6 +210,19 @@ class BlockCache:
             for values, array in zip(rows, self._arrays, strict=True):
                 values[uncached] = array.take(starts)
         return rows
+
+    def places(self, indices: NDArray[np.int64]) -> list[Place]:
+        """Return what `take` will need of a store in a bucket, when it is given the batches in this order."""
+        first, last, size = int(indices.min()), int(indices.max()), self._block_size
+        starts, stops = np.array([first]), np.array([last + 1])
+        if last - first >= 2 * len(indices):  # Whole blocks are read, and stay in memory for a while.
+            new = [block for block in np.unique(indices // size).tolist() if block not in self._announced]
+            self._announced |= dict.fromkeys(new)
+            for block in list(self._announced)[: -self._capacity]:
+                del self._announced[block]
+            starts = np.array(new, np.int64) * size
+            stops = np.minimum(starts + size, self._stop - self._start)
+        return [place for array in self._arrays for place in array.places(self._start + starts, self._start + stops)]
 
     def _from_pools(self, slots: NDArray[np.int32], places: NDArray[np.int64]) -> list[NDArray[Any]]:
         self._last_used[slots] = self._n_takes

@@ -15,7 +15,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fastexp.storage.reader import OpenFiles
+from fastexp.storage.bucket import BlockStore, Place
+from fastexp.storage.reader import files_of
 from fastexp.support.errors import InputError
 
 CHUNK_FRAMES, SHARD_CHUNKS = 160, 30
@@ -102,15 +103,16 @@ def _blosc() -> Any:
 class WindowReader:
     """Reads frames from the shard files straight into their destination. It may be forked or pickled."""
 
-    def __init__(self, folder: Path, layout: ShardFormat) -> None:
-        self._folder, self._layout, self.dtype = folder, layout, layout.stored_dtype
+    def __init__(self, folder: Path, layout: ShardFormat, blocks: BlockStore | None = None) -> None:
+        self._folder, self._layout, self.dtype, self._blocks = folder, layout, layout.stored_dtype, blocks
         self._chunk = np.empty(layout.chunk_shape, layout.stored_dtype)
         self._decode = _blosc().decode if layout.compression == "lz4" else None
-        self._files = OpenFiles(partial(shard_path, folder))
+        self._files = files_of(partial(shard_path, folder), blocks)
         self._indices: dict[int, NDArray[np.uint64]] = {}
+        self._announced: set[int] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._folder, self._layout)
+        return type(self), (self._folder, self._layout, self._blocks)
 
     def read_into(self, start: int, out: NDArray[Any]) -> None:
         """Read from frame `start` into `out`: (channels, frames, columns), stored dtype, contiguous per channel."""
@@ -133,6 +135,18 @@ class WindowReader:
                     )
             done += part.shape[1]
 
+    def places(self, start: int, n_frames: int) -> Iterator[Place]:
+        """Yield the blocks of a store in a bucket that hold those frames. Of a compressed shard, that may be any."""
+        for chunk in range(start // CHUNK_FRAMES, (start + n_frames - 1) // CHUNK_FRAMES + 1):
+            shard, size = chunk // SHARD_CHUNKS, self._chunk.nbytes
+            n_bytes = self._files.size(shard)
+            yield from self._files.places(
+                shard, *((0, n_bytes) if self._decode else (chunk % SHARD_CHUNKS * size, size))
+            )
+            if shard not in self._announced:
+                self._announced.add(shard)
+                yield from self._files.places(shard, n_bytes - INDEX_BYTES, INDEX_BYTES)
+
     def _inflate(self, shard: int, offset: int, size: int) -> None:
         assert self._decode is not None
         self._files.read(shard, offset, [packed := np.empty(size, np.uint8)], size)
@@ -145,7 +159,7 @@ class WindowReader:
     def _index(self, shard: int) -> NDArray[np.uint64]:
         if shard not in self._indices:
             path, index = shard_path(self._folder, shard), np.empty((SHARD_CHUNKS, 2), "<u8")
-            end = max(path.stat().st_size - INDEX_BYTES, 0)
+            end = max(self._files.size(shard) - INDEX_BYTES, 0)
             self._files.read(shard, end, [index], INDEX_BYTES)
             offsets, sizes = index[index[:, 0] != ABSENT].T
             if sizes.sum() != end or (offsets != sizes.cumsum() - sizes).any():

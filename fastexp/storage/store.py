@@ -5,15 +5,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fastexp.storage import bucket
+from fastexp.storage.bucket import MANIFEST_ATTRIBUTE, METADATA_FILE, BlockStore, StoreFile
 from fastexp.storage.digests import Stamp
-from fastexp.storage.reader import FORMAT, MANIFEST_ATTRIBUTE, METADATA_FILE, ArrayLayout, RowReader, chunk_path
+from fastexp.storage.reader import FORMAT, ArrayLayout, RowReader, chunk_path
 from fastexp.storage.shards import ShardFormat, WindowReader, shard_path
 from fastexp.support.config_keys import get_key
 from fastexp.support.errors import InputError
 from fastexp.support.files import check_format, digest_file, digest_json, read_json
+from fastexp.support.machine import default_cache_dir
 from fastexp.support.terminal import progress
+from fastexp.support.urls import as_path, is_url
 
 VERIFY_CONTENT_UP_TO_BYTES = 1 << 28  # At every opening. For a larger store, that would delay each start.
+BLOCKS, CACHE_GB = "blocks", 16.0
 RECEIPTS = "digests/verified"
 DATASET_KEYS: dict[str, Any] = {"kind_format": int, "inputs": str, "settings": dict, "splits": dict, "synthetic": bool}
 DATASET_KEYS |= {"made_from": str | None, "time_s": int | float, "peak_rss_mb": int | float}
@@ -49,23 +54,33 @@ class Store:
 
     `store[name]` returns an array's `RowReader`, and `name in store` says whether it exists. Opening verifies the
     store, since Zarr itself would read a lost chunk as zeros. One over 256 MiB is hashed only when its files are new
-    or have changed.
+    or have changed. One in a bucket is read through a local cache, and each block is checked as it is read.
 
     Args:
-        path: The store's folder.
+        path: The store's folder, or its URL.
         cache_dir: Where to remember that a large store was verified. With None, it is hashed each time.
         verify: True hashes it in any case. False trusts it this once, as whoever has just written it may.
+        cache_gb: The most that the blocks of stores in buckets take in `cache_dir`.
 
     Attributes:
         manifest: The store's metadata. `manifest["info"]` holds what was put in `StoreWriter.info`.
     """
 
-    def __init__(self, path: Path, cache_dir: Path | None = None, *, verify: bool | None = None) -> None:
-        self.path = path
+    def __init__(
+        self, path: str | Path, cache_dir: Path | None = None, *, verify: bool | None = None, cache_gb: float = CACHE_GB
+    ) -> None:
+        self.path = path = as_path(path)
+        if is_url(path):
+            path.list_all()  # type: ignore[attr-defined]
         self._receipts = cache_dir and cache_dir / RECEIPTS
         self.manifest = read_manifest(path)
         self._layouts = {name: ArrayLayout.from_json(entry) for name, entry in self.manifest["arrays"].items()}
         self._check_sizes()
+        self.blocks = None
+        if is_url(path):
+            folder, limit = (cache_dir or default_cache_dir()) / BLOCKS, int(cache_gb * 1e9)
+            self.blocks = BlockStore(path, self._named_files(), self.manifest.get("blocks", {}), folder, limit)
+            self._receipts, verify = None, bool(verify)
         if verify is None:
             verify = not ((receipt := self._receipt()) and receipt.exists())
         if verify:
@@ -76,7 +91,7 @@ class Store:
         return name in self._layouts
 
     def __getitem__(self, name: str) -> RowReader:
-        return RowReader(self.path / name, self._layouts[name])
+        return RowReader(self.path / name, self._layouts[name], self.blocks)
 
     def shard_format(self, name: str) -> ShardFormat:
         """Return the channels, columns, dtype and compression of the sharded array `name`, such as SELD's features."""
@@ -84,7 +99,20 @@ class Store:
 
     def windows(self, name: str) -> WindowReader:
         """Return a reader of time windows from the sharded array `name`, of shape (channels, frames, columns)."""
-        return WindowReader(self.path / name, self.shard_format(name))
+        return WindowReader(self.path / name, self.shard_format(name), self.blocks)
+
+    def publish(self, url: str) -> None:
+        """Upload the store to `url`, where it appears whole or not at all. A second call goes on where one stopped."""
+        if self.blocks:
+            raise InputError(f"publish needs a local store, but {self.path} is in a bucket already.")
+        bucket.publish(self.path, self.manifest, self._named_files(), as_path(url))
+
+    def _named_files(self) -> list[StoreFile]:
+        sharded = {self.path / name for name in self.manifest.get("sharded", {})}
+        return [
+            StoreFile(file.relative_to(self.path).as_posix(), size, digest, file.parent in sharded)
+            for file, size, digest in self._files()
+        ]
 
     def _check_digests(self) -> None:
         files = self._files()

@@ -16,7 +16,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from fastexp.storage.reader import FORMAT, MANIFEST_ATTRIBUTE, ArrayLayout, chunk_path
+from fastexp.storage.bucket import MANIFEST_ATTRIBUTE
+from fastexp.storage.reader import FORMAT, ArrayLayout, chunk_path
 from fastexp.storage.shards import SHARD_FRAMES, Shard, ShardFormat
 from fastexp.support.files import digest_json
 

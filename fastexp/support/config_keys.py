@@ -13,8 +13,10 @@ COMPONENTS = ("dataset", "model", "sampler", "loss", "optimizer", "task")
 MACHINE_KEYS = tuple(f"trainer.{key}" for key in ("threads", "workers", "ranks", "accumulate", "device", "isolate"))
 """They change a run's speed, and at most its rounding, dropout and batch statistics."""
 RECORDING_KEYS = tuple(
-    f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "save_frozen", "profile_steps")
+    f"trainer.{key}" for key in ("checkpoint_every", "checkpoint_minutes", "mirror", "save_frozen", "profile_steps")
 )
+PLACE_KEYS = ("cache_dir", "cache_gb", "cluster", "overwrite")
+"""They say where data is kept and prepared, and do not change it."""
 COMPILE_KEY, COMPILED_MODEL = "trainer.compile", "model.compile"
 """A config key that is swept like `impl`, and the name of its pair in reports: the eager and the compiled model."""
 SHARD_KEY, SHARDING = "trainer.shard", "sharding"

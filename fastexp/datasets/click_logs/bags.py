@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fastexp.datasets.click_logs.settings import MAX_BAG, N_IDS, PADDING
 from fastexp.features.ids.strings import as_strings
 from fastexp.support.errors import InputError
+from fastexp.support.urls import for_library
 
 Bags = Any
 """An Arrow `large_list` of `large_string`, without nulls or empty strings."""
@@ -73,7 +74,7 @@ def padded(bags: Bags, values: NDArray[Any]) -> NDArray[np.uint32]:
 
 def read_npz(path: Path, n_rows: int, block_rows: int) -> Iterator[list[Any]]:
     """Yield blocks of MLPerf's file, whose member k holds the bags of column k as an array of (rows, bag size)."""
-    with _noticing_damage(path), zipfile.ZipFile(path) as archive, ExitStack() as stack:
+    with _noticing_damage(path), for_library(path) as source, zipfile.ZipFile(source) as archive, ExitStack() as stack:
         names = [f"{k}.npy" for k in range(N_IDS)]
         if set(archive.namelist()) != set(names):
             raise InputError(f"{path} must hold the arrays 0 to {N_IDS - 1}, as MLPerf's multi-hot files do.")

@@ -45,6 +45,7 @@ class CriteoSplit(BaseSplit):
         self._labels, self._has_bags = store["labels"], "bag_sizes" in store.manifest["info"]
         arrays = [store[name] for name in Rows._fields]
         self._cache = BlockCache(arrays, self._rows.start, self._rows.stop, self.block_size, CACHED_BLOCKS)
+        self.blocks, self.places = store.blocks, self._cache.places
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -31,11 +31,11 @@ from fastexp.datasets.click_logs.settings import (
     refuse_for_tables,
 )
 from fastexp.datasets.click_logs.sources import Source
-from fastexp.datasets.parallel import map_with_progress
 from fastexp.datasets.splits import SPLITS, SplitKeys
 from fastexp.datasets.stored import RawFiles, StoredDataset
 from fastexp.protocols import Side
 from fastexp.storage import cache
+from fastexp.storage.store import CACHE_GB
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 
@@ -47,7 +47,7 @@ class CriteoDataset(StoredDataset):
     """Click logs, Criteo's or any other, with log-transformed dense features and ids mapped to embedding indices.
 
     A batch has `labels` (B,) float32, `dense` (B, n_dense) float32 and `ids` (B, n_ids) int64. `limit`, `store`,
-    `cache_dir` and `threads` are the arguments of `StoredDataset`.
+    `cache_dir`, `cache_gb`, `cluster` and `threads` are the arguments of `StoredDataset`.
 
     Args:
         path: One text, Parquet or torchrec npy file, or a folder with a file, or a folder of parts, for each day.
@@ -118,6 +118,8 @@ class CriteoDataset(StoredDataset):
         ignore_columns: Sequence[str] | None = None,
         trusted_columns: Sequence[str | int] | None = None,
         multi_hot: Mapping[str, str | None] | None = None,
+        cache_gb: float = CACHE_GB,
+        cluster: str | None = None,
     ) -> None:
         check_range("demo_rows", demo_rows, at_least=100, at_most=10_000_000)
         check_choice("impl", impl, get_args(Side))
@@ -159,7 +161,15 @@ class CriteoDataset(StoredDataset):
         self._trusted = [str(name) for name in trusted_columns or ()]
         settings = json.loads(json.dumps(settings | asdict(self._split_keys) | {"trusted_columns": trusted_columns}))
         super().__init__(
-            path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, builder=impl, threads=threads
+            path=path,
+            store=store,
+            limit=limit,
+            cache_dir=cache_dir,
+            settings=settings,
+            builder=impl,
+            threads=threads,
+            cache_gb=cache_gb,
+            cluster=cluster if impl == "optimized" else None,
         )
 
     @cached_property
@@ -234,14 +244,12 @@ class CriteoDataset(StoredDataset):
 
             reference.check_fits_in_memory(sources, self.limit)
             return 0.0
-        from fastexp.datasets.click_logs.in_numba import pipeline, spool  # Reference runs must not load numba.
+        from fastexp.datasets.click_logs.in_numba import pipeline  # Reference runs must not load numba.
 
         pipeline.compile_kernels(with_shuffle=self.settings["shuffle"], for_tables=self._columns is not None)
-        start, folder = time.perf_counter(), self.cache_dir / cache.PARSED
-        if self._columns:  # A table's spools lie in the store's folder, whose name needs the digests.
-            list(map_with_progress("Hashing files", self.digests.of, list(files.by_role.values()), self.threads))
-            return time.perf_counter() - start
-        self._spools = spool.spool_all(sources, self._leniency, folder, self.digests, self.threads)
+        start, own = time.perf_counter(), pipeline.Pipeline(self._leniency, self.digests, self.threads, self.workers)
+        # A table's spools lie in the store's folder, whose name needs the digests.
+        self._spools = [] if self._columns else own.spool(sources, self.cache_dir / cache.PARSED)
         return time.perf_counter() - start + sum(made.earlier_s for made in self._spools)
 
     def fill(self, store: StoreWriter, files: RawFiles) -> dict[str, int]:
@@ -267,10 +275,8 @@ class CriteoDataset(StoredDataset):
             return reference.prepare(output, sources, settings, self._leniency)
         from fastexp.datasets.click_logs.in_numba import pipeline
 
-        if self._columns:
-            how = self._leniency, self.digests, store.folder, self.threads
-            return pipeline.prepare_tables(output, sources, settings, *how)
-        return pipeline.prepare(output, sources, self._spools, settings, store.folder, self.threads)
+        own = pipeline.Pipeline(self._leniency, self.digests, self.threads, self.workers)
+        return own.prepare(output, sources, self._spools, settings, store.folder)
 
     def _encoding(self, sources: Sequence[Source], facts: list[str]) -> Encoding:
         """Settle the dense transform, and add to `facts` what was guessed."""

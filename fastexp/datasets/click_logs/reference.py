@@ -47,6 +47,7 @@ from fastexp.formats.text import read_chunks
 from fastexp.support.errors import InputError
 from fastexp.support.spelling import respell
 from fastexp.support.terminal import progress
+from fastexp.support.urls import for_library
 
 # "1.0" is accepted, but not "1.000", which could mean a thousand.
 NUMBER = re.compile(rb"([-+]?[0-9]{1,18})(?:[.,](?:0{1,2}|0{4,}))?")
@@ -115,8 +116,11 @@ def check_fits_in_memory(sources: Sequence[Source], limit: int | None) -> None:
 
 def _estimate_rows(source: Source) -> int:
     """Extrapolate from the number of lines in the first chunk and the bytes that they take on disk."""
+    if len(source.paths) > 1:
+        return len(open_npy(source.path))
     if source.table.format == "parquet":
-        return len(open_npy(source.path)) if len(source.paths) > 1 else int(pq.read_metadata(source.path).num_rows)
+        with for_library(source.path) as file:
+            return int(pq.read_metadata(file).num_rows)
     sizes: list[int] = []
     sample = next(read_chunks(source.path, observe=lambda block: sizes.append(len(block))))
     return source.n_bytes * sample.n_lines // max(sum(sizes), 1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,7 @@ from fastexp.datasets.splits import SplitColumns
 from fastexp.formats.tables import LAYOUT_LINES, NUMBER, SAMPLE_ROWS, Table, counting, has_decimal_commas, open_table
 from fastexp.formats.text import COMPRESSED
 from fastexp.support.errors import InputError, listing, suggest
+from fastexp.support.urls import is_url
 
 CRITEO = Columns(STANDARD_NAMES[LABEL], STANDARD_NAMES[1:FIRST_ID], STANDARD_NAMES[FIRST_ID:])
 LABEL_NAMES = ("label", "labels", "clicked", "click", "target", "y")
@@ -58,6 +59,8 @@ class Source:
     """Whether Criteo's text has numbers such as NA and 1e+05, which only Arrow reads."""
     is_transformed: bool = False
     """Whether Criteo's dense values are logarithms already."""
+    is_criteos: bool = False
+    """Whether its columns are Criteo's layout, and not a table's that happen to have those names."""
     split: str | None = None
     """The split that the data declares. With `split_columns`, only the rows of that split belong to this source."""
     split_columns: SplitColumns | None = None
@@ -65,10 +68,6 @@ class Source:
     @property
     def path(self) -> Path:
         return self.paths[0]
-
-    @property
-    def is_criteos(self) -> bool:
-        return self.columns is CRITEO
 
     @property
     def is_read_by_line(self) -> bool:
@@ -126,7 +125,9 @@ def open_source(path: Path, columns: Columns | None) -> Source:
     if columns is None:
         is_from_r = any(cell == "NA" or "e+" in cell for row in rows for cell in row)
         places, is_trimmed = _criteos_places(table), _is_trimmed(table, rows)
-        source = Source(stem, (path,), table, CRITEO, places, is_trimmed=is_trimmed, is_from_r=is_from_r)
+        source = Source(
+            stem, (path,), table, CRITEO, places, is_trimmed=is_trimmed, is_from_r=is_from_r, is_criteos=True
+        )
         if table.format == "text" or (
             table.types and all("int" in table.types[k or 0] for k in source.places[1:FIRST_ID])
         ):
@@ -170,11 +171,32 @@ def unlabelled(source: Source) -> InputError:
 
 
 def open_npy(path: Path) -> NDArray[Any]:
+    """Return the array unread. Of one at a URL, only slices of rows can be taken."""
     try:
-        array: NDArray[Any] = np.load(path, mmap_mode="r")
+        array: NDArray[Any] = cast(Any, _NpyRows(path)) if is_url(path) else np.load(path, mmap_mode="r")
+    except InputError:
+        raise
     except (ValueError, EOFError) as error:
         raise InputError(f"{path}: the npy file is cut short or damaged ({error}).") from error
     return array
+
+
+class _NpyRows:
+    def __init__(self, path: Any) -> None:
+        with path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            self.shape, is_by_column, self.dtype = np.lib.format.read_array_header_1_0(file)
+            self._path, self._start, self.ndim = path, file.tell(), len(self.shape)
+        self._row = np.dtype((self.dtype, self.shape[1:]))
+        if is_by_column or self.dtype.hasobject or path.stat().st_size < self._start + len(self) * self._row.itemsize:
+            raise ValueError("at a URL, it must hold all its numbers, in C order")
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else 0
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        start, stop = (self._start + row * self._row.itemsize for row in rows.indices(len(self))[:2])
+        return np.frombuffer(self._path.read_range(start, stop) if stop > start else b"", self._row)
 
 
 def _named_places(table: Table, columns: Columns) -> tuple[int | None, ...]:
@@ -259,4 +281,4 @@ def _triplet(member: Path, stem: str) -> Source:
             raise InputError(f"{path} holds {array.dtype} {array.shape}, but it must hold {expected}.")
     label = None if (arrays[0][:1000] == NO_LABEL).all() else LABEL
     table = Table(labels.with_name(f"{stem}_*.npy"), "parquet", STANDARD_NAMES)  # Like Parquet, it has rows, not lines.
-    return Source(stem, paths, table, CRITEO, (label, *range(1, N_FIELDS)), is_transformed=True)
+    return Source(stem, paths, table, CRITEO, (label, *range(1, N_FIELDS)), is_transformed=True, is_criteos=True)

@@ -68,7 +68,7 @@ class ClipsSplit(BaseSplit):
         self._starts = self._lengths.cumsum(dtype=np.int64) - self._lengths
         self._features = store[f"{split}/features"]
         self._crop_frames, self._crops = crop_frames, split == "train"
-        self._manifest = store.manifest
+        self._manifest, self.blocks = store.manifest, store.blocks
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -87,6 +87,9 @@ class ClipsSplit(BaseSplit):
                 problem = f"both {category} and {categories[label]}" if category else "an empty one"
                 raise InputError(f"The sampler needs one category for each class, but {classes[label]} has {problem}.")
         return categories
+
+    def places(self, indices: NDArray[np.int64]) -> Any:
+        return self._features.places(self._starts[indices], self._starts[indices] + self._lengths[indices])
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> ClipsBatch:
         starts, lengths = self._starts[indices], self._lengths[indices]

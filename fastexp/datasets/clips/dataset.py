@@ -19,9 +19,11 @@ from fastexp.features import LogMel
 from fastexp.storage import cache
 from fastexp.storage.pieces import Pieces
 from fastexp.storage.shards import StoredFloat
+from fastexp.storage.store import CACHE_GB
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import digest_file, digest_json
+from fastexp.support.urls import is_url
 
 if TYPE_CHECKING:
     from fastexp.datasets.clips.batches import ClipsSplit
@@ -30,12 +32,13 @@ if TYPE_CHECKING:
 class ClipsDataset(StoredDataset):
     """Labelled audio clips of any length and sample rate, mixed to mono and stored as log-mel features or samples.
 
-    `sample_rate`, `n_mels`, `window_ms` and `hop_ms` are those of `LogMel`. `store`, `cache_dir` and `threads` are
-    those of `StoredDataset`.
+    `sample_rate`, `n_mels`, `window_ms` and `hop_ms` are those of `LogMel`. `store`, `cache_dir`, `cache_gb`,
+    `cluster` and `threads` are those of `StoredDataset`.
 
     Args:
         path: A folder with a subfolder for each class, a table with the columns `path`, `label` and optionally
-            `split`, a Kaldi data folder, or a folder with one of those for each split. None uses synthetic words.
+            `split`, a Kaldi data folder, or a folder with one of those for each split; or WebDataset's tar shards.
+            None uses synthetic words.
         path_column, label_column: The table's columns. None looks for the usual names, such as `file` and `class`.
         trusted_columns: A label column to be used as it is, though it seems to hold several labels in a cell.
         split_column: The column that says train, val or test, or that holds folds. None looks for it.
@@ -87,6 +90,8 @@ class ClipsDataset(StoredDataset):
         path_column: str | None = None,
         trusted_columns: Sequence[str] | None = None,
         waveforms: bool = False,
+        cache_gb: float = CACHE_GB,
+        cluster: str | None = None,
     ) -> None:
         check_range("demo_classes", demo_classes, at_least=2, at_most=100_000)
         check_range("crop_s", crop_s, at_least=0.01, at_most=600)
@@ -110,7 +115,16 @@ class ClipsDataset(StoredDataset):
         check_choice("dtype", dtype, get_args(StoredFloat))
         self._dtype = dtype
         settings = {**mel, "label_column": label_column, "skip_bad_clips": skip_bad_clips, "dtype": dtype}
-        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, threads=threads)
+        super().__init__(
+            path=path,
+            store=store,
+            limit=limit,
+            cache_dir=cache_dir,
+            settings=settings,
+            threads=threads,
+            cache_gb=cache_gb,
+            cluster=cluster,
+        )
 
     @property
     def info(self) -> dict[str, Any]:
@@ -143,9 +157,10 @@ class ClipsDataset(StoredDataset):
         write_demo(folder, self._demo_classes)
 
     def find_files(self, path: Path) -> RawFiles:
-        listing = list_clips(path, self._columns, self._audio_path)
+        listing = list_clips(path, self._columns, self._audio_path, self.digests)
         clips, notes = assign_splits(listing.clips, self.limit)
-        files = {str(k): clip.path for k, clip in enumerate(clips) if clip.path.is_file()}
+        files = {str(k): clip.path for k, clip in enumerate(clips) if not clip.digest and clip.path.is_file()}
+        files |= {f"shard {k}": shard for k, shard in enumerate(listing.shards)}
         files |= {clip.embedded.table.path.name: clip.embedded.table.path for clip in clips if clip.embedded}
         described = [
             (x.label, x.split, x.span, x.is_query, x.is_gallery, x.category, x.embedded and x.embedded.row)
@@ -159,14 +174,16 @@ class ClipsDataset(StoredDataset):
         kept = Pieces(folder, ".bin")
         with unpacked(files.found, store.folder) as listed, kept.locked():
             digests = {
-                x.path: (digest_file if x.embedded else self.digests.of)(x.path) for x in listed if x.path.is_file()
+                x.path: x.digest or (digest_file if x.embedded else self.digests.of)(x.path)
+                for x in listed
+                if x.path.is_file()
             }
             clips = without_copies(listed, digests, store.notes, skip=skip)
             keys = [digest_json([digests.get(clip.path), clip.span, clip.label == ""]) for clip in clips]
+            # Threads that wait for a bucket leave their cores free.
+            workers = 4 * self.workers if is_url(self.path) and isinstance(self.workers, int) else self.workers
             pieces = KeptClips(kept, keys, self._features.n_mels, self._dtype)
-            extraction = Extraction(
-                clips, self._features, self.threads, "dataset.skip_bad_clips", skip=skip, pieces=pieces
-            )
+            extraction = Extraction(clips, self._features, workers, "dataset.skip_bad_clips", skip=skip, pieces=pieces)
             sizes = fill_store(store, extraction, self._features, self._dtype)
             pieces.delete()
         store.earlier_s += pieces.earlier_s

@@ -2,11 +2,9 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +14,13 @@ from numpy.typing import NDArray
 
 from fastexp.datasets.audio import PAST_THE_END, BadAudio, decoded, read_header
 from fastexp.datasets.clips.listing import Clip
-from fastexp.datasets.parallel import map_with_progress
+from fastexp.datasets.parallel import Workers, map_with_progress
 from fastexp.features import LogMel
 from fastexp.storage.pieces import Made, Piece, Pieces
 from fastexp.support.errors import InputError, itemised
 from fastexp.support.files import digest_json
 from fastexp.support.terminal import log
+from fastexp.support.urls import REQUESTS_AT_ONCE
 
 
 @dataclass(frozen=True)
@@ -78,25 +77,14 @@ class KeptClips:
         self.n_kept, self.earlier_s = 0, 0.0
         """The clips that an earlier job extracted, and the seconds that it took."""
 
-    def complete(self, extract: Callable[[list[int]], Iterator[Extracted]]) -> list[str]:
-        """Have `extract` do the clips that lack features, by their numbers. Return every clip's problem, or ""."""
-        wanted: dict[str, Sequence[int]] = {}
-        for key, span in self._spans.items():
-            lacking: Sequence[int] = span
-            if kept := self._pieces.find(key):  # Its bad clips are tried again: their drive may have been away.
-                lacking = [k for k, (_, _, problem) in zip(span, kept.facts["clips"], strict=True) if problem]
-                self._whole[key] = kept
-                self.n_kept += len(span) - len(lacking)
-                self.earlier_s += kept.earlier_s
-            if lacking:
-                wanted[key] = lacking
-        results = extract([k for lacking in wanted.values() for k in lacking])
-        for key, lacking in wanted.items():
-            clips: Iterable[Extracted] = islice(results, len(lacking))
-            if kept := self._whole.get(key):
-                clips = (next(results) if clip.problem else clip for clip in self._read(kept))
-            self._whole[key] = self._pieces.make(key, partial(self._write, clips), kept.earlier_s if kept else 0)
-        next(results, None)  # Lets its threads and its progress bar end.
+    def complete(self, clips: Sequence[Clip], features: ClipFeatures, workers: Workers) -> list[str]:
+        """Extract the clips that lack features. Return every clip's problem, or ""."""
+        task = partial(_complete_piece, self._pieces, features, self._dtype)
+        items = [(key, clips[span.start : span.stop]) for key, span in self._spans.items()]
+        done = map_with_progress("Extracting features, pieces", task, items, workers)
+        for key, (piece, n_kept, earlier_s) in zip(self._spans, done, strict=True):
+            self._whole[key] = piece
+            self.n_kept, self.earlier_s = self.n_kept + n_kept, self.earlier_s + earlier_s
         return [problem for key in self._order for _, _, problem in self._whole[key].facts["clips"]]
 
     def __iter__(self) -> Iterator[Extracted]:
@@ -105,7 +93,7 @@ class KeptClips:
         has_room = shutil.disk_usage(self._pieces.folder).free > ROOM_FOR_A_COPY * n_bytes
         n_uses = Counter(self._order)
         for key in self._order:
-            yield from self._read(self._whole[key])
+            yield from _read(self._whole[key], self._n_mels, self._dtype)
             n_uses[key] -= 1
             if not has_room and not n_uses[key]:
                 self._pieces.delete(key)
@@ -114,21 +102,39 @@ class KeptClips:
         for key in self._spans:
             self._pieces.delete(key)
 
-    def _read(self, piece: Piece) -> Iterator[Extracted]:
-        with piece.path.open("rb") as file:
-            for n_frames, rate, problem in piece.facts["clips"]:
-                features = np.fromfile(file, self._dtype, n_frames * self._n_mels).reshape(-1, self._n_mels)
-                yield Extracted(None if problem else features, rate, problem)
 
-    def _write(self, results: Iterable[Extracted], path: Path) -> Made:
-        clips, hasher = [], xxhash.xxh3_128()
-        with path.open("wb") as file:
-            for features, rate, problem in results:
-                content = b"" if features is None else features.astype(self._dtype, copy=False).tobytes()
-                file.write(content)
-                hasher.update(content)
-                clips.append((0 if features is None else len(features), rate, problem))
-        return Made({"clips": clips}, {path: hasher.hexdigest()})
+def _complete_piece(
+    pieces: Pieces, features: ClipFeatures, dtype: str, item: tuple[str, Sequence[Clip]]
+) -> tuple[Piece, int, float]:
+    """Return the whole piece, the clips that an earlier job had extracted, and the seconds that it took."""
+    key, clips = item
+    kept, results = pieces.find(key), map(partial(_extract, features), clips)
+    n_kept = sum(not problem for _, _, problem in kept.facts["clips"]) if kept else 0
+    if kept and n_kept == len(clips):
+        return kept, n_kept, kept.earlier_s
+    if kept:  # Its bad clips are tried again: their drive may have been away.
+        earlier = zip(clips, _read(kept, features.n_mels, dtype), strict=True)
+        results = (_extract(features, clip) if old.problem else old for clip, old in earlier)  # type: ignore[assignment]
+    earlier_s = kept.earlier_s if kept else 0
+    return pieces.make(key, partial(_write, results, dtype), earlier_s), n_kept, earlier_s
+
+
+def _read(piece: Piece, n_mels: int, dtype: str) -> Iterator[Extracted]:
+    with piece.path.open("rb") as file:
+        for n_frames, rate, problem in piece.facts["clips"]:
+            features = np.fromfile(file, dtype, n_frames * n_mels).reshape(-1, n_mels)
+            yield Extracted(None if problem else features, rate, problem)
+
+
+def _write(results: Iterable[Extracted], dtype: str, path: Path) -> Made:
+    clips, hasher = [], xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for features, rate, problem in results:
+            content = b"" if features is None else features.astype(dtype, copy=False).tobytes()
+            file.write(content)
+            hasher.update(content)
+            clips.append((0 if features is None else len(features), rate, problem))
+    return Made({"clips": clips}, {path: hasher.hexdigest()})
 
 
 MAX_CLIP_MINUTES = 60
@@ -146,23 +152,24 @@ class Extraction:
         self,
         clips: Sequence[Clip],
         features: ClipFeatures,
-        threads: int,
+        workers: Workers,
         skip_key: str,
         *,
         skip: bool,
         pieces: KeptClips | None = None,
     ) -> None:
-        self._clips, self._features, self._threads = clips, features, threads
+        self._clips, self._features, self._workers = clips, features, workers
         self._skip_key, self._skip, self._pieces = skip_key, skip, pieces
         self.faults: list[str] = []
         self.rates: set[int] = set()
 
     def __iter__(self) -> Iterator[tuple[Clip, NDArray[Any]]]:
         if not self._skip and self._is_large():  # Report most faults before the slow extraction.
-            self._refuse_faults(map(_problem_in_header, self._clips))
+            self._refuse_faults(map_with_progress("Reading headers", _problem_in_header, self._clips, REQUESTS_AT_ONCE))
         if self._pieces:
-            self._refuse_faults(self._pieces.complete(self._extract_all))
-        results = self._pieces or self._extract_all(range(len(self._clips)))
+            self._refuse_faults(self._pieces.complete(self._clips, self._features, self._workers))
+        extract = partial(_extract, self._features)
+        results = self._pieces or map_with_progress("Extracting features", extract, self._clips, self._workers)
         problems, is_doomed = [], False
         for clip, (features, rate, problem) in zip(self._clips, results, strict=True):
             problems.append(problem)
@@ -176,29 +183,10 @@ class Extraction:
     def notes(self) -> list[str]:
         return [f"Skipped {len(self.faults):,} bad clip(s):{self._listed()}"] if self.faults else []
 
-    def _extract_all(self, numbers: Sequence[int]) -> Iterator[Extracted]:
-        return map_with_progress("Extracting features", self._extract, [self._clips[k] for k in numbers], self._threads)
-
-    def _extract(self, clip: Clip) -> Extracted:
-        if clip.label == "":
-            return Extracted(problem=UNLABELLED)
-        try:
-            start, end, in_samples = clip.span
-            per_s = read_header(clip.path).rate if in_samples else 1
-            span_s = start / per_s, end and end / per_s
-            with decoded(clip.path, self._features.sample_rate, mono=True, span_s=span_s) as audio:
-                if audio.shape[1] > MAX_CLIP_MINUTES * 60 * self._features.sample_rate:
-                    return Extracted(problem=f"is longer than the limit for a clip, {MAX_CLIP_MINUTES} minutes")
-                features = np.concatenate([block[0] for block in self._features.blocks(audio)])
-                return Extracted(features, audio.header.rate)
-        except BadAudio as error:
-            return Extracted(problem=error.problem)
-
     def _is_large(self) -> bool:
         n_bytes = 0
         for clip in self._clips:
-            with suppress(OSError):
-                n_bytes += clip.path.stat().st_size
+            n_bytes += clip.path.stat().st_size if clip.path.is_file() else 0
             if n_bytes > HEADERS_FIRST_FROM_BYTES:
                 return True
         return False
@@ -219,6 +207,22 @@ class Extraction:
     def _listed(self) -> str:
         log.debug("All bad clips:%s", itemised(self.faults, len(self.faults)))
         return itemised(self.faults)
+
+
+def _extract(extractor: ClipFeatures, clip: Clip) -> Extracted:
+    if clip.label == "":
+        return Extracted(problem=UNLABELLED)
+    try:
+        start, end, in_samples = clip.span
+        per_s = read_header(clip.path).rate if in_samples else 1
+        span_s = start / per_s, end and end / per_s
+        with decoded(clip.path, extractor.sample_rate, mono=True, span_s=span_s) as audio:
+            if audio.shape[1] > MAX_CLIP_MINUTES * 60 * extractor.sample_rate:
+                return Extracted(problem=f"is longer than the limit for a clip, {MAX_CLIP_MINUTES} minutes")
+            features = np.concatenate([block[0] for block in extractor.blocks(audio)])
+            return Extracted(features, audio.header.rate)
+    except BadAudio as error:
+        return Extracted(problem=error.problem)
 
 
 def _problem_in_header(clip: Clip) -> str:

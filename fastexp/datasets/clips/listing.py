@@ -11,13 +11,18 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from fastexp.datasets.audio import M4A, SUFFIXES, can_read
-from fastexp.datasets.clips.columns import ClipTable, ColumnKeys, Span
+from fastexp.datasets.clips.columns import LABEL_COLUMNS, NO_LABEL, ClipTable, ColumnKeys, Span
+from fastexp.datasets.clips.tars import named_shards, read_samples
 from fastexp.datasets.files import describe_unused, entries, find_files
-from fastexp.datasets.splits import held_out_of, split_mentioned, split_named, splits_by_lists
-from fastexp.formats.tables import NUMBER, TABLE_ENDING, Table
+from fastexp.datasets.splits import SPLIT_COLUMNS, held_out_of, split_mentioned, split_named, splits_by_lists
+from fastexp.formats.tables import NUMBER, TABLE_ENDING, Table, column_name
 from fastexp.formats.text import read_lines
 from fastexp.metrics.trials import looks_like_trials
+from fastexp.storage.cache import DIGESTS
+from fastexp.storage.digests import Digests
 from fastexp.support.errors import InputError, listing
+from fastexp.support.machine import default_cache_dir
+from fastexp.support.spelling import holds_several
 
 PROBED_ROWS = 50
 CLIP_SUFFIXES = (*SUFFIXES, M4A)
@@ -50,23 +55,29 @@ class Clip(NamedTuple):
     embedded: Embedded | None = None
     is_held_out: bool = False
     """Whether it validates although the data has it train."""
+    digest: str = ""
+    """Of its audio, if that lies in a tar file."""
 
     @property
     def file(self) -> object:
         """What the clips of one file have in common."""
-        return (self.embedded.table.path, self.embedded.row) if self.embedded else os.path.normpath(self.path)
+        return (self.embedded.table.path, self.embedded.row) if self.embedded else os.path.normpath(str(self.path))
 
 
 @dataclass
 class Listing:
     clips: list[Clip]
     notes: list[str] = field(default_factory=list)
+    shards: list[Path] = field(default_factory=list)
 
 
-def list_clips(path: Path, keys: ColumnKeys, audio_path: Path | None = None) -> Listing:
+def list_clips(path: Path, keys: ColumnKeys, audio_path: Path | None, digests: Digests) -> Listing:
     if path.suffix.lower() in CLIP_SUFFIXES and not path.is_dir():
         raise InputError(f"{path} is one clip. dataset.path is a folder with a folder for each class, or a table.")
     sources = _tables_at(path)
+    shards = [] if path.is_dir() and sources else _shards_at(path)
+    if shards:
+        return _from_shards(path, shards, keys, audio_path, digests)
     if not sources:
         given = [key for key, value in (vars(keys) | {"section": None, "audio_path": audio_path}).items() if value]
         if given:
@@ -87,6 +98,9 @@ def list_unlabelled(path: Path, keys: ColumnKeys, audio_path: Path | None) -> Li
     """List the clips to predict on: one audio file, all those below a folder, or those of a table or of Kaldi's."""
     if path.name == "wav.scp" or (path / "wav.scp").is_file():
         return Listing(_kaldis_clips(path if path.is_dir() else path.parent, audio_path))
+    if shards := _shards_at(path):
+        samples = [x for own in read_samples(shards, Digests(default_cache_dir() / DIGESTS)) for x in own]
+        return Listing([Clip(x.audio, x.key, None) for x in samples], describe_unused(path, shards))
     if path.is_dir():
         files = _audio_below(path)
         return Listing([Clip(f, f.relative_to(path).as_posix(), None) for f in files], describe_unused(path, files))
@@ -114,6 +128,72 @@ def unpacked(clips: Sequence[Clip], scratch: Path | None = None) -> Iterator[lis
                         clips[k] = clips[k]._replace(path=Path(folder, f"{k}{clips[k].path.suffix}"))
                         clips[k].path.write_bytes(content)
         yield clips
+
+
+def _shards_at(path: Path) -> list[Path]:
+    """Return the tar files that `path` names, or that it holds in place of audio."""
+    if not path.is_dir():
+        return named_shards(path)
+    files = find_files(path, (".tar", *CLIP_SUFFIXES))
+    return files if all(file.suffix.lower() == ".tar" for file in files) else []
+
+
+def _from_shards(
+    path: Path, shards: list[Path], keys: ColumnKeys, audio_path: Path | None, digests: Digests
+) -> Listing:
+    # A shard's name or folder gives its split, or else a sample's field does.
+    given = vars(keys) | {"audio_path": audio_path}
+    for key in given.keys() - {"section", "label_column", "split_column", "ignore_columns", "trusted_columns"}:
+        if given[key]:
+            raise InputError(f"dataset.{key} is for a table, but {path} is tar shards.")
+    names = [shard.relative_to(path if path.is_dir() else path.parent).as_posix() for shard in shards]
+    splits = list(map(split_mentioned, names))
+    if "train" in splits and None in splits:
+        raise InputError(f"{path} has shards that are named for a split, but also {names[splits.index(None)]}.")
+    by_shard = read_samples(shards, digests)
+    samples = [sample for own in by_shard for sample in own]
+    if not samples:
+        raise InputError(f"{path} holds no audio: no file in its shards ends in {', '.join(CLIP_SUFFIXES)}.")
+    fields = [
+        name
+        for name in dict.fromkeys(name for x in samples for name in x.fields)
+        if name not in (keys.ignore_columns or ())
+    ]
+    label = _field(fields, keys.label_column, ("cls", *LABEL_COLUMNS), "label_column", path)
+    if label is None:
+        raise InputError(
+            f"{path}: set dataset.label_column to the samples' class. They have {listing(fields) or 'only audio'}."
+        )
+    declaring = _field(fields, keys.split_column, SPLIT_COLUMNS, "split_column", path)
+    clips = []
+    for name, by_name, own in zip(
+        names, splits if len(set(splits)) > 1 else [None] * len(splits), by_shard, strict=True
+    ):
+        for sample in own:
+            by_field = declaring and split_named(sample.fields.get(declaring, ""))
+            if declaring and not by_field:
+                raise InputError(f"{name}: the {declaring} of {sample.key} must be train, val or test.")
+            text, split = sample.fields.get(label, ""), held_out_of(by_name, by_field) or "train"
+            clips.append(
+                Clip(
+                    sample.audio, f"{name}/{sample.key}", "" if text in NO_LABEL else text, split, digest=sample.digest
+                )
+            )
+    example = None if label in (keys.trusted_columns or ()) else holds_several([x.label or "" for x in clips[:1000]])
+    if example:
+        raise InputError(
+            f"{path}: {label} holds several labels, as in {example[:60]!r}. "
+            f"If that is one class, set 'dataset.trusted_columns=[{label}]'."
+        )
+    unused = [name for name in fields if name not in (label, declaring)]
+    notes = [f"Not used, of the samples' fields: {listing(unused)}."] if unused else []
+    return Listing(clips, notes + describe_unused(path, shards), shards)
+
+
+def _field(fields: list[str], given: str | None, usual: Sequence[str], key: str, path: Path) -> str | None:
+    if given and given not in fields:
+        raise InputError(f"dataset.{key}: no sample of {path} has {given}. They have {listing(fields)}.")
+    return given or next((field for name in usual for field in fields if column_name(field) == name), None)
 
 
 def _tables_at(path: Path) -> list[Path]:
@@ -222,15 +302,17 @@ def _located(names: Sequence[str], folds: Sequence[str], table: Path, audio_path
     here = table.absolute().parent
     roots = [here, here / "audio", here.parent / "audio", here.parent, here.parent.parent]
     forms = [
-        (f"{root}{below}", suffix)
+        (root, below, suffix)
         for suffix in ("", ".wav", ".flac")
         for root in ([audio_path] if audio_path else roots)
-        for below in ("", "/fold\0")
+        for below in (False, True)
     ]
 
-    def locate(form: tuple[str, str], name: str, fold: str) -> Path:
-        path = Path(form[0].replace("\0", fold), f"{Path(name).expanduser() if name[:2] == '~/' else name}{form[1]}")
-        return Path(str(path).replace("\\", "/")) if "\\" in name and not path.is_file() else path
+    def locate(form: tuple[Path, bool, str], name: str, fold: str) -> Path:
+        root, has_folds, suffix = form
+        folder = root / f"fold{fold}" if has_folds else root
+        path = folder / f"{Path(name).expanduser() if name[:2] == '~/' else name}{suffix}"
+        return folder / (name.replace("\\", "/") + suffix) if "\\" in name and not path.is_file() else path
 
     probed = list(zip(names[:PROBED_ROWS], folds, strict=False))
     form = next((form for form in forms if any(locate(form, *row).is_file() for row in probed)), forms[0])

@@ -26,6 +26,7 @@ from fastexp.protocols import LossMembers, Monitor, Scores, StepOutput
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write, to_json
 from fastexp.support.terminal import log
+from fastexp.support.urls import is_same_file
 
 FRAMES_AT_ONCE, SAMPLES_AT_ONCE, LINES_AT_ONCE = 1 << 15, 1 << 20, 1 << 14
 SIGNATURES = {"map@r": "Euclidean, each query without itself, misses first at equal distances"}
@@ -144,7 +145,7 @@ class ClipsTask(BaseTask):
 
     def _score_trials(self, path: Path, clips: list[Clip], output: Path, batch_size: int | None) -> None:
         trials = read_trials(path)
-        if output.exists() and output.samefile(path):
+        if is_same_file(output, path):
             raise InputError(f"--output {output} would overwrite the list of trials. Choose another path.")
         needed, rows = np.unique(trials.find(list(map(_name, clips))), return_inverse=True)
         names, embeddings = self._embed_all([clips[k] for k in needed], batch_size)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastexp.support.errors import InputError, listing
 from fastexp.support.files import atomic_write
+from fastexp.support.urls import for_library, is_url
 
 # How a batch reaches a user's model: which part is the target, and which arguments the rest becomes.
 
@@ -145,11 +146,14 @@ def read_inputs(path: Path) -> ArrayRows:
     if path.suffix not in INPUTS:
         raise InputError(f"{path} must be a .npy, .npz or .pt file of inputs, or a .yaml file that names a Dataset.")
     try:
-        if path.suffix == ".pt":
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        else:
-            content = np.load(path, mmap_mode="r")
-            content = dict(content) if isinstance(content, Mapping) else content
+        with for_library(path) as source:
+            if path.suffix == ".pt":
+                content = torch.load(source, map_location="cpu", weights_only=True)
+            else:
+                content = np.load(source, mmap_mode=None if is_url(path) else "r")
+                content = dict(content) if isinstance(content, Mapping) else content
+    except InputError:
+        raise
     except (ValueError, EOFError, RuntimeError, LookupError, pickle.UnpicklingError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged, or holds more than arrays of numbers.") from error
     arrays = [*content.values()] if isinstance(content, Mapping) else [content]

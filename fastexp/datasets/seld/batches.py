@@ -1,6 +1,6 @@
 """Batches of windows from a store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -120,7 +120,9 @@ class InMemoryReader:
         with libraries.loading():
             import zarr
 
-        array: Any = zarr.open_array(store.path / "features", mode="r")
+        if store.blocks:  # zarr would fetch the shards without checking them.
+            Store(store.path, verify=True)
+        array: Any = zarr.open_array(str(store.path / "features"), mode="r")
         needed = 2 * 4 * int(clips[:, 1].sum()) * array.shape[0] * array.shape[2]
         if needed > (available := psutil.virtual_memory().available):
             raise InputError(
@@ -147,6 +149,9 @@ class DirectReader:
 
     def read_into(self, clip: int, start: int, out: Floats) -> None:
         read_floats(self._windows, self._starts[clip] + start, out)
+
+    def places(self, clip: int, start: int, n_frames: int) -> Any:
+        return self._windows.places(self._starts[clip] + start, n_frames)
 
 
 FIRST_FRAME, N_FRAMES, N_LABELS, FIRST_EVENT, END_EVENT = range(5)
@@ -203,6 +208,7 @@ class SeldSplit(BaseSplit):
         info, layout = store.manifest["info"], store.shard_format("features")
         self._clips, self._sampling, self._trains = clips, sampling, trains
         self._reader = (InMemoryReader if impl == "reference" else DirectReader)(store, clips[:, :N_LABELS])
+        self.blocks = None if impl == "reference" else store.blocks
         self._scaler = Scaler(store["mean"].read(), store["std"].read())
         self._audio_format, self._n_classes = info["features"]["audio_format"], info["n_classes"]
         self._axes = [(*CARTESIAN, "distance").index(axis) for axis in info.get("axes", CARTESIAN)]
@@ -230,6 +236,15 @@ class SeldSplit(BaseSplit):
             if len(present):
                 labels[k] = present[np.take(counts, present).argmin()]
         return labels
+
+    def places(self, indices: NDArray[np.int64]) -> Iterator[Any]:
+        assert isinstance(self._reader, DirectReader)
+        for clip, start in zip(self._owners[indices].tolist(), self._starts[indices].tolist(), strict=True):
+            n_frames = min(self._shape[1], int(self._clips[clip, N_FRAMES]) - start * self._ratio)
+            yield from self._reader.places(clip, start * self._ratio, n_frames)
+            first, end = self._clips[clip, FIRST_EVENT:]
+            for array in filter(None, (self._events, self._directions, self._distances)):
+                yield from array.places([first], [end])
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> SeldBatch:
         features = np.empty((len(indices), *self._shape), np.float32)

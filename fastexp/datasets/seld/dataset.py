@@ -26,6 +26,7 @@ from fastexp.metrics.seld.events import CARTESIAN, DCASE_NAME, MAX_CLASSES, Coor
 from fastexp.protocols import Side
 from fastexp.storage import cache
 from fastexp.storage.shards import SHARD_FRAMES, Compression, ShardFormat, StoredFloat
+from fastexp.storage.store import CACHE_GB
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 from fastexp.support.files import digest_json
@@ -40,7 +41,8 @@ COMPARED_FRAMES = SHARD_FRAMES // 6
 class SeldDataset(StoredDataset):
     """Windows of spatial audio features, with targets for sound event localization and detection (SELD).
 
-    Features are extracted once, into a store. `store`, `cache_dir` and `threads` are those of `StoredDataset`.
+    Features are extracted once, into a store. `store`, `cache_dir`, `cache_gb`, `cluster` and `threads` are those of
+    `StoredDataset`.
 
     Args:
         path: A DCASE data set, or a folder of recordings with a CSV of labels for each. None uses synthetic scenes.
@@ -98,6 +100,8 @@ class SeldDataset(StoredDataset):
         cache_dir: str | Path | None = None,
         threads: int | None = None,
         distance_unit: DistanceUnit | None = None,
+        cache_gb: float = CACHE_GB,
+        cluster: str | None = None,
     ) -> None:
         if year not in (None, *YEARS):
             raise ArgumentError(f"year must be one of {', '.join(map(str, YEARS))}; not {year}.")
@@ -140,6 +144,8 @@ class SeldDataset(StoredDataset):
             settings=settings,
             builder=builder,
             threads=threads,
+            cache_gb=cache_gb,
+            cluster=cluster,
         )
 
     @property
@@ -220,7 +226,7 @@ class SeldDataset(StoredDataset):
         digests = [self.digests.of(recording.path) for recording in recordings]
         refuse_shared((digest, x.split, x.path) for digest, x in zip(digests, recordings, strict=True))
         places = preparation.write_features(
-            digests, self._layout, self.cache_dir / cache.UNFINISHED / made_by, self.threads
+            digests, self._layout, self.cache_dir / cache.UNFINISHED / made_by, self.workers
         )
         store.put("clips", np.hstack([places, spans]).astype(np.int64), ("recording", "recording_field"))
 

@@ -14,6 +14,7 @@ from fastexp.metrics.seld.events import CARTESIAN, FRAMES_PER_S, Events
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
 from fastexp.support.outputs import refuse_foreign
+from fastexp.support.urls import is_url
 
 # Decoding a model's output into events.
 
@@ -76,7 +77,7 @@ def plan_outputs(source: Path, recordings: list[Path], output: Path, *, plots: b
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise InputError(f"Several recordings in {source} differ only in extension, and would share {repeated[0]}.")
 
-    is_inside = source.is_dir() and output.resolve().is_relative_to(source.resolve())
+    is_inside = not is_url(source) and source.is_dir() and output.resolve().is_relative_to(source.resolve())
     if is_inside or {file.resolve() for file in files} & {path.with_suffix(".csv").resolve() for path in recordings}:
         raise InputError(f"--output {output} lies among the recordings or their labels. Choose a folder of its own.")
     refuse_foreign([*files, *(file.with_suffix(".png") for file in files if plots)])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastexp.datasets.parallel import map_with_progress
+from fastexp.datasets.parallel import Workers, map_with_progress
 from fastexp.datasets.seld.recordings import Recording
 from fastexp.datasets.seld.settings import DISTANCE_YEAR
 from fastexp.datasets.seld.sources import frames_per_label, measure, read_features
@@ -52,18 +52,20 @@ class ExtractedRecording(NamedTuple):
 class RecordingExtraction:
     """Extracts into `kept`, which must be specific to this extractor and layout, and locked by the caller."""
 
-    def __init__(self, kept: Pieces, extractor: SpatialExtractor, layout: ShardFormat, threads: int) -> None:
-        self._kept, self._extractor, self._layout, self._threads = kept, extractor, layout, threads
+    def __init__(self, kept: Pieces, extractor: SpatialExtractor, layout: ShardFormat) -> None:
+        self._kept, self._extractor, self._layout = kept, extractor, layout
         self._stopped = threading.Event()
 
-    def pieces(self, paths: Mapping[str, Path]) -> Iterator[tuple[str, ExtractedRecording]]:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._kept, self._extractor, self._layout)
+
+    def pieces(self, paths: Mapping[str, Path], workers: Workers) -> Iterator[tuple[str, ExtractedRecording]]:
         """Extract each recording of a {digest: path} mapping, and yield (digest, piece) in the same order."""
-        pieces = map_with_progress(
-            "Extracting features", lambda item: self._piece(*item), [*paths.items()], self._threads, self._stopped
-        )
+        pieces = map_with_progress("Extracting features", self._piece, [*paths.items()], workers, self._stopped)
         return zip(paths, pieces, strict=True)
 
-    def _piece(self, digest: str, path: Path) -> ExtractedRecording:
+    def _piece(self, item: tuple[str, Path]) -> ExtractedRecording:
+        digest, path = item
         folder, facts, earlier_s = self._kept.get(digest, partial(self._write, path))
         return ExtractedRecording(folder, facts["shards"], facts["n_frames"], np.array(facts["moments"]), earlier_s)
 
@@ -167,7 +169,7 @@ class Preparation:
         return spans
 
     def write_features(
-        self, digests: Sequence[str], layout: ShardFormat, pieces_folder: Path, threads: int
+        self, digests: Sequence[str], layout: ShardFormat, pieces_folder: Path, workers: Workers
     ) -> list[tuple[int, int]]:
         """Write the features, and return each recording's first frame in the array, and its number of frames."""
         (array_folder := self.store.folder / "features").mkdir()
@@ -177,9 +179,9 @@ class Preparation:
         )
         shards: list[Shard] = []
         places, kept, moments = {}, [], np.zeros((2, layout.n_channels, layout.n_columns))
-        pieces = Pieces(pieces_folder, n_at_once=threads)
+        pieces = Pieces(pieces_folder, n_at_once=workers if isinstance(workers, int) else 1)
         with pieces.locked():
-            for digest, piece in RecordingExtraction(pieces, self.extractor, layout, threads).pieces(paths):
+            for digest, piece in RecordingExtraction(pieces, self.extractor, layout).pieces(paths, workers):
                 places[digest] = len(shards) * SHARD_FRAMES, piece.n_frames
                 piece.link_into(array_folder, len(shards))
                 shards += piece.shards

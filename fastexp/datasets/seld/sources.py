@@ -15,6 +15,7 @@ from fastexp.datasets.seld.settings import STEREO_YEAR
 from fastexp.features.extractor import Floats, SpatialExtractor
 from fastexp.metrics.seld.events import FRAMES_PER_S
 from fastexp.support.errors import InputError
+from fastexp.support.urls import for_library
 
 HDF5_BLOCK_FRAMES = 800
 
@@ -81,7 +82,7 @@ def _hdf5_features(path: Path, extractor: SpatialExtractor) -> Iterator[Any]:
     if (named := re.search(r"(\d+)fs_(\d+)nfft_(\d+)nhop", str(path))) and tuple(map(int, named.groups())) != ours:
         raise BadAudio(path, "was made with {}, but dataset.features has {}fs_{}nfft_{}nhop".format(named[0], *ours))
     try:
-        with h5py.File(path, "r") as file:
+        with for_library(path) as source, h5py.File(source, "r") as file:
             features = file.get("feature")
             if not isinstance(features, h5py.Dataset):
                 raise BadAudio(path, f"has no array `feature`, only {', '.join(file) or 'nothing'}")

@@ -44,12 +44,15 @@ class TranslationSplit(BaseSplit):
         self.lengths: NDArray[np.int32] = store[f"{split}/lengths"].read()[:limit]
         """(pairs, 2): the number of tokens in each source and target."""
         self._pairs = _Ragged(store[f"{split}/tokens"], self.lengths.sum(1))
-        self._references = None
+        self._references, self.blocks = None, store.blocks
         if f"{split}/references" in store:
             self._references = _Ragged(store[f"{split}/references"], store[f"{split}/reference_lengths"].read())
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def places(self, indices: NDArray[np.int64]) -> Any:
+        return [place for array in (self._pairs, self._references) if array for place in array.places(indices)]
 
     def read(self, indices: NDArray[np.int64], seeds: NDArray[np.uint64]) -> TranslationBatch:
         source_lengths, target_lengths = self.lengths[indices].T.astype(np.int64, order="C")
@@ -72,3 +75,6 @@ class _Ragged:
 
     def read(self, indices: NDArray[np.int64]) -> NDArray[Any]:
         return self._values.read_ranges(self._offsets[indices], self._offsets[indices + 1])
+
+    def places(self, indices: NDArray[np.int64]) -> Any:
+        return self._values.places(self._offsets[indices], self._offsets[indices + 1])

@@ -26,6 +26,7 @@ from fastexp.datasets.translation.vocabulary import (
     Tokenising,
     load_vocabulary,
 )
+from fastexp.storage.store import CACHE_GB
 from fastexp.storage.writer import StoreWriter
 from fastexp.support.errors import ArgumentError, InputError, check_choice, check_range
 from fastexp.support.files import atomic_write
@@ -86,6 +87,7 @@ class TranslationDataset(StoredDataset):
         val_folds: Sequence[int | str] | None = None,
         test_folds: Sequence[int | str] | None = None,
         ignore_columns: Sequence[str] | None = None,
+        cache_gb: float = CACHE_GB,
     ) -> None:
         check_range("demo_pairs", demo_pairs, at_least=100, at_most=1_000_000)
         for name, language in [("source", source), ("target", target)]:
@@ -109,7 +111,7 @@ class TranslationDataset(StoredDataset):
             raise ArgumentError(f"lossless must be true, false or auto; not {lossless!r}.")
         self._options = Tokenising(vocab_size, float(character_coverage), max_length, segmentation, lossless)
         settings = json.loads(json.dumps(asdict(self._fields) | asdict(self._options)))
-        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings)
+        super().__init__(path=path, store=store, limit=limit, cache_dir=cache_dir, settings=settings, cache_gb=cache_gb)
 
     @property
     def info(self) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Encoding raw rows as model inputs, for both preparation and prediction."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -56,23 +57,40 @@ def encode(
 
 
 def _encode_bags(rows: RawRows, encoding: Encoding, vocabulary: IdVocabulary, bag_sizes: BagSizes) -> Words:
-    """Return the indices, padded from the block's own bag sizes to those given."""
-    ids = np.full((len(rows.labels), sum(bag_sizes)), PADDING, np.uint32)
-    for column, (own, slots) in enumerate(zip(slots_of(rows.bag_sizes), slots_of(bag_sizes), strict=True)):
-        raw = rows.ids[own].T
-        indices, is_used = ids[:, slots][:, : raw.shape[1]], in_use(raw, encoding)
-        keys = apply_modulus(raw[is_used], encoding)
-        indices[is_used] = vocabulary._look_up(column, keys) if encoding.remap else keys
-        if encoding.separate_missing and encoding.columns:
-            indices[raw == 0] = MISSING_INDEX
+    by_slot, ids = [], np.empty((len(rows.labels), sum(bag_sizes)), np.uint32)
+    for column, (own, size) in enumerate(zip(slots_of(rows.bag_sizes), bag_sizes, strict=True)):
+        slots = Slots(rows.ids[own], rows.missing_ids, column, encoding)
+        by_slot.append(slots.indices(partial(vocabulary._look_up, column), size))
+    transpose(np.vstack(by_slot), ids)
     return ids
 
 
-def in_use(slots: Words, encoding: Encoding) -> NDArray[np.bool_]:
-    """Return which slots hold an id that has a place in the vocabulary. MLPerf's bags are full."""
-    if not encoding.columns:
-        return np.ones(slots.shape, bool)
-    return np.not_equal(slots, PADDING) & (slots >= encoding.separate_missing)  # Code 0 is the missing id.
+class Slots(NamedTuple):
+    """One column's raw ids in some rows, as (slots, rows)."""
+
+    ids: Words
+    missing_ids: Words
+    column: int
+    encoding: Encoding
+
+    def _kinds(self) -> tuple[Any, Any]:
+        """Return which slots are missing ids with an index of their own, and which have a place in the vocabulary."""
+        is_missing = np.zeros(self.ids.shape, bool)
+        if self.encoding.separate_missing:
+            is_missing |= are_missing(self.ids, self.missing_ids, self.column, self.encoding)
+        return is_missing, ~is_missing & (self.ids != PADDING) if self.encoding.columns else ~is_missing
+
+    def keys(self) -> Words:
+        """Return the ids to count, row after row."""
+        return apply_modulus(self.ids.T[self._kinds()[1].T], self.encoding)
+
+    def indices(self, look_up: Callable[[Words], Words], n_slots: int) -> Words:
+        """Return the indices, padded to (n_slots, rows)."""
+        (is_missing, is_key), indices = self._kinds(), np.full((n_slots, self.ids.shape[1]), PADDING, np.uint32)
+        own, keys = indices[: len(self.ids)], apply_modulus(self.ids[is_key], self.encoding)
+        own[is_key] = look_up(keys) if self.encoding.remap else keys
+        own[is_missing] = MISSING_INDEX
+        return indices
 
 
 def encode_dense(raw: NDArray[Any], encoding: Encoding, day_minimum: int) -> NDArray[np.float32]:

@@ -1,7 +1,9 @@
 """Building the store from spools: count the ids, encode the rows, and optionally shuffle them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,14 +11,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pyarrow as pa
 
-from fastexp.datasets.click_logs.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense, in_use
+from fastexp.datasets.click_logs.in_numba.by_column import Remapping, spool_apart
+from fastexp.datasets.click_logs.in_numba.encoder import apply_modulus, are_missing, encode, encode_dense
 from fastexp.datasets.click_logs.in_numba.parser import count, parse_chunk
 from fastexp.datasets.click_logs.in_numba.shuffle import shuffle
 from fastexp.datasets.click_logs.in_numba.spool import Spool, SpoolPiece, read_ids, spool_all
 from fastexp.datasets.click_logs.output import ColumnVocabulary, Output
 from fastexp.datasets.click_logs.settings import N_FIELDS, STANDARD_NAMES, Encoding, Leniency, Rows, Settings
 from fastexp.datasets.click_logs.sources import CRITEO, Source
-from fastexp.datasets.parallel import batched, ordered_map
+from fastexp.datasets.parallel import Workers, batched, map_with_progress, ordered_map
 from fastexp.datasets.splits import SPLITS
 from fastexp.features import IdVocabulary
 from fastexp.features.ids.counting import Counts
@@ -32,79 +35,85 @@ PIECES_AT_ONCE = 4
 """For each call of a kernel. The Python between calls holds the GIL, and so does not scale with the cores."""
 
 
-def prepare_tables(
-    output: Output,
-    sources: Sequence[Source],
-    settings: Settings,
-    leniency: Leniency,
-    digests: Digests,
-    scratch: Path,
-    threads: int,
-) -> dict[str, int]:
-    # The missing id has code 0. Other codes depend on the timing of threads, and so never reach a store.
-    interners = [Interner(pa.array([""])) for _ in range(settings.encoding.n_ids)]
-    with TemporaryDirectory(dir=scratch) as folder:
-        spools = spool_all(sources, leniency, Path(folder), digests, threads, interners)
-        return prepare(output, sources, spools, settings, scratch, threads, interners)
+@dataclass(frozen=True)
+class Pipeline:
+    """`threads` put the rows together and write them. `workers` parse and count, and are those threads or a cluster."""
 
+    leniency: Leniency
+    digests: Digests
+    threads: int
+    workers: Workers
 
-def prepare(
-    output: Output,
-    sources: Sequence[Source],
-    spools: Sequence[Spool],
-    settings: Settings,
-    scratch: Path,
-    threads: int,
-    interners: Sequence[Interner] = (),
-) -> dict[str, int]:
-    # With `interners`, the spools hold the codes that those gave a table's ids.
-    tallies, n_ids = [spool.tally for spool in spools], settings.encoding.n_ids
-    plan = output.plan(tallies)
-    minima = plan.day_minima(tallies)
-    pieces = {
-        split: [(piece, minima[file]) for file, rows in plan.pieces(split) for piece in spools[file].pieces(rows)]
-        for split in SPLITS
-    }
-    fitted = [piece for split in plan.fitted for piece, _ in pieces[split]]
+    def spool(self, sources: Sequence[Source], folder: Path, interners: Sequence[Interner] = ()) -> list[Spool]:
+        if isinstance(self.workers, int):
+            return spool_all(sources, self.leniency, folder, self.digests, self.threads, interners)
+        return spool_apart(sources, self.leniency, folder, self.digests, self.workers)
 
-    def fit(column: int) -> ColumnVocabulary:
-        return _count_column(fitted, column, settings.thresholds[column], settings.encoding)
-
-    def encode_piece(job: tuple[SpoolPiece, int]) -> Rows:
-        piece, day_minimum = job
-        return encode(piece.read(), settings.encoding, remapping, day_minimum, output.bag_sizes)
-
-    with ThreadPoolExecutor(threads) as pool:
-        vocabulary = []
-        with progress("Counting ids, columns", n_ids) as advance:
-            for column in pool.map(fit, range(n_ids) if settings.encoding.remap else []):
-                vocabulary.append(column)
-                advance(1, "")
-        remapping = IdVocabulary([column.ids for column in vocabulary])
-
-        n_rows = sum(map(len, plan.rows.values()))
-        with progress("Writing rows", n_rows) as advance, in_background(pool, CALLS_PER_BLOCK * threads) as run:
+    def prepare(
+        self, output: Output, sources: Sequence[Source], spools: Sequence[Spool], settings: Settings, scratch: Path
+    ) -> dict[str, int]:
+        """Tables have no `spools` yet. Theirs hold codes, which depend on timing and so never reach a store."""
+        with TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(self.threads) as pool:
+            interners = []
+            if settings.encoding.columns:
+                n_interners = settings.encoding.n_ids if isinstance(self.workers, int) else 0
+                interners = [Interner(pa.array([""])) for _ in range(n_interners)]  # The missing id has code 0.
+                spools = self.spool(sources, Path(folder), interners)
+            tallies = [spool.tally for spool in spools]
+            plan = output.plan(tallies)
+            day_minima = plan.day_minima(tallies)
+            pieces, minima, numbers = list[SpoolPiece](), list[int](), dict[str, range]()
             for split in SPLITS:
-                blocks = ordered_map(pool, encode_piece, pieces[split], threads + 1)
-                if split == "train" and settings.shuffle_seed is not None and pieces[split]:
-                    order = settings.shuffle_seed, settings.like_torchrec
-                    advance(0, "shuffling")
-                    blocks = shuffle(blocks, len(plan.rows[split]), *order, scratch, pool, threads)
-                for rows in blocks:
-                    output.append(split, rows, run)
-                    advance(len(rows.labels), "")
-    for k, interner in enumerate(interners):
-        vocabulary[k] = vocabulary[k]._replace(ids=interner.strings(vocabulary[k].ids))
-    return output.finish(sources, tallies, plan, vocabulary)
+                first = len(pieces)
+                for file, rows in plan.pieces(split):
+                    pieces += spools[file].pieces(rows)
+                    minima += [day_minima[file]] * (len(pieces) - len(minima))
+                numbers[split] = range(first, len(pieces))
+            remapping = Remapping(
+                pieces, numbers[plan.fitted[-1]].stop, settings.encoding, output.bag_sizes, Path(folder)
+            )
+            vocabulary, rows_of = self._count(remapping, settings.thresholds)
+
+            n_rows, ahead = sum(map(len, plan.rows.values())), CALLS_PER_BLOCK * self.threads
+            with progress("Writing rows", n_rows) as advance, in_background(pool, ahead) as run:
+                for split in SPLITS:
+                    blocks = ordered_map(pool, lambda k: rows_of(k, minima[k]), numbers[split], self.threads + 1)
+                    if split == "train" and settings.shuffle_seed is not None and numbers[split]:
+                        order = settings.shuffle_seed, settings.like_torchrec
+                        advance(0, "shuffling")
+                        blocks = shuffle(blocks, len(plan.rows[split]), *order, scratch, pool, self.threads)
+                    for block in blocks:
+                        output.append(split, block, run)
+                        advance(len(block.labels), "")
+        for k, interner in enumerate(interners):
+            vocabulary[k] = vocabulary[k]._replace(ids=interner.strings(vocabulary[k].ids))
+        return output.finish(sources, tallies, plan, vocabulary)
+
+    def _count(
+        self, job: Remapping, thresholds: Sequence[int]
+    ) -> tuple[list[ColumnVocabulary], Callable[[int, int], Rows]]:
+        """Return the vocabulary, and a function that encodes a piece, given its number and its day's minimum."""
+        encoding, title = job.encoding, "Counting ids, columns"
+        if not isinstance(self.workers, int):
+            task = partial(job.remap, _count_column, thresholds)
+            vocabulary = list(map_with_progress(title, task, range(encoding.n_ids), self.workers))
+            return vocabulary if encoding.remap else [], job.rows
+
+        # Threads share one vocabulary, which saves writing the indices twice.
+        def count(column: int) -> ColumnVocabulary:
+            return _count_column(job.pieces[: job.n_fitted], column, thresholds[column], encoding)
+
+        vocabulary = list(map_with_progress(title, count, range(encoding.n_ids * encoding.remap), self.workers))
+        shared = IdVocabulary([column.ids for column in vocabulary])
+        return vocabulary, lambda k, minimum: encode(job.pieces[k].read(), encoding, shared, minimum, job.bag_sizes)
 
 
 def _count_column(pieces: Iterable[SpoolPiece], column: int, threshold: int, encoding: Encoding) -> ColumnVocabulary:
     counts = Counts()
     for _, of_spool in groupby(pieces, lambda piece: piece.spool.path):
         for some in batched(of_spool, PIECES_AT_ONCE):
-            if some[0].shape.bag_sizes:
-                for ids in (piece.read_bags(column) for piece in some):
-                    counts.add(apply_modulus(ids[in_use(ids, encoding)], encoding))
+            if some[0].shape.bag_sizes or some[0].codes is not None:
+                counts.add(np.concatenate([piece.read_slots(column, encoding).keys() for piece in some]))
                 continue
             keys = apply_modulus(read_ids(some, column), encoding)
             if encoding.separate_missing:
@@ -116,7 +125,9 @@ def _count_column(pieces: Iterable[SpoolPiece], column: int, threshold: int, enc
 def compile_kernels(*, with_shuffle: bool, for_tables: bool) -> None:
     """Compile the kernels on one dummy row, so that the store's recorded build time excludes compilation."""
     line = np.frombuffer(b"0" + b"\t" * (N_FIELDS - 1) + b"\n", np.uint8).copy()
-    source = Source("", (), Table(Path(), "text", STANDARD_NAMES, "\t"), CRITEO, tuple(range(N_FIELDS)))
+    source = Source(
+        "", (), Table(Path(), "text", STANDARD_NAMES, "\t"), CRITEO, tuple(range(N_FIELDS)), is_criteos=True
+    )
     raw, _ = parse_chunk(Chunk(line, 1, count(line, NEWLINE)), source, Leniency())
     Counts().add(raw.ids[0])
     rows = encode(raw, Encoding("log1p", False, None, True), IdVocabulary(list(raw.ids)), 0)

@@ -16,8 +16,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fastexp.datasets.click_logs.in_numba.encoder import Slots
 from fastexp.datasets.click_logs.in_numba.parser import parse
-from fastexp.datasets.click_logs.settings import BagSizes, Leniency, RawRows, Tally, slots_of
+from fastexp.datasets.click_logs.settings import PADDING, BagSizes, Encoding, Leniency, RawRows, Tally, slots_of
 from fastexp.datasets.click_logs.sources import Source
 from fastexp.features.ids.interning import Interner
 from fastexp.storage.digests import Digests
@@ -56,6 +57,8 @@ class SpoolPiece(NamedTuple):
     block_rows: int
     shape: Shape
     rows: slice
+    codes: NDArray[np.uint32] | None = None
+    """For a spool with codes of its own: the common code for each, in the column that is read."""
 
     def read(self) -> RawRows:
         n, shape = self.block_rows, self.shape
@@ -66,19 +69,42 @@ class SpoolPiece(NamedTuple):
         ids = words[shape.n_dense * n : -n].reshape(shape.n_ids, n)
         return RawRows(data[-n:].view(np.int8), dense, ids, words[-n:], shape.bag_sizes).select(self.rows)
 
-    def read_bags(self, column: int) -> NDArray[np.uint32]:
-        """Read the slots of one column, row after row."""
-        slots, n = slots_of(self.shape.bag_sizes)[column], self.block_rows
+    @property
+    def n_rows(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    def read_slots(self, column: int, encoding: Encoding) -> Slots:
+        shape = self.shape
+        slots = slots_of(shape.bag_sizes)[column] if shape.bag_sizes else slice(column, column + 1)
+        ids = self._words(shape.n_dense + slots.start, slots.stop - slots.start)[:, self.rows]
+        if self.codes is not None:
+            ids = np.where(ids == PADDING, ids, self.codes.take(ids, mode="clip"))
+        missing = self._words(shape.n_dense + shape.n_ids, int(encoding.separate_missing))[:, self.rows]
+        return Slots(ids, missing, column, encoding)
+
+    def read_without_ids(self) -> tuple[NDArray[np.int8], NDArray[Any]]:
+        """Return the labels and the dense values."""
+        n, shape = self.block_rows, self.shape
+        dense = self._words(0, shape.n_dense).view("<f4" if shape.has_floats else "<i4").reshape(n, shape.n_dense)
         with FileIO(self.spool.path) as file:
-            place = self.offset + 4 * n * (self.shape.n_dense + slots.start)
-            return _fill(file, place, np.empty((slots.stop - slots.start, n), "<u4"))[:, self.rows].T.ravel()
+            return _fill(file, self.offset + n * (shape.row_bytes - 1), np.empty(n, np.int8))[self.rows], dense[
+                self.rows
+            ]
+
+    def _words(self, first: int, count: int) -> NDArray[np.uint32]:
+        """Read part of the block, which is measured in words for each row."""
+        words = np.empty((count, self.block_rows), "<u4")
+        if count:
+            with FileIO(self.spool.path) as file:
+                _fill(file, self.offset + 4 * first * self.block_rows, words)
+        return words
 
 
 def read_ids(pieces: Sequence[SpoolPiece], column: int) -> NDArray[np.uint32]:
     """Read one column's ids from pieces of one spool. After the last column comes `missing_ids`."""
     ids, at = np.empty(sum(piece.rows.stop - piece.rows.start for piece in pieces), "<u4"), 0
     with FileIO(pieces[0].spool.path) as file:
-        for _, offset, block_rows, shape, rows in pieces:
+        for _, offset, block_rows, shape, rows, _ in pieces:
             place = offset + 4 * ((shape.n_dense + column) * block_rows + rows.start)
             at += len(_fill(file, place, ids[at : at + rows.stop - rows.start]))
     return ids
