@@ -8,9 +8,10 @@ import json
 import math
 import os
 import threading
+import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import groupby, islice
 from pathlib import Path
@@ -85,6 +86,8 @@ Place = tuple[str, int]
 KEPT_SHARE, AHEAD_SHARE, STALE_SHARE = 0.9, 0.7, 0.1
 """Of the cache: what an eviction leaves, what is fetched ahead, and what may pass before a block is claimed anew."""
 MOST_AHEAD, PULLED_AT_ONCE = 2048, 16
+QUIET_S, MOST_DELAY_S = 0.01, 0.2
+"""A request that can wait starts when reading has paused. Its Python would otherwise take the GIL from the reader."""
 IN_MEMORY_BYTES = 1 << 24
 BLOCK_NAME = r"[0-9a-f]{32}-\d+-\d+"
 
@@ -102,7 +105,7 @@ class BlockStore:
         self._url, self._blocks, self._folder, self._limit = url, blocks, folder, limit
         self.files = {file.name: file for file in files}
         self._pid = 0
-        self._n_planned = 0
+        self._n_planned, self._busy_at = 0, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -125,6 +128,7 @@ class BlockStore:
     def read(self, name: str, offset: int, buffers: Sequence[Any], n_bytes: int) -> None:
         """Fill the buffers, which are contiguous, in turn."""
         self._start_in_this_process()
+        self._busy_at = time.monotonic()
         size, places = self._block_bytes(name), self.places(name, offset, n_bytes)
         blocks = iter(self._get(places))
         rest = memoryview(next(blocks))[offset % size :]
@@ -139,21 +143,23 @@ class BlockStore:
     def _get(self, places: list[Place]) -> list[bytes]:
         found = {}
         for place in places:
-            if place in self._recent:
-                found[place] = self._recent.pop(place)
-                continue
-            if under_way := self._under_way.get(place):
-                with suppress(Exception):  # It is tried again below, where the error belongs to a batch.
-                    under_way.result()
-            with suppress(FileNotFoundError):
-                content = self._path(place).read_bytes()
-                if self._is_whole(place, content):
-                    found[place] = content
+            content = self._recent.pop(place, None) or self._on_disk(place)
+            if content is None and (under_way := self._under_way.get(place)):
+                wait([under_way])  # If it fails, the fetch below says why.
+                content = self._on_disk(place)
+            if content is not None:
+                found[place] = content
         found |= self._fetch([place for place in places if place not in found])
         self._recent.update(found)
         while len(self._recent) > 2 and sum(map(len, self._recent.values())) > IN_MEMORY_BYTES:
             self._recent.popitem(last=False)
         return [found[place] for place in places]
+
+    def _on_disk(self, place: Place) -> bytes | None:
+        with suppress(FileNotFoundError):
+            content = self._path(place).read_bytes()
+            return content if self._is_whole(place, content) else None
+        return None
 
     def _path(self, place: Place) -> Path:
         return self._folder / f"{self.files[place[0]].digest}-{self._block_bytes(place[0])}-{place[1]}"
@@ -203,8 +209,10 @@ class BlockStore:
             used -= size
         return used
 
-    def _claim(self, places: list[Place]) -> None:
+    def _claim(self, places: list[Place], latest_start: float) -> None:
         """Mark the blocks as wanted now, and fetch those that are not there."""
+        while time.monotonic() < min(self._busy_at + QUIET_S, latest_start):
+            time.sleep(QUIET_S)
         missing = []
         for place in places:
             try:
@@ -232,7 +240,9 @@ class BlockStore:
                 for _ in range(PULLED_AT_ONCE):
                     while waiting and n_bytes < budget:
                         number, run = waiting.popleft()
-                        asked.append((number, self._ask(run, pool) if number >= n_taken else 0))
+                        asked.append(
+                            (number, self._ask(run, pool, can_wait=number > n_taken + lag) if number >= n_taken else 0)
+                        )
                         n_bytes += asked[-1][1]
                     if ahead and (waiting or len(ahead) >= MOST_AHEAD):
                         break
@@ -251,13 +261,15 @@ class BlockStore:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _ask(self, run: list[Place], pool: ThreadPoolExecutor) -> int:
+    def _ask(self, run: list[Place], pool: ThreadPoolExecutor, *, can_wait: bool) -> int:
         """Have a thread claim the blocks, unless that was done a moment ago. Return their bytes."""
         oldest = self._n_planned - STALE_SHARE * self._limit
-        places = [place for place in run if self._planned_at.get(place, -math.inf) < oldest]
+        stale = (place for place in run if self._planned_at.get(place, -math.inf) < oldest)
+        places = [place for place in stale if place not in self._under_way]
         if not places:
             return 0
-        future = pool.submit(self._claim, places)
+        self._busy_at = time.monotonic()
+        future = pool.submit(self._claim, places, self._busy_at + MOST_DELAY_S * can_wait)
         self._under_way |= dict.fromkeys(places, future)
         future.add_done_callback(lambda _: [self._under_way.pop(place, None) for place in places])
         n_bytes = min(len(places) * self._block_bytes(places[0][0]), self.files[places[0][0]].size)

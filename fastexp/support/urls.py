@@ -210,8 +210,8 @@ class Url:
             status = folders[key.parent].get(key.name, False)
             return True if status is None else status
         for above in key.parents:
-            if above.parent in folders and above != above.parent and above.name not in folders[above.parent]:
-                return False
+            if above.name and above.parent in folders and folders[above.parent].get(above.name, False) is not None:
+                return False  # That is absent, or no folder.
         return self.snapshot.probed.get(key)
 
     def _status(self) -> Status | bool:
