@@ -46,8 +46,8 @@ def users_files(page):
         rows = [f"{file.absolute()},{file.parent.name}" for file in sorted(Path("FOLDER").rglob(f"*{first.suffix}"))]
         Path("FSDD").mkdir()
         Path("FSDD/clips.csv").write_text("\n".join(["path,label", *rows]))
-    clicks = (f'{k % 2},{k % 3 * 49.5},u{k % 5},"{k % 7}, TX"\n' for k in range(200))
-    Path("clicks.csv").write_text("".join(["clicked,price,user,city\n", *clicks]))
+    clicks = (f'{k % 2},{k % 3 * 49.5},u{k % 5},"{k % 7}, TX",a{k % 9}|b\n' for k in range(200))
+    Path("clicks.csv").write_text("".join(["clicked,price,user,city,tags\n", *clicks]))
     Path("input.de").write_text("eins\nzwei\n")
     return {r"\b(\w*FOLDER\w*|days)\b(\.\.\.)?": "FOLDER", r"\b(train|test)\.txt|INPUT": str(first)}
 
