@@ -91,7 +91,7 @@ def run(card: Scorecard) -> None:
         with_data(lambda raw: write_recordings(raw, 40), partial(train_from_bucket, card, server, "SELD"))
         with_data(lambda raw: write_days(raw, 8, 300_000), partial(train_from_bucket, card, server, "Criteo"))
     with_data(lambda raw: write_recordings(raw, 300), partial(prepare_on_dask, card, "300 minutes of audio", "seld"))
-    with_data(lambda raw: write_days(raw, 8, 2_500_000), partial(prepare_on_dask, card, "20M click rows", "criteo"))
+    with_data(lambda raw: write_days(raw, 16, 3_000_000), partial(prepare_on_dask, card, "48M click rows", "criteo"))
 
 
 if __name__ == "__main__":

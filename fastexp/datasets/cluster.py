@@ -1,6 +1,9 @@
 """Running a preparation's tasks on Dask. Its workers write into the cache, so they must share it with this machine."""
 
+import ctypes
 import logging
+import os
+import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
@@ -13,6 +16,7 @@ from fastexp.support.errors import InputError, needing_extra
 from fastexp.support.terminal import log
 
 CONNECTING_S = 30
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 class Cluster(Executor):
@@ -27,6 +31,10 @@ class Cluster(Executor):
 
 
 def _in_worker(probe: Path, task: Callable[[], Any]) -> Any:
+    # Dask tells glibc to return all freed memory at once, so that each array would be faulted in anew.
+    if sys.platform == "linux" and "MALLOC_TRIM_THRESHOLD_" in os.environ:
+        for option, n_bytes in ((M_TRIM_THRESHOLD, 64 << 20), (M_MMAP_THRESHOLD, 32 << 20)):
+            ctypes.CDLL(None).mallopt(option, n_bytes)
     try:
         if not probe.exists():
             raise InputError(f"A Dask worker does not see {probe.parent}. Set cache_dir to a folder that all share.")

@@ -1,4 +1,4 @@
-"""Preparing on a cluster: a task parses each file, and then a task counts and remaps each column.
+"""Preparing on a cluster: a task parses each file, and then a task counts each column.
 
 So no worker holds more than the ids of one file, or the vocabulary of one column.
 """
@@ -57,7 +57,7 @@ def _ids_file(spool: Spool, column: int) -> Path:
 
 @dataclass(frozen=True)
 class Remapping:
-    """Writes each column's indices to a file in `folder`, piece after piece, and puts rows together from those."""
+    """For a table, whose spools each have codes of their own: writes each column's indices to a file in `folder`."""
 
     pieces: Sequence[SpoolPiece]
     n_fitted: int
@@ -68,15 +68,15 @@ class Remapping:
 
     def remap(self, count: Callable[..., ColumnVocabulary], thresholds: Sequence[int], column: int) -> ColumnVocabulary:
         interner, codes = Interner(pa.array([""])), {}
-        for spool in {piece.spool.path: piece.spool for piece in self.pieces}.values() if self.encoding.columns else ():
+        for spool in {piece.spool.path: piece.spool for piece in self.pieces}.values():
             codes[spool.path] = interner.add(unpack(np.fromfile(_ids_file(spool, column), np.uint8)))
-        pieces = [piece._replace(codes=codes.get(piece.spool.path)) for piece in self.pieces]
-        found = count(pieces[: self.n_fitted * self.encoding.remap], column, thresholds[column], self.encoding)
+        pieces = [piece._replace(codes=codes[piece.spool.path]) for piece in self.pieces]
+        found = count(pieces[: self.n_fitted * self.encoding.remap], thresholds, self.encoding, column)
         look_up = partial(IdVocabulary([found.ids])._look_up, 0)
         with (self.folder / str(column)).open("wb") as file:
             for piece in pieces:
                 file.write(piece.read_slots(column, self.encoding).indices(look_up, self._sizes[column]).data)
-        return found._replace(ids=interner.strings(found.ids)) if self.encoding.columns else found
+        return found._replace(ids=interner.strings(found.ids))
 
     @cached_property
     def _starts(self) -> list[int]:

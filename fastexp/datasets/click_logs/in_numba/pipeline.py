@@ -94,21 +94,21 @@ class Pipeline:
     ) -> tuple[list[ColumnVocabulary], Callable[[int, int], Rows]]:
         """Return the vocabulary, and a function that encodes a piece, given its number and its day's minimum."""
         encoding, title = job.encoding, "Counting ids, columns"
-        if not isinstance(self.workers, int):
+        if encoding.columns and not isinstance(self.workers, int):
             task = partial(job.remap, _count_column, thresholds)
             vocabulary = list(map_with_progress(title, task, range(encoding.n_ids), self.workers))
             return vocabulary if encoding.remap else [], job.rows
 
-        # Threads share one vocabulary, which saves writing the indices twice.
-        def count(column: int) -> ColumnVocabulary:
-            return _count_column(job.pieces[: job.n_fitted], column, thresholds[column], encoding)
-
+        # This process needs the vocabulary for the store anyway, and looking ids up here saves writing them twice.
+        count = partial(_count_column, job.pieces[: job.n_fitted], thresholds, encoding)
         vocabulary = list(map_with_progress(title, count, range(encoding.n_ids * encoding.remap), self.workers))
         shared = IdVocabulary([column.ids for column in vocabulary])
         return vocabulary, lambda k, minimum: encode(job.pieces[k].read(), encoding, shared, minimum, job.bag_sizes)
 
 
-def _count_column(pieces: Iterable[SpoolPiece], column: int, threshold: int, encoding: Encoding) -> ColumnVocabulary:
+def _count_column(
+    pieces: Iterable[SpoolPiece], thresholds: Sequence[int], encoding: Encoding, column: int
+) -> ColumnVocabulary:
     counts = Counts()
     for _, of_spool in groupby(pieces, lambda piece: piece.spool.path):
         for some in batched(of_spool, PIECES_AT_ONCE):
@@ -119,7 +119,7 @@ def _count_column(pieces: Iterable[SpoolPiece], column: int, threshold: int, enc
             if encoding.separate_missing:
                 keys = keys[~are_missing(keys, read_ids(some, encoding.n_ids), column, encoding)]
             counts.add(keys)
-    return ColumnVocabulary(*counts.take_frequent(threshold), counts.n_distinct)
+    return ColumnVocabulary(*counts.take_frequent(thresholds[column]), counts.n_distinct)
 
 
 def compile_kernels(*, with_shuffle: bool, for_tables: bool) -> None:
