@@ -12,7 +12,7 @@ from fastexp.support.machine import describe_machine
 ON_THE_CPU = (
     *("engine", "own_model", "axe", "fused", "token_budget", "translation_prepare", "criteo_prepare", "criteo_memory"),
     *("dlrm", "sharding", "salsa", "seld_store", "balanced", "triplet", "retrieval", "remote", "threads"),
-    *("checks", "sweeps"),
+    *("checks", "sweeps", "profiles"),
 )
 PAGE = Path(__file__).with_name("results.md")
 OPENING = "# Results\n\n`make bench` writes this page. [README.md](README.md) has the methods.\n"

@@ -10,6 +10,7 @@ from fastexp.support.errors import suggest
 COMMANDS = {
     "train": "train once, or with -m run a sweep that ends with verdicts",
     "ablate": "show what each optimized component buys alone",
+    "profile": "say why a training script is slow or big",
     "ab": "compare two training scripts, or two git revisions of one",
     "compare": "judge finished runs, and write their report",
     "runs": "list past runs",

@@ -1,15 +1,12 @@
 """Tell whether two training scripts train alike, and how much faster the second is. Neither needs any change."""
 
 import argparse
-import os
 import sys
-import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 
 from fastexp.ab.checking import Check, record_baseline
-from fastexp.ab.processes import Failed, Refused, Script, Workspace, checked_out, workspace
+from fastexp.ab.processes import Failed, Refused, Script, Workspace, checked_out, output_folder, workspace
 from fastexp.ab.sources import StepSource, read_baseline
 from fastexp.ab.timing import Timing, as_run, time_against, time_for_baseline, time_in_turns
 from fastexp.report.files import publish, report_paths
@@ -55,23 +52,17 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     given = parse()
     with command(EXIT_MISTAKE), interruption.handled(), overwriting(given.overwrite, "--overwrite"):
-        refuse_url("--output", given.output)
         refuse_url("--save", given.save)
         check_range("--steps", given.steps, at_least=1)
         check_range("--rounds", given.rounds or None, at_least=2)
         for name in ("timeout", "min_speedup", "max_memory"):
             check_range(f"--{name.replace('_', '-')}", getattr(given, name), above=0)
-        if os.name != "posix":
-            raise InputError("fastexp.ab needs Linux or macOS. On Windows, use WSL.")
         if given.save and given.save.exists():
             try:
                 read_baseline(given.save)  # It is known by its content, since it is made to be committed.
             except InputError:
                 refuse_foreign([given.save])
-        if not given.output:
-            Path("outputs").mkdir(exist_ok=True)
-            given.output = Path(tempfile.mkdtemp(prefix=time.strftime("ab-%Y-%m-%d-%H-%M-%S-"), dir="outputs"))
-        folder = given.output.resolve()
+        folder = output_folder(given.output, "ab")
         for path in report_paths(folder):
             path.unlink(missing_ok=True)  # An earlier verdict must not outlive an interruption.
         with workspace(folder / "logs", given.timeout, allows_writes=given.allow_writes) as space:

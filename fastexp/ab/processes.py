@@ -72,6 +72,16 @@ class Refused(Exception):
     """There can be no verdict. The message says why."""
 
 
+def output_folder(given: Path | None, command: str) -> Path:
+    refuse_url("--output", given)
+    if os.name != "posix":
+        raise InputError(f"fastexp {command} needs Linux or macOS. On Windows, use WSL.")
+    if given:
+        return given.resolve()
+    Path("outputs").mkdir(exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=time.strftime(f"{command}-%Y-%m-%d-%H-%M-%S-"), dir="outputs")).resolve()
+
+
 @contextmanager
 def workspace(logs: Path, timeout_s: float, *, allows_writes: bool = False) -> Iterator[Workspace]:
     refuse_url("FASTEXP_CACHE_DIR", default_cache_dir())
@@ -118,6 +128,7 @@ class Running(ExitStack):
         if space.protection == "landlock":
             here = _mirror(here, self.folder / "cwd")
             environment["TMPDIR"] = tempfile.mkdtemp(prefix="", dir=self.folder)
+        self.cwd = here
         (self.folder / SETTINGS_FILE).write_text(json.dumps(settings._replace(moved=script.moved)))
         command = re.sub(r"\bPYTHONPATH=", f"PYTHONPATH=${VARIABLE}_STARTUP:", script.command)
         writable = map(str, filter(None, [self.folder, compiled, settings.saves_weights]))
@@ -146,7 +157,7 @@ class Running(ExitStack):
     def _masked(self, text: str) -> str:
         return masked(text, secrets_in(self.script.command))
 
-    def records(self, n_steps: int = 1) -> Iterator[tuple[int, Record]]:
+    def records(self, n_steps: float = 1) -> Iterator[tuple[int, Record]]:
         """Yield each record with its rank, until the script has ended without an error."""
         # One may take `n_steps` steps to come.
         deadline = time.monotonic() + n_steps * self._space.timeout_s

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from fastexp.ab.processes import Running, Script, Workspace
+from fastexp.ab.profiles import where_the_gain_lies
 from fastexp.ab.recorder.settings import RecorderSettings
 from fastexp.ab.steps import Step
 from fastexp.runs.folder import Curves, Result, RunFolder
@@ -47,6 +48,9 @@ def time_in_turns(
         timing = _timing(*timing.runs)
         if number >= n_rounds and not (budget and timing.speedup and timing.speedup.allows(budget)):
             break
+    if timing.speedup and not timing.speedup.allows(1) and len(indices) > 1:
+        step_s = [statistics.median(run.step_s for run in runs) for runs in timing.runs]
+        timing.flags.extend(where_the_gain_lies(scripts, step_s, len(indices), space))
     return timing
 
 

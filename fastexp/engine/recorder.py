@@ -2,14 +2,12 @@
 
 import os
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import torch
 
 from fastexp.config.component import Component
 from fastexp.config.schema import Config
@@ -23,23 +21,6 @@ from fastexp.support.config_keys import flatten
 from fastexp.support.files import naming, to_json
 from fastexp.support.memory import MemoryTrace, PeakMemory
 from fastexp.support.terminal import log
-
-UNPROFILED_STEPS = 3
-
-
-@contextmanager
-def profiling(path: Path, n_steps: int | None) -> Iterator[torch.profiler.profile | None]:
-    """Yield the profiler, if any, to be told of each step. The first steps, which compile, are left out."""
-    if not n_steps:
-        yield None
-        return
-    schedule = torch.profiler.schedule(wait=UNPROFILED_STEPS - 1, warmup=1, active=n_steps, repeat=1)
-    with torch.profiler.profile(
-        schedule=schedule, on_trace_ready=lambda done: done.export_chrome_trace(str(path))
-    ) as profile:
-        yield profile
-    if not path.exists():
-        log.warning(f"There is no trace, since the profiler leaves out the first {UNPROFILED_STEPS} steps.")
 
 
 class Recorder:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,7 @@ from fastexp.engine.device import Device
 from fastexp.engine.distributed import Ranks
 from fastexp.engine.evaluation import Evaluation, Evaluator
 from fastexp.engine.frozen import rebuildable, with_frozen, without_frozen
-from fastexp.engine.recorder import Recorder, profiling
+from fastexp.engine.recorder import Recorder
 from fastexp.engine.sharded_step import ShardedStepper
 from fastexp.engine.sharding import load_weights
 from fastexp.engine.step import LossScale, Stepper
@@ -129,11 +129,10 @@ class Trainer:
 
         A job that repeats a run neither `saves` nor validates, but `replays` that run's validations.
         """
-        settings = self.config.trainer
         with (
             interruption.deferred(saves),
+            self._profiling() as after_step,
             self.feeding(batches) as feed,
-            profiling(self.folder.trace_file, settings.profile_steps if self.ranks.is_first else None) as profile,
             progress("Training", n_steps) as advance,
         ):
             for batch in self.watch.iterate("data", feed):
@@ -145,14 +144,21 @@ class Trainer:
                 if self.config.callbacks:
                     self.callbacks.send("on_step", batch.whole.step, values)
                 advance(1, f"epoch {batch.whole.epoch + 1}  loss {values['loss']:.4g}")
-                if profile:
-                    profile.step()
+                if after_step:
+                    after_step()
                 if saves:
                     self._validate_or_save(batch.whole)
                     if self.has_stopped_early:
                         break
                 elif replays and batch.whole.step in replays:
                     self._announce(replays[batch.whole.step])
+
+    def _profiling(self) -> AbstractContextManager[Callable[[], None] | None]:
+        if not (self.config.trainer.profile_steps and self.ranks.is_first):
+            return nullcontext()
+        from fastexp.profiling.own_run import profiling
+
+        return profiling(self.folder.trace_file, self.config.trainer.profile_steps)
 
     def _validate_or_save(self, batch: GlobalBatch) -> None:
         settings, self._is_validated = self.config.trainer, False

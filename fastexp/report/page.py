@@ -88,7 +88,7 @@ MOST_LINES = 8
 """report.css has as many colours."""
 
 
-def to_html(report: Report, share: Callable[[str], str]) -> str:
+def render(template: str, share: Callable[[str], str], **names: Any) -> str:
     def shared(value: Any) -> Any:
         return share(value) if type(value) is str else value  # A macro's output is Markup, and has been through this.
 
@@ -96,16 +96,22 @@ def to_html(report: Report, share: Callable[[str], str]) -> str:
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=shared
     )
+    frame = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM}
+    return environment.get_template(template).render(frame=frame, **names)
+
+
+def to_html(report: Report, share: Callable[[str], str]) -> str:
     paired = {run for pair in report.pairs for run in (pair.baseline, pair.candidate)}
     pairs = sorted(report.pairs, key=lambda pair: pair.verdict.passed)
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
+        share,
         report=report,
         pairs=pairs,
         lone_runs=[run for run in report.runs if run not in paired and run.n_steps],
         open_sections=OPEN_SECTIONS,
         story=story,
         tables=tables,
-        frame={"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM},
         curves=_curves,
         progress=_progress(report),
         speed_scale=_speed_scale(report),

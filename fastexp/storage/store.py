@@ -26,8 +26,11 @@ DATASET_KEYS |= {"made_from": str | None, "time_s": int | float, "peak_rss_mb": 
 
 def read_manifest(path: Path) -> dict[str, Any]:
     if not (path / METADATA_FILE).is_file():
-        problem = f"has no {METADATA_FILE}" if path.is_dir() else "is not a folder"
-        raise InputError(f"{path} is not a whole store: it {problem}. `python -m fastexp.prepare` builds one.")
+        problem = (
+            f"has no {METADATA_FILE}" if path.is_dir() else "is not a folder" if path.exists() else "does not exist"
+        )
+        remedy = "`fastexp prepare publish=URL` uploads" if is_url(path) else "`fastexp prepare` builds"
+        raise InputError(f"{path} is not a whole store: it {problem}. {remedy} one.")
     manifest: dict[str, Any] = get_key(read_json(path / METADATA_FILE), f"attributes.{MANIFEST_ATTRIBUTE}") or {}
     check_format(path, get_key(manifest, "format"), FORMAT)
     content = {key: manifest[key] for key in ("arrays", "info", "sharded") if key in manifest}

@@ -10,6 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import slow_script
+from fastexp.ab.processes import Script, workspace
+from fastexp.ab.profiles import where_the_gain_lies
+
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
 TRAIN = f"{shlex.quote(sys.executable)} train.py"
 
@@ -36,6 +40,17 @@ def test_a_pass_is_timed_and_reported_and_may_miss_its_budget(ab):
     assert (pair["speedup"]["over"], pair["speedup"]["n"]) == ("runs", 2)
     assert [(budget["name"], budget["is_met"]) for budget in pair["budgets"]] == [("max_memory", False)]
     assert all("0.1 is missed" in Path("result", name).read_text() for name in ("report.md", "report.html"))
+
+
+@pytest.mark.slow
+def test_the_phase_of_a_gain_is_named(tmp_path):
+    scripts = [
+        Script(x, f"{shlex.quote(sys.executable)} {slow_script.__file__} {x}", tmp_path) for x in ("sampler", "none")
+    ]
+    with workspace(tmp_path, 600, allows_writes=True) as space:
+        (sentence,) = where_the_gain_lies(scripts, [0.03, 0.001], 20, space)
+    assert sentence.startswith("The gain lies in: data (-2")
+    assert ";" not in sentence
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from ...support.devices import generator_states, listed_states, seed_torch, set_generator_states
 from ...support.fingerprints import uniform
+from ...support.step_hooks import replace, unseen
 from . import settings
-from .hooks import replace, unseen
 
 DROPOUTS = {"dropout": 1.0, "feature_dropout": 0.7, "alpha_dropout": 0.5, "feature_alpha_dropout": 0.3}
 """Each kind weighs its rate otherwise, so that none passes for another."""

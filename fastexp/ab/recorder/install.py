@@ -15,7 +15,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .settings import SETTINGS_FILE, RecorderSettings, run_folder
+from ...profiling.allocations import Tracking
+from ...profiling.stacks import allow_sampling_by
+from .settings import SETTINGS_FILE, ProfilePlan, RecorderSettings, run_folder
 
 LARGE_FILE = 32 << 20
 
@@ -24,11 +26,21 @@ def install() -> None:
     settings, seed = RecorderSettings.read(), int(os.environ.get("RANK", 0))
 
     def on_torch(torch: Any) -> None:
-        from .hooks import ScriptClock
+        torch.manual_seed(seed)
+        if settings.profile:
+            from .profiler import MemoryRun, TimeRun
+
+            (MemoryRun(plan, tracking) if tracking else TimeRun(plan)).install()
+            return
+        from .clock import ScriptClock
         from .recorder import ScriptRecorder
 
-        torch.manual_seed(seed)
         (ScriptClock if settings.n_ticks else ScriptRecorder)(settings).install()
+
+    plan = ProfilePlan(*settings.profile or ())
+    tracking = Tracking(run_folder(), plan.memray_in) if plan.memray_in else None
+    if plan.sampled_by:
+        allow_sampling_by(plan.sampled_by)
 
     # A script that seeds nothing then repeats itself, and one that seeds later overrules this.
     random.seed(seed)
@@ -81,7 +93,7 @@ class _Finder:
     """Acts after some imports. It also takes a revision's code from its checkout, despite an editable install."""
 
     def __init__(self, actions: dict[str, Callable[[Any], None]], settings: RecorderSettings) -> None:
-        self._actions, self._moved, self._is_timed = actions, settings.moved, settings.n_ticks
+        self._actions, self._moved, self._is_timed = actions, settings.moved, settings.n_ticks or settings.profile
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if (name not in self._actions and not self._moved) or name.startswith("fastexp_recorder."):

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...support.devices import Family, allow_tf32, allows_tf32
 from ...support.operations import written_arguments
+from ...support.step_hooks import replace
 from .draws import Draws
-from .hooks import replace
 
 aten = torch.ops.aten
 CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}

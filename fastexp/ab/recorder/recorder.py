@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from ...support.fingerprints import Fingerprint, added
+from ...support.step_hooks import StepHooks, replace, unseen, watch_modules
 from .draws import Draws, random_state
 from .fingerprints import Fingerprints, ModelCall, targets_of, tensors_in
-from .hooks import StepHooks, replace, unseen, watch_modules
 from .precision import Precision
 from .settings import LAST_STEP_FILE, RecorderSettings, run_folder, write_record
 from .weights import Refusal, ScriptWeights, Weight, parameters_of

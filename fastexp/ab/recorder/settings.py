@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 VARIABLE = "FASTEXP_AB"
 """It holds the run's folder."""
 SETTINGS_FILE, LAST_STEP_FILE, RECORDS_SUFFIX = "settings.json", "last-step", ".records"
+SAMPLING_FILE = "sampling"
+"""It appears once the steps are being sampled."""
 EDGE = 1 << 14
 """So many values of a parameter's first row and first column are kept, to pair it by."""
 
@@ -38,6 +40,18 @@ class WeightPiece(NamedTuple):
     transposed: bool = False
 
 
+class ProfilePlan(NamedTuple):
+    n_steps: int | None = None
+    """Those to time, or the step at which memory's peak is taken. With None, `seconds` decides."""
+    seconds: float = 0
+    sampled_by: int | None = None
+    """The process that starts py-spy."""
+    memray_in: str | None = None
+    """If it is set, the run is one for memory, and this folder holds that package."""
+    growth_steps: int = 0
+    """After the peak, what stays alive is counted for so many steps, and then for three times as many."""
+
+
 class RecorderSettings(NamedTuple):
     mode: Mode = Mode()
     n_steps: int = 0
@@ -50,6 +64,7 @@ class RecorderSettings(NamedTuple):
     """A folder through which A's first weights reach B."""
     moved: tuple[str, str] | None = None
     """The working tree, and the checkout that stands in for it."""
+    profile: ProfilePlan | None = None
 
     @classmethod
     def read(cls) -> "RecorderSettings":

@@ -18,8 +18,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from ...support.fingerprints import Fingerprint, added, chunks, in_float64, noise, of_block
+from ...support.step_hooks import replace
 from .draws import random_state
-from .hooks import replace
 from .settings import EDGE, RecorderSettings, WeightPiece
 
 # One parameter as blocks of A's parameters: reading it, pinning it, and passing its first values on.

@@ -1,6 +1,5 @@
-"""Where a training step can be seen from outside the script, and a clock that only times those places."""
+"""Where a training step can be seen from outside the script. It runs in users' processes, and needs only torch."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
-
-from ...support.devices import Clock
-from .settings import RecorderSettings, write_record
 
 
 def replace(owner: Any, name: str, patch: Callable[..., Any], *, traceable: bool = False) -> None:
@@ -51,8 +47,10 @@ class StepHooks:
 
     def install(self) -> None:
         replace(torch.autograd, "backward", self._backward)
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._enter_optimizer))
-        register_optimizer_step_post_hook(torch.compiler.disable(self._leave_optimizer))
+        self._handles = (
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._enter_optimizer)),
+            register_optimizer_step_post_hook(torch.compiler.disable(self._leave_optimizer)),
+        )
 
     @property
     def is_busy(self) -> bool:
@@ -134,48 +132,15 @@ def watch_modules(observe: Callable[[nn.Module, Any, Any], Any], sees_layers: Ca
         finish, output = before(module, args, kwargs), None
         if finish is None:
             return original(module, *args, **kwargs)
-        base.__call__ = call if sees_layers() else original
+        hides = not sees_layers()
+        if hides:  # Each assignment goes through all subclasses, which takes about 0.1 ms.
+            base.__call__ = original
         try:
             output = original(module, *args, **kwargs)
         finally:
-            base.__call__ = call
+            if hides:
+                base.__call__ = call
             after(finish, output)
         return output
 
     base.__call__ = call
-
-
-class ScriptClock(StepHooks):
-    """Times a run. To wait for the GPU at each step would hide what the host gains meanwhile, so it waits once."""
-
-    def __init__(self, settings: RecorderSettings) -> None:
-        super().__init__()
-        self._n_wanted = settings.n_ticks
-        self._clock = Clock(torch.device("cpu"))
-        self._marks: list[Any] = []
-
-    def before_backward(self, tensors: Any) -> None:
-        self._follow([tensors] if isinstance(tensors, torch.Tensor) else tensors)
-
-    def _begin_update(self, optimizer: Optimizer) -> None:
-        self._follow(optimizer.param_groups[0]["params"])
-        super()._begin_update(optimizer)
-
-    def _follow(self, tensors: Any) -> None:
-        """Take the device that trains. It need not be the current one."""
-        if not self._marks and isinstance(first := next(iter(tensors), None), torch.Tensor):
-            self._clock = Clock(first.device)
-
-    def tick(self) -> None:
-        super().tick()
-        clock = self._clock
-        self._marks.append(clock.mark() if self.n_ticks < self._n_wanted else clock.last_mark())
-        if self.n_ticks < self._n_wanted:
-            return
-        times = [clock.seconds(self._marks[0], mark) for mark in self._marks]
-        record = {"times": times, "pid": os.getpid(), "device": clock.device.type, "peak_device_mb": 0}
-        if clock.device.type == "cuda":
-            record["device"] = torch.cuda.get_device_name(clock.device)
-            record["peak_device_mb"] = sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))) >> 20
-        write_record(self.rank, record | {"n_ranks": self.n_ranks})
-        threading.Event().wait()  # The command reads this process's memory, and then kills it.
