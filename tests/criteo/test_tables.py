@@ -308,7 +308,7 @@ def lines(*rows):
         (lines().partition(b"\n")[2], "has no column price"),
         (as_csv([]), "no rows to train on"),
         (as_parquet(item=[2.0**53] * 60), "column item: the ids are floats, and so large that they have been rounded"),
-        (as_parquet(item=[[1]] * 60), "column item: each cell must be one id"),
+        (as_parquet(item=[[1]] * 60), "column item holds lists"),
         (as_parquet(item=[b"\xff"] * 60), "column item: .* UTF-8"),
         (as_parquet(age=[[1]] * 60), "column age: its type is list"),
         (as_parquet(clicked=[1] * 40 + [None] * 20), r"row 41, column 2 \(clicked\): the label is empty"),

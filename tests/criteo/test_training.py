@@ -92,7 +92,7 @@ def test_predict_refuses_bad_rows_and_other_forms(cli):
     ("override", "words"),
     [
         ("loss=axe", ["does not fit", "These do: loss=bce."]),
-        ("model=nat", ["These do: model=dlrm."]),
+        ("model=nat", ["These do: model=dcn, model=dlrm."]),
         ("sampler=token_budget", ["sampler=block_shuffle"]),
         ("optimizer=adamw", ["optimizer=adagrad"]),
         ("dataset.split=[0.8,0.3,0.1]", ["dataset.split must be"]),
