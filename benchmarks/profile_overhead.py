@@ -1,6 +1,7 @@
 """By how much `fastexp profile` slows a script's steps: python -m benchmarks.profile_overhead SCRIPT ARGUMENTS…
 
-The script runs in this process, and the clock and py-spy are on for every other turn of its steps.
+The script runs in this process, and the clock and py-spy are on for every other turn of its steps. It must keep
+torch's threads busy, and have no loader workers.
 """
 
 import os
@@ -12,13 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from fastexp.profiling.clock import WARMUP_STEPS, PhaseClock
 from fastexp.profiling.sampler import Sampler, py_spy
 from fastexp.profiling.stacks import allow_sampling_by
+from fastexp.support.step_hooks import replace
 
-TURN_S, ROUNDS = 0.5, 40
+TURN_S, ROUNDS = 0.4, 30
 
 
 class Turns:
@@ -49,18 +52,20 @@ def main() -> None:
     sys.argv = sys.argv[1:]
     sys.path.insert(0, str(Path(sys.argv[0]).parent))
     allow_sampling_by(os.getpid())
-    with Sampler(py_spy() or "py-spy", os.getpid()) as sampler:
+    with Sampler(py_spy() or "py-spy", os.getpid(), busy_cores=torch.get_num_threads(), with_children=False) as sampler:
         turns = Turns(sampler)
 
-        def after_update(optimizer: Any, *_: Any) -> None:
-            # The clock's hooks cannot change while they run, so the switch waits for the gradients to be cleared.
-            def zero_grad(*args: Any, **kwargs: Any) -> None:
+        # The clock's hooks cannot change while they run, so the switch waits for the gradients to be cleared.
+        def zero_grad(original: Any, *args: Any, **kwargs: Any) -> None:
+            if updated:
+                updated.clear()
                 turns.between_steps()
-                type(optimizer).zero_grad(optimizer, *args, **kwargs)
+            original(*args, **kwargs)
 
-            optimizer.zero_grad = zero_grad
-
-        register_optimizer_step_post_hook(after_update)
+        updated: list[bool] = []
+        register_optimizer_step_post_hook(lambda *_: updated.append(True))
+        for owner in (torch.optim.Optimizer, torch.nn.Module):
+            replace(owner, "zero_grad", zero_grad)
         runpy.run_path(sys.argv[0], run_name="__main__")
 
 

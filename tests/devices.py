@@ -35,7 +35,8 @@ def forms(*backends, with_reference=True):
 
 def without_numba(monkeypatch):
     """DLRM then does on the CPU what it does on a GPU."""
-    monkeypatch.setattr("fastexp.models.dlrm.choose_table_backend", lambda *_: "torch")
+    for module in ("dlrm", "tables"):
+        monkeypatch.setattr(f"fastexp.models.{module}.choose_table_backend", lambda *_: "torch")
 
 
 def on_device(function, options, device):

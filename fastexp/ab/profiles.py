@@ -41,7 +41,7 @@ def profile_time(
             if "started" in news and sampler:
                 early, sampler = sampler.stop(), None
             elif "window" in news:
-                sampler = stack.enter_context(Sampler(py_spy, record["pid"]))
+                sampler = stack.enter_context(Sampler(py_spy, record["pid"], **news["window"]))
                 (run.folder / SAMPLING_FILE).touch()
             elif "spans" in news and sampler:
                 late, sampler = sampler.stop(), None

@@ -19,7 +19,6 @@ from .stacks import Stack, current_stack
 
 WARMUP_STEPS, FEWEST_STEPS = 3, 5
 """The first step belongs to start-up, the second is traced, and the third recovers from that."""
-MOST_WATCHED_LAYERS = 50
 PATCHED = (
     (torch.autograd, "backward"),
     (torch.autograd, "grad"),
@@ -39,7 +38,7 @@ class PhaseClock(StepHooks):
 
     def __init__(self, *, ends_steps: bool = True) -> None:
         super().__init__()
-        self.n_steps, self._n_layers, self.pid = 0, 0, os.getpid()
+        self.n_steps, self.pid = 0, os.getpid()
         self.totals: dict[str, float] = defaultdict(float)
         self.sites: dict[str, set[Stack]] = defaultdict(set)
         """The stacks from which the forward pass, the backward pass and evaluation have been called."""
@@ -56,7 +55,7 @@ class PhaseClock(StepHooks):
     def install(self) -> None:
         self._originals = [getattr(owner, name) for owner, name in PATCHED]
         super().install()
-        watch_modules(self._call, self._can_watch_layers)
+        watch_modules(self._call, lambda: False, lambda: self.n_steps < 2 or bool(counters["frames"]["total"]))
         replace(torch.autograd, "grad", self._grad, traceable=True)
         replace(Optimizer, "__init__", self._new_optimizer)
         replace(DataLoader, "__iter__", self._loading)
@@ -106,15 +105,11 @@ class PhaseClock(StepHooks):
         self._has_optimizer = True
         original(*args, **kwargs)
 
-    def _can_watch_layers(self) -> bool:
-        """A few layers cost less to pass over than to hide. Compiled code must never see the hook."""
-        return self._n_layers < MOST_WATCHED_LAYERS and self.n_steps > 1 and not counters["frames"]["total"]
-
     def _loading(self, original: Any, loader: Any) -> Any:
         if self._is_loading or self._in_module or self.is_busy:
             return original(loader)
         if isinstance(loader, DataLoader):
-            self.facts.setdefault("workers", int(loader.num_workers))
+            self.facts["workers"] = max(self.facts.get("workers", 0), int(loader.num_workers))
         self._is_loading = True
         self._enter("data")
         try:
@@ -140,7 +135,6 @@ class PhaseClock(StepHooks):
         key, (before, now) = id(module), self._without_gradient
         if key not in self._has_weights:
             self._has_weights[key] = next(module.parameters(), None) is not None
-            self._n_layers = max(self._n_layers, len(list(module.modules())))
         if not self._has_weights[key]:
             return "plain"
         if torch.is_grad_enabled():
@@ -195,7 +189,7 @@ class StepWindow(PhaseClock):
         self.is_over = False
 
     def on_started(self) -> None: ...
-    def on_window(self) -> None: ...
+    def on_window(self, busy_cores: float) -> None: ...
     def on_end(self, record: dict[str, Any], *, was_cut: bool) -> None: ...
 
     def on_step(self) -> None:
@@ -203,10 +197,11 @@ class StepWindow(PhaseClock):
             self.on_started()
             if self._trace:
                 self._trace.start(self.device)
-        elif self.n_steps == 2 and self._trace:
-            self.facts |= self._trace.stop()
+        elif self.n_steps == 2:
+            self.facts |= self._trace.stop() if self._trace else {}
+            self._processor_s = time.process_time()
         elif self.n_steps == WARMUP_STEPS:
-            self.on_window()
+            self.on_window((time.process_time() - self._processor_s) / (time.time() - self._ends[-1]))
             self.restart()
         self._ends.append(time.time())
         n_timed = self.n_steps - WARMUP_STEPS

@@ -26,11 +26,12 @@ class _OwnSteps(StepWindow):
         self._sampler: Sampler | None = None
         self._notes = ["For lines, install the extra `profile`."]
 
-    def on_window(self) -> None:
+    def on_window(self, busy_cores: float) -> None:
         program = py_spy()
         try:
             if program:
-                self._sampler, self._notes = self._stack.enter_context(Sampler(program, os.getpid())), []
+                sampler = Sampler(program, os.getpid(), busy_cores=busy_cores)
+                self._sampler, self._notes = self._stack.enter_context(sampler), []
         except InputError as error:
             self._notes = [str(error)]
 

@@ -14,8 +14,10 @@ from tempfile import TemporaryDirectory
 from fastexp.profiling.stacks import Stack, as_stack
 from fastexp.support.errors import InputError
 from fastexp.support.files import read_json
+from fastexp.support.machine import usable_cores
 
-RATE = 100
+RATE, RATE_WHEN_BUSY, SPARE_CORES = 100, 20, 0.5
+"""Samples a second. Without a spare core, each one holds up all the threads of an operation."""
 Samples = dict[int, Counter[Stack]]
 """Each process's main thread."""
 
@@ -27,11 +29,14 @@ def py_spy() -> str | None:
 class Sampler(ExitStack):
     """It samples from the moment that it has been made, and never pauses the process."""
 
-    def __init__(self, program: str, pid: int) -> None:
+    def __init__(self, program: str, pid: int, *, busy_cores: float = 0, with_children: bool = True) -> None:
         super().__init__()
+        self._pid = pid
         self._file = Path(self.enter_context(TemporaryDirectory()), "samples.json")
-        options = "--subprocesses", "--idle", "--nonblocking", "--full-filenames", "--format=speedscope"
-        line = [program, "record", f"--pid={pid}", f"--rate={RATE}", f"--output={self._file}", *options]
+        options = ["--idle", "--nonblocking", "--full-filenames", "--format=speedscope"]
+        options += ["--subprocesses"] * with_children  # Looking for them takes 3% of a core.
+        rate = RATE if usable_cores() - busy_cores > SPARE_CORES else RATE_WHEN_BUSY
+        line = [program, "record", f"--pid={pid}", f"--rate={rate}", f"--output={self._file}", *options]
         errors = self.enter_context(self._file.with_name("errors").open("w+"))
         self._process = self.enter_context(
             subprocess.Popen(line, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True)
@@ -52,7 +57,8 @@ class Sampler(ExitStack):
         samples: Samples = defaultdict(Counter)
         found = read_json(self._file) if self._file.exists() and self._file.stat().st_size else {"profiles": []}
         for thread in found["profiles"]:
-            pid = int(re.findall(r"\d+", thread["name"])[0])
+            named = re.match(r"Process (\d+)", thread["name"])
+            pid = int(named[1]) if named else self._pid
             for indices, count in Counter(map(tuple, thread["samples"])).items():
                 frames = (found["shared"]["frames"][k] for k in indices)
                 stack = as_stack((x["file"], x["line"], x["name"]) for x in frames if x["file"])

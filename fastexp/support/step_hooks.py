@@ -115,29 +115,37 @@ class StepHooks:
                 self.after_update(optimizer)
 
 
-def watch_modules(observe: Callable[[nn.Module, Any, Any], Any], sees_layers: Callable[[], bool]) -> None:
+def watch_modules(
+    observe: Callable[[nn.Module, Any, Any], Any],
+    sees_layers: Callable[[], bool],
+    may_compile: Callable[[], bool] = lambda: True,
+) -> None:
     """Call `observe(module, args, kwargs)` before each module call. It may return a function for the output.
 
     A global forward hook would run inside compiled code. So the call itself is replaced, and unless `sees_layers()`,
-    it is put back while the outermost module runs.
+    it is put back while the outermost module runs. That costs up to a millisecond, so unless `may_compile()`, the
+    layers only pass through it.
     """
     base: Any = nn.Module
-    original = base.__call__
+    original, is_passing = base.__call__, False
     before, after = torch.compiler.disable(observe), torch.compiler.disable(lambda finish, output: finish(output))
 
     @wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or threading.current_thread() is not threading.main_thread():
+        nonlocal is_passing
+        if torch.compiler.is_compiling() or is_passing or threading.current_thread() is not threading.main_thread():
             return original(module, *args, **kwargs)
         finish, output = before(module, args, kwargs), None
         if finish is None:
             return original(module, *args, **kwargs)
-        hides = not sees_layers()
-        if hides:  # Each assignment goes through all subclasses, which takes about 0.1 ms.
+        is_passing = not sees_layers()
+        hides = is_passing and may_compile()
+        if hides:
             base.__call__ = original
         try:
             output = original(module, *args, **kwargs)
         finally:
+            is_passing = False
             if hides:
                 base.__call__ = call
             after(finish, output)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fastexp.ab.layout import Layout, outlines_of
-from fastexp.ab.recorder.fingerprints import added, of_block, of_rows
 from fastexp.ab.recorder.settings import WeightPiece
 from fastexp.ab.recorder.weights import Weight
 from fastexp.ab.steps import Fingerprint, Step
+from fastexp.support.fingerprints import added, of_block, of_rows
 
 
 @pytest.fixture(autouse=True)

@@ -21,9 +21,9 @@ class TimeRun(StepWindow):
         if not self.rank:
             write_record(0, {"started": time.time(), "pid": self.pid})
 
-    def on_window(self) -> None:
+    def on_window(self, busy_cores: float) -> None:
         if not self.rank and self._is_sampled:
-            write_record(0, {"window": time.time()})
+            write_record(0, {"window": {"busy_cores": busy_cores, "with_children": bool(self.facts.get("workers"))}})
             while not (run_folder() / SAMPLING_FILE).exists():
                 time.sleep(0.005)
 
