@@ -33,7 +33,7 @@ def profile_time(
     record: Record = {}
     with Running(script, f"The timed run of {script.name}", space, settings) as run, ExitStack() as stack:
         sampler: Sampler | None = stack.enter_context(Sampler(py_spy, run.keeper.pid))
-        curves = stack.enter_context(_watching_memory(run.keeper.pid))
+        curves = stack.enter_context(_watching_memory(run.keeper.pid, record))
         early: Samples = {}
         late: Samples = {}
         for _, news in run.records(n_steps or 1 + seconds / space.timeout_s):
@@ -55,34 +55,31 @@ def profile_time(
         profile = Profile(masked(script.command), run.cwd, held)
         profile.add_times(record, charges, times.loading_share(record, late))
     n_seen = len(record.get("ends", ()))
-    if not profile.steps:
-        seen = (
-            f"It took only {n_seen} step(s), and the first three are"
-            if n_seen
-            else "No training step was seen, so steps are"
-        )
-        seen = (
-            "It ended without running Python's exit handlers, so its steps are"
-            if "started" in record and not n_seen
-            else seen
-        )
-        profile.notes.append(f"{seen} not timed.")
+    if "started" not in record:
+        profile.notes.append("No training step was seen: no backward pass, and no update of a torch optimizer.")
+    elif not n_seen:
+        profile.notes.append("Its steps are not timed, since it ended without running Python's exit handlers.")
+    elif not profile.steps:
+        profile.notes.append(f"It took only {n_seen} step(s), and the first three are not timed.")
     if record.get("n_ranks", 1) > 1:
         profile.notes.append(f"This is the first of {record['n_ranks']} ranks.")
     return profile, n_seen, peak_step
 
 
 @contextmanager
-def _watching_memory(root: int) -> Iterator[dict[int, list[tuple[float, float, float]]]]:
-    """Yield each process's times, resident sizes and peaks so far, as they come in."""
+def _watching_memory(root: int, record: Record) -> Iterator[dict[int, list[tuple[float, float, float]]]]:
+    """Yield each process's times, resident sizes and peaks so far, as they come in, until one is known to train."""
     curves: dict[int, list[tuple[float, float, float]]] = {}
     stopped = threading.Event()
 
     def watch() -> None:
         processes: list[psutil.Process] = []
-        for n in range(1 << 62):
+        while True:
             with suppress(psutil.Error):
-                processes = processes if n % 5 else psutil.Process(root).children(recursive=True)
+                if "pid" in record:
+                    processes = [psutil.Process(record["pid"])]
+                else:
+                    processes = psutil.Process(root).children(recursive=True)
             for process in processes:
                 with suppress(psutil.Error, OSError):
                     point = time.time(), process.memory_info().rss / MIB, peak_rss_mb(process.pid)

@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -90,8 +90,7 @@ def memory_table(profile: Profile) -> TextTable:
 def differences(a: Profile, b: Profile) -> tuple[TextTable, TextTable]:
     """Return B against A by phase, and by line. Lines are matched by their text, since an edit moves them."""
 
-    def row(name: str, before: float, after: float, show: object = duration) -> list[str]:
-        assert callable(show)
+    def row(name: str, before: float, after: float, show: Callable[[float], str] = duration) -> list[str]:
         return [name, show(before), show(after), ("+" if after > before else "") + show(after - before)]
 
     phases = [row("start-up", a.startup_s, b.startup_s)]
