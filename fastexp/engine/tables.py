@@ -176,7 +176,7 @@ def _plan(task: nn.Module, n_bytes: int, n_ranks: int, device: torch.device, bat
     def plan(kinds: list[str], **memory: int) -> Any:
         planner = EmbeddingShardingPlanner(
             Topology(n_ranks, device.type, local_world_size=get_local_size(n_ranks), **memory),
-            batch_size,
+            batch_size if device.type == "cuda" else 1,  # The CPU's cap only balances the tables, without buffers.
             storage_reservation=FixedPercentageStorageReservation(KEPT_FREE),
             stats=NoopEmbeddingStats(),
         )

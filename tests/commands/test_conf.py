@@ -44,6 +44,8 @@ def test_each_option_trains_with_some_dataset_and_agrees_with_its_reference(cli,
 @pytest.mark.parametrize("experiment", built_in_options("experiment"))
 def test_each_experiment_trains_on_demo_data(cli, experiment):
     recipe = built_in_options("experiment")[experiment]
+    if recipe.get("trainer", {}).get("shard"):
+        pytest.importorskip("torchrec")
     (dataset,) = (entry["override /dataset"] for entry in recipe["defaults"] if "override /dataset" in entry)
     small = {
         "translation": ["dataset.limit=6", "model.encoder_layers=1", "model.decoder_layers=1", "task.length_stretch=1"],
