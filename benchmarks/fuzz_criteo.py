@@ -45,9 +45,8 @@ def make_source(generator: random.Random, path: Path) -> Source:
     roles = generator.choice([standard] * 6 + [standard[1:], [IGNORED, *standard], [*standard, IGNORED], shuffled])
     table = Table(path, "text", tuple(map(str, roles)), generator.choice("\t\t" + SEPARATORS))
     places = tuple(roles.index(role) if role in roles else None for role in standard)
-    return Source(
-        "day", (path,), table, CRITEO, places, is_trimmed=table.separator == "\t" and generator.random() < 0.7
-    )
+    is_trimmed = table.separator == "\t" and generator.random() < 0.7
+    return Source("day", (path,), table, CRITEO, places, is_trimmed=is_trimmed, is_criteos=True)
 
 
 def make_text(generator: random.Random, source: Source) -> bytes:

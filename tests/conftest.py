@@ -15,6 +15,8 @@ import torch
 TESTS = Path(__file__).parent
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+# A stray s3:// in a test must reach neither AWS nor a cloud machine's metadata service.
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
 SMALL_NAT = [
     "model.width=16",
     "model.ffn_width=16",

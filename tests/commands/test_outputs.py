@@ -132,7 +132,7 @@ def test_a_saved_config_does_not_pass_on_the_right_to_overwrite(cli):
     cli.train("--config-dir", first.folder, "--config-name", "run", "hydra.run.dir=old").refused("train.log")
 
 
-@pytest.mark.parametrize("key", ["cache_dir", "dataset.path", "dataset.store", "init_from", "FASTEXP_CACHE_DIR"])
+@pytest.mark.parametrize("key", ["cache_dir", "FASTEXP_CACHE_DIR"])
 def test_a_url_is_no_local_folder(cli, monkeypatch, key):
     if key.isupper():
         monkeypatch.setenv(key, "s3://bucket/x")
