@@ -103,8 +103,10 @@ def test_a_script_that_fails_after_some_steps_has_no_profile(profile):
 
 @pytest.mark.slow
 def test_a_run_of_our_own_gets_the_summary(cli):
-    run = cli.run("train", "dataset=seld", "trainer.max_steps=14", "trainer.profile_steps=50", "hydra.run.dir=run")
+    cli.run(
+        "train", "dataset=seld", "trainer.max_steps=14", "trainer.profile_steps=50", "hydra.run.dir=run"
+    ).succeeded()
     found = json.loads(Path("run/profile.json").read_text())
-    assert "Its phases: data" in run.succeeded().out
+    assert "Its phases: data" in Path("run/train.log").read_text()
     assert found["steps"] == 11
     assert {"forward", "backward"} <= {phase for line in found["lines"] for phase in line["phases"]}
