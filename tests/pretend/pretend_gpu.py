@@ -325,6 +325,7 @@ def _install_cuda():
         device_count=lambda: 1,
         current_device=lambda: 0,
         get_device_name=lambda *_: "pretended",
+        get_device_properties=lambda *_: SimpleNamespace(total_memory=80 << 30),
         set_device=_nothing,
         reset_peak_memory_stats=_nothing,
         memory_allocated=lambda *_: 0,
