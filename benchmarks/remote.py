@@ -18,7 +18,7 @@ from benchmarks.s3 import Server, serving
 from benchmarks.scorecard import Scorecard, main
 from benchmarks.seld_store import write_recordings
 
-DELAY_S, ROUNDS = 0.02, 2
+DELAY_S, ROUNDS = 0.02, 1
 TRAINING = {
     "SELD": ("dataset=seld", "trainer.max_steps=150"),
     "Criteo": ("dataset=criteo", "sampler.batch_size=512"),
