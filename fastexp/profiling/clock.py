@@ -190,7 +190,7 @@ class StepWindow(PhaseClock):
 
     def on_started(self) -> None: ...
     def on_window(self, busy_cores: float) -> None: ...
-    def on_end(self, record: dict[str, Any], *, was_cut: bool) -> None: ...
+    def on_end(self, record: dict[str, Any]) -> None: ...
 
     def on_step(self) -> None:
         if self.n_steps == 1:
@@ -221,4 +221,4 @@ class StepWindow(PhaseClock):
         record |= {"sites": {name: sorted(stacks) for name, stacks in self.sites.items()}, "was_cut": was_cut}
         if self.device.type == "cuda":
             record["peak_device_mb"] = torch.cuda.max_memory_allocated(self.device) / 2**20
-        self.on_end(self.facts | record, was_cut=was_cut)
+        self.on_end(self.facts | record)

@@ -50,10 +50,11 @@ def at_peak(folder: Path, pid: int | None, loop: Loop) -> Counter[tuple[str, Fra
 
 
 def kind(stack: Stack, loop: Loop) -> str:
-    if loop.span(stack) in ("module", "evaluation"):
+    span = loop.span(stack)
+    if span in ("module", "evaluation"):
         return "activations"
-    if loop.span(stack) in KINDS:
-        return KINDS[loop.span(stack)]
+    if span in KINDS:
+        return KINDS[span]
     if any("/torch/optim/" in frame.file for frame in stack):
         return KINDS["optimizer"]
     if any(x.function in MAKING_WEIGHTS or (x.function == "__init__" and source.is_in_module_class(x)) for x in stack):

@@ -35,7 +35,7 @@ class _OwnSteps(StepWindow):
         except InputError as error:
             self._notes = [str(error)]
 
-    def on_end(self, record: dict[str, Any], *, was_cut: bool) -> None:
+    def on_end(self, record: dict[str, Any]) -> None:
         self.uninstall()
         if record["n_timed"]:
             profile = Profile("fastexp train", Path.cwd(), Memory(own_peak_rss_mb(), "so far"), notes=self._notes)

@@ -141,7 +141,7 @@ def test_each_stack_gets_its_phase(installed, train):
 def test_backward_time_is_charged_to_forward_lines_and_adds_up(installed):
     records = []
     window = installed(StepWindow(2, traces=True))
-    window.on_end = lambda record, was_cut: records.append(record)
+    window.on_end = records.append
     weight = torch.ones(8, requires_grad=True)
     for _ in range(6):
         hidden = weight.exp()
@@ -178,7 +178,7 @@ def test_the_variables_that_grow_are_found_with_their_lines():
 
 
 def test_the_start_of_spawned_workers_is_not_charged_to_their_lines():
-    loop, item = Frame("/work/train.py", 9, "main"), Frame("/work/train.py", 3, "__getitem__")
+    loop, item = Frame("train.py", 9, "main"), Frame("train.py", 3, "__getitem__")
     spawned, torchs = Frame("/lib/python3.11/spawn.py", 1, "spawn_main"), "/site-packages/torch/utils/data"
     waiting = loop, Frame(f"{torchs}/dataloader.py", 1, "_try_get_data")
     fetching = Frame(f"{torchs}/_utils/worker.py", 1, "_worker_loop"), Frame(f"{torchs}/_utils/fetch.py", 1, "fetch")

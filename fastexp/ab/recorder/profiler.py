@@ -27,10 +27,10 @@ class TimeRun(StepWindow):
             while not (run_folder() / SAMPLING_FILE).exists():
                 time.sleep(0.005)
 
-    def on_end(self, record: dict[str, Any], *, was_cut: bool) -> None:
+    def on_end(self, record: dict[str, Any]) -> None:
         if not self.rank and self.pid == os.getpid():
             write_record(0, record | {"n_ranks": self.n_ranks})
-            if was_cut:
+            if record["was_cut"]:
                 threading.Event().wait()  # The command reads this process's memory, and then kills it.
 
 
