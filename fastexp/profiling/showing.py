@@ -46,7 +46,9 @@ def time_sentences(profile: Profile) -> list[str]:
         rest = "".join(f" {name}: {duration(seconds)}." for name, seconds in once.items() if seconds > 0.1)
         found.append(f"{what}: {duration(profile.startup_s)}, of which imports {duration(profile.imports_s)}.{rest}")
     if profile.steps:
-        shares = ", ".join(f"{phase} {s / profile.step_s:.0%}" for phase, s in profile.phases.items() if s)
+        shares = ", ".join(
+            f"{phase} {s / profile.step_s:.0%}" for phase, s in profile.phases.items() if s or phase != "evaluation"
+        )
         without = "" if profile.phases["evaluation"] else " without an evaluation"
         found.append(f"A step: {duration(profile.step_s)}, the mean of {profile.steps:,}{without}.")
         found.append(f"Its phases: {shares}.")
