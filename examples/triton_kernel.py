@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import tensor
 
 from fastexp import check_pair
 
@@ -24,7 +25,7 @@ def reference(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @triton.jit
-def forward_kernel(x: Any, weight: Any, y: Any, scales: Any, width: Any, eps: Any, block: tl.constexpr) -> None:
+def forward_kernel(x: tensor, weight: tensor, y: tensor, scales: tensor, width: tensor, eps: tensor, block: tl.constexpr) -> None:
     row, columns = tl.program_id(0), tl.arange(0, block)
     inside = columns < width
     values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
@@ -34,7 +35,7 @@ def forward_kernel(x: Any, weight: Any, y: Any, scales: Any, width: Any, eps: An
 
 
 @triton.jit
-def backward_kernel(x: Any, weight: Any, scales: Any, dy: Any, dx: Any, width: Any, block: tl.constexpr) -> None:
+def backward_kernel(x: tensor, weight: tensor, scales: tensor, dy: tensor, dx: tensor, width: tensor, block: tl.constexpr) -> None:
     row, columns = tl.program_id(0), tl.arange(0, block)
     inside, scale = columns < width, tl.load(scales + row).to(tl.float32)
     normed = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32) * scale

@@ -66,7 +66,7 @@ class Model(nn.Module):
     def forward(self, ids):
         hidden = nn.functional.dropout(self.norm(self.mix(self.table(ids))), 0.1, self.training)
         if self.fault == "draw":
-            torch.rand(1)
+            torch.rand(1, device=ids.device)
         readout = self.readout.detach() if self.fault == "frozen" else self.readout
         if self.fault == "evaluation":
             return (hidden * readout).sum(1) + (not self.training)

@@ -17,8 +17,8 @@ from ..support.step_hooks import StepHooks, replace, watch_modules
 from .operators import OperatorTrace
 from .stacks import Stack, current_stack
 
-WARMUP_STEPS, FEWEST_STEPS = 3, 5
-"""The first step belongs to start-up, the second is traced, and the third recovers from that."""
+WARMUP_STEPS, FEWEST_STEPS = 4, 5
+"""The first step belongs to start-up, the next two are traced, and the fourth recovers from that."""
 PATCHED = (
     (torch.autograd, "backward"),
     (torch.autograd, "grad"),
@@ -193,11 +193,13 @@ class StepWindow(PhaseClock):
     def on_end(self, record: dict[str, Any]) -> None: ...
 
     def on_step(self) -> None:
+        if self._trace:
+            self._trace.n_ended = self.n_steps - 1
         if self.n_steps == 1:
             self.on_started()
             if self._trace:
                 self._trace.start(self.device)
-        elif self.n_steps == 2:
+        elif self.n_steps == WARMUP_STEPS - 1:
             self.facts |= self._trace.stop() if self._trace else {}
             self._processor_s = time.process_time()
         elif self.n_steps == WARMUP_STEPS:
@@ -214,7 +216,7 @@ class StepWindow(PhaseClock):
             return
         self.is_over = True
         self.collect(wait=True)
-        if self._trace and self.n_steps == 1:
+        if self._trace and 1 <= self.n_steps < WARMUP_STEPS - 1:
             self._trace.stop()
         n_timed = max(self.n_steps - WARMUP_STEPS, 0)
         record = {"pid": self.pid, "n_timed": n_timed, "ends": self._ends, "spans": self.totals if n_timed else {}}

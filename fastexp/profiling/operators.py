@@ -1,7 +1,7 @@
-"""One step under torch's profiler, for what samples cannot tell: backward time by forward line, and the GPU."""
+"""Two steps under torch's profiler, for what samples cannot tell: backward time by forward line, and the GPU."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -18,7 +18,9 @@ NODE_EVENT = "autograd::engine::evaluate_function"
 
 class OperatorTrace:
     def __init__(self) -> None:
-        self._made_at: dict[int, Stack] = {}
+        self._made_at: dict[int, tuple[int, Stack]] = {}
+        """The traced step and the stack that made each node of the graph."""
+        self.n_ended = 0
         self._waits = Counter[Stack]()
         self._undo, self._profile = ExitStack(), None
 
@@ -29,7 +31,7 @@ class OperatorTrace:
 
         def note_node() -> list[str]:
             stack = current_stack()
-            self._made_at.setdefault(_get_sequence_nr() - 1, stacks.setdefault(stack, stack))
+            self._made_at.setdefault(_get_sequence_nr() - 1, (self.n_ended, stacks.setdefault(stack, stack)))
             return []
 
         # Anomaly mode calls this function for each new node of the graph.
@@ -59,19 +61,21 @@ class OperatorTrace:
             return {}
         events, self._profile = self._profile.kineto_results.events(), None
         nodes = {event.sequence_nr(): event for event in events if event.name().startswith(NODE_EVENT)}
-        nanoseconds = Counter[Stack]()
-        for number, node in nodes.items():
-            if number in self._made_at:
-                nanoseconds[self._made_at[number]] += node.duration_ns()
+        by_step = defaultdict[Stack, Counter[int]](Counter)
+        for number in nodes.keys() & self._made_at.keys():
+            step, stack = self._made_at[number]
+            by_step[stack][step] += nodes[number].duration_ns()
+        # The quicker step counts, since a pause of the process would make any line look slow.
+        nanoseconds = [(stack, min(steps.values())) for stack, steps in by_step.items()]
         self._made_at.clear()
         if not self._is_cuda:
-            return {"backward_by": list(nanoseconds.items())}
+            return {"backward_by": nanoseconds}
         kernels = (
             (x.start_ns(), x.end_ns())
             for x in events
             if x.device_type() == DeviceType.CUDA and not x.is_user_annotation()
         )
-        return {"backward_by": list(nanoseconds.items()), "busy_s": covered(kernels) / 1e9, "waits": waits}
+        return {"backward_by": nanoseconds, "busy_s": covered(kernels) / 1e9 / max(self.n_ended, 1), "waits": waits}
 
 
 def covered(spans: Iterable[tuple[int, int]]) -> int:

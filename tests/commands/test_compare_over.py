@@ -5,6 +5,7 @@ import shlex
 import shutil
 
 import pytest
+from devices import FASTEST
 
 import fastexp
 
@@ -40,7 +41,7 @@ def test_it_works_for_each_kind_of_component(cli, key, values, part):
 
 
 def test_it_works_for_a_backend_and_for_a_whole_group(cli):
-    assert cli.nat("-m", "loss.backend=torch,numba", "compare.over=loss.backend").succeeded().pair["resolution"]
+    assert cli.nat("-m", f"loss.backend=torch,{FASTEST}", "compare.over=loss.backend").succeeded().pair["resolution"]
     sweep = cli.nat("-m", "loss=axe,plain,large_gradient", "compare.over=loss")
     assert [pair["verdict"] for pair in sweep.pairs] == ["equivalent", "different"]
 

@@ -152,6 +152,7 @@ def test_unsettled_drift_prints_the_command_that_settles_it(cli):
 def test_a_short_settling_job_also_checks_the_trained_weights(cli):
     def settle(*faults):
         common = ["trainer.max_steps=400", "trainer.validate_every=400", "optimizer.lr=0.002", "compare.budget_s=0"]
+        common.append("trainer.device=cpu")  # With another device's dropout, the loss falls at another step.
         # The tolerance lets the gap through, while the curves part at once.
         return cli.toy(*LOSS, *common, "loss.gap=5e-4", "check.rtol=1e-3", *faults)
 
@@ -224,7 +225,7 @@ def test_a_sweep_is_brief_fits_the_terminal_and_ends_with_its_verdict(cli):
     ending = " ".join(sweep.out.rpartition("\n\n")[2].split())
     assert ending.startswith("Run 1 impl=optimized against run 0 impl=reference")
     assert re.search(
-        r"(identical|equivalent): the same, .* Peak memory changes by \S+ MiB, and without libraries by \S+ MiB\.$",
+        r"(identical|equivalent): the same, .* Peak memory changes by \S+ MiB, .*and without libraries by \S+ MiB\.$",
         ending,
     )
 

@@ -83,7 +83,7 @@ def test_a_batch_crosses_at_most_seven_files_of_the_engine(cli, monkeypatch):
         fit(trainer, second_is_traced(), n_steps)
 
     monkeypatch.setattr(Trainer, "fit", watched)
-    cli.nat("trainer.validate_every=100").succeeded()
+    cli.nat("trainer.validate_every=100", "trainer.device=cpu").succeeded()
     files = {file.relative_to(engine).as_posix() for file in crossed if file.is_relative_to(engine)}
     assert {"trainer.py", "data.py", "step.py"} <= files
     assert len(files) <= 7, files

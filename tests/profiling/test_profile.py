@@ -61,7 +61,7 @@ def test_the_copy_comes_first_among_the_lines_that_hold_the_peak(profile):
 def test_a_leak_is_named_by_the_line_that_keeps_it(profile, fault):
     found = profile(f"{PYTHON} train.py {fault} 50").succeeded().found
     assert found["memory"]["leak_lines"]["kept by"]["code"].endswith(f"# {fault}")
-    assert found["steps"] == 47
+    assert found["steps"] == 46
     if fault == "arrays":
         assert found["memory"]["leak_mb_a_step"] == pytest.approx(9 * 32 * 100 * 4 / 2**20, rel=0.15)
     assert any(".detach()" in advice for advice in found["advice"])
@@ -108,5 +108,5 @@ def test_a_run_of_our_own_gets_the_summary(cli):
     ).succeeded()
     found = json.loads(Path("run/profile.json").read_text())
     assert "Its phases: data" in Path("run/train.log").read_text()
-    assert found["steps"] == 11
+    assert found["steps"] == 10
     assert {"forward", "backward"} <= {phase for line in found["lines"] for phase in line["phases"]}
