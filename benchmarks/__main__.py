@@ -10,7 +10,8 @@ from benchmarks.scorecard import Scorecard
 from fastexp.support.machine import describe_machine
 
 ON_THE_CPU = (
-    *("engine", "own_model", "axe", "fused", "token_budget", "translation_prepare", "criteo_prepare", "criteo_memory"),
+    *("engine", "steps", "own_model", "axe", "fused", "token_budget"),
+    *("translation_prepare", "criteo_prepare", "criteo_memory"),
     *("dlrm", "sharding", "salsa", "seld_store", "balanced", "triplet", "retrieval", "remote", "threads"),
     *("checks", "sweeps", "profiles"),
 )

@@ -25,7 +25,9 @@ def reference(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @triton.jit
-def forward_kernel(x: tensor, weight: tensor, y: tensor, scales: tensor, width: tensor, eps: tensor, block: tl.constexpr) -> None:
+def forward_kernel(
+    x: tensor, weight: tensor, y: tensor, scales: tensor, width: tensor, eps: tensor, block: tl.constexpr
+) -> None:
     row, columns = tl.program_id(0), tl.arange(0, block)
     inside = columns < width
     values = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32)
@@ -35,7 +37,9 @@ def forward_kernel(x: tensor, weight: tensor, y: tensor, scales: tensor, width: 
 
 
 @triton.jit
-def backward_kernel(x: tensor, weight: tensor, scales: tensor, dy: tensor, dx: tensor, width: tensor, block: tl.constexpr) -> None:
+def backward_kernel(
+    x: tensor, weight: tensor, scales: tensor, dy: tensor, dx: tensor, width: tensor, block: tl.constexpr
+) -> None:
     row, columns = tl.program_id(0), tl.arange(0, block)
     inside, scale = columns < width, tl.load(scales + row).to(tl.float32)
     normed = tl.load(x + row * width + columns, inside, 0.0).to(tl.float32) * scale

@@ -1,4 +1,5 @@
 _target_: fastexp.models.ClipEncoder
+impl: ${impl}
 widths: [64, 64, 128]
 embedding_dim: 64
 normalize: true

@@ -1,4 +1,5 @@
 _target_: fastexp.models.SeldCRNN
+impl: ${impl}
 filters: 64
 width: 128
 gru_layers: 2

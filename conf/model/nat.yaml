@@ -1,4 +1,5 @@
 _target_: fastexp.models.NATransformer
+impl: ${impl}
 width: 128
 ffn_width: 256
 n_heads: 4

@@ -1,3 +1,4 @@
 _target_: fastexp.models.SeldResNet
+impl: ${impl}
 filters: 64
 width: 256

@@ -18,7 +18,7 @@ from typing import Literal, TypeAlias
 import psutil
 
 from fastexp.runs.folder import RunFolder, has_trained
-from fastexp.support.machine import Member
+from fastexp.support.machine import Member, lacks_idle_cores, usable_cores
 from fastexp.support.signals import STOP_SIGNALS
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
@@ -29,6 +29,7 @@ from fastexp.support.terminal import EXIT_INTERRUPTED, log
 CAN_FORK = sys.platform == "linux"
 """Windows has no fork, and macOS's system libraries are not safe after one."""
 POLL_S, LAST_WORDS_S = 0.01, 1
+WAIT_POLICY = "OMP_WAIT_POLICY"
 
 Preload = Callable[[], object]
 
@@ -42,7 +43,9 @@ class _Server:
         self.surroundings = _surroundings()
         theirs, self.requests = multiprocessing.Pipe(duplex=False)
         with theirs:
-            self.process = subprocess.Popen([*command, str(theirs.fileno())], pass_fds=[theirs.fileno()])
+            self.process = subprocess.Popen(
+                [*command, str(theirs.fileno())], pass_fds=[theirs.fileno()], env=_environment()
+            )
         self.is_pristine = True
         atexit.register(self.close)
 
@@ -67,7 +70,23 @@ class _Server:
 
 def _surroundings() -> tuple[Path, dict[str, str]]:
     # torch reads variables as it is imported, and `hydra.job.env_set` may give each job its own.
-    return Path.cwd(), {name: value for name, value in os.environ.items() if name != "HYDRA_FULL_ERROR"}
+    return Path.cwd(), {name: value for name, value in _environment().items() if name != "HYDRA_FULL_ERROR"}
+
+
+_waiting: dict[str, str] = {}
+"""How OpenMP's threads wait, as chosen for the latest job. Both sides of a race then wait alike."""
+
+
+def _environment() -> dict[str, str]:
+    return _waiting | dict(os.environ)
+
+
+def _choose_waiting(n_threads: int) -> None:
+    # Threads that spin make a step up to twice as fast on idle cores, and several times as slow on shared ones.
+    _waiting.clear()
+    if n_threads > 1 and WAIT_POLICY not in os.environ and lacks_idle_cores(n_threads):
+        log.info(f"Other programs are using the cores, so this job runs with {WAIT_POLICY}=PASSIVE")
+        _waiting[WAIT_POLICY] = "PASSIVE"
 
 
 class Forked:
@@ -166,7 +185,7 @@ def started(
                 if CAN_FORK and stage in TORCH_STAGES:
                     workers.append(Forked((*WORKER, "serve"), arguments, Path(scratch, f"status-{rank}"), preload))
                 else:
-                    workers.append(subprocess.Popen([*WORKER, *arguments]))
+                    workers.append(subprocess.Popen([*WORKER, *arguments], env=_environment()))
             yield workers
         finally:
             _kill(workers)
@@ -175,6 +194,8 @@ def started(
 def run_stage(stage: Stage, folder: RunFolder, n_ranks: int = 1) -> bool:
     """Run the stage, and return whether it succeeded."""
     # If not, the folder's result says why, and the user has been told.
+    if stage == "train":
+        _choose_waiting(n_ranks * (folder.read_saved_config()["trainer"]["threads"] or usable_cores(n_ranks)))
     with started(stage, folder, n_ranks) as workers:
         try:
             _wait(lambda codes: any(codes) or _have_ended(codes), workers)

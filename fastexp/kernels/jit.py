@@ -110,6 +110,61 @@ def word_at(text: NDArray[np.uint8], at: Any) -> Any:
     return word
 
 
+# Products of matrices so small that calling BLAS would take longer.
+
+LANES, TILE_ROWS = 16, 4
+
+
+def _define_tile(typing_context: Any, like: Any, lefts: Any, outs: Any, sizes: Any) -> Any:
+    """Sum left[k] * right[k, :LANES] over k, for a few rows, in registers. All but `like` are addresses and sizes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        scalar, indices = context.get_value_type(like.dtype), ir.VectorType(ir.IntType(32), LANES)
+        vector, align = ir.VectorType(scalar, LANES), like.dtype.bitwidth // 8
+        left_rows, out_rows, steps = (cgutils.unpack_tuple(builder, values) for values in arguments[1:])
+        left_step, right, right_step, n_terms = steps
+        totals = [cgutils.alloca_once_value(builder, ir.Constant(vector, None)) for _ in range(TILE_ROWS)]
+
+        def load(address: Any, step: Any, kind: Any) -> Any:
+            pointer = builder.inttoptr(builder.add(address, builder.mul(step, loop.index)), kind.as_pointer())
+            return builder.load(pointer, align=align)
+
+        with cgutils.for_range(builder, n_terms) as loop:
+            row = load(right, right_step, vector)
+            for total, left in zip(totals, left_rows, strict=True):
+                one = builder.insert_element(
+                    ir.Constant(vector, None), load(left, left_step, scalar), ir.IntType(32)(0)
+                )
+                term = builder.fmul(
+                    builder.shuffle_vector(one, one, ir.Constant(indices, None)), row, flags=["contract"]
+                )
+                builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
+        for total, out in zip(totals, out_rows, strict=True):
+            builder.store(builder.load(total), builder.inttoptr(out, vector.as_pointer()), align=align)
+        return context.get_dummy_value()
+
+    return numba.void(like, lefts, outs, sizes), generate
+
+
+_tile = intrinsic(_define_tile)
+
+
+@kernel
+def _rows_at(matrix: NDArray[Any], first: int, last: int, offset: int) -> tuple[Any, ...]:
+    start, step = np.intp(matrix.ctypes.data) + offset, matrix.strides[0]
+    second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+    return start + first * step, start + second * step, start + third * step, start + fourth * step
+
+
+@kernel
+def multiply(left: NDArray[Any], right: NDArray[Any], out: NDArray[Any]) -> None:
+    """Fill `out` with the product of as much of `left` as fits. The others need contiguous rows of whole vectors."""
+    for first in range(0, len(out), TILE_ROWS):
+        for offset in range(0, out.shape[1] * out.itemsize, LANES * out.itemsize):
+            sizes = left.strides[1], np.intp(right.ctypes.data) + offset, right.strides[0], len(right)
+            _tile(out, _rows_at(left, first, len(out) - 1, 0), _rows_at(out, first, len(out) - 1, offset), sizes)
+
+
 # exp, log and atan2 to float32 accuracy, for numba kernels. A loop that calls libm's versions is not vectorised.
 
 SQRT_HALF_BITS, MANTISSA_BITS = 0x3F3504F3, 23

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # The dtype in which losses are accumulated.
@@ -24,6 +26,10 @@ def empty(shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_empty(shape)
     memory = np.empty(math.prod(shape) * like.element_size(), np.uint8)
     return torch.frombuffer(memory, dtype=like.dtype).view(shape)  # Checks refuse `view(dtype)` in float64.
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    return tensor.detach().contiguous().numpy()
 
 
 # Sparse gradients of embedding tables.

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.operators import Operator
+from fastexp.kernels.products import ROW_STEP, prefers_onednn, product
 from fastexp.kernels.tensors import empty, working_dtype
 from fastexp.kernels.threads import PRODUCTS_PER_ELEMENT, in_parts
 from fastexp.protocols import Side
@@ -451,12 +452,20 @@ def fused_sweep(
 
     hidden, weight = _without_padding(hidden, sentences).to(dtype or hidden.dtype), weight.to(dtype or weight.dtype)
     size = _chunk_size(n_sentences, n_positions, vocab_size, hidden.is_cpu)
-    buffer = empty((size * n_positions, vocab_size), hidden)
+    by_onednn = prefers_onednn(hidden) and size * n_positions >= FEWEST_POSITIONS // 2
+    buffer = empty((0 if by_onednn else size * n_positions, vocab_size), hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in (slice(start, start + size) for start in range(0, n_sentences, size)):
             states, labels = hidden[rows].flatten(0, 1), sentences.rows(rows)
-            table = buffer[: len(states)]  # It holds the logits, and then their gradient.
-            _project(states, weight, table)
+            n_rows = len(states)
+            # The table holds the logits, and then their gradient.
+            if by_onednn:
+                states = F.pad(states, (0, 0, 0, -n_rows % ROW_STEP))
+                padded = product(states, weight.T)
+            else:
+                padded = buffer[:n_rows]
+                _project(states, weight, padded)
+            table = padded[:n_rows]
             if bias is not None:
                 table += bias
             logits = table.unflatten(0, (-1, n_positions))
@@ -465,14 +474,23 @@ def fused_sweep(
                 continue
             backend.write_gradient(logits, labels.targets, state, factors[rows], logits)
             if to_hidden.numel():
-                to_hidden[rows] = torch.mm(table, weight).view(-1, n_positions, width)
-            if to_weight.numel() and to_weight.dtype == table.dtype:
+                to_states = product(padded, weight)[:n_rows] if by_onednn else torch.mm(table, weight)
+                to_hidden[rows] = to_states.view(-1, n_positions, width)
+            if to_weight.numel() and by_onednn:
+                _add_product(to_weight, padded, states)
+            elif to_weight.numel() and to_weight.dtype == table.dtype:
                 to_weight.addmm_(table.T, states)
             elif to_weight.numel():  # Half precision would round at every chunk.
                 to_weight += torch.mm(table.T, states)
             if to_bias.numel():
                 to_bias += table.sum(0, dtype=to_bias.dtype)
     return losses if reduction == "none" else losses.sum() / count, to_hidden, to_weight, to_bias
+
+
+def _add_product(total: Tensor, table: Tensor, states: Tensor) -> None:
+    n_tokens = CPU_CHUNK_ELEMENTS // 4 // total.shape[1] + 1
+    for some_totals, some_columns in zip(total.split(n_tokens), table.split(n_tokens, 1), strict=True):
+        some_totals += product(states.T, some_columns.contiguous()).T
 
 
 def _project(states: Tensor, weight: Tensor, logits: Tensor) -> None:

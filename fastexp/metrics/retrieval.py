@@ -16,9 +16,9 @@ from fastexp.support.labels import label_array
 # Ranking a gallery for a block of queries, by Euclidean distance in float64. Blocks may run on several threads.
 
 NEVER = np.float64(np.inf)
-GROUP, SPARE = 32, 8
-SHORTLIST_UP_TO = 1 / 8
-"""The fraction of the gallery that a shortlist's groups may cover."""
+SPARE, SHORTLIST_ROWS, TILE_COLUMNS = 8, 192, 1024
+SHORTLIST_UP_TO = 1 / 256
+"""The fraction of the gallery that a shortlist may hold."""
 
 Integers = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -38,6 +38,14 @@ class Distances:
         torch.mm(torch.from_numpy(self._left[rows]), torch.from_numpy(self._right).T, out=torch.from_numpy(out))
         return out
 
+    def tiles(self, rows: Integers) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Yield the first column of each stretch of the gallery, and the distances to it."""
+        left, buffer = torch.from_numpy(self._left[rows]), np.empty(len(rows) * TILE_COLUMNS, self._left.dtype)
+        for k, right in enumerate(torch.from_numpy(self._right).T.split(TILE_COLUMNS, 1)):
+            tile = buffer[: len(rows) * right.shape[1]].reshape(len(rows), -1)
+            torch.mm(left, right, out=torch.from_numpy(tile))
+            yield k * TILE_COLUMNS, tile
+
 
 class GalleryRanking:
     """At equal distances, other classes rank first. `places` is each row's place in the gallery, or -1."""
@@ -50,30 +58,30 @@ class GalleryRanking:
 
     def hits(self, rows: Integers, depth: int, buffer: NDArray[np.float64]) -> Flags:
         """Return (rows, depth): whether each of the nearest has the query's class."""
-        # `buffer` has room for all distances.
         hits, is_sure = np.empty((len(rows), depth), bool), np.zeros(len(rows), bool)
-        if (depth + SPARE) * GROUP <= SHORTLIST_UP_TO * len(self._gallery):
-            hits, is_sure = self._by_shortlist(rows, depth, buffer.view(np.float32))
-        if len(rest := rows[~is_sure]):
+        if self.has_shortlist(depth):
+            hits, is_sure = self._by_shortlist(rows, depth)
+        unsure, n_rows = np.flatnonzero(~is_sure), len(buffer) // len(self._gallery)
+        for start in range(0, len(unsure), n_rows):
+            rest = rows[unsure[start : start + n_rows]]
             squares = self._without_self(rest, self._exact.of(rest, self._table(buffer, len(rest))))
             is_hit = self._classes[rest, None] == self._gallery_classes
-            hits[~is_sure] = _ranked(np.abs(squares, out=squares), is_hit, depth)
+            hits[unsure[start : start + n_rows]] = _ranked(np.abs(squares, out=squares), is_hit, depth)
         return hits
 
-    def _by_shortlist(self, rows: Integers, depth: int, buffer: NDArray[np.float32]) -> tuple[Flags, Flags]:
-        """Measure exactly only the nearest in float32. Also returns for which rows its error cannot have mattered.
+    def has_shortlist(self, depth: int) -> bool:
+        return depth + SPARE <= SHORTLIST_UP_TO * len(self._gallery)
 
-        The k nearest lie in the k groups with the least minima, which one vectorised pass finds.
-        """
-        rough = self._without_self(rows, self._rough.of(rows, self._table(buffer, len(rows))))
-        size, (n_groups, n_left) = depth + SPARE, divmod(len(self._gallery), GROUP)
-        minima = rough[:, : n_groups * GROUP].reshape(len(rows), GROUP, n_groups).min(1)
-        groups = minima.argpartition(size - 1, axis=1)[:, :size, None]
-        columns = (groups + n_groups * np.arange(GROUP)).reshape(len(rows), -1)
-        columns = np.hstack([columns, np.broadcast_to(n_groups * GROUP + np.arange(n_left), (len(rows), n_left))])
-        columns = np.take_along_axis(columns, np.take_along_axis(rough, columns, 1).argpartition(size - 1)[:, :size], 1)
+    def _by_shortlist(self, rows: Integers, depth: int) -> tuple[Flags, Flags]:
+        """Measure exactly only the nearest in float32. Also returns for which rows its error cannot have mattered."""
+        from fastexp.metrics.retrieval_numba import keep_nearest
 
-        estimates, gaps = np.take_along_axis(rough, columns, 1), self._points[self._gallery[columns]]
+        estimates = np.full((len(rows), depth + SPARE), NEVER, np.float32)
+        columns = np.zeros(estimates.shape, np.int64)
+        for first, tile in self._rough.tiles(rows):
+            keep_nearest(tile, first, self._places[rows], estimates, columns)
+
+        gaps = self._points[self._gallery[columns]]
         gaps -= self._points[rows, None]
         squares, single = np.einsum("qkd,qkd->qk", gaps, gaps), np.finfo(np.float32)
         error = (gaps.shape[2] + 8) * (single.eps * (self._lengths[rows] + self._longest) + single.tiny)
@@ -145,10 +153,13 @@ def retrieval_scores(
     if not len(queries) or not np.isfinite(points).all():
         return {**dict.fromkeys(names, math.nan), "lone_queries": n_lone}
     ranking, scores = GalleryRanking(points, classes, gallery, places), np.empty((len(names), len(queries)))
-    size = min(max(BLOCK_ELEMENTS // len(gallery), 1), len(queries))
+    n_exact = size = min(max(BLOCK_ELEMENTS // len(gallery), 1), len(queries))
+    deepest = max(n_relevant[queries[-1]], *ks, 1)
+    if ranking.has_shortlist(deepest) and SHORTLIST_ROWS * (deepest + SPARE) * points.shape[1] <= BLOCK_ELEMENTS:
+        size = SHORTLIST_ROWS
 
     def score(start: int, stop: int) -> None:
-        buffer = np.empty(size * len(gallery))
+        buffer = np.empty(n_exact * len(gallery))
         for block in (slice(k * size, (k + 1) * size) for k in range(start, stop)):
             n_wanted = n_relevant[queries[block]]
             depth = min(max(n_wanted.max(), *ks, 1), len(gallery))

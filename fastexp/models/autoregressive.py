@@ -1,7 +1,7 @@
 """An autoregressive Transformer, the baseline that non-autoregressive models are measured against."""
 
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fastexp.models.transformer import EncoderDecoder, position_bias
 from fastexp.protocols import LossMembers, Side
-from fastexp.support.errors import check_choice
 
 
 class KeyValueCache:
@@ -41,7 +40,7 @@ class AutoregressiveTransformer(EncoderDecoder):
 
     Args:
         impl: How `next_logits` decodes: "reference" computes every position again at each step, and "optimized" only
-            the newest, from cached keys and values. Both train alike.
+            the newest, from cached keys and values. It also trains with the attention kernel of `NATransformer`.
     """
 
     heads = ("tokens",)
@@ -58,11 +57,13 @@ class AutoregressiveTransformer(EncoderDecoder):
         dropout: float = 0.0,
         impl: Side = "optimized",
     ) -> None:
-        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout)
-        check_choice("impl", impl, get_args(Side))
-        self.impl = impl
-        self.backend_used = "recomputed" if impl == "reference" else "cached"
+        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout, impl)
         nn.init.normal_(self.embedding.weight, std=width**-0.5)
+
+    @property
+    def backend_used(self) -> str:
+        """How it decodes: "recomputed" or "cached"."""
+        return "cached" if self.is_fused else "recomputed"
 
     @staticmethod
     def fits_loss(loss_class: Any) -> bool:
@@ -86,7 +87,7 @@ class AutoregressiveTransformer(EncoderDecoder):
             prefixes: (B, K, T) ids: K hypotheses for each source.
             cache: What the calls for the shorter prefixes have left. None computes every position, on either side.
         """
-        if cache is None or self.impl == "reference":
+        if cache is None or not self.is_fused:
             beam = prefixes.shape[1]
             context = states.repeat_interleave(beam, 0), real.repeat_interleave(beam, 0)
             last = self.decoder(self._embed_in_order(prefixes.flatten(0, 1)), None, *context)[:, -1]

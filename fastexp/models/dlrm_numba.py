@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastexp.kernels.embeddings_numba import sum_by_row, upper_dots
 from fastexp.kernels.jit import kernel, prefetch_row, reordering_kernel
-from fastexp.kernels.tensors import empty
+from fastexp.kernels.tensors import as_array, empty
 from fastexp.kernels.threads import in_parts
 
 Floats = NDArray[Any]
@@ -21,7 +21,7 @@ TILE_ROWS = 256  # The backward pass takes this many samples at a time, so that 
 def look_up(embedded: Tensor, weight: Tensor, ids: Tensor, starts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
     rows = _joined(ids, starts, sizes)
     vectors = empty((len(rows), 1 + rows.shape[1], weight.shape[1]), weight)
-    first, table, out = _array(embedded), _array(weight), vectors.numpy()
+    first, table, out = as_array(embedded), as_array(weight), vectors.numpy()
     in_parts(lambda a, b: _gather(first[a:b], table, rows[a:b], out[a:b]), len(rows), math.prod(out.shape[1:]))
     return vectors, torch.from_numpy(rows)
 
@@ -37,7 +37,7 @@ def interact(vectors: Tensor) -> Tensor:
     """Return the first vector of each row, followed by the dot products of all pairs."""
     n_rows, n_vectors, dim = vectors.shape
     features = vectors.new_empty(n_rows, dim + n_vectors * (n_vectors - 1) // 2)
-    given, out = _array(vectors), features.numpy()
+    given, out = as_array(vectors), features.numpy()
 
     def multiply(start: int, stop: int) -> None:
         _interact(given[start:stop], np.empty((n_vectors, n_vectors), out.dtype), out[start:stop])
@@ -51,7 +51,7 @@ def differentiate(upstream: Tensor, vectors: Tensor) -> Tensor:
     (n_rows, n_vectors, dim), gradients = vectors.shape, empty(vectors.shape, vectors)
     squares = vectors.new_empty(min(n_rows, TILE_ROWS), n_vectors, n_vectors)
     for tile, weights, out in zip(*(x.split(TILE_ROWS) for x in (vectors, upstream, gradients)), strict=True):
-        _unpack_symmetric(_array(weights), dim, squares.numpy())
+        _unpack_symmetric(as_array(weights), dim, squares.numpy())
         torch.bmm(squares[: len(tile)], tile, out=out)
         out[:, 0] += weights[:, :dim]
     return gradients
@@ -64,10 +64,6 @@ def _joined(ids: Tensor, starts: Tensor, sizes: Tensor) -> Integers:
         row, column = divmod(bad, ids.shape[1])
         raise IndexError(f"ids[{row}, {column}] is {ids[row, column]}, but that table has {sizes[column]} rows.")
     return rows
-
-
-def _array(tensor: Tensor) -> Floats:
-    return tensor.detach().contiguous().numpy()
 
 
 @kernel

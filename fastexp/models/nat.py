@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.models.transformer import EncoderDecoder, sinusoids
+from fastexp.protocols import Side
 
 LENGTH_PRIOR_SCALE = 4.0
 
@@ -25,6 +26,8 @@ class NATransformer(EncoderDecoder):
         n_heads: The number of attention heads.
         encoder_layers, decoder_layers: The number of layers in each stack.
         dropout: The dropout probability on each stack's input and each sublayer's output.
+        impl: "optimized" trains on the CPU with a kernel for attention over up to 128 keys, if a head's width is a
+            multiple of 16. Both sides have the same `state_dict`, and agree up to rounding.
     """
 
     heads = ("tokens_and_blanks", "tokens", "upsampled_tokens")
@@ -42,8 +45,9 @@ class NATransformer(EncoderDecoder):
         encoder_layers: int = 2,
         decoder_layers: int = 2,
         dropout: float = 0.0,
+        impl: Side = "optimized",
     ) -> None:
-        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout)
+        super().__init__(vocab_size, width, ffn_width, n_heads, encoder_layers, decoder_layers, dropout, impl)
         self.max_length = max_length
         self.mask = mask
         self.length_offsets = None if head == "upsampled_tokens" else nn.Linear(width, 2 * max_length + 1)

@@ -1,13 +1,18 @@
 """Models of sound event localization and detection (SELD)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fastexp.models.batch_norm import norm_relu
+from fastexp.models.fused import FusedModel
+from fastexp.models.gru import BiGRU
+from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_choice, check_range
 
-# The output heads and recurrent layers that the SELD models share.
+# The output heads that the SELD models share.
 
 HEADS = ("multi_accdoa", "accdoa", "sed_doa")
 XYZ = ("x", "y", "z")
@@ -33,29 +38,13 @@ def activate(output: Tensor, head: str, n_classes: int, axes: Sequence[str]) -> 
     return torch.cat([directions.tanh(), distances.relu()], -2).flatten(-3)
 
 
-class BiGRU(nn.Module):
-    """Stacked one-layer GRUs. In a multi-layer nn.GRU, cuDNN's dropout would ignore the seed set for each step."""
-
-    def __init__(self, n_inputs: int, width: int, n_layers: int, dropout: float) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(
-            nn.GRU(2 * width if k else n_inputs, width, batch_first=True, bidirectional=True) for k in range(n_layers)
-        )
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, states: Tensor) -> Tensor:
-        for k, layer in enumerate(self.layers):
-            states = layer(self.dropout(states) if k else states)[0]
-        return states
-
-
 # The small baseline of DCASE 2023's task on sound event localization and detection.
 
 COLUMN_POOLS = (4, 4, 2)
 N_ATTENTION_HEADS = 8
 
 
-class SeldCRNN(nn.Module):
+class SeldCRNN(FusedModel):
     """The DCASE 2023 baseline: three convolutions, a bidirectional GRU with multiplied directions, and attention.
 
     Args:
@@ -72,6 +61,8 @@ class SeldCRNN(nn.Module):
         stride: The first convolution's stride. None is 1 for the baseline's features, and 2 for finer ones such as
             SALSA's, which then cost about as much.
         batch_norm: Whether batch normalization follows each convolution.
+        impl: "optimized" trains faster on the CPU, with a fused GRU, and one kernel for batch norm, pooling and ReLU.
+            Both sides have the same `state_dict` and dropout masks, and agree up to rounding.
     """
 
     heads = HEADS
@@ -92,8 +83,9 @@ class SeldCRNN(nn.Module):
         dropout: float = 0.05,
         stride: int | None = None,
         batch_norm: bool = True,
+        impl: Side = "optimized",
     ) -> None:
-        super().__init__()
+        super().__init__(impl)
         for name, value in {"filters": filters, "width": width, "gru_layers": gru_layers, "stride": stride}.items():
             check_range(name, value, at_least=1)
         check_range("attention_layers", attention_layers, at_least=0)
@@ -112,10 +104,10 @@ class SeldCRNN(nn.Module):
                 nn.Conv2d(filters if k else n_channels, filters, 3, 1 if k else stride, 1, bias=not batch_norm),
                 nn.BatchNorm2d(filters) if batch_norm else nn.Identity(),
                 nn.MaxPool2d((1 if k else frames_per_label // stride, pool)),
-                nn.ReLU(inplace=True),  # ReLU commutes with max pooling, and is cheaper after it.
+                nn.ReLU(inplace=True),
                 nn.Dropout2d(dropout),
             )
-        self.gru = BiGRU(filters * n_left, width, gru_layers, dropout)
+        self.gru = BiGRU(filters * n_left, width, gru_layers, dropout, fused=self.is_fused)
         self.attentions = nn.ModuleList(
             nn.MultiheadAttention(width, N_ATTENTION_HEADS, dropout, batch_first=True) for _ in range(attention_layers)
         )
@@ -124,7 +116,10 @@ class SeldCRNN(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, n_channels, frames, n_columns) to (B, frames / frames_per_label, the head's values)."""
-        maps = self.convolutions(features.contiguous(memory_format=torch.channels_last))
+        maps = features.contiguous(memory_format=torch.channels_last)
+        layers: list[Any] = list(self.convolutions)
+        for convolve, norm, pool, _, drop in (layers[k : k + 5] for k in range(0, len(layers), 5)):
+            maps = drop(norm_relu(convolve(maps), norm, fused=self.is_fused, pool=pool.kernel_size))
         forwards, backwards = self.gru(maps.transpose(1, 2).flatten(2)).tanh().chunk(2, -1)
         states = forwards * backwards
         for attention, norm in zip(self.attentions, self.norms, strict=True):
@@ -137,11 +132,11 @@ class SeldCRNN(nn.Module):
 DOWNSAMPLING = 16
 
 
-class SeldResNet(nn.Module):
+class SeldResNet(FusedModel):
     """SALSA's network: a four-stage ResNet, a bidirectional GRU, and a small MLP for activity and for each axis.
 
     It downsamples time by 16, and repeats its outputs to give one per label frame. `n_channels`, `frames_per_label`,
-    `n_classes`, `head` and `axes` are those of `SeldCRNN`.
+    `n_classes`, `head`, `axes` and `impl` are those of `SeldCRNN`.
 
     Args:
         filters: The channels of the first stage. Each later stage doubles them.
@@ -160,8 +155,9 @@ class SeldResNet(nn.Module):
         axes: Sequence[str] = XYZ,
         filters: int = 64,
         width: int = 256,
+        impl: Side = "optimized",
     ) -> None:
-        super().__init__()
+        super().__init__(impl)
         check_range("filters", filters, at_least=1)
         check_range("width", width, at_least=1)
         self.head, self.n_classes, self.frames_per_label = head, n_classes, frames_per_label
@@ -172,8 +168,9 @@ class SeldResNet(nn.Module):
         )
         for stage in range(4):
             inputs, outputs = filters << max(stage - 1, 0), filters << stage
-            self.encoder += nn.Sequential(_Halving(), _Residual(inputs, outputs), _Residual(outputs, outputs))
-        self.gru = BiGRU(8 * filters, width, n_layers=2, dropout=0.3)
+            blocks = (_Residual(n, outputs, fused=self.is_fused) for n in (inputs, outputs))
+            self.encoder += nn.Sequential(_Halving(), *blocks)
+        self.gru = BiGRU(8 * filters, width, n_layers=2, dropout=0.3, fused=self.is_fused)
         self.outputs = nn.ModuleList(
             nn.Sequential(
                 *(nn.Dropout(0.2), nn.Linear(2 * width, width), nn.ReLU(inplace=True)),
@@ -184,7 +181,13 @@ class SeldResNet(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, n_channels, frames, columns) to (B, frames / frames_per_label, the head's values)."""
-        states = self.gru(self.encoder(features.contiguous(memory_format=torch.channels_last)).mean(3).mT)
+        maps = features.contiguous(memory_format=torch.channels_last)
+        first, first_norm, _, second, second_norm, _, *stages = self.encoder
+        maps = norm_relu(first(maps), first_norm, fused=self.is_fused)
+        maps = norm_relu(second(maps), second_norm, fused=self.is_fused)
+        for stage in stages:
+            maps = stage(maps)
+        states = self.gru(maps.permute(0, 2, 3, 1).mean(2))
         output = activate(torch.cat([mlp(states) for mlp in self.outputs], -1), self.head, self.n_classes, self.axes)
         label_starts = torch.arange(0, features.shape[2], self.frames_per_label, device=features.device)
         return output.index_select(1, label_starts // DOWNSAMPLING)
@@ -194,19 +197,25 @@ class _Halving(nn.Module):
     """2 × 2 average pooling that keeps an odd last frame, since that may be a label's only frame."""
 
     def forward(self, maps: Tensor) -> Tensor:
-        return nn.functional.avg_pool2d(maps[..., : maps.shape[3] // 2 * 2], 2, ceil_mode=True)
+        # Cutting an odd column off first would give the large gradient another layout.
+        halved = nn.functional.avg_pool2d(maps, 2, ceil_mode=True)
+        return halved[..., :-1].contiguous(memory_format=torch.channels_last) if maps.shape[3] % 2 else halved
 
 
 class _Residual(nn.Module):
-    def __init__(self, n_inputs: int, n_outputs: int) -> None:
+    def __init__(self, n_inputs: int, n_outputs: int, *, fused: bool) -> None:
         super().__init__()
+        self._is_fused = fused
         first, last = _normed(n_inputs, n_outputs, 3), _normed(n_outputs, n_outputs, 3)
         nn.init.zeros_(last[1].weight)
         self.path = nn.Sequential(*first, nn.ReLU(inplace=True), nn.Dropout(0.1), *last)
         self.shortcut = nn.Identity() if n_inputs == n_outputs else nn.Sequential(*_normed(n_inputs, n_outputs, 1))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return torch.relu(self.path(maps) + self.shortcut(maps))
+        layers: Any = self.path
+        first, first_norm, _, drop, last, last_norm = layers
+        hidden = norm_relu(first(maps), first_norm, fused=self._is_fused, dropout=drop.p if drop.training else 0.0)
+        return norm_relu(last(hidden), last_norm, fused=self._is_fused, shortcut=self.shortcut(maps))
 
 
 def _normed(n_inputs: int, n_outputs: int, kernel: int) -> tuple[nn.Conv2d, nn.BatchNorm2d]:

@@ -1,16 +1,23 @@
 """Pre-norm Transformer layers, and the encoder that both translation models start with."""
 
 import math
+from importlib import import_module
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastexp.kernels.operators import Operator
+from fastexp.models.fused import FusedModel, has_kernels
+from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_range
 
 HEAD_HABITS = ((0, 0.0), (-1, 2.0), (1, 2.0), (0, 0.5))
 """ALiBi-like attention biases, which the heads cycle through: (preferred offset, penalty per position away from it).
 With position encodings alone, a small model is slow to learn to attend to neighbouring tokens."""
+FUSED_KEYS, FUSED_DIM_STEP = 128, 16
+"""The kernel keeps the attention weights, so it is for short sequences. A head's width must fill its vectors."""
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -30,12 +37,19 @@ def position_bias(length: int, habits: Tensor) -> Tensor:
 class Attention(nn.Module):
     def __init__(self, width: int, n_heads: int) -> None:
         super().__init__()
-        self.n_heads = n_heads
+        self.n_heads, self.is_fused = n_heads, False
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
         self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor) -> Tensor:
+        fits = x.shape[2] % (self.n_heads * FUSED_DIM_STEP) == 0 and 0 < context.shape[1] <= FUSED_KEYS
+        if self.is_fused and self.training and fits and has_kernels(x):
+            queries = self.query(x).unflatten(-1, (self.n_heads, -1))
+            both = self.key_value(context).unflatten(-1, (2, self.n_heads, -1))
+            bias = mask if mask.is_floating_point() else x.new_zeros(()).where(mask, -torch.inf)
+            output: Tensor = self.output(ATTEND(queries, both, bias)[0].flatten(2))
+            return output
         query = self._queries(x)
         return self._mix(query, self.keys_and_values(context), mask)
 
@@ -56,6 +70,31 @@ class Attention(nn.Module):
         mixed = F.scaled_dot_product_attention(query, key, value, mask)
         output: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return output
+
+
+def _in_numba() -> Any:
+    return import_module("fastexp.models.attention_numba")
+
+
+def _fake(queries: Tensor, both: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    (n, n_queries, n_heads, _), n_vectors = queries.shape, (both.shape[1] + FUSED_DIM_STEP - 1) // FUSED_DIM_STEP
+    return queries.new_empty(queries.shape), queries.new_empty(n, n_heads, n_queries, n_vectors * FUSED_DIM_STEP)
+
+
+GRADIENTS = Operator(
+    "attend_backward",
+    "(Tensor upstream, Tensor queries, Tensor both, Tensor weights) -> (Tensor, Tensor)",
+    lambda *arguments: _in_numba().differentiate(*arguments),
+    fake=lambda upstream, queries, both, weights: (queries.new_empty(queries.shape), both.new_empty(both.shape)),
+)
+ATTEND = Operator(
+    "attend",
+    "(Tensor queries, Tensor both, Tensor bias) -> (Tensor, Tensor)",
+    lambda *arguments: _in_numba().attend(*arguments),
+    _fake,
+    keep=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2], output[1]),
+    differentiate=lambda ctx, upstream: GRADIENTS(upstream, *ctx.saved_tensors),
+)
 
 
 class Layer(nn.Module):
@@ -112,7 +151,7 @@ class Stack(nn.Module):
         return output
 
 
-class EncoderDecoder(nn.Module):
+class EncoderDecoder(FusedModel):
     """Two stacks, and one embedding table for the source, the decoder's input and the output layer."""
 
     def __init__(
@@ -124,8 +163,9 @@ class EncoderDecoder(nn.Module):
         encoder_layers: int,
         decoder_layers: int,
         dropout: float,
+        impl: Side,
     ) -> None:
-        super().__init__()
+        super().__init__(impl)
         sizes = {"width": width, "ffn_width": ffn_width, "n_heads": n_heads}
         for name, value in {**sizes, "encoder_layers": encoder_layers, "decoder_layers": decoder_layers}.items():
             check_range(name, value, at_least=1)
@@ -136,6 +176,9 @@ class EncoderDecoder(nn.Module):
         self.embedding = nn.Embedding(vocab_size, width)
         self.encoder = Stack(encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False)
         self.decoder = Stack(decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True)
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.is_fused = self.is_fused
 
     @property
     def projection(self) -> Tensor:

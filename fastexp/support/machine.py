@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import subprocess
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -70,6 +71,18 @@ class ProcessorTime(NamedTuple):
 
     def since(self, start: "ProcessorTime") -> "ProcessorTime":
         return ProcessorTime(self.total - start.total, self.busy - start.busy, self.own - start.own)
+
+
+def lacks_idle_cores(n_wanted: int) -> bool:
+    """Return whether other programs leave fewer cores than that. A short look is confirmed by a longer one."""
+    for seconds in (0.1, 0.4):
+        start = ProcessorTime.now()
+        time.sleep(seconds)
+        spent = ProcessorTime.now().since(start)
+        others = spent.busy - spent.own
+        if others < seconds / 2 or spent.total - others > (n_wanted - 0.5) * seconds:
+            return False
+    return True
 
 
 def hardware() -> dict[str, Any]:

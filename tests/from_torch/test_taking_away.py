@@ -85,7 +85,10 @@ def test_peft_and_transformers_load_their_exports(cli, own):
 
 def test_a_run_is_evaluated_on_other_data(cli, own):
     run = own("trainer.ema=0.5").succeeded()
-    assert json.loads(cli.run("evaluate", run.folder).succeeded().out.splitlines()[-1]) == run.result()["metrics"]
+    assert (
+        json.loads(cli.run("evaluate", run.folder, "--device", "cpu").succeeded().out.splitlines()[-1])
+        == run.result()["metrics"]
+    )
     Path("other.yaml").write_text("_target_: own.ByClass")
     data = users.ByClass()
     loss = torch.nn.functional.cross_entropy(fastexp.load(run.folder)(data.rows), data.targets).item()
