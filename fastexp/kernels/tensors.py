@@ -19,10 +19,12 @@ def working_dtype(values: Tensor) -> torch.dtype:
 
 # Large tensors that are cheap to write for the first time.
 
+HUGE_FROM_BYTES = 1 << 22
+
 
 def empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """Allocate a contiguous tensor. On the CPU, use NumPy, which asks Linux for huge pages and so saves page faults."""
-    if not like.is_cpu or 0 in shape:
+    if not like.is_cpu or math.prod(shape) * like.element_size() < HUGE_FROM_BYTES:
         return like.new_empty(shape)
     memory = np.empty(math.prod(shape) * like.element_size(), np.uint8)
     return torch.frombuffer(memory, dtype=like.dtype).view(shape)  # Checks refuse `view(dtype)` in float64.

@@ -1,11 +1,13 @@
 """Half precision, on any device; and what the engine does only on a GPU."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
-from devices import needs_gpu, needs_triton
+from devices import DEVICE, needs_gpu, needs_triton
 
+from fastexp import check_optimizers
 from fastexp.engine import checkpoints
 from fastexp.engine.step import STEPS_TO_DOUBLE, LossScale, Stepper
 from fastexp.engine.stopwatch import Stopwatch
@@ -102,3 +104,14 @@ def test_the_kernels_pass_a_checked_run(cli, dataset, part):
     small = ["sampler=sequential", "sampler.batch_size=2", "trainer.max_steps=2"]
     run = getattr(cli, dataset)(*small, f"{part}.backend=triton", f"{part}.impl=checked").succeeded()
     assert run.result()["backends"][part] == "triton"
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_a_fused_optimizer_is_the_same_as_the_plain_one(optimizer):
+    """CUDA's rounds 1 - beta2 in float32, which only the comparison in float64 can excuse."""
+    torch.manual_seed(0)
+    model = torch.nn.Linear(64, 48).to(DEVICE)
+    sides = (partial(optimizer, **options) for options in ({"foreach": False}, {"fused": True}))
+    check_optimizers(*sides, model, n_steps=15, time_s=0).require()
+    faulty = partial(optimizer, fused=True, betas=(0.9, 0.99899))
+    assert check_optimizers(optimizer, faulty, model, n_steps=15, time_s=0).verdict == "different"

@@ -72,4 +72,5 @@ def test_a_shortlist_in_float32_changes_no_score(monkeypatch, shape):
     monkeypatch.setattr(ranking, "SHORTLIST_UP_TO", 0)
     exact = retrieval_scores(points, labels, **roles)
     monkeypatch.setattr(ranking, "SHORTLIST_UP_TO", 1)
+    monkeypatch.setattr(ranking, "TILE_COLUMNS", 300)
     assert retrieval_scores(points, labels, **roles) == exact

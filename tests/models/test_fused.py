@@ -120,7 +120,8 @@ def test_attention(dtype, tolerance, n_queries, n_keys, dim):
 
 @pytest.mark.parametrize("widths", [[4], [4, 3], [4, 3, 5], [2, 3, 2, 3, 2]])
 @pytest.mark.parametrize("n_frames", [1, 2, 7, 16, 37])
-def test_clips_without_their_padding(widths, n_frames):
+def test_clips_without_their_padding(monkeypatch, widths, n_frames):
+    monkeypatch.setattr("fastexp.models.clip_encoder.JOIN_BELOW", 2)
     plain, fused = (ClipEncoder(3, widths=widths, impl=impl).double() for impl in ("reference", "optimized"))
     fused.load_state_dict(disturbed(plain).state_dict())
     inputs = torch.randn(n_frames + 2, n_frames, 3, dtype=torch.float64), torch.arange(n_frames + 2) % n_frames + 1
@@ -130,7 +131,7 @@ def test_clips_without_their_padding(widths, n_frames):
 MODELS = {
     "crnn": (partial(SeldCRNN, 3, 40, 2, 2, filters=4, width=8), lambda: [torch.randn(2, 3, 12, 40)]),
     "resnet": (partial(SeldResNet, 3, 8, 2, filters=2, width=4), lambda: [torch.randn(2, 3, 40, 35)]),
-    "clips": (partial(ClipEncoder, 5, widths=[6, 4]), lambda: [torch.randn(3, 21, 5), torch.tensor([21, 4, 12])]),
+    "clips": (partial(ClipEncoder, 5, widths=[6, 4]), lambda: [torch.randn(3, 21, 5), torch.tensor([21, 4, 9])]),
     "nat": (
         partial(NATransformer, 30, 9, width=32, n_heads=2, encoder_layers=1, decoder_layers=1, dropout=0.1),
         lambda: [torch.randint(30, (3, 7)), torch.tensor([7, 2, 5]), torch.tensor([4, 6, 1])],
