@@ -15,7 +15,8 @@ from benchmarks.harness import in_fresh_process, interleaved_times
 from benchmarks.scorecard import Scorecard, main
 from fastexp import train
 from fastexp.engine.trainer import Trainer
-from fastexp.jobs.worker import keep_freed_memory
+from fastexp.support.errors import InputError
+from fastexp.support.memory import keep_freed_activations
 
 WORKLOADS = {
     "the CRNN": ("seld", [], 3, 21, 1.5),
@@ -34,7 +35,7 @@ def loop_of(arguments: list[str]) -> Loop:
 
     def instead_of_training(trainer: Trainer) -> None:
         loops.append(with_the_same_parts(trainer))
-        raise StopIteration
+        raise InputError("The benchmark takes the steps.")
 
     with (
         TemporaryDirectory() as folder,
@@ -49,7 +50,7 @@ def loop_of(arguments: list[str]) -> Loop:
 
 def measure(arguments: list[str], n_steps: int, rounds: int) -> tuple[dict[str, list[float]], float]:
     """Seconds a step by side, all on the same batches; and those of the reference's products."""
-    keep_freed_memory()  # As a job's process does.
+    keep_freed_activations()  # As a job's process does.
     calls = {name: partial(loop_of([*arguments, *own]), n_steps) for name, own in SIDES.items()}
     interleaved_times(calls, WARMUP_ROUNDS)
     times = interleaved_times(calls, rounds, per=n_steps)

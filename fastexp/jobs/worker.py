@@ -1,13 +1,11 @@
 """A job's process: this module with STAGE FOLDER COMMAND_PID MEMBER, or a fork of it with `serve PIPE`."""
 
 import atexit
-import ctypes
 import gc
 import io
 import json
 import logging
 import os
-import platform
 import sys
 import threading
 import traceback
@@ -24,6 +22,7 @@ from fastexp.jobs.processes import TORCH_STAGES, Stage, serve
 from fastexp.runs.folder import RunFolder
 from fastexp.support.errors import AlreadyReported, InputError, describe_fault
 from fastexp.support.machine import Member
+from fastexp.support.memory import keep_freed_activations
 from fastexp.support.signals import exit_with_parent, interruption
 from fastexp.support.sources import installed_libraries, is_users, loaded_libraries, loaded_sources
 from fastexp.support.terminal import EXIT_INTERRUPTED, NOTICE, describe_mistake, log, logging_to
@@ -31,8 +30,6 @@ from fastexp.support.terminal import EXIT_INTERRUPTED, NOTICE, describe_mistake,
 ALONE = Member()
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """With it, asking whether there is a GPU does not start CUDA, which no fork could then use."""
-MALLOC_SETTINGS = {-1: 128 << 20, -3: 32 << 20}
-"""M_TRIM_THRESHOLD; and M_MMAP_THRESHOLD, at the most that glibc raises it to by itself."""
 
 
 def work(stage: Stage, folder: RunFolder, member: Member = ALONE) -> bool:
@@ -106,14 +103,6 @@ def _import_torch_quickly() -> None:
     atexit.register(gc.unfreeze)  # At any other exit than the quick one, or Triton would report its objects as leaked.
 
 
-def keep_freed_memory() -> None:
-    """glibc would hand a step's activations back to the system, and the next step would fault each page in again."""
-    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        for setting, n_bytes in MALLOC_SETTINGS.items():
-            ctypes.CDLL(None).mallopt(setting, n_bytes)
-
-
 def _exit_quickly(status: int) -> NoReturn:
     """End as Python would, but finalise only the job's own objects. Taking torch apart would cost two seconds."""
     try:
@@ -143,7 +132,7 @@ def main() -> None:
             server_pid, arguments = os.getpid(), serve(int(arguments[1]))
         stage, path, command_pid, place = arguments
         if stage in TORCH_STAGES:
-            keep_freed_memory()
+            keep_freed_activations()
         folder, member = RunFolder(Path(path)), Member(*json.loads(place))
         leads = stage in ("train", "prepare") and member.rank == 0
         exit_with_parent(

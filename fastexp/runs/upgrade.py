@@ -9,6 +9,7 @@ from fastexp.config.schema import Config
 from fastexp.runs.plan import PlannedJob
 from fastexp.support.config_keys import COMPONENTS
 
+ONCE_PLAIN_MODELS = [f"fastexp.models.{name}" for name in ("ClipEncoder", "NATransformer", "SeldCRNN", "SeldResNet")]
 SWEPT_SIDES = re.compile(r"(?P<key>([\w.]+\.)?impl|trainer\.compile)=(choice\()?(?P<values>\w+(, ?\w+)+)\)?")
 
 
@@ -23,6 +24,8 @@ def upgrade_config(saved: Mapping[str, Any]) -> dict[str, Any]:
         config["dataset"] = {"lossless": False} | saved["dataset"]  # Its default changed when `overwrite` came.
     if saved["dataset"].get("_target_") == "fastexp.datasets.ClipsDataset":
         config["dataset"] = {"waveforms": False} | saved["dataset"]
+    if "overwrite" not in saved and (saved.get("model") or {}).get("_target_") in ONCE_PLAIN_MODELS:
+        config["model"] = {"impl": "reference"} | saved["model"]
     return config
 
 

@@ -1,5 +1,8 @@
 """Peak memory of a process and its workers, in MiB."""
 
+import ctypes
+import os
+import platform
 import sys
 import time
 from collections.abc import Iterator
@@ -9,6 +12,7 @@ from pathlib import Path
 import psutil
 
 MIB = 1 << 20
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 PROC_STATUS = Path("/proc/self/status")
 MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -146,3 +150,11 @@ def keep_freed_memory() -> None:
     Freeing one large block raises its thresholds for doing so. With any other allocator this does nothing.
     """
     bytes(10 * MIB)
+
+
+def keep_freed_activations() -> None:
+    """Do the same for all that a training step frees. This cannot be undone, so it is only for a job's own process."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 128 * MIB)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 * MIB)  # The most that glibc raises it to by itself.

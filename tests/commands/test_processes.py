@@ -12,8 +12,9 @@ import pytest
 from devices import PEAKS_ARE_OWN
 from waiting import posix_only, wait_until
 
+from fastexp.jobs import processes
 from fastexp.runs.folder import RunFolder
-from fastexp.support import memory
+from fastexp.support import machine, memory
 from fastexp.support.signals import is_alive
 
 
@@ -160,3 +161,29 @@ def test_a_launchers_jobs_save_when_their_command_ends_and_then_reach_the_table(
         job.read_result()["status"] == "interrupted" and job.checkpoint_file("last").exists() for job in training
     )
     assert "identical" in cli.run("train", *arguments, fresh=True).succeeded().out
+
+
+@pytest.mark.parametrize(
+    ("busy_shares", "n_threads", "own_choice", "policy"),
+    [
+        ([0.0], 2, None, None),
+        ([0.5, 0.5], 2, None, "PASSIVE"),
+        ([0.5, 0.0], 2, None, None),
+        ([], 1, None, None),
+        ([], 2, "ACTIVE", "ACTIVE"),
+    ],
+)
+def test_threads_wait_passively_only_beside_lasting_load(monkeypatch, busy_shares, n_threads, own_choice, policy):
+    shares, slept = iter(busy_shares), []
+
+    def two_cores(*_):
+        return machine.ProcessorTime(2 * slept[-1], 2 * slept[-1] * next(shares), 0)
+
+    monkeypatch.setattr(machine.time, "sleep", slept.append)
+    monkeypatch.setattr(machine.ProcessorTime, "since", two_cores)
+    monkeypatch.setattr(processes, "_waiting", {"OMP_WAIT_POLICY": "of an earlier job"})
+    monkeypatch.setenv("OMP_WAIT_POLICY", own_choice or "")
+    if not own_choice:
+        monkeypatch.delenv("OMP_WAIT_POLICY")
+    processes._choose_waiting(n_threads)
+    assert processes._environment().get("OMP_WAIT_POLICY") == policy

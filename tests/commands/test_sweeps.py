@@ -28,7 +28,7 @@ def test_the_built_in_pairs_are_equivalent(cli):
 def test_the_two_samplers_are_identical(cli):
     sweep = cli.nat("-m", "sampler.impl=optimized,reference").succeeded()
     assert (sweep.pair["verdict"], sweep.pair["baseline"]) == ("identical", "1")
-    assert "Pairs varied: sampler. Not varied: loss." in sweep.out
+    assert "Pairs varied: sampler. Not varied: model, loss." in sweep.out
 
 
 def test_a_fault_in_evaluation_alone_is_different(cli):
@@ -37,7 +37,7 @@ def test_a_fault_in_evaluation_alone_is_different(cli):
 
 
 def test_dropout_left_on_in_decoding_is_different(cli):
-    model = ["model._target_=planted.DropoutLeftOn", "+model.impl=reference,optimized"]
+    model = ["model._target_=planted.DropoutLeftOn", "model.impl=reference,optimized"]
     pair = cli.nat("-m", *model).pair
     assert (pair["verdict"], pair["component"]) == ("different", "model")
     assert "differs in evaluation" in pair["reason"]
@@ -100,7 +100,8 @@ def test_a_first_gradient_that_differs_is_no_rounding(cli):
 
 
 def test_a_job_that_is_refused_fails_the_sweep_but_not_the_others(cli):
-    sweep = cli.nat("-m", "loss=cross_entropy,axe", "sampler=shuffle", "impl=checked").refused("1 job(s) were refused")
+    plain = "sampler=shuffle", "model.impl=reference"
+    sweep = cli.nat("-m", "loss=cross_entropy,axe", *plain, "impl=checked").refused("1 job(s) were refused")
     assert sweep.result("1")["status"] == "finished"
 
 

@@ -146,7 +146,11 @@ def test_dlrm_and_its_update(make, monkeypatch):
 )
 def test_clips(loss):
     torch.manual_seed(0)
-    model, lengths, labels = ClipEncoder(4, widths=[4, 4]), torch.tensor([9, 2, 5, 9, 1]), torch.tensor([0, 0, 1, 1, 2])
+    model, lengths, labels = (
+        ClipEncoder(4, widths=[4, 4], impl="reference"),
+        torch.tensor([9, 2, 5, 9, 1]),
+        torch.tensor([0, 0, 1, 1, 2]),
+    )
     with no_host_reads():
         loss(model(torch.randn(5, 9, 4), lengths), labels).backward()
     assert model.output.weight.grad.any()
@@ -157,7 +161,7 @@ def test_clips(loss):
 )
 def test_seld(loss, shape):
     small = {"head": loss.head, "filters": 2, "width": 8}
-    for model in (SeldCRNN(7, 64, 5, 3, **small), SeldResNet(7, 5, 3, **small)):
+    for model in (SeldCRNN(7, 64, 5, 3, **small, impl="reference"), SeldResNet(7, 5, 3, **small, impl="reference")):
         with no_host_reads():
             loss(model(torch.randn(2, 7, 20, 64)), torch.zeros(2, 4, *shape)).backward()
         assert next(model.gru.parameters()).grad.any()

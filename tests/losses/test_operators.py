@@ -10,7 +10,7 @@ from sentences import random_batch
 from fastexp import InputError
 from fastexp.kernels.operators import Operator
 from fastexp.losses import ADPITLoss, AXELoss, CTCLoss, OaXELoss, TripletLoss, axe_loss
-from fastexp.models import DLRM
+from fastexp.models import DLRM, NATransformer, SeldCRNN
 from fastexp.parity.arithmetic import Widened
 
 
@@ -119,6 +119,9 @@ def test_every_operator_passes_opcheck(monkeypatch):
         patch.setattr(Operator, "__call__", record)
         for module, make_batch in CASES.values():
             with_gradients(module, *make_batch(3))
+        SeldCRNN(2, 32, 2, 1, filters=2, width=8)(torch.randn(2, 2, 6, 33)).sum().backward()
+        lengths = torch.tensor([3, 2])
+        NATransformer(5, 4, width=32, n_heads=2)(torch.randint(5, (2, 3)), lengths, lengths)[0].sum().backward()
     assert {operator.name() for operator in calls} == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fastexp::")
     }
