@@ -63,7 +63,7 @@ def run(card: Scorecard) -> None:
         found = [[in_fresh_process(measure, side, n_classes) for side in ("ours", "faiss")] for _ in range(rounds)]
         (scores, ours, memory), (their_scores, theirs, their_memory) = np.transpose(found, (1, 2, 0)).tolist()
         np.testing.assert_allclose(scores, their_scores, atol=1e-5)
-        card.faster(f"MAP@R of {N_ROWS:,} embeddings in {n_classes:,} classes", ours, "faiss", theirs, at_least=1)
+        card.faster(f"MAP@R of {N_ROWS:,} embeddings in {n_classes:,} classes", ours, "faiss", theirs, at_least=1.2)
         if n_classes < 100:  # With short rankings, neither side exceeds the peak of making the data.
             card.memory("", max(memory), "faiss", max(their_memory))
 

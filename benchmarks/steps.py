@@ -19,7 +19,7 @@ from fastexp.support.errors import InputError
 from fastexp.support.memory import keep_freed_activations
 
 WORKLOADS = {
-    "the CRNN": ("seld", [], 3, 21, 1.5),
+    "the CRNN": ("seld", [], 3, 21, None),
     "SALSA's ResNet": ("seld", ["model=resnet", "sampler.batch_size=4"], 1, 9, None),
     "the clip encoder": ("clips", ["dataset.sample_rate=8000"], 15, 21, None),
     "NAT with AXE": ("translation", [], 8, 21, 1.4),

@@ -240,6 +240,7 @@ def test_too_many_labels_are_named(cli):
     cli.clips("sampler.n_labels=13").refused("sampler.n_labels is 13, but there are only 12")
 
 
+@pytest.mark.slow
 def test_the_sweep_on_real_digits_passes(cli, shared):
     path = f"dataset.path={shared / 'data/clips/fsdd/clips.csv'}"
     sweep = cli.clips("-m", "experiment=fsdd", path, "impl=reference,optimized", "trainer.max_steps=12").succeeded()

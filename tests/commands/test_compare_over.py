@@ -35,11 +35,13 @@ def test_of_three_values_the_wrong_one_alone_is_different(cli):
         ("dataset.fault", "false,none,val", "dataset"),
     ],
 )
+@pytest.mark.slow
 def test_it_works_for_each_kind_of_component(cli, key, values, part):
     same, wrong = cli.toy("-m", f"{key}={values}", f"compare.over={key}").pairs
     assert (same["verdict"], wrong["verdict"], wrong["component"]) == ("identical", "different", part)
 
 
+@pytest.mark.slow
 def test_it_works_for_a_backend_and_for_a_whole_group(cli):
     assert cli.nat("-m", f"loss.backend=torch,{FASTEST}", "compare.over=loss.backend").succeeded().pair["resolution"]
     sweep = cli.nat("-m", "loss=axe,plain,large_gradient", "compare.over=loss")

@@ -69,6 +69,7 @@ def distil(cli):
 
 
 @pytest.mark.parametrize("kind", [clips, seld, clicks, distil])
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_piece_gives_the_clean_result(cli, monkeypatch, kind):
     finish, folder = kind(cli)
     made, make = [], Pieces.make

@@ -27,6 +27,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(("example", "name", "dataset"), [(0, "mine", "nat"), (1, "against_pml", "clips")])
+@pytest.mark.slow
 def test_the_examples_of_own_pairs(cli, monkeypatch, example, name, dataset):
     code, configs, commands = (blocks("docs/own-components.md", language) for language in ("python", "yaml", "sh"))
     Path("my_loss.py").write_text(code[0])

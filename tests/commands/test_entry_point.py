@@ -17,6 +17,7 @@ def fastexp(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.slow
 def test_each_listed_command_has_a_help(fastexp, name):
     assert f"  {name} " in fastexp().succeeded().out
     assert "fastexp " in fastexp(name, "--help").succeeded().out

@@ -99,6 +99,7 @@ def test_a_study_outlives_a_failing_trial_and_names_the_best_run(cli, direction,
 
 
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1"]])
+@pytest.mark.slow
 def test_a_command_that_slurm_repeats_resumes(cli, monkeypatch, sweep):
     line = ["--config-dir", CONF, *sweep, "dataset=toy", "loss.fault=planned", "trainer.isolate=false"]
     Path("plan-5-0").write_text("raise")

@@ -94,6 +94,7 @@ def test_flags_may_stand_between_overrides(cli):
 
 
 @pytest.mark.parametrize(("argument", "code"), [("--help", 0), ("loss=axee", 1), ("+stpes=3", 1), ("impl=x", 1)])
+@pytest.mark.slow
 def test_help_and_typos_answer_without_torch(cli, argument, code):
     run = cli.run("train", argument, fresh=True, env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert run.code == code

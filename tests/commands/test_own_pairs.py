@@ -59,6 +59,7 @@ class Shuffled:
         ("replacement", True, "different", "not equal in distribution"),
     ],
 )
+@pytest.mark.slow
 def test_samplers_that_draw_other_batches(cli, monkeypatch, how, declared, verdict, words):
     shutil.copytree(Path(__file__).parents[1] / "conf", "own")
     Path("drawing.py").write_text(SAMPLERS)
@@ -78,6 +79,7 @@ def test_a_file_that_a_built_in_name_would_hide_is_refused(cli):
     cli.nat(*write_option("loss/axe", "_target_: mine.Loss\n")).refused("own/loss/axe.yaml would be ignored")
 
 
+@pytest.mark.slow
 def test_flipping_each_pair_alone_finds_the_one_that_breaks_parity(cli):
     run = cli.toy("model.fault=frozen", "trainer.max_steps=12", command="ablate")
     verdicts = {pair["candidate"]: pair["verdict"] for pair in run.pairs}

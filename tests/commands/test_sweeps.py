@@ -50,6 +50,7 @@ def test_curves_that_agree_are_backed_by_a_short_checked_job(cli):
     assert sweep.result("1/settle")["checks"]["pairs"]["model"]["evaluation_checks"] == 2
 
 
+@pytest.mark.slow
 def test_weight_decay_that_float32_rounds_away_fails_its_check(cli):
     """The two runs are then equal bit for bit, so only a checked run can tell."""
     adamw = ["-m", "optimizer=toy", "optimizer._target_=toy.AdamW", "optimizer.lr=1e-6"]
@@ -150,6 +151,7 @@ def test_unsettled_drift_prints_the_command_that_settles_it(cli):
     assert sweep.pair["verdict"] == "equivalent"
 
 
+@pytest.mark.slow
 def test_a_short_settling_job_also_checks_the_trained_weights(cli):
     def settle(*faults):
         common = ["trainer.max_steps=400", "trainer.validate_every=400", "optimizer.lr=0.002", "compare.budget_s=0"]
@@ -231,6 +233,7 @@ def test_a_sweep_is_brief_fits_the_terminal_and_ends_with_its_verdict(cli):
     )
 
 
+@pytest.mark.slow
 def test_the_page_names_the_data_the_model_the_batch_and_the_warnings(cli):
     sweep = cli.criteo("-m", "impl=reference,optimized", "trainer.average_best=3").succeeded()
     page, n_parameters = (sweep.folder / "report.html").read_text(encoding="utf-8"), sweep.result("1")["n_parameters"]

@@ -58,6 +58,7 @@ def test_near_misses_of_criteos_layout_get_the_list_too(cli, names, impl):
 
 
 @pytest.mark.parametrize("option", ["separate_missing=true", "dense=[]", "categorical=[]", "dense_transform=log1p"])
+@pytest.mark.slow
 def test_the_sweep_passes_and_predict_encodes_as_training_did(cli, option):
     write("log.csv", "yxab", rows := made_up())
     sweep = cli.criteo("-m", "impl=reference,optimized,checked", "dataset.path=log.csv", *KEYS, f"dataset.{option}")

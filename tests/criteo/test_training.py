@@ -19,6 +19,7 @@ def probabilities(cli, run, source, *options):
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "rowwise_adagrad", "sgd"])
+@pytest.mark.slow
 def test_the_sweep_passes_and_each_side_builds_its_own_store(cli, optimizer):
     common = [f"optimizer={optimizer}", "dataset.limit=2000", "cache_dir=cache"]
     sweep = cli.criteo("-m", "impl=reference,optimized,checked", *common).succeeded()
@@ -40,6 +41,7 @@ def test_sides_that_build_other_arrays_are_different(cli, monkeypatch):
 
 
 @pytest.mark.parametrize("sampler", ["block_shuffle", "batch_shuffle", "shuffle", "sequential"])
+@pytest.mark.slow
 def test_it_learns_the_demo_alike_with_workers(cli, sampler):
     alone, with_workers = (
         cli.criteo(f"sampler={sampler}", f"trainer.workers={n}").succeeded().result() for n in (0, 2)

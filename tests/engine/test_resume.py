@@ -60,6 +60,7 @@ def test_the_checkpoints_to_average_survive(cli, step):
 
 
 @pytest.mark.parametrize("options", [["impl=checked"], ["trainer.precision=float16"], ["trainer.workers=2"]], ids=str)
+@pytest.mark.slow
 def test_checks_loss_scales_and_workers_resume_too(cli, options):
     unbroken = cli.toy(*PLANNED, *options).succeeded()
     broken = cli.toy(*PLANNED, *options, "trainer.max_steps=3", "schedule.decay=none").succeeded()
@@ -71,6 +72,7 @@ def test_checks_loss_scales_and_workers_resume_too(cli, options):
 
 
 @pytest.mark.parametrize("dataset", ["nat", "criteo", "clips", "seld"])
+@pytest.mark.slow
 def test_every_dataset_resumes_without_reading_the_skipped_batches(cli, monkeypatch, dataset):
     train, read, steps_read = getattr(cli, dataset), data.read_batch, []
     unbroken = train("trainer.max_steps=5", "trainer.checkpoint_every=3").succeeded()
@@ -168,6 +170,7 @@ def test_changed_data_a_live_run_and_a_folder_without_one_are_refused(cli, monke
     cli.run("train", "resume=nowhere").refused("holds no run")
 
 
+@pytest.mark.slow
 def test_a_relaunched_sweep_redoes_only_its_broken_jobs(cli):
     plan("raise", 5)
     arguments = ["-m", *PLANNED, "loss.impl=optimized,reference"]

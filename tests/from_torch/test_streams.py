@@ -41,6 +41,7 @@ def seen():
     ("ranks", "workers"),
     [(1, 0), pytest.param(1, 2, marks=pytest.mark.slow), pytest.param(2, 2, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_each_item_comes_once_an_epoch_and_a_run_resumes_exactly(cli, train, name, ranks, workers):
     keys = [f"trainer.ranks={ranks}", f"trainer.workers={workers}", "trainer.checkpoint_every=1"]
     whole = train(name, *keys).succeeded()

@@ -168,6 +168,7 @@ def pairs(gap):
 
 
 @pytest.mark.parametrize("k", range(5))
+@pytest.mark.slow
 def test_each_part_can_be_a_pair(own, k):
     (part, right), (_, wrong) = pairs(1e-7)[k], pairs(0.01)[k]
     right, wrong = ({"model": {"_target_": "own.Net", "impl": "reference"}} | sections for sections in (right, wrong))

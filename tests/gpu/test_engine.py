@@ -44,6 +44,7 @@ def test_the_loss_scale_grows_back():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_a_sweep_in_half_precision_passes(cli, precision):
     sweep = cli.nat("-m", "impl=reference,optimized", f"trainer.precision={precision}").succeeded()
     assert sweep.result("1")["numerics"] == {"precision": precision, "tf32": False, "deterministic": True}

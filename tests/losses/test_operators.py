@@ -93,6 +93,7 @@ def assert_compiles(module, make_batch, backend):
 
 
 @pytest.mark.parametrize(("module", "make_batch"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_one_graph_gives_the_eager_gradients_at_any_length(module, make_batch):
     assert_compiles(module, make_batch, "aot_eager")
 

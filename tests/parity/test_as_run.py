@@ -30,6 +30,7 @@ def linear(run):
     return Layers(run, layer=nn.Linear(16, 16))
 
 
+@pytest.mark.slow
 def test_the_shared_rewrites_get_their_answers(shared):
     module = runpy.run_path(str(shared / "cases/rewrites.py"))
     beyond_the_given_inputs, needs_a_compiler = ("07b", "16"), ("22",)  # test_exploring.py has the first two.

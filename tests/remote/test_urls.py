@@ -174,6 +174,7 @@ def published(cli, s3, kind):
 
 @pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", DEMOS)
+@pytest.mark.slow
 def test_a_published_store_trains_to_the_same_weights_through_a_small_cache(cli, s3, kind, workers, monkeypatch):
     monkeypatch.setattr(bucket, "ROW_BLOCK_BYTES", 1 << 13)
     expected, store = published(cli, s3, kind)

@@ -42,6 +42,7 @@ def test_the_sweep_of_impl_passes_on_one_store(cli):
     assert [sweep.result(job)["backends"]["dataset"] for job in "01"] == ["memory", "direct"]
 
 
+@pytest.mark.slow
 def test_the_extractions_are_compared_recording_by_recording(cli, monkeypatch, tmp_path):
     run = cli.train("dataset=seld", "dataset.demo_scenes=2", "dataset.features.impl=checked", command="prepare")
     assert "agree in each of the 4 recordings" in run.succeeded().err

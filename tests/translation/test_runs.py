@@ -15,6 +15,7 @@ def test_four_losses_are_one_override_apart(cli):
 
 
 @pytest.mark.parametrize(("loss", "inputs"), [("axe", "observed"), ("oaxe", "masked"), ("ctc", "glancing")])
+@pytest.mark.slow
 def test_checked_covers_the_fused_losses(cli, loss, inputs):
     settings = [f"loss={loss}", f"task.inputs={inputs}", "loss.fused=true"]
     checked, plain = (cli.nat(*settings, f"loss.impl={impl}").succeeded().result() for impl in ("checked", "optimized"))
@@ -23,6 +24,7 @@ def test_checked_covers_the_fused_losses(cli, loss, inputs):
 
 
 def test_checked_sees_a_fault_in_the_fused_projections_gradient(cli, monkeypatch):
+    monkeypatch.setattr("fastexp.kernels.products._mkl_is_slow", lambda: False)
     monkeypatch.setattr(torch.Tensor, "addmm_", lambda total, a, b: total.add_(a @ b, alpha=1.01))
     cli.nat("loss.fused=true", "impl=checked").refused("loss differ at step 1", "projection")
 
