@@ -456,6 +456,7 @@ def fused_sweep(
     buffer = empty((0 if by_onednn else size * n_positions, vocab_size), hidden)
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in (slice(start, start + size) for start in range(0, n_sentences, size)):
+            padded = table = logits = buffer  # This frees the last chunk's, before oneDNN allocates the next.
             states, labels = hidden[rows].flatten(0, 1), sentences.rows(rows)
             n_rows = len(states)
             # The table holds the logits, and then their gradient.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from fastexp.kernels.products import prefers_onednn, product
 from fastexp.kernels.threads import in_parts
 from fastexp.metrics.binary import checked_trials
 from fastexp.support.errors import ArgumentError, check_range
@@ -42,8 +43,11 @@ class Distances:
         """Yield the first column of each stretch of the gallery, and the distances to it."""
         left, buffer = torch.from_numpy(self._left[rows]), np.empty(len(rows) * TILE_COLUMNS, self._left.dtype)
         for k, right in enumerate(torch.from_numpy(self._right).T.split(TILE_COLUMNS, 1)):
-            tile = buffer[: len(rows) * right.shape[1]].reshape(len(rows), -1)
-            torch.mm(left, right, out=torch.from_numpy(tile))
+            if len(rows) == SHORTLIST_ROWS and right.shape[1] == TILE_COLUMNS and prefers_onednn(left):
+                tile = product(left, right).numpy()
+            else:
+                tile = buffer[: len(rows) * right.shape[1]].reshape(len(rows), -1)
+                torch.mm(left, right, out=torch.from_numpy(tile))
             yield k * TILE_COLUMNS, tile
 
 

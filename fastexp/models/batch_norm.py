@@ -12,7 +12,8 @@ from fastexp.models.fused import has_kernels
 
 NO_POOL = (1, 1)
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
-DRAW_RANGE = MAX_ITEM_ELEMENTS = 1 << 31  # Both are those of int32.
+DRAW_RANGE = 1 << 24
+MAX_ITEM_ELEMENTS = 1 << 31  # The kernel's indices are int32.
 
 
 def norm_relu(
@@ -27,7 +28,8 @@ def norm_relu(
     """Normalise (B, C, H, W) maps. Then add the shortcut or max-pool, and apply ReLU and dropout."""
     kept = None
     if dropout and maps.is_cpu:  # There, integers are drawn several times as fast as `bernoulli_`'s masks.
-        kept = torch.empty_like(maps, dtype=torch.int32).random_() >= round(dropout * DRAW_RANGE)
+        draws = torch.randint(DRAW_RANGE, maps.permute(0, 2, 3, 1).shape, dtype=torch.int32, device="cpu")
+        kept = draws.permute(0, 3, 1, 2) >= round(dropout * DRAW_RANGE)
     if fused and can_fuse(maps, norm) and maps.shape[2] >= pool[0] and maps.shape[3] >= pool[1]:
         shortcut, kept = (None if x is None else x.permute(0, 2, 3, 1) for x in (shortcut, kept))
         return fused_norm_relu(maps.permute(0, 2, 3, 1), norm, pool, shortcut, kept, 1 / (1 - dropout)).permute(

@@ -177,6 +177,14 @@ def test_they_compile_whole(name):
     assert_same(compiled(*inputs), expected, 1e-4)
 
 
+def test_a_residual_block_compiles_whole_with_the_same_dropout():
+    reference, optimized, _ = pair_of("resnet")
+    maps = torch.randn(2, 2, 6, 5)
+    compiled = torch.compile(optimized.encoder[7], backend="aot_eager", fullgraph=True)
+    found, expected = (results(nn.Module.__call__, side, maps)[:2] for side in (compiled, reference.encoder[7]))
+    assert_same(found, expected, 1e-4)
+
+
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_the_fused_output_layer_by_either_library(monkeypatch, is_slow):
     monkeypatch.setattr(products, "_mkl_is_slow", lambda: is_slow and torch.backends.mkldnn.is_available())
