@@ -4,6 +4,7 @@ import bisect
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -137,8 +138,11 @@ def add_memory(profile: Profile, script: Script, space: Workspace, n_seen: int, 
             if "growing" in record
             else None
         )
-        profile.add_memory(held, leak)
-    if not held:
+        is_on_gpu = profile.memory.peak_device_mb is not None
+        profile.add_memory(Counter() if is_on_gpu else held, leak)
+    if is_on_gpu:
+        profile.notes.append("On a GPU the peak has no lines, since CUDA reserves far more host memory than it uses.")
+    elif not held:
         profile.notes.append("Memory has no lines. For those, the script needs the same Python release as fastexp.")
     elif n_seen and not growth_steps:
         profile.notes.append("It took too few steps to show a leak.")

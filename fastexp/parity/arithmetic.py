@@ -23,8 +23,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastexp.parity.values import as_tensor, rounding_size, span
 from fastexp.support.devices import Family, allows_tf32
-from fastexp.support.operations import asserts_on_values, check_values, name_of, written_arguments
-from fastexp.support.trees import map_leaves
+from fastexp.support.operations import (
+    asserts_on_values,
+    check_values,
+    name_of,
+    with_float32_counters,
+    written_arguments,
+)
 
 EXACT_OPERATIONS = frozenset(
     """
@@ -46,7 +51,6 @@ TF32_OPERATIONS: dict[str, Family] = {
     **dict.fromkeys(("convolution", "cudnn_convolution"), "conv"),
     "cudnn_rnn": "rnn",
 }
-FLOAT32_ARGUMENTS = ("state_steps", "lr", "grad_scale", "found_inf")
 FILLS_FROM = 1e9
 MAX_LABELS = 16
 ROW_ALIGNMENT = 16
@@ -223,8 +227,7 @@ class Widened(Arithmetic):
         written = written_arguments(operation)
         args = [argument if k in written else self._widen(argument) for k, argument in enumerate(args)]
         kwargs = {name: value if name == "out" else self._widen(value) for name, value in (kwargs or {}).items()}
-        if name_of(operation).startswith("fused_") and is_on_gpu(args):
-            args, kwargs = _with_float32_counters(operation, args, kwargs)
+        args, kwargs = with_float32_counters(operation, args, kwargs)
         # On CUDA, one seed gives each dtype other masks. So they are drawn in float32.
         if operation is torch.ops.aten.native_dropout.default and args[0].is_cuda and args[2] and args[1] < 1:
             mask = operation(args[0].float(), *args[1:])[1]
@@ -246,16 +249,6 @@ class Widened(Arithmetic):
         if is_constant and not is_accurate and (real := as_tensor(wide)) is not None and not _is_whole(real):
             self.constants.add((real.numel(), float(real.nan_to_num(0, 0, 0).abs().sum())))
         return wide
-
-
-def _with_float32_counters(operation: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """CUDA's fused optimizers read the step and the rate as float32, whatever their dtype."""
-
-    def narrowed(name: str, value: Any) -> Any:
-        return map_leaves(Tensor, Tensor.float, value) if name in FLOAT32_ARGUMENTS else value
-
-    names = (argument.name for argument in operation._schema.arguments)
-    return list(map(narrowed, names, args)), {name: narrowed(name, value) for name, value in kwargs.items()}
 
 
 class Poisoned(Arithmetic):

@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 PROBABILITIES = {"binary_cross_entropy": ("self", "target"), "bernoulli": ("self",)}
 OTHERS = ("multinomial", "assert_async", "multi_margin_loss")
+COUNTERS = ("state_steps", "lr", "grad_scale", "found_inf")
 CHECKED_ARGUMENTS = {"index", "indices", "ignore_index"}
 
 
@@ -30,6 +31,22 @@ def written_arguments(operation: OpOverload) -> frozenset[int]:
         for k, argument in enumerate(operation._schema.arguments)
         if (argument.alias_info and argument.alias_info.is_write) or argument.name.startswith("running_")
     )
+
+
+def with_float32_counters(operation: OpOverload, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Narrow what CUDA's fused optimizers read as float32, whatever its dtype. A float64 step would be read as 0."""
+    if not name_of(operation).startswith("fused_"):
+        return args, kwargs
+
+    def narrowed(name: str, value: Any) -> Any:
+        if name in COUNTERS and isinstance(value, list):
+            return [narrowed(name, item) for item in value]
+        if name in COUNTERS and isinstance(value, Tensor) and value.is_cuda:
+            return torch.ops.aten._to_copy.default(value, dtype=torch.float32)
+        return value
+
+    names = (argument.name for argument in operation._schema.arguments)
+    return list(map(narrowed, names, args)), {name: narrowed(name, value) for name, value in kwargs.items()}
 
 
 @cache

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...support.devices import Family, allow_tf32, allows_tf32
-from ...support.operations import written_arguments
+from ...support.operations import with_float32_counters, written_arguments
 from ...support.step_hooks import replace
 from .draws import Draws
 
@@ -93,6 +93,7 @@ class Precision(TorchDispatchMode):
         if self.dtype and kept is not None and not is_shell:
             args = [value if k in kept else self._widen(value) for k, value in enumerate(args)]
             kwargs = {name: value if name == "out" else self._widen(value) for name, value in kwargs.items()}
+            args, kwargs = with_float32_counters(operation, args, kwargs)
         return self._draws.draw(operation, args, kwargs) if is_random else operation(*args, **kwargs)
 
     def _widen(self, value: Any) -> Any:
