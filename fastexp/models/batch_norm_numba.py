@@ -35,12 +35,12 @@ def activate(
     n_values: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the output, the (2, C) mean and variance, and of pooling, the chosen values and their flat indices."""
-    x, (n, height, width, n_channels), weights = _flat(maps), maps.shape, as_array(weight)
+    x, (n, height, width, n_channels), weights = _flat(maps), maps.shape, _copied(weight)
     runs, sums = _scratch(x, n_channels)
     _sample_mean(x.reshape(-1, n_channels), runs[0])
     _in_blocks(_sum_squares, x, runs, sums)
     moments = np.empty((2, n_channels), x.dtype)
-    _forward_factors(sums, weights, as_array(bias), eps, len(x) // n_channels, n_values, moments, runs)
+    _forward_factors(sums, weights, _copied(bias), eps, len(x) // n_channels, n_values, moments, runs)
 
     output = empty((n, height // pool_height, width // pool_width, n_channels), maps)
     chosen = np.empty((n * (pool_height * pool_width > 1), *output.shape[1:]), x.dtype)
@@ -84,7 +84,7 @@ def differentiate(
     _repeat(mean, runs[0])
     _in_blocks(_sum_gradients, normalised, runs, *given, sums)
     of_weight, of_bias = np.empty_like(mean), np.empty_like(mean)
-    _backward_factors(sums, as_array(weight), variance, gain, eps, n_values, of_weight, of_bias, runs)
+    _backward_factors(sums, _copied(weight), variance, gain, eps, n_values, of_weight, of_bias, runs)
 
     of_maps, of_shortcut = empty(maps.shape, maps), empty((len(maps) * has_shortcut, *maps.shape[1:]), maps)
     _in_blocks(_spread, x, runs, *((x[:0], x[:0]) if is_pooled else given), _flat(of_maps), _flat(of_shortcut))
@@ -95,6 +95,10 @@ def differentiate(
             lambda a, b: _add_to_chosen(passed, outputs, indices, runs[3], totals, a, b), len(maps), 4 * passed[0].size
         )
     return of_maps, torch.from_numpy(of_weight), torch.from_numpy(of_bias), of_shortcut
+
+
+def _copied(weight: Tensor) -> Array:
+    return as_array(weight.clone())  # FSDP2 could not free a weight that NumPy has seen.
 
 
 def _flat(tensor: Tensor) -> Array:

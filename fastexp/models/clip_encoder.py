@@ -53,10 +53,12 @@ class ClipEncoder(FusedModel):
         if not widths or any(not hasattr(width, "__index__") or width < 1 for width in widths):
             raise ArgumentError(f"widths must be whole numbers from 1, not {list(widths)}.")
         self.layers = nn.ModuleList(
-            nn.Sequential(
-                nn.Conv1d(a, b, KERNEL, 2 if k else 1, KERNEL // 2, bias=not batch_norm),
-                nn.BatchNorm1d(b) if batch_norm else nn.Identity(),
-                nn.ReLU(),
+            nn.ModuleList(
+                [
+                    nn.Conv1d(a, b, KERNEL, 2 if k else 1, KERNEL // 2, bias=not batch_norm),
+                    nn.BatchNorm1d(b) if batch_norm else nn.Identity(),
+                    nn.ReLU(),
+                ]
             )
             for k, (a, b) in enumerate(pairwise([n_mels, *widths]))
         )

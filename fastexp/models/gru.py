@@ -18,19 +18,26 @@ class BiGRU(nn.Module):
 
     def __init__(self, n_inputs: int, width: int, n_layers: int, dropout: float, *, fused: bool) -> None:
         super().__init__()
+        kind = _FusedGRU if fused else nn.GRU
         self.layers = nn.ModuleList(
-            nn.GRU(2 * width if k else n_inputs, width, batch_first=True, bidirectional=True) for k in range(n_layers)
+            kind(2 * width if k else n_inputs, width, batch_first=True, bidirectional=True) for k in range(n_layers)
         )
-        self.dropout, self._is_fused = nn.Dropout(dropout), fused
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, states: Tensor) -> Tensor:
         """Map (B, T, n_inputs) to (B, T, 2 * width)."""
-        is_fused = self._is_fused and self.training and has_kernels(states)
         for k, layer in enumerate(self.layers):
-            states = self.dropout(states) if k else states
             # A dropout mask follows the memory layout, which the two forms must therefore share.
-            states = _both_directions(layer, states) if is_fused else layer(states)[0].contiguous()
+            states = layer(self.dropout(states) if k else states)[0].contiguous()
         return states
+
+
+class _FusedGRU(nn.GRU):
+    def forward(self, inputs: Any, first: Any = None) -> Any:
+        if first is not None or not (self.training and has_kernels(inputs)):
+            return super().forward(inputs, first)
+        states = _both_directions(self, inputs)
+        return states, torch.stack([states[:, -1, : self.hidden_size], states[:, 0, self.hidden_size :]])
 
 
 def _both_directions(layer: nn.Module, inputs: Tensor) -> Tensor:

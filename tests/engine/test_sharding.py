@@ -298,3 +298,11 @@ def test_a_fault_in_sharded_tables_is_different(clicks, fault, words):
     sweep = clicks(*SWEEP, TWO, "model._target_=sharded.FaultyDLRM", f"+model.fault={fault}")
     assert (sweep.code, sweep.pair["verdict"], sweep.pair["component"]) == (1, "different", "sharding")
     assert words in sweep.pair["reason"]
+
+
+@pytest.mark.parametrize("dataset", ["seld", "clips"])
+def test_the_audio_models_kernels_work_on_sharded_weights(cli, monkeypatch, dataset):
+    monkeypatch.setattr("fastexp.models.clip_encoder.JOIN_BELOW", 2)
+    runs = [getattr(cli, dataset)(f"trainer.shard={shard}", "trainer.device=cpu") for shard in ("false", "true")]
+    plain, sharded = ([step["loss"] for step in run.succeeded().steps()] for run in runs)
+    assert sharded == pytest.approx(plain, rel=1e-4)
