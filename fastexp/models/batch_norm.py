@@ -32,9 +32,8 @@ def norm_relu(
         kept = draws.permute(0, 3, 1, 2) >= round(dropout * DRAW_RANGE)
     if fused and can_fuse(maps, norm) and maps.shape[2] >= pool[0] and maps.shape[3] >= pool[1]:
         shortcut, kept = (None if x is None else x.permute(0, 2, 3, 1) for x in (shortcut, kept))
-        return fused_norm_relu(maps.permute(0, 2, 3, 1), norm, pool, shortcut, kept, 1 / (1 - dropout)).permute(
-            0, 3, 1, 2
-        )
+        maps = fused_norm_relu(maps.permute(0, 2, 3, 1), norm, pool, shortcut, kept, 1 / (1 - dropout))
+        return maps.permute(0, 3, 1, 2)
     maps = norm(maps) if shortcut is None else norm(maps) + shortcut
     maps = (maps if pool == NO_POOL else F.max_pool2d(maps, pool)).relu_()  # ReLU is cheaper after the pooling.
     if kept is not None:

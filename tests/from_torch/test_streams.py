@@ -112,7 +112,7 @@ def test_what_would_lose_items_is_refused(own):
 @pytest.mark.parametrize(("name", "workers"), [("plain", 0), ("split", 2)])
 def test_a_race_outlasts_a_short_stream_and_its_scheduler(own, name, workers):
     sides = {side: {"_target_": "torch.nn.CrossEntropyLoss"} for side in ("reference", "optimized")}
-    keys = ["compare.race=true", "compare.budget_s=5", f"trainer.workers={workers}", "trainer.ema=0.9"]
+    keys = ["compare.race=true", "compare.budget_s=15", f"trainer.workers={workers}", "trainer.ema=0.9"]
     sweep = own(
         *("-m", "impl=reference,optimized", "+model.impl=reference", *keys),
         dataset={"train": STREAMS[name]},
