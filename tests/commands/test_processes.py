@@ -25,7 +25,7 @@ def test_real_text_is_equivalent_and_repeats_from_its_run_yaml(cli, shared):
         "trainer.max_steps=8",
         "model.dropout=0.1",
         "compare.race=true",
-        "compare.budget_s=12",  # So that a race fits on a slow, busy machine too.
+        "compare.budget_s=20",  # So that a race fits on a slow, busy machine too.
         f"cache_dir={cli.folder / 'cache'}",
     ]
     sweep = cli.nat("-m", "impl=reference,optimized", *data, *settings, fresh=True).succeeded()

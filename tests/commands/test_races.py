@@ -1,7 +1,8 @@
-"""Timing in turns. The parts here sleep, so that the right answer is known on any machine."""
+"""Timing in turns. The tests read the order of events, since a busy machine can stretch any duration."""
 
 import gzip
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -22,16 +23,26 @@ import atexit, gzip, os, time
 import toy
 from filelock import FileLock
 
+def log(letter):
+    with open("events", "a") as file:
+        file.write(letter)
+
 class Dataset(toy.Dataset):
     def __init__(self, impl, fault, name, sleep_s=0.0):
+        global SIDE
         super().__init__(impl)
-        self.sleep_s = sleep_s
+        self.sleep_s, SIDE = sleep_s, "f" if sleep_s < 0.05 else "s"
 
     def open(self, split):
         rows, sleep_s = super().open(split), self.sleep_s
         read = rows.read
-        rows.read = lambda *batch: (time.sleep(sleep_s), read(*batch))[1]
+        rows.read = lambda *batch: (time.sleep(sleep_s), log(SIDE), read(*batch))[2]
         return rows
+
+class Logging(toy.Loss):
+    def forward(self, outputs, targets):
+        log(SIDE.upper())
+        return super().forward(outputs, targets)
 
 class Jealous(toy.Loss):
     def __init__(self, impl, **options):
@@ -70,17 +81,20 @@ def test_stopping_early_keeps_false_claims_rare(noise):
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["trainer.workers=1", "trainer.ranks=2"])
 def test_a_slow_loader_cannot_read_ahead_in_the_other_sides_turn(cli, layout):
-    sweep = cli.toy(*SLOW_DATA, layout, "compare.race=true", "compare.budget_s=8", fresh=True).succeeded()
+    racing = "loss._target_=sleepy.Logging", "compare.settle=false", "compare.race=true", "compare.budget_s=15"
+    sweep = cli.toy(*SLOW_DATA, layout, *racing, fresh=True).succeeded()
     assert sweep.pair["speedup"]["over"] == "pairs of processes"
-    record = json.loads((sweep.folder / "1/race.json").read_text())
-    assert record["together"]
-    assert min(slow for _, slow in record["times"]) > 0.05  # No machine sleeps too fast.
+    assert json.loads((sweep.folder / "1/race.json").read_text())["together"]
+    events = Path("events").read_text()  # The fast and the slow side's reads, and in capitals their steps.
+    assert len(re.findall("F[fs]*S", events)) >= 4
+    # Without the pause, nearly every turn has one. With it, a write that had begun may still end late.
+    assert len(re.findall("Ff*s[fs]*(?=F)|Ss*f[fs]*(?=S)", events)) <= 1
 
 
 @pytest.mark.slow
 def test_sides_that_cannot_both_be_alive_alternate_and_a_race_is_not_repeated(cli):
     settings = ["-m", "loss._target_=sleepy.Jealous", "loss.impl=reference,optimized", "compare.race=true"]
-    sweep = cli.toy(*settings, "compare.budget_s=2", fresh=True).succeeded()
+    sweep = cli.toy(*settings, "compare.budget_s=8", fresh=True).succeeded()
     before = sweep.pair
     assert before["speedup"]["n"] >= 2
     assert not json.loads((sweep.folder / "1/race.json").read_text())["together"]

@@ -80,7 +80,7 @@ def test_a_sweep_and_its_tracker_keep_no_secret(train, logger):
 
 @pytest.mark.slow
 def test_jobs_checks_and_races_in_other_processes_get_the_secrets(train):
-    sweep = train("-m", "impl=reference,optimized", "compare.race=true", "compare.budget_s=2", fresh=True).succeeded()
+    sweep = train("-m", "impl=reference,optimized", "compare.race=true", "compare.budget_s=8", fresh=True).succeeded()
     assert sweep.pair["speedup"]
     assert leaks(sweep) == []
 

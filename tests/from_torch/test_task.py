@@ -257,7 +257,7 @@ def test_a_cache_gains_nothing_in_the_race_of_a_single_epoch(own, cli, monkeypat
     (cli.folder / "late.py").write_text(LATE)
     monkeypatch.syspath_prepend(cli.folder)
     key, dataset = "dataset.train.mode", {"train": {"_target_": "late.Points", "n": 160, "mode": "plain"}}
-    racing = "compare.race=true", "compare.budget_s=3", "trainer.max_epochs=1"
+    racing = "compare.race=true", "compare.budget_s=8", "trainer.max_epochs=1"
     sweep = own("-m", f"{key}=plain,cached", f"compare.over={key}", *racing, dataset=dataset).succeeded()
     times = json.loads((sweep.folder / "1/race.json").read_text())["times"]
     assert min(cached for _, cached in times) > 8 * 0.002 / 2
