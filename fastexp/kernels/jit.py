@@ -110,6 +110,49 @@ def word_at(text: NDArray[np.uint8], at: Any) -> Any:
     return word
 
 
+# Running a kernel on torch's threads from another kernel. No thread waits for the GIL, so this repays far less work.
+
+
+def _define_on_threads(typing_context: Any, team: Any, work: Any, n_items: Any, arguments: Any) -> Any:
+    """Have each thread of a `threads.team` call `work(*arguments, start, stop)` on its share of the items."""
+    called = work.get_call_type(typing_context, (*arguments, numba.intp, numba.intp), {})
+    compiled = work.dispatcher.overloads[called.args]
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word, size = ir.IntType(32), context.get_value_type(numba.intp)
+        shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, [values[0], *values[2:]]))
+        kind = ir.FunctionType(ir.VoidType(), [shared.type])
+        task = ir.Function(builder.module, kind, builder.module.get_unique_name("task"))
+        task.linkage = "internal"
+
+        def call(builder: Any, address: Any, result: Any, *given: Any) -> Any:
+            pointer = ir.FunctionType(result, [value.type for value in given]).as_pointer()
+            return builder.call(builder.inttoptr(address, pointer), given)
+
+        inner = ir.IRBuilder(task.append_basic_block())
+        own_team, n, packed = cgutils.unpack_tuple(inner, inner.load(task.args[0]), 3)
+        k, n_threads = (inner.zext(call(inner, inner.extract_value(own_team, at), word), size) for at in (2, 3))
+        bounds = [inner.udiv(inner.mul(n, part), n_threads) for part in (k, inner.add(k, size(1)))]
+        context.add_linking_libs([compiled.library])
+        given = [*cgutils.unpack_tuple(inner, packed, len(arguments)), *bounds]
+        context.call_internal_no_propagate(inner, compiled.fndesc, called, given)
+        inner.ret_void()
+
+        n_asked, parallel = (builder.extract_value(values[0], at) for at in (0, 1))
+        with builder.if_else(builder.icmp_signed(">", n_asked, size(1))) as (several, one):
+            with several:
+                call(builder, parallel, ir.VoidType(), task, shared, builder.trunc(n_asked, word), word(0))
+            with one:
+                given = [*cgutils.unpack_tuple(builder, values[3], len(arguments)), size(0), values[2]]
+                context.call_internal(builder, compiled.fndesc, called, given)
+        return context.get_dummy_value()
+
+    return numba.void(team, work, numba.intp, arguments), generate
+
+
+on_threads = intrinsic(_define_on_threads)
+
+
 # Products of matrices so small that calling BLAS would take longer.
 
 LANES, TILE_ROWS = 16, 4

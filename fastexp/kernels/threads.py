@@ -15,9 +15,12 @@ import torch
 
 MIN_PART_ELEMENTS = 1 << 19
 """Handing a part to another thread costs 0.1 ms, which a simple loop over this many elements repays."""
+MIN_THREAD_ELEMENTS = 1 << 15
+"""The same for a `team`, and for torch's own operations."""
 PRODUCTS_PER_ELEMENT = 16
 """BLAS does about as many multiplications while a simple loop handles one element."""
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+Team = tuple[int, ...]
 
 
 def in_parts(work: Callable[[int, int], object], n_items: int, elements_each: int, per_thread: int = 1) -> None:
@@ -40,7 +43,7 @@ def in_parts(work: Callable[[int, int], object], n_items: int, elements_each: in
         except BaseException as error:  # It cannot pass through C.
             errors.append(error)
 
-    if on_each_thread := _openmp_parallel():
+    if on_each_thread := _openmp("GOMP_parallel"):
         on_each_thread(TASK(take_parts), None, n_threads, 0)
     else:
         with ThreadPoolExecutor(n_threads) as pool:
@@ -49,7 +52,20 @@ def in_parts(work: Callable[[int, int], object], n_items: int, elements_each: in
         raise errors[0]
 
 
+def team(n_elements: int) -> Team:
+    """Return what `jit.on_threads` needs for so much work: a number of threads, and OpenMP's functions."""
+    addresses = _addresses()
+    n_threads = min(torch.get_num_threads(), n_elements // MIN_THREAD_ELEMENTS) if all(addresses) else 1
+    return n_threads, *addresses
+
+
 @cache
-def _openmp_parallel() -> Any:
-    """Return what `#pragma omp parallel` compiles to in torch's builds for Linux. Elsewhere, None."""
-    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+def _addresses() -> tuple[int, ...]:
+    functions = map(_openmp, ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"))
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+
+
+@cache
+def _openmp(name: str) -> Any:
+    """Return a function of the OpenMP library in torch's builds for Linux. Elsewhere, None."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)

@@ -18,7 +18,7 @@ MAX_ITEM_ELEMENTS = 1 << 31  # The kernel's indices are int32.
 
 def norm_relu(
     maps: Tensor,
-    norm: nn.Module,
+    norm: Any,
     *,
     fused: bool,
     pool: tuple[int, int] = NO_POOL,
@@ -31,9 +31,12 @@ def norm_relu(
         draws = torch.randint(DRAW_RANGE, maps.permute(0, 2, 3, 1).shape, dtype=torch.int32, device="cpu")
         kept = draws.permute(0, 3, 1, 2) >= round(dropout * DRAW_RANGE)
     if fused and can_fuse(maps, norm) and maps.shape[2] >= pool[0] and maps.shape[3] >= pool[1]:
-        shortcut, kept = (None if x is None else x.permute(0, 2, 3, 1) for x in (shortcut, kept))
-        maps = fused_norm_relu(maps.permute(0, 2, 3, 1), norm, pool, shortcut, kept, 1 / (1 - dropout))
-        return maps.permute(0, 3, 1, 2)
+        # The kernel reads (B, H, W, C) maps twice in each direction, and keeps none of the steps between.
+        values, shortcut, kept = (None if x is None else x.permute(0, 2, 3, 1) for x in (maps, shortcut, kept))
+        results = NORM_RELU(values, norm.weight, norm.bias, shortcut, kept, *pool, 1 / (1 - dropout), norm.eps)
+        track(norm, results[1], maps.numel() // maps.shape[1])
+        output: Tensor = results[0]
+        return output.permute(0, 3, 1, 2)
     maps = norm(maps) if shortcut is None else norm(maps) + shortcut
     maps = (maps if pool == NO_POOL else F.max_pool2d(maps, pool)).relu_()  # ReLU is cheaper after the pooling.
     if kept is not None:
@@ -48,28 +51,12 @@ def can_fuse(maps: Tensor, norm: Any) -> bool:
     return has_kernels(maps) and maps.shape[1] < maps.numel() < len(maps) * MAX_ITEM_ELEMENTS
 
 
-def fused_norm_relu(
-    maps: Tensor,
-    norm: Any,
-    pool: tuple[int, int] = NO_POOL,
-    shortcut: Tensor | None = None,
-    kept: Tensor | None = None,
-    gain: float = 1.0,
-    n_values: int | None = None,
-) -> Tensor:
-    """The kernel, on (B, H, W, C) maps. It reads them twice in each direction, and keeps none of the steps between.
-
-    Args:
-        kept, gain: Outputs are multiplied by this mask and this factor.
-        n_values: How many values each channel's statistics are of. The maps may lack some zeros, or have some more.
-    """
-    n_values = n_values or maps.numel() // maps.shape[3]
-    output, moments, *_ = NORM_RELU(maps, norm.weight, norm.bias, shortcut, kept, *pool, gain, norm.eps, n_values)
+def track(norm: Any, moments: Tensor, n_values: int) -> None:
+    """Update the running statistics with a kernel's (2, C) mean and variance of so many values."""
     norm.running_mean.lerp_(moments[0], norm.momentum)
     norm.running_var.lerp_(moments[1] * (n_values / (n_values - 1)), norm.momentum)
     norm.num_batches_tracked.add_(1)
-    activated: Tensor = output
-    return activated
+    norm.fused_with = "numba"
 
 
 def _in_numba() -> Any:
@@ -102,14 +89,14 @@ def _fake_gradients(upstream: Tensor, maps: Tensor, weight: Tensor, *arguments: 
 GRADIENTS = Operator(
     "norm_relu_backward",
     "(Tensor upstream, Tensor maps, Tensor weight, Tensor output, Tensor moments, Tensor chosen, Tensor places,"
-    " float gain, float eps, SymInt n_values, bool has_shortcut) -> (Tensor, Tensor, Tensor, Tensor)",
+    " float gain, float eps, bool has_shortcut) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *arguments: _in_numba().differentiate(*arguments),
     _fake_gradients,
 )
 NORM_RELU = Operator(
     "norm_relu",
     "(Tensor maps, Tensor weight, Tensor bias, Tensor? shortcut, Tensor? kept, int pool_height, int pool_width,"
-    " float gain, float eps, SymInt n_values) -> (Tensor, Tensor, Tensor, Tensor)",
+    " float gain, float eps) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *arguments: _in_numba().activate(*arguments),
     _fake,
     _keep,

@@ -32,7 +32,6 @@ def activate(
     pool_width: int,
     gain: float,
     eps: float,
-    n_values: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the output, the (2, C) mean and variance, and of pooling, the chosen values and their flat indices."""
     x, (n, height, width, n_channels), weights = _flat(maps), maps.shape, _copied(weight)
@@ -40,7 +39,7 @@ def activate(
     _sample_mean(x.reshape(-1, n_channels), runs[0])
     _in_blocks(_sum_squares, x, runs, sums)
     moments = np.empty((2, n_channels), x.dtype)
-    _forward_factors(sums, weights, _copied(bias), eps, len(x) // n_channels, n_values, moments, runs)
+    _forward_factors(sums, weights, _copied(bias), eps, len(x) // n_channels, moments, runs)
 
     output = empty((n, height // pool_height, width // pool_width, n_channels), maps)
     chosen = np.empty((n * (pool_height * pool_width > 1), *output.shape[1:]), x.dtype)
@@ -69,7 +68,6 @@ def differentiate(
     places: Tensor,
     gain: float,
     eps: float,
-    n_values: int,
     has_shortcut: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of the maps, the weight, the bias and the shortcut, which has no rows if there is none."""
@@ -84,7 +82,7 @@ def differentiate(
     _repeat(mean, runs[0])
     _in_blocks(_sum_gradients, normalised, runs, *given, sums)
     of_weight, of_bias = np.empty_like(mean), np.empty_like(mean)
-    _backward_factors(sums, _copied(weight), variance, gain, eps, n_values, of_weight, of_bias, runs)
+    _backward_factors(sums, _copied(weight), variance, gain, eps, len(x) // len(mean), of_weight, of_bias, runs)
 
     of_maps, of_shortcut = empty(maps.shape, maps), empty((len(maps) * has_shortcut, *maps.shape[1:]), maps)
     _in_blocks(_spread, x, runs, *((x[:0], x[:0]) if is_pooled else given), _flat(of_maps), _flat(of_shortcut))
@@ -145,14 +143,13 @@ def _totals(sums: Array, channel: int, n_channels: int) -> tuple[float, float]:
 
 @kernel
 def _forward_factors(
-    sums: Array, weight: Array, bias: Array, eps: float, n_given: int, n_values: int, moments: Array, runs: Array
+    sums: Array, weight: Array, bias: Array, eps: float, n_values: int, moments: Array, runs: Array
 ) -> None:
     n = len(weight)
     for c in range(n):
         total, squares = _totals(sums, c, n)
-        centre, n_zeros = np.float64(runs[0, c]), n_values - n_given
-        offset = (total - n_zeros * centre) / n_values
-        variance = (squares + n_zeros * centre * centre) / n_values - offset * offset
+        centre, offset = np.float64(runs[0, c]), total / n_values
+        variance = squares / n_values - offset * offset
         moments[0, c], moments[1, c] = centre + offset, 0 if variance < 0 else variance
         runs[0, c::n], runs[1, c::n], runs[2, c::n] = moments[0, c], weight[c] / np.sqrt(moments[1, c] + eps), bias[c]
 

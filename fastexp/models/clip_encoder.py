@@ -4,21 +4,16 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastexp.models.batch_norm import can_fuse, fused_norm_relu
-from fastexp.models.fused import FusedModel
+from fastexp.models.batch_norm import can_fuse, track
+from fastexp.models.fused import FusedModel, are_hooked
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_range
 
 KERNEL = 5
-JOIN_BELOW = 0.6
-"""Joining clips pays if they fill less than this share of the padded batch."""
-N_ROWS, LENGTH_STEP = 4, 32
-"""Clips are joined into a few rows, for threads to share. oneDNN compiles a convolution for each length of them."""
 
 
 class ClipEncoder(FusedModel):
@@ -32,8 +27,8 @@ class ClipEncoder(FusedModel):
         embedding_dim: The size of an embedding.
         normalize: Whether to scale the embeddings to unit norm.
         batch_norm: Whether batch normalization follows each convolution.
-        impl: "optimized" trains on the CPU without the padding, if that is over 40% of a batch. Both sides have the
-            same `state_dict`, and agree up to rounding.
+        impl: "optimized" trains on the CPU without the padding, and with fused kernels. Both sides have the same
+            `state_dict`, and agree up to rounding.
     """
 
     heads = ("embedding",)
@@ -69,67 +64,36 @@ class ClipEncoder(FusedModel):
         """Map (B, frames, n_mels) features, padded beyond their (B,) `lengths`, to (B, embedding_dim)."""
         layers: Any = self.layers
         n_frames = [_halved(features.shape[1], k) for k in range(len(layers))]
-        fuses = self.is_fused and len(features) * n_frames[-1] > 1 and all(can_fuse(features, x[1]) for x in layers)
-        if fuses and not torch.compiler.is_compiling() and int(lengths.sum()) < JOIN_BELOW * len(lengths) * n_frames[0]:
-            states = self._without_padding(features, lengths, n_frames)
+        is_hooked = are_hooked(*self.layers.modules())
+        fits = len(features) * n_frames[-1] > 1 and all(can_fuse(features, norm) for _, norm, _ in layers)
+        if self.is_fused and fits and not is_hooked and not torch.compiler.is_compiling():
+            totals, peaks = self._without_padding(features, lengths, n_frames).unbind(1)
         else:
             states = features.where(_is_real(lengths, n_frames[0], 0), 0)
             for k, (convolution, norm, relu) in enumerate(layers):
-                maps = _convolved(convolution, states)
-                states = relu(norm(maps.flatten(0, 1))).view_as(maps) * _is_real(lengths, n_frames[k], k)
-        pooled = torch.cat([states.sum(1) / _halved(lengths, len(layers) - 1)[:, None], states.amax(1)], 1)
-        embeddings: Tensor = self.output(pooled)
+                if is_hooked:
+                    states = relu(norm(convolution(states.mT))).mT
+                else:
+                    maps = _convolved(convolution, states)
+                    states = relu(norm(maps.flatten(0, 1))).view_as(maps)
+                states = states * _is_real(lengths, n_frames[k], k)
+            totals, peaks = states.sum(1), states.amax(1)
+        embeddings: Tensor = self.output(torch.cat([totals / _halved(lengths, len(layers) - 1)[:, None], peaks], 1))
         return F.normalize(embeddings.to(features.dtype)) if self.normalize else embeddings
 
     def _without_padding(self, features: Tensor, lengths: Tensor, n_frames: list[int]) -> Tensor:
-        """Convolve the clips end to end, with just enough zeros between them. Return the padded states.
+        """Convolve the clips end to end, with just enough zeros between them. Return (B, 2, C) sums and maxima."""
+        from fastexp.models.clip_encoder_numba import Join, NormReLU, Pool, lay_out  # A GPU run need not load numba.
 
-        Farther from a clip, a convolution gives zeros, which batch norm needs only to count.
-        """
         layers: Any = self.layers
-        n_clips, depth, sizes = len(features), len(layers) - 1, lengths.numpy().clip(0, n_frames[0])
-        slots = _slots(sizes, depth)
-        starts, clips = slots.cumsum() - slots, np.repeat(np.arange(n_clips), slots)
-        frames = np.arange(len(clips)) - starts[clips]
-        sources = torch.from_numpy(clips * n_frames[0] + frames.clip(max=n_frames[0] - 1))
-        states = features.flatten(0, 1).index_select(0, sources).index_fill_(0, _where(frames >= sizes[clips]), 0)
+        spans, n_rows = lay_out(lengths, n_frames, KERNEL // 2)
+        states = Join.apply(features, spans[0], n_rows)
         for k, (convolution, norm, _) in enumerate(layers):
-            own_frames, own_sizes = frames[:: 1 << k] >> k, sizes[clips[:: 1 << k]]
-            # Before this frame, a window reaches its own clip. From it on, the next clip or none.
-            reach = _halved(_halved(own_sizes, k - 1) + KERNEL // 2, 1) if k else own_sizes + KERNEL // 2
-            maps = _convolved(convolution, states.view(min(n_clips, N_ROWS), -1, states.shape[-1]))
-            maps = _Zeroed.apply(maps.contiguous(), _where(own_frames >= reach.clip(max=n_frames[k])))[None]
-            is_real = torch.from_numpy(np.repeat(own_frames < _halved(own_sizes, k), maps.shape[3]))
-            states = fused_norm_relu(maps, norm, kept=is_real, n_values=n_clips * n_frames[k])
-        last = np.minimum(np.arange(n_frames[-1]), (slots[:, None] >> depth) - 1)  # A slot ends with zeros.
-        rows = torch.from_numpy((starts[:, None] >> depth) + last)
-        return states.flatten(0, 2).index_select(0, rows.ravel()).view(*rows.shape, -1)
-
-
-def _slots(sizes: Any, depth: int) -> Any:
-    """Return each clip's frames with the zeros after it, such that they fill rows of one length."""
-    # A slot holds whole frames of the last layer, and no layer's window reaches two clips.
-    slots = (_halved(sizes, depth) + (KERNEL - 1) // (2 if depth else 1)) << depth
-    n_rows, ends = min(len(slots), N_ROWS), slots.cumsum()
-    lasts = np.abs(ends[:, None] - ends[-1] * np.arange(1, n_rows + 1) / n_rows).argmin(0)
-    if len(np.unique(lasts)) < n_rows:
-        lasts = np.arange(len(slots) - n_rows, len(slots))
-    used = np.diff(ends[lasts], prepend=0)
-    slots[lasts] += used.max() + -used.max() % max(LENGTH_STEP, 1 << depth) - used
-    return slots
-
-
-class _Zeroed(torch.autograd.Function):
-    """Zeroes some frames and their gradients without a copy, since only the kernel reads the one or makes the other."""
-
-    @staticmethod
-    def forward(ctx: Any, maps: Tensor, frames: Tensor) -> Tensor:
-        ctx.frames = frames
-        return maps.detach().flatten(0, 1).index_fill_(0, frames, 0).view_as(maps)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream.flatten(0, 1).index_fill_(0, ctx.frames, 0).view_as(upstream), None
+            maps, n_values = _convolved(convolution, states), len(features) * n_frames[k]
+            states, moments = NormReLU.apply(maps, norm.weight, norm.bias, spans[k], n_values, norm.eps)
+            track(norm, moments, n_values)
+        pooled: Tensor = Pool.apply(states, spans[-1])
+        return pooled
 
 
 def _convolved(layer: nn.Conv1d, states: Tensor) -> Tensor:
@@ -145,7 +109,3 @@ def _halved(lengths: Any, n_times: int) -> Any:
 
 def _is_real(lengths: Tensor, n_frames: int, n_halvings: int) -> Tensor:
     return torch.arange(n_frames, device=lengths.device).lt(_halved(lengths, n_halvings)[:, None])[..., None]
-
-
-def _where(flags: Any) -> Tensor:
-    return torch.from_numpy(np.flatnonzero(flags))

@@ -13,6 +13,11 @@ def has_kernels(values: Tensor) -> bool:
     return values.is_cpu and values.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
 
 
+def are_hooked(*layers: nn.Module) -> bool:
+    """Return whether any has a hook, as pruning and feature extraction add. It must then be called as it is."""
+    return any(x._forward_pre_hooks or x._forward_hooks or x._backward_pre_hooks or x._backward_hooks for x in layers)
+
+
 class FusedModel(nn.Module):
     """An implementation pair with one `state_dict`, whose sides differ only in the kernels that they train with."""
 
@@ -23,5 +28,5 @@ class FusedModel(nn.Module):
 
     @property
     def backend_used(self) -> str:
-        """What the model trains with: "numba" or "torch"."""
-        return "numba" if self.is_fused and has_kernels(next(self.parameters())) else "torch"
+        """What the model has trained with: "numba" once any layer has run a kernel, or else "torch"."""
+        return "numba" if any(getattr(layer, "fused_with", None) for layer in self.modules()) else "torch"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastexp.models.batch_norm import norm_relu
-from fastexp.models.fused import FusedModel
+from fastexp.models.fused import FusedModel, are_hooked
 from fastexp.models.gru import BiGRU
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_choice, check_range
@@ -118,8 +118,11 @@ class SeldCRNN(FusedModel):
         """Map (B, n_channels, frames, n_columns) to (B, frames / frames_per_label, the head's values)."""
         maps = features.contiguous(memory_format=torch.channels_last)
         layers: list[Any] = list(self.convolutions)
-        for convolve, norm, pool, _, drop in (layers[k : k + 5] for k in range(0, len(layers), 5)):
-            maps = drop(norm_relu(convolve(maps), norm, fused=self.is_fused, pool=pool.kernel_size))
+        if are_hooked(self.convolutions, *layers[1::5], *layers[2::5], *layers[3::5]):
+            maps = self.convolutions(maps)
+        else:
+            for convolve, norm, pool, _, drop in (layers[k : k + 5] for k in range(0, len(layers), 5)):
+                maps = drop(norm_relu(convolve(maps), norm, fused=self.is_fused, pool=pool.kernel_size))
         forwards, backwards = self.gru(maps.transpose(1, 2).flatten(2)).tanh().chunk(2, -1)
         states = forwards * backwards
         for attention, norm in zip(self.attentions, self.norms, strict=True):
@@ -182,11 +185,14 @@ class SeldResNet(FusedModel):
     def forward(self, features: Tensor) -> Tensor:
         """Map (B, n_channels, frames, columns) to (B, frames / frames_per_label, the head's values)."""
         maps = features.contiguous(memory_format=torch.channels_last)
-        first, first_norm, _, second, second_norm, _, *stages = self.encoder
-        maps = norm_relu(first(maps), first_norm, fused=self.is_fused)
-        maps = norm_relu(second(maps), second_norm, fused=self.is_fused)
-        for stage in stages:
-            maps = stage(maps)
+        first, first_norm, first_relu, second, second_norm, second_relu, *stages = self.encoder
+        if are_hooked(self.encoder, first_norm, first_relu, second_norm, second_relu):
+            maps = self.encoder(maps)
+        else:
+            maps = norm_relu(first(maps), first_norm, fused=self.is_fused)
+            maps = norm_relu(second(maps), second_norm, fused=self.is_fused)
+            for stage in stages:
+                maps = stage(maps)
         states = self.gru(maps.permute(0, 2, 3, 1).mean(2))
         output = activate(torch.cat([mlp(states) for mlp in self.outputs], -1), self.head, self.n_classes, self.axes)
         label_starts = torch.arange(0, features.shape[2], self.frames_per_label, device=features.device)
@@ -213,7 +219,9 @@ class _Residual(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         layers: Any = self.path
-        first, first_norm, _, drop, last, last_norm = layers
+        first, first_norm, relu, drop, last, last_norm = layers
+        if are_hooked(self.path, first_norm, relu, drop, last_norm):
+            return torch.relu(self.path(maps) + self.shortcut(maps))
         hidden = norm_relu(first(maps), first_norm, fused=self._is_fused, dropout=drop.p if drop.training else 0.0)
         return norm_relu(last(hidden), last_norm, fused=self._is_fused, shortcut=self.shortcut(maps))
 

@@ -35,9 +35,9 @@ def position_bias(length: int, habits: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, n_heads: int) -> None:
+    def __init__(self, width: int, n_heads: int, *, fused: bool) -> None:
         super().__init__()
-        self.n_heads, self.is_fused = n_heads, False
+        self.n_heads, self.is_fused = n_heads, fused
         self.query = nn.Linear(width, width)
         self.key_value = nn.Linear(width, 2 * width, bias=False)
         self.output = nn.Linear(width, width)
@@ -45,6 +45,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, context: Tensor, mask: Tensor) -> Tensor:
         fits = x.shape[2] % (self.n_heads * FUSED_DIM_STEP) == 0 and 0 < context.shape[1] <= FUSED_KEYS
         if self.is_fused and self.training and fits and has_kernels(x):
+            self.fused_with = "numba"
             queries = self.query(x).unflatten(-1, (self.n_heads, -1))
             both = self.key_value(context).unflatten(-1, (2, self.n_heads, -1))
             bias = mask if mask.is_floating_point() else x.new_zeros(()).where(mask, -torch.inf)
@@ -98,12 +99,14 @@ ATTEND = Operator(
 
 
 class Layer(nn.Module):
-    def __init__(self, width: int, ffn_width: int, n_heads: int, dropout: float, cross_attention: bool) -> None:
+    def __init__(
+        self, width: int, ffn_width: int, n_heads: int, dropout: float, *, cross_attention: bool, fused: bool
+    ) -> None:
         super().__init__()
         self.self_norm = nn.LayerNorm(width)
-        self.self_attention = Attention(width, n_heads)
+        self.self_attention = Attention(width, n_heads, fused=fused)
         self.cross_norm = nn.LayerNorm(width) if cross_attention else None
-        self.cross_attention = Attention(width, n_heads) if cross_attention else None
+        self.cross_attention = Attention(width, n_heads, fused=fused) if cross_attention else None
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, ffn_width), nn.ReLU(inplace=True), nn.Linear(ffn_width, width)
         )
@@ -121,13 +124,11 @@ class Layer(nn.Module):
 class Stack(nn.Module):
     habits: Tensor
 
-    def __init__(
-        self, n_layers: int, width: int, ffn_width: int, n_heads: int, dropout: float, *, cross_attention: bool
-    ) -> None:
+    def __init__(self, n_layers: int, width: int, ffn_width: int, n_heads: int, dropout: float, **kinds: bool) -> None:
         super().__init__()
         habits = [HEAD_HABITS[head % len(HEAD_HABITS)] for head in range(n_heads)]
         self.register_buffer("habits", torch.tensor(habits), persistent=False)
-        self.layers = nn.ModuleList(Layer(width, ffn_width, n_heads, dropout, cross_attention) for _ in range(n_layers))
+        self.layers = nn.ModuleList(Layer(width, ffn_width, n_heads, dropout, **kinds) for _ in range(n_layers))
         self.norm = nn.LayerNorm(width)
         self.dropout = nn.Dropout(dropout)
 
@@ -174,11 +175,12 @@ class EncoderDecoder(FusedModel):
             raise ArgumentError(f"width must be a multiple of twice the {n_heads} heads, not {width}.")
         self.width = width
         self.embedding = nn.Embedding(vocab_size, width)
-        self.encoder = Stack(encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False)
-        self.decoder = Stack(decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True)
-        for module in self.modules():
-            if isinstance(module, Attention):
-                module.is_fused = self.is_fused
+        self.encoder = Stack(
+            encoder_layers, width, ffn_width, n_heads, dropout, cross_attention=False, fused=self.is_fused
+        )
+        self.decoder = Stack(
+            decoder_layers, width, ffn_width, n_heads, dropout, cross_attention=True, fused=self.is_fused
+        )
 
     @property
     def projection(self) -> Tensor:

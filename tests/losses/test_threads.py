@@ -13,7 +13,7 @@ from fastexp.losses import TripletLoss, axe_loss, ctc_loss, oaxe_loss
 def on_threads(request, monkeypatch):
     monkeypatch.setattr(threads, "MIN_PART_ELEMENTS", 1)
     if request.param == "a pool":
-        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+        monkeypatch.setattr(threads, "_openmp", lambda name: None)
     yield torch.set_num_threads
     torch.set_num_threads(1)
 

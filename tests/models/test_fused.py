@@ -46,6 +46,7 @@ def _seeded():
 @pytest.fixture
 def two_threads(monkeypatch):
     monkeypatch.setattr(threads, "MIN_PART_ELEMENTS", 1)
+    monkeypatch.setattr(threads, "MIN_THREAD_ELEMENTS", 1)
     yield partial(torch.set_num_threads, 2)
     torch.set_num_threads(1)
 
@@ -108,7 +109,7 @@ def test_the_gru(shape):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-5)])
 @pytest.mark.parametrize(("n_queries", "n_keys", "dim"), [(1, 1, 16), (5, 17, 48), (18, 16, 32), (3, 128, 16)])
 def test_attention(dtype, tolerance, n_queries, n_keys, dim):
-    plain = Attention(2 * dim, 2).to(dtype)
+    plain = Attention(2 * dim, 2, fused=False).to(dtype)
     fused = copy.deepcopy(plain)
     fused.is_fused = True
     inputs = [torch.randn(3, n, 2 * dim, dtype=dtype) for n in (n_queries, n_keys)]
@@ -120,11 +121,19 @@ def test_attention(dtype, tolerance, n_queries, n_keys, dim):
 
 @pytest.mark.parametrize("widths", [[4], [4, 3], [4, 3, 5], [2, 3, 2, 3, 2]])
 @pytest.mark.parametrize("n_frames", [1, 2, 7, 16, 37])
-def test_clips_without_their_padding(monkeypatch, widths, n_frames):
-    monkeypatch.setattr("fastexp.models.clip_encoder.JOIN_BELOW", 2)
+def test_clips_without_their_padding(widths, n_frames):
     plain, fused = (ClipEncoder(3, widths=widths, impl=impl).double() for impl in ("reference", "optimized"))
     fused.load_state_dict(disturbed(plain).state_dict())
     inputs = torch.randn(n_frames + 2, n_frames, 3, dtype=torch.float64), torch.arange(n_frames + 2) % n_frames + 1
+    assert_same(*(results(nn.Module.__call__, side, *inputs) for side in (fused, plain)))
+
+
+def test_clips_of_silence_whose_frames_tie_and_have_a_large_mean():
+    plain, fused = ClipEncoder(3, widths=[4, 3], impl="reference").double(), ClipEncoder(3, widths=[4, 3]).double()
+    fused.load_state_dict(disturbed(plain).state_dict())
+    features = torch.full((5, 30, 3), -64.0, dtype=torch.float64)
+    features[:, 20:] += torch.randn(5, 10, 3)
+    inputs = features, torch.tensor([30, 17, 25, 1, 12], dtype=torch.int32)
     assert_same(*(results(nn.Module.__call__, side, *inputs) for side in (fused, plain)))
 
 
@@ -158,6 +167,30 @@ def test_the_sides_agree_on_any_number_of_threads(name, two_threads):
     two_threads()
     assert_same(*(results(call, side.double(), *inputs) for side in (optimized, reference)))
     assert (reference.backend_used, optimized.backend_used) == ("torch", "numba")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_kernel_is_recorded_where_none_ran(name):
+    _, optimized, inputs = pair_of(name)
+    with torch.autocast("cpu"):
+        optimized(*inputs)
+    optimized.eval()(*inputs)
+    assert optimized.backend_used == "torch"
+
+
+@pytest.mark.parametrize("name", ["crnn", "resnet", "clips"])
+def test_a_hook_on_any_layer_is_called(name):
+    _, optimized, inputs = pair_of(name)
+    for layer in optimized.modules():
+        if isinstance(layer, nn.Dropout | nn.Dropout2d | nn.MultiheadAttention):
+            layer.p = layer.dropout = 0.0
+    expected = optimized(*inputs)
+    for path, layer in optimized.named_modules():
+        if not isinstance(layer, nn.ModuleList) and "attentions" not in path:  # torch's reads its layers' weights.
+            calls = []
+            with layer.register_forward_hook(lambda *_, calls=calls: calls.append(1)):
+                assert_same(optimized(*inputs), expected, 1e-3)
+            assert calls, path
 
 
 @pytest.mark.slow
