@@ -7,8 +7,9 @@ TORCHREC_NEEDS := iopath pyre-extensions tensordict tqdm
 
 .PHONY: demo demo-large test test-slow test-pretend test-portable test-lowest test-newest lint bench trust gpu
 
+# Every step is also checked, which takes most of the time. Without the limit, the models learn more, in over 4 minutes.
 demo: .venv/.installed
-	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized
+	$(BIN)/python -m fastexp.train -m dataset=seld,criteo,translation,clips impl=reference,optimized trainer.max_steps=40
 
 demo-large: .venv/.installed
 	$(BIN)/python -m fastexp.train -m experiment=many_scenes,million_rows,large_vocabulary,many_labels impl=reference,optimized

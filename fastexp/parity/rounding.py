@@ -508,8 +508,11 @@ class Measurement:
 
     def _appeal_to_float64(self, failing: list[Place]) -> list[Place]:
         # The reference may be the less accurate side. So the candidate may lie as far from the exact result.
-        if any(self._deviations[place].excess > MAX_APPEAL_EXCESS for place in failing):
-            return failing
+        # Its gradients may be off by any amount, since a long sum can carry a value across a kink that no shake does.
+        for place in failing:
+            excess = self._deviations[place].excess
+            if math.isinf(excess) or (excess > MAX_APPEAL_EXCESS and place.role != "gradient"):
+                return failing
         try:
             exact = self._in_float64("reference")[0]
         except Unavailable:
