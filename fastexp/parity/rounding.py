@@ -347,8 +347,8 @@ TIE_RUNS = 8
 NEAR = 2.0
 """A rerun counts as the same computation if its outputs are within this many times the tolerance."""
 MAX_APPEAL_EXCESS = 1000.0
-WIDE_SHAKE = 8
-"""In float64 only the inputs and weights move, and in one pattern, so by this many times float32's rounding."""
+WIDE_SHAKES = (4, -4, 16, -16)
+"""In float64 only the inputs and weights move, and in one pattern, so by these multiples of float32's rounding."""
 LESS_ACCURATE_EXCESS, LESS_ACCURATE_ERROR = 100.0, 1e-4
 COARSE = 1e-4
 """Where rounding could hide a larger error than this, the formulas are compared in float64."""
@@ -587,13 +587,15 @@ class Measurement:
     def _is_a_tie_in_float64(self, failing: list[Place]) -> bool:
         """Ask the same of the exact result, since a reference whose sums are off lies near other kinks than that."""
         exact, paths = self._in_float64("reference")[0], [place.path for place in failing]
-        is_off = any(self._distance(place, exact, "reference").excess > 1 for place in self._floats)
-        if self._coarsest != rounding_size(torch.float32) or not is_off:
+        theirs, ours = (sum(_finite_norm(self._floats[p][k] - exact[p]) for p in self._outputs) for k in (0, 1))
+        if self._coarsest != rounding_size(torch.float32) or theirs <= 2 * ours:
             return False
-        for nudge in (WIDE_SHAKE * self._coarsest, -WIDE_SHAKE * self._coarsest):
-            moved = self._widen("reference", Widened(nudge, paths))
+        for place in failing:  # The earlier runs did not cross the kink, and would dilute those that do.
+            self._noises[place] = Noise(self._floats[place][0], self._coarsest)
+        for factor in WIDE_SHAKES:
+            moved = self._widen("reference", Widened(factor * self._coarsest, paths))
             tensors = {p: (own + (moved[p] - exact[p])).to(own.dtype) for p, (own, _) in self._floats.items()}
-            if all(self._distance(p, tensors, "reference").excess <= NEAR for p in self._outputs):
+            if all(self._distance(p, tensors, "reference").excess <= NEAR * abs(factor) for p in self._outputs):
                 for place in failing:
                     self._noises[place].add(tensors[place])
         self._centres = {place: exact[place] for place in failing}

@@ -78,20 +78,21 @@ def test_a_less_accurate_order_of_additions_passes_with_a_note():
     assert "less accurate" in str(result)
 
 
-def test_a_reference_whose_long_sum_crosses_a_kink_is_the_less_accurate_side():
+@pytest.mark.parametrize("distance", [2e-5, 0])
+def test_a_reference_whose_long_sums_are_off_lies_near_other_kinks(distance):
     def rows(x):  # In this layout, torch adds each channel's values one by one, in float32.
         return torch.nn.functional.batch_norm(x, None, None, training=True).relu()
 
-    def columns(x, gain=1.0):
+    def columns(x, backward=torch.clone):
         normalised = torch.nn.functional.batch_norm(x.T[None].contiguous(), None, None, training=True)[0].T
-        return (gain * normalised - (gain - 1) * normalised.detach()).relu()
+        return with_backward(torch.clone, lambda upstream, x: backward(upstream))(normalised).relu()
 
-    values = torch.full((20_000, 4), -7.3)
-    values[:4000] = -7.3 + 0.5 * torch.randn(4000, 4, generator=torch.Generator().manual_seed(0))
-    values[:4000] += 5 * torch.arange(4000)[:, None].remainder(2)
-    values[4000] = values.double().mean(0) + 2e-5 * torch.tensor([1, -1, 1, -1])
+    values = torch.full((20_000, 8), -7.3)
+    values[:4000] += 0.5 * torch.randn(4000, 8, generator=torch.Generator().manual_seed(0))
+    values[:4000:2] += 5
+    values[-1] = values[:-1].double().mean(0) + distance * torch.tensor([1, -1] * 4)
     assert check(rows, columns, values)
-    assert not check(rows, partial(columns, gain=1.01), values)
+    assert not check(rows, partial(columns, backward=lambda upstream: 1.001 * upstream), values)
 
 
 def test_numpy_and_python_get_their_noise_from_their_inputs():
