@@ -109,11 +109,12 @@ def allow_tf32(allowed: bool) -> None:
 @contextmanager
 def without_cudnn() -> Iterator[None]:
     """Let recurrent layers have a backward pass in evaluation mode. `cudnn.flags` would change TF32 as well."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    was_enabled = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)  # The property refuses once torch's test utilities have been imported.
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = was_enabled
+        torch._C._set_cudnn_enabled(was_enabled)
 
 
 def moved(batch: Any, device: torch.device, move_tensor: Callable[[Tensor], Tensor] | None = None) -> Any:

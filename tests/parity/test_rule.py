@@ -95,6 +95,15 @@ def test_a_reference_whose_long_sums_are_off_lies_near_other_kinks(distance):
     assert not check(rows, partial(columns, backward=lambda upstream: 1.001 * upstream), values)
 
 
+def test_a_recurrent_layer_is_checked_where_torchs_flags_are_frozen(monkeypatch):
+    monkeypatch.setattr("torch.backends.m.flags_frozen", lambda: True)  # As importing torch's test utilities does.
+    with pytest.raises(RuntimeError, match="not allowed"):
+        torch.backends.cudnn.enabled = True
+    reference, candidate = torch.nn.GRU(3, 4), torch.nn.GRU(3, 4)
+    candidate.load_state_dict(reference.state_dict())
+    assert check(reference, candidate, torch.randn(5, 2, 3))
+
+
 def test_numpy_and_python_get_their_noise_from_their_inputs():
     values = np.random.randn(5000)
     values -= values.mean()
