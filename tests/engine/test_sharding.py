@@ -301,8 +301,7 @@ def test_a_fault_in_sharded_tables_is_different(clicks, fault, words):
 
 
 @pytest.mark.parametrize("dataset", ["seld", "clips"])
-def test_the_audio_models_kernels_work_on_sharded_weights(cli, monkeypatch, dataset):
-    monkeypatch.setattr("fastexp.models.clip_encoder.JOIN_BELOW", 2)
+def test_the_audio_models_kernels_work_on_sharded_weights(cli, dataset):
     runs = [getattr(cli, dataset)(f"trainer.shard={shard}", "trainer.device=cpu") for shard in ("false", "true")]
     plain, sharded = ([step["loss"] for step in run.succeeded().steps()] for run in runs)
     assert sharded == pytest.approx(plain, rel=1e-4)

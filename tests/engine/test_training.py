@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from devices import DEVICE, FASTEST, HAS_GPU
+from devices import DEVICE, FASTEST
 
 from fastexp.config.schema import ScheduleConfig
 from fastexp.engine import checkpoints
@@ -17,7 +17,7 @@ def test_a_run_leaves_the_documented_files(cli):
     assert (result["format"], result["status"], result["error"], result["steps"]) == (1, "finished", None, 4)
     assert {"val/bleu", "val/chrf", "test/bleu", "test/chrf"} <= result["metrics"].keys()
     assert result["signatures"]["bleu"].startswith("nrefs:1|case:mixed|eff:no|tok:13a|smooth:exp")
-    assert result["backends"] == {"sampler": "numpy", "model": "torch" if HAS_GPU else "numba", "loss": FASTEST}
+    assert result["backends"] == {"sampler": "numpy", "model": "torch", "loss": FASTEST}  # No kernel fits its heads.
     assert result["data"]["synthetic"]
     assert "synthetic demo data" in run.out
     assert min(result["samples_per_s"], result["peak_rss_mb"], result["prepare"]["time_s"]) > 0
