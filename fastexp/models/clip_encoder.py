@@ -66,6 +66,7 @@ class ClipEncoder(FusedModel):
         n_frames = [_halved(features.shape[1], k) for k in range(len(layers))]
         is_hooked = are_hooked(*self.layers.modules())
         fits = len(features) * n_frames[-1] > 1 and all(can_fuse(features, norm) for _, norm, _ in layers)
+        fits = fits and lengths.shape == features.shape[:1]  # The kernels do not check their indices.
         if self.is_fused and fits and not is_hooked and not torch.compiler.is_compiling():
             totals, peaks = self._without_padding(features, lengths, n_frames).unbind(1)
         else:

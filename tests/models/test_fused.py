@@ -137,6 +137,12 @@ def test_clips_of_silence_whose_frames_tie_and_have_a_large_mean():
     assert_same(*(results(nn.Module.__call__, side, *inputs) for side in (fused, plain)))
 
 
+@pytest.mark.parametrize("n_lengths", [2, 4])
+def test_clips_need_a_length_each(n_lengths):
+    with pytest.raises(RuntimeError, match="must match"):
+        ClipEncoder(3)(torch.randn(3, 9, 3), torch.full((n_lengths,), 5))
+
+
 MODELS = {
     "crnn": (partial(SeldCRNN, 3, 40, 2, 2, filters=4, width=8), lambda: [torch.randn(2, 3, 12, 40)]),
     "resnet": (partial(SeldResNet, 3, 8, 2, filters=2, width=4), lambda: [torch.randn(2, 3, 40, 35)]),
