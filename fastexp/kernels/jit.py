@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 
 from fastexp.support.memory import libraries
 
-# Decorators that compile numba kernels, and intrinsics that numba lacks: float minimum and maximum, and prefetch.
-
 with libraries.loading():
     import numba
     from llvmlite import ir
@@ -72,6 +70,12 @@ def _without_nan(name: str) -> Callable[[float, float], float]:
 
 lesser, greater = _without_nan("llvm.minnum"), _without_nan("llvm.maxnum")
 """`min` and `max` of two non-NaN floats, for use in kernels. The built-in ones keep a loop from being vectorised."""
+
+
+@kernel
+def past_relu(value: Any, output: Any) -> Any:
+    """Return the value if a ReLU with this output lets it pass, and otherwise 0. NaN passes, as in torch."""
+    return np.float32(0) if output <= 0 else value
 
 
 def _define_prefetch(typing_context: Any, address: Any) -> Any:

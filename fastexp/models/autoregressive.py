@@ -40,7 +40,7 @@ class AutoregressiveTransformer(EncoderDecoder):
 
     Args:
         impl: How `next_logits` decodes: "reference" computes every position again at each step, and "optimized" only
-            the newest, from cached keys and values. It also trains with the attention kernel of `NATransformer`.
+            the newest, from cached keys and values. It also trains with the kernels of `NATransformer`.
     """
 
     heads = ("tokens",)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastexp.kernels.jit import kernel
+from fastexp.kernels.jit import kernel, past_relu
 from fastexp.kernels.tensors import as_array, empty
 from fastexp.kernels.threads import in_parts
 
@@ -193,14 +193,9 @@ def _sum_gradients(x: Array, runs: Array, upstream: Array, output: Array, sums: 
         values, given, out = x[at : at + n], upstream[at : at + n], output[at : at + n]
         total, along_maps = sums[at // (BLOCK_RUNS * n), 0], sums[at // (BLOCK_RUNS * n), 1]
         for k in range(len(values)):
-            gradient = _passed(given[k], out[k])
+            gradient = past_relu(given[k], out[k])
             total[k] += gradient
             along_maps[k] += gradient * (values[k] - mean[k])
-
-
-@kernel
-def _passed(value: Any, output: Any) -> Any:
-    return np.float32(0) if output <= 0 else value  # NaN passes, as in torch.
 
 
 @kernel
@@ -211,7 +206,7 @@ def _activate(x: Array, runs: Array, added: Array, kept: Array, gain: Any, y: Ar
         for k in range(len(values)):
             value = (values[k] - mean[k]) * scale[k] + bias[k]
             value = value + shortcut[k] if len(shortcut) else value
-            out[k] = _passed(value, value)
+            out[k] = past_relu(value, value)
         for k in range(len(mask)):
             out[k] *= gain if mask[k] else np.float32(0)
 
@@ -226,9 +221,9 @@ def _spread(
         totals, to_shortcut = of_maps[at : at + n], of_shortcut[at : at + n]
         for k in range(len(values)):
             through_moments = shift[k] + (values[k] - mean[k]) * slope[k]
-            totals[k] = _passed(given[k], out[k]) * scale[k] - through_moments if len(given) else -through_moments
+            totals[k] = past_relu(given[k], out[k]) * scale[k] - through_moments if len(given) else -through_moments
         for k in range(len(to_shortcut)):
-            to_shortcut[k] = _passed(given[k], out[k])
+            to_shortcut[k] = past_relu(given[k], out[k])
 
 
 @kernel
@@ -272,4 +267,4 @@ def _add_to_chosen(
     for b in range(start, stop):
         for p in range(upstream.shape[1]):
             for c in range(upstream.shape[2]):
-                totals[b, np.uint32(places[b, p, c])] += _passed(upstream[b, p, c], output[b, p, c]) * scale[c]
+                totals[b, np.uint32(places[b, p, c])] += past_relu(upstream[b, p, c], output[b, p, c]) * scale[c]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastexp.kernels.jit import kernel, on_threads
+from fastexp.kernels.jit import kernel, on_threads, past_relu
 from fastexp.kernels.tensors import as_array
 from fastexp.kernels.threads import Team, team
 
@@ -210,11 +210,6 @@ def _backward_factors(sums: Array, factors: Array, n_values: int, eps: float, fo
 
 
 @kernel
-def _passed(value: Any, output: Any) -> Any:
-    return np.float32(0) if output <= 0 else value  # NaN passes, as in torch.
-
-
-@kernel
 def _activate(spans: Array, x: Array, factors: Array, y: Array, first: int, stop: int) -> None:
     mean, scale, bias = factors[MEAN], factors[SCALE], factors[BIAS]
     for clip in range(first, stop):
@@ -222,7 +217,7 @@ def _activate(spans: Array, x: Array, factors: Array, y: Array, first: int, stop
             row, out = x[frame], y[frame]
             for c in range(len(row)):
                 value = (row[c] - mean[c]) * scale[c] + bias[c]
-                out[c] = _passed(value, value)
+                out[c] = past_relu(value, value)
         y[spans[clip, REAL] : spans[clip, END]] = 0
 
 
@@ -235,7 +230,7 @@ def _sum_gradients(
         for frame in range(spans[clip, START], spans[clip, REAL]):
             row, given, out = x[frame], upstream[frame], output[frame]
             for c in range(len(row)):
-                gradient = _passed(given[c], out[c])
+                gradient = past_relu(given[c], out[c])
                 total[c] += gradient
                 along_maps[c] += gradient * (row[c] - mean[c])
 
@@ -257,7 +252,7 @@ def _spread(
         for frame in range(spans[clip, START], spans[clip, REACHED]):
             row, given, out, totals = x[frame], upstream[frame], output[frame], of_maps[frame]
             for c in range(len(row)):
-                totals[c] = _passed(given[c], out[c]) * scale[c] - (shift[c] + (row[c] - mean[c]) * slope[c])
+                totals[c] = past_relu(given[c], out[c]) * scale[c] - (shift[c] + (row[c] - mean[c]) * slope[c])
         of_maps[spans[clip, REACHED] : spans[clip, END]] = 0
 
 

@@ -27,7 +27,8 @@ class NATransformer(EncoderDecoder):
         encoder_layers, decoder_layers: The number of layers in each stack.
         dropout: The dropout probability on each stack's input and each sublayer's output.
         impl: "optimized" trains on the CPU with a kernel for attention over up to 128 keys, if a head's width is a
-            multiple of 16. Both sides have the same `state_dict`, and agree up to rounding.
+            multiple of 16. On AMD's processors with AVX-512, its linear layers use oneDNN. Both sides have the same
+            `state_dict`, and agree up to rounding.
     """
 
     heads = ("tokens_and_blanks", "tokens", "upsampled_tokens")

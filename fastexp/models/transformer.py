@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.operators import Operator
+from fastexp.kernels.products import OneDnnLinear
 from fastexp.models.fused import FusedModel, has_kernels
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_range
@@ -38,9 +39,10 @@ class Attention(nn.Module):
     def __init__(self, width: int, n_heads: int, *, fused: bool) -> None:
         super().__init__()
         self.n_heads, self.is_fused = n_heads, fused
-        self.query = nn.Linear(width, width)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
-        self.output = nn.Linear(width, width)
+        linear = OneDnnLinear if fused else nn.Linear
+        self.query = linear(width, width)
+        self.key_value = linear(width, 2 * width, bias=False)
+        self.output = linear(width, width)
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor) -> Tensor:
         fits = x.shape[2] % (self.n_heads * FUSED_DIM_STEP) == 0 and 0 < context.shape[1] <= FUSED_KEYS
@@ -107,8 +109,9 @@ class Layer(nn.Module):
         self.self_attention = Attention(width, n_heads, fused=fused)
         self.cross_norm = nn.LayerNorm(width) if cross_attention else None
         self.cross_attention = Attention(width, n_heads, fused=fused) if cross_attention else None
+        linear = OneDnnLinear if fused else nn.Linear
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, ffn_width), nn.ReLU(inplace=True), nn.Linear(ffn_width, width)
+            nn.LayerNorm(width), linear(width, ffn_width), nn.ReLU(inplace=True), linear(ffn_width, width)
         )
         self.dropout = nn.Dropout(dropout)
 

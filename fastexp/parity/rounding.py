@@ -586,9 +586,11 @@ class Measurement:
 
     def _is_a_tie_in_float64(self, failing: list[Place]) -> bool:
         """Ask the same of the exact result, since a reference whose sums are off lies near other kinks than that."""
+        if self._coarsest != rounding_size(torch.float32):
+            return False
         exact, paths = self._in_float64("reference")[0], [place.path for place in failing]
         theirs, ours = (sum(_finite_norm(self._floats[p][k] - exact[p]) for p in self._outputs) for k in (0, 1))
-        if self._coarsest != rounding_size(torch.float32) or theirs <= 2 * ours:
+        if theirs <= 2 * ours:
             return False
         for place in failing:  # The earlier runs did not cross the kink, and would dilute those that do.
             self._noises[place] = Noise(self._floats[place][0], self._coarsest)

@@ -305,3 +305,4 @@ def test_the_audio_models_kernels_work_on_sharded_weights(cli, dataset):
     runs = [getattr(cli, dataset)(f"trainer.shard={shard}", "trainer.device=cpu") for shard in ("false", "true")]
     plain, sharded = ([step["loss"] for step in run.succeeded().steps()] for run in runs)
     assert sharded == pytest.approx(plain, rel=1e-4)
+    assert [run.result()["backends"]["model"] for run in runs] == ["numba", "numba"]

@@ -236,3 +236,41 @@ def test_the_fused_output_layer_by_either_library(monkeypatch, is_slow):
 
     layer, hidden = nn.Linear(24, 90), torch.randn(43, 13, 24)
     assert_same(*(results(partial(loss, impl=impl), layer, hidden) for impl in ("optimized", "reference")), 1e-4)
+
+
+@pytest.fixture
+def onednn_products(monkeypatch):
+    """Sends linear layers of any size to oneDNN, and lists the rows of its products."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This build of torch has no oneDNN.")
+    n_rows, product = [], products.product
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "MIN_LINEAR_PRODUCTS", 1)
+    monkeypatch.setattr(products, "product", lambda left, *rest: n_rows.append(len(left)) or product(left, *rest))
+    return n_rows
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1)])
+def test_a_linear_layer_by_onednn(onednn_products, shape, n_outputs, bias):
+    plain, fast = nn.Linear(shape[-1], n_outputs, bias), products.OneDnnLinear(shape[-1], n_outputs, bias)
+    fast.load_state_dict(plain.state_dict())
+    strided = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
+    assert_same(*(results(lambda layer, x: layer(x).relu_(), side, strided) for side in (fast, plain)), 1e-5)
+    assert [n % products.ROW_STEP for n in onednn_products[:2]] == [0, 0]
+
+
+def test_onednn_is_left_out_of_evaluation_autocast_float64_and_compiled_graphs(onednn_products):
+    layer, values = products.OneDnnLinear(4, 3), torch.randn(5, 4)
+    with torch.autocast("cpu"):
+        assert layer(values).dtype == torch.bfloat16
+    torch.compile(layer, backend="aot_eager", fullgraph=True)(values)
+    layer.eval()(values)
+    layer.train().double()(values.double())
+    assert not onednn_products
+
+
+@pytest.mark.slow
+def test_nat_passes_exploring_with_onednn(onednn_products):
+    check_pair(*pair_of("nat"), explore=True, time_s=0).require()
+    assert onednn_products
