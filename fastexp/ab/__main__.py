@@ -1,6 +1,7 @@
 """Tell whether two training scripts train alike, and how much faster the second is. Neither needs any change."""
 
 import argparse
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from fastexp.ab.timing import Timing, as_run, time_against, time_for_baseline, t
 from fastexp.report.files import publish, report_paths
 from fastexp.runs.comparison import Report, RunComparison
 from fastexp.support.errors import InputError, check_range
+from fastexp.support.machine import WAIT_POLICY, lacks_idle_cores, usable_cores
 from fastexp.support.outputs import overwriting, refuse_foreign, refuse_url
 from fastexp.support.signals import interruption
 from fastexp.support.terminal import command, log
@@ -67,11 +69,19 @@ def main() -> None:
             path.unlink(missing_ok=True)  # An earlier verdict must not outlive an interruption.
         with workspace(folder / "logs", given.timeout, allows_writes=given.allow_writes) as space:
             log.info(f"Each script runs several times, and is stopped early. Their output goes to {space.logs}.")
+            if _is_crowded():
+                log.info(f"Other programs are using the cores, so runs that are not timed have {WAIT_POLICY}=PASSIVE.")
+                space = space._replace(is_crowded=True)
             if given.save:
                 return _save(given, space)
             report = _compare(given, space, folder)
         publish(report, folder)
         sys.exit(report.exit_status)
+
+
+def _is_crowded() -> bool:
+    would_spin = WAIT_POLICY not in os.environ and os.environ.get("OMP_NUM_THREADS") != "1"
+    return would_spin and lacks_idle_cores(usable_cores())
 
 
 def _source(name: str, line: str, revisions: list[str], space: Workspace) -> StepSource:

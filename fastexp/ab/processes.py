@@ -18,7 +18,7 @@ from fastexp.ab import keeper
 from fastexp.ab.recorder.settings import RECORDS_SUFFIX, SETTINGS_FILE, VARIABLE, RecorderSettings
 from fastexp.support.errors import InputError
 from fastexp.support.files import atomic_write
-from fastexp.support.machine import default_cache_dir
+from fastexp.support.machine import WAIT_POLICY, default_cache_dir
 from fastexp.support.outputs import refuse_foreign, refuse_url, replacing
 from fastexp.support.secrets import masked, secrets_in
 from fastexp.support.terminal import log
@@ -55,6 +55,8 @@ class Workspace(NamedTuple):
     """How long a run may stay silent."""
     protection: str
     """overlay, landlock or none."""
+    is_crowded: bool = False
+    """Whether other programs were using the cores at the start."""
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="", dir=self.scratch))
@@ -125,6 +127,8 @@ class Running(ExitStack):
         compiled = default_cache_dir().resolve() / "compiled-by-ab" / settings.mode.draws
         compiled.mkdir(parents=True, exist_ok=True)
         here, environment = script.folder, _environment(self.folder, compiled)
+        if space.is_crowded and not settings.n_ticks:
+            environment[WAIT_POLICY] = "PASSIVE"
         if space.protection == "landlock":
             here = _mirror(here, self.folder / "cwd")
             environment["TMPDIR"] = tempfile.mkdtemp(prefix="", dir=self.folder)

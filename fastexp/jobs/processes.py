@@ -18,7 +18,7 @@ from typing import Literal, TypeAlias
 import psutil
 
 from fastexp.runs.folder import RunFolder, has_trained
-from fastexp.support.machine import Member, lacks_idle_cores, usable_cores
+from fastexp.support.machine import WAIT_POLICY, Member, lacks_idle_cores, usable_cores
 from fastexp.support.signals import STOP_SIGNALS
 from fastexp.support.terminal import EXIT_INTERRUPTED, log
 
@@ -29,7 +29,6 @@ from fastexp.support.terminal import EXIT_INTERRUPTED, log
 CAN_FORK = sys.platform == "linux"
 """Windows has no fork, and macOS's system libraries are not safe after one."""
 POLL_S, LAST_WORDS_S = 0.01, 1
-WAIT_POLICY = "OMP_WAIT_POLICY"
 
 Preload = Callable[[], object]
 

@@ -17,6 +17,7 @@ import psutil
 from fastexp.support.errors import check_choice
 
 PACKAGES = ("fastexp", "torch", "numpy", "numba", "triton", "zarr", "hydra-core", "sentencepiece", "sacrebleu")
+WAIT_POLICY = "OMP_WAIT_POLICY"
 CPU_INFO = Path("/proc/cpuinfo")
 CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 BUSY_KINDS = ("user", "nice", "system", "steal")

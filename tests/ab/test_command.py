@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks import slow_script
-from fastexp.ab.processes import Script, workspace
+from fastexp.ab.processes import Running, Script, workspace
 from fastexp.ab.profiles import where_the_gain_lies
+from fastexp.ab.recorder.settings import RecorderSettings
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
 TRAIN = f"{shlex.quote(sys.executable)} train.py"
@@ -82,3 +83,15 @@ def test_a_file_that_is_no_baseline_is_neither_read_nor_replaced(cli, option, co
     words = "would overwrite" if option == "--save" else "is no baseline"
     assert cli.run("ab.__main__", option, "file", "true", "--allow-writes").refused(words).code == 2
     assert Path("file").read_bytes() == content
+
+
+@pytest.mark.parametrize(("is_crowded", "n_ticks", "policy"), [(True, 0, "PASSIVE"), (True, 5, ""), (False, 0, "")])
+def test_on_busy_cores_only_untimed_runs_wait_passively(tmp_path, monkeypatch, is_crowded, n_ticks, policy):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    script, settings = Script("A", 'echo "$OMP_WAIT_POLICY"', tmp_path), RecorderSettings(n_ticks=n_ticks)
+    with (
+        workspace(tmp_path, 600, allows_writes=True) as space,
+        Running(script, "A", space._replace(is_crowded=is_crowded), settings) as run,
+    ):
+        assert not list(run.records())
+    assert run.log.read_text().strip() == policy
