@@ -4,15 +4,13 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastexp.support.machine import hardware
 
 ROW_STEP = 64
 """Callers pad a varying number of rows to a multiple of this, since oneDNN compiles and keeps code for each shape."""
-MIN_LINEAR_PRODUCTS = 1 << 23
-"""In a smaller layer, padding and calls from Python cost more than oneDNN saves."""
 
 
 def prefers_onednn(values: Tensor) -> bool:
@@ -25,18 +23,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
-class OneDnnLinear(nn.Linear):
-    """A linear layer that trains by oneDNN where that is faster."""
+class Linear(torch.autograd.Function):
+    """`F.linear`, with its gradients."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        is_plain = torch.compiler.is_compiling() or not self.training or torch.is_autocast_enabled("cpu")
-        if is_plain or input.numel() * self.out_features < MIN_LINEAR_PRODUCTS or not prefers_onednn(input):
-            return super().forward(input)
-        output: Tensor = _Linear.apply(input, self.weight, self.bias)
-        return output
-
-
-class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         rows = _padded_rows(values)

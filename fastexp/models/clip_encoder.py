@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.models.batch_norm import can_fuse, track
-from fastexp.models.fused import FusedModel, are_hooked
+from fastexp.models.fused import FusedModel, are_hooked, is_transformed
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_range
 
@@ -62,6 +62,9 @@ class ClipEncoder(FusedModel):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Map (B, frames, n_mels) features, padded beyond their (B,) `lengths`, to (B, embedding_dim)."""
+        can_read = lengths.is_cpu and not (torch.compiler.is_compiling() or is_transformed())  # A GPU would wait.
+        if can_read and not all(1 <= n <= features.shape[1] for n in lengths.flatten().tolist()):
+            raise ArgumentError(f"lengths must be from 1 to the {features.shape[1]} frames, not {lengths.tolist()}.")
         layers: Any = self.layers
         n_frames = [_halved(features.shape[1], k) for k in range(len(layers))]
         is_hooked = are_hooked(*self.layers.modules())

@@ -10,7 +10,13 @@ from fastexp.support.errors import check_choice
 
 
 def has_kernels(values: Tensor) -> bool:
-    return values.is_cpu and values.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
+    fits = values.is_cpu and values.dtype in (torch.float32, torch.float64)
+    return fits and not torch.is_autocast_enabled("cpu") and not is_transformed()
+
+
+def is_transformed() -> bool:
+    """Return whether `torch.func.grad`, `vmap` or the like is running, whose tensors cannot be read."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def are_hooked(*layers: nn.Module) -> bool:

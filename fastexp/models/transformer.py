@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastexp.kernels.operators import Operator
-from fastexp.kernels.products import OneDnnLinear
-from fastexp.models.fused import FusedModel, has_kernels
+from fastexp.kernels.products import Linear, prefers_onednn
+from fastexp.models.fused import FusedModel, are_hooked, has_kernels
 from fastexp.protocols import Side
 from fastexp.support.errors import ArgumentError, check_range
 
@@ -19,6 +19,8 @@ HEAD_HABITS = ((0, 0.0), (-1, 2.0), (1, 2.0), (0, 0.5))
 With position encodings alone, a small model is slow to learn to attend to neighbouring tokens."""
 FUSED_KEYS, FUSED_DIM_STEP = 128, 16
 """The kernel keeps the attention weights, so it is for short sequences. A head's width must fill its vectors."""
+MIN_LINEAR_PRODUCTS = 1 << 23
+"""In a smaller layer, padding and calls from Python cost more than oneDNN saves."""
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -35,24 +37,32 @@ def position_bias(length: int, habits: Tensor) -> Tensor:
     return bias
 
 
+def linear(layer: Any, x: Tensor, *, fused: bool) -> Tensor:
+    """Apply a layer: by oneDNN, if it is linear and that trains faster."""
+    # A subclass of `nn.Linear` would be passed over by quantization, which goes by a layer's exact type.
+    fits = fused and not torch.compiler.is_compiling() and type(layer) is nn.Linear and layer.training
+    fits = fits and x.numel() * layer.out_features >= MIN_LINEAR_PRODUCTS and not are_hooked(layer)
+    by_onednn = fits and has_kernels(x) and prefers_onednn(x)
+    output: Tensor = Linear.apply(x, layer.weight, layer.bias) if by_onednn else layer(x)
+    return output
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, n_heads: int, *, fused: bool) -> None:
         super().__init__()
         self.n_heads, self.is_fused = n_heads, fused
-        linear = OneDnnLinear if fused else nn.Linear
-        self.query = linear(width, width)
-        self.key_value = linear(width, 2 * width, bias=False)
-        self.output = linear(width, width)
+        self.query = nn.Linear(width, width)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.output = nn.Linear(width, width)
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor) -> Tensor:
         fits = x.shape[2] % (self.n_heads * FUSED_DIM_STEP) == 0 and 0 < context.shape[1] <= FUSED_KEYS
         if self.is_fused and self.training and fits and has_kernels(x):
             self.fused_with = "numba"
-            queries = self.query(x).unflatten(-1, (self.n_heads, -1))
-            both = self.key_value(context).unflatten(-1, (2, self.n_heads, -1))
+            queries = linear(self.query, x, fused=True).unflatten(-1, (self.n_heads, -1))
+            both = linear(self.key_value, context, fused=True).unflatten(-1, (2, self.n_heads, -1))
             bias = mask if mask.is_floating_point() else x.new_zeros(()).where(mask, -torch.inf)
-            output: Tensor = self.output(ATTEND(queries, both, bias)[0].flatten(2))
-            return output
+            return linear(self.output, ATTEND(queries, both, bias)[0].flatten(2), fused=True)
         query = self._queries(x)
         return self._mix(query, self.keys_and_values(context), mask)
 
@@ -109,9 +119,8 @@ class Layer(nn.Module):
         self.self_attention = Attention(width, n_heads, fused=fused)
         self.cross_norm = nn.LayerNorm(width) if cross_attention else None
         self.cross_attention = Attention(width, n_heads, fused=fused) if cross_attention else None
-        linear = OneDnnLinear if fused else nn.Linear
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(width), linear(width, ffn_width), nn.ReLU(inplace=True), linear(ffn_width, width)
+            nn.LayerNorm(width), nn.Linear(width, ffn_width), nn.ReLU(inplace=True), nn.Linear(ffn_width, width)
         )
         self.dropout = nn.Dropout(dropout)
 
@@ -120,8 +129,15 @@ class Layer(nn.Module):
         x = x + self.dropout(self.self_attention(normed, normed, mask))
         if self.cross_attention is not None and self.cross_norm is not None:
             x = x + self.dropout(self.cross_attention(self.cross_norm(x), context, context_mask))
-        output: Tensor = x + self.dropout(self.feed_forward(x))
+        output: Tensor = x + self.dropout(self._fed_forward(x))
         return output
+
+    def _fed_forward(self, x: Tensor) -> Any:
+        if are_hooked(self.feed_forward):
+            return self.feed_forward(x)
+        for layer in self.feed_forward:
+            x = linear(layer, x, fused=self.self_attention.is_fused)
+        return x
 
 
 class Stack(nn.Module):

@@ -13,7 +13,7 @@ from fastexp.losses import axe_loss
 from fastexp.models import ClipEncoder, NATransformer, SeldCRNN, SeldResNet
 from fastexp.models.batch_norm import norm_relu
 from fastexp.models.gru import BiGRU
-from fastexp.models.transformer import Attention
+from fastexp.models.transformer import Attention, linear
 
 
 def results(function, module, *inputs):
@@ -143,6 +143,13 @@ def test_clips_need_a_length_each(n_lengths):
         ClipEncoder(3)(torch.randn(3, 9, 3), torch.full((n_lengths,), 5))
 
 
+@pytest.mark.parametrize("impl", ["reference", "optimized"])
+@pytest.mark.parametrize("length", [-1, 0, 10])
+def test_a_clips_length_must_lie_within_its_frames(impl, length):
+    with pytest.raises(ValueError, match="lengths must be from 1 to the 9 frames"):
+        ClipEncoder(3, impl=impl)(torch.randn(2, 9, 3), torch.tensor([9, length]))
+
+
 MODELS = {
     "crnn": (partial(SeldCRNN, 3, 40, 2, 2, filters=4, width=8), lambda: [torch.randn(2, 3, 12, 40)]),
     "resnet": (partial(SeldResNet, 3, 8, 2, filters=2, width=4), lambda: [torch.randn(2, 3, 40, 35)]),
@@ -245,7 +252,7 @@ def onednn_products(monkeypatch):
         pytest.skip("This build of torch has no oneDNN.")
     n_rows, product = [], products.product
     monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
-    monkeypatch.setattr(products, "MIN_LINEAR_PRODUCTS", 1)
+    monkeypatch.setattr("fastexp.models.transformer.MIN_LINEAR_PRODUCTS", 1)
     monkeypatch.setattr(products, "product", lambda left, *rest: n_rows.append(len(left)) or product(left, *rest))
     return n_rows
 
@@ -253,20 +260,26 @@ def onednn_products(monkeypatch):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1)])
 def test_a_linear_layer_by_onednn(onednn_products, shape, n_outputs, bias):
-    plain, fast = nn.Linear(shape[-1], n_outputs, bias), products.OneDnnLinear(shape[-1], n_outputs, bias)
-    fast.load_state_dict(plain.state_dict())
-    strided = torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
-    assert_same(*(results(lambda layer, x: layer(x).relu_(), side, strided) for side in (fast, plain)), 1e-5)
+    def activated(layer, x, fused):
+        return linear(layer, x, fused=fused).relu_()
+
+    layer, strided = nn.Linear(shape[-1], n_outputs, bias), torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
+    assert_same(*(results(partial(activated, fused=fused), layer, strided) for fused in (True, False)), 1e-5)
     assert [n % products.ROW_STEP for n in onednn_products[:2]] == [0, 0]
 
 
-def test_onednn_is_left_out_of_evaluation_autocast_float64_and_compiled_graphs(onednn_products):
-    layer, values = products.OneDnnLinear(4, 3), torch.randn(5, 4)
+def test_onednn_is_left_out_under_autocast_hooks_and_compiling_and_in_evaluation_and_float64(onednn_products):
+    layer, values = nn.Linear(4, 3), torch.randn(5, 4)
+    apply = partial(linear, layer, fused=True)
     with torch.autocast("cpu"):
-        assert layer(values).dtype == torch.bfloat16
-    torch.compile(layer, backend="aot_eager", fullgraph=True)(values)
-    layer.eval()(values)
-    layer.train().double()(values.double())
+        assert apply(values).dtype == torch.bfloat16
+    with layer.register_forward_hook(lambda *_: values):
+        assert apply(values) is values
+    torch.compile(apply, backend="aot_eager", fullgraph=True)(values)
+    layer.eval()
+    apply(values)
+    layer.train().double()
+    apply(values.double())
     assert not onednn_products
 
 
@@ -274,3 +287,23 @@ def test_onednn_is_left_out_of_evaluation_autocast_float64_and_compiled_graphs(o
 def test_nat_passes_exploring_with_onednn(onednn_products):
     check_pair(*pair_of("nat"), explore=True, time_s=0).require()
     assert onednn_products
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_by_torch_func(onednn_products, name):
+    def gradients(model):
+        def loss(weights):
+            buffers = {path: buffer.clone() for path, buffer in model.named_buffers()}
+            output = torch.func.functional_call(model, weights | buffers, inputs)
+            return (output[0] if name == "nat" else output).sin().sum()
+
+        torch.manual_seed(0)
+        return torch.func.grad(loss)(dict(model.named_parameters()))
+
+    reference, optimized, inputs = pair_of(name)
+    assert_same(gradients(optimized), gradients(reference))
+
+
+def test_both_sides_of_nat_have_the_same_types_of_layer():
+    reference, optimized, _ = pair_of("nat")
+    assert list(map(type, optimized.modules())) == list(map(type, reference.modules()))
