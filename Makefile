@@ -86,7 +86,7 @@ trust: .venv/.installed
 # OML pins NumPy 1, so its needs are listed by hand too.
 .venv-peers/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dask,s3]' \
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dask,profile,s3]' \
 		duckdb faiss-cpu gdown pandas polars scikit-learn tensorstore transformers validators torchmetrics==1.0.3 $(TORCHREC_NEEDS)
 	.venv-peers/bin/python -m pip install --quiet --no-deps torchrec==1.8.0 fbgemm-gpu-cpu==1.8.0 \
 		open-metric-learning==4.0.0 pytorch-metric-learning==2.9.0

@@ -62,9 +62,9 @@ class ClipEncoder(FusedModel):
 
     def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
         """Map (B, frames, n_mels) features, padded beyond their (B,) `lengths`, to (B, embedding_dim)."""
-        can_read = lengths.is_cpu and not (torch.compiler.is_compiling() or is_transformed())  # A GPU would wait.
-        if can_read and not all(1 <= n <= features.shape[1] for n in lengths.flatten().tolist()):
-            raise ArgumentError(f"lengths must be from 1 to the {features.shape[1]} frames, not {lengths.tolist()}.")
+        if lengths.is_cpu and not (torch.compiler.is_compiling() or is_transformed()):
+            are_possible = (lengths >= 1) & (lengths <= features.shape[1])
+            torch._assert_async(are_possible.all(), f"lengths must be from 1 to the {features.shape[1]} frames.")
         layers: Any = self.layers
         n_frames = [_halved(features.shape[1], k) for k in range(len(layers))]
         is_hooked = are_hooked(*self.layers.modules())

@@ -146,7 +146,7 @@ def test_clips_need_a_length_each(n_lengths):
 @pytest.mark.parametrize("impl", ["reference", "optimized"])
 @pytest.mark.parametrize("length", [-1, 0, 10])
 def test_a_clips_length_must_lie_within_its_frames(impl, length):
-    with pytest.raises(ValueError, match="lengths must be from 1 to the 9 frames"):
+    with pytest.raises(RuntimeError, match="lengths must be from 1 to the 9 frames"):
         ClipEncoder(3, impl=impl)(torch.randn(2, 9, 3), torch.tensor([9, length]))
 
 
@@ -252,20 +252,21 @@ def onednn_products(monkeypatch):
         pytest.skip("This build of torch has no oneDNN.")
     n_rows, product = [], products.product
     monkeypatch.setattr(products, "_mkl_is_slow", lambda: True)
+    monkeypatch.setattr(products, "CHUNK_ROWS", 128)
     monkeypatch.setattr("fastexp.models.transformer.MIN_LINEAR_PRODUCTS", 1)
     monkeypatch.setattr(products, "product", lambda left, *rest: n_rows.append(len(left)) or product(left, *rest))
     return n_rows
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1)])
+@pytest.mark.parametrize(("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1), ((9, 31, 4), 6), ((256, 3), 2)])
 def test_a_linear_layer_by_onednn(onednn_products, shape, n_outputs, bias):
     def activated(layer, x, fused):
         return linear(layer, x, fused=fused).relu_()
 
     layer, strided = nn.Linear(shape[-1], n_outputs, bias), torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
     assert_same(*(results(partial(activated, fused=fused), layer, strided) for fused in (True, False)), 1e-5)
-    assert [n % products.ROW_STEP for n in onednn_products[:2]] == [0, 0]
+    assert set(onednn_products) - {shape[-1], n_outputs} in ({64}, {128}, {64, 128})
 
 
 def test_onednn_is_left_out_under_autocast_hooks_and_compiling_and_in_evaluation_and_float64(onednn_products):
