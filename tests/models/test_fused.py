@@ -259,7 +259,9 @@ def onednn_products(monkeypatch):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1), ((9, 31, 4), 6), ((256, 3), 2)])
+@pytest.mark.parametrize(
+    ("shape", "n_outputs"), [((5,), 3), ((64, 7), 9), ((5, 13, 9), 7), ((3, 1), 1), ((9, 31, 4), 6), ((256, 3), 2)]
+)
 def test_a_linear_layer_by_onednn(onednn_products, shape, n_outputs, bias):
     def activated(layer, x, fused):
         return linear(layer, x, fused=fused).relu_()
