@@ -127,7 +127,7 @@ class Running(ExitStack):
         compiled = default_cache_dir().resolve() / "compiled-by-ab" / settings.mode.draws
         compiled.mkdir(parents=True, exist_ok=True)
         here, environment = script.folder, _environment(self.folder, compiled)
-        if space.is_crowded and not settings.n_ticks:
+        if space.is_crowded and not (settings.n_ticks or settings.profile):
             environment[WAIT_POLICY] = "PASSIVE"
         if space.protection == "landlock":
             here = _mirror(here, self.folder / "cwd")

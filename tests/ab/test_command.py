@@ -13,7 +13,7 @@ import pytest
 from benchmarks import slow_script
 from fastexp.ab.processes import Running, Script, workspace
 from fastexp.ab.profiles import where_the_gain_lies
-from fastexp.ab.recorder.settings import RecorderSettings
+from fastexp.ab.recorder.settings import ProfilePlan, RecorderSettings
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="fastexp.ab needs POSIX")
 TRAIN = f"{shlex.quote(sys.executable)} train.py"
@@ -85,10 +85,13 @@ def test_a_file_that_is_no_baseline_is_neither_read_nor_replaced(cli, option, co
     assert Path("file").read_bytes() == content
 
 
-@pytest.mark.parametrize(("is_crowded", "n_ticks", "policy"), [(True, 0, "PASSIVE"), (True, 5, ""), (False, 0, "")])
-def test_on_busy_cores_only_untimed_runs_wait_passively(tmp_path, monkeypatch, is_crowded, n_ticks, policy):
+@pytest.mark.parametrize(
+    ("is_crowded", "timing", "policy"),
+    [(True, {}, "PASSIVE"), (True, {"n_ticks": 5}, ""), (True, {"profile": ProfilePlan(5)}, ""), (False, {}, "")],
+)
+def test_on_busy_cores_only_untimed_runs_wait_passively(tmp_path, monkeypatch, is_crowded, timing, policy):
     monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
-    script, settings = Script("A", 'echo "$OMP_WAIT_POLICY"', tmp_path), RecorderSettings(n_ticks=n_ticks)
+    script, settings = Script("A", 'echo "$OMP_WAIT_POLICY"', tmp_path), RecorderSettings(**timing)
     with (
         workspace(tmp_path, 600, allows_writes=True) as space,
         Running(script, "A", space._replace(is_crowded=is_crowded), settings) as run,
